@@ -1,0 +1,61 @@
+//! The seam between the public API and whatever runs its operations.
+
+use crate::{Op, Result};
+
+/// Names a batch of operations that has been started.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Ticket(pub usize);
+
+/// Who sent to each receive-from-any of a batch, in the batch's order.
+pub type Senders = Vec<usize>;
+
+/// One rank's end of a communicator.
+///
+/// Every method may be called from any thread, also while another waits. The first failure stays:
+/// it ends all operations in flight, after which their buffers are never touched, and every later
+/// call returns it. Dropping a backend leaves the communicator without waiting for a dead peer.
+pub trait Backend: Send + Sync {
+    /// The name by which `INFINICCL_BACKEND` asks for this backend.
+    fn name(&self) -> &'static str;
+
+    /// Starts all of `ops`, or none. Collectives run in the order in which they were started;
+    /// messages progress independently of them, whether or not anybody waits.
+    ///
+    /// # Safety
+    ///
+    /// Each operation is valid for this communicator, as [`Op`] describes. Its input stays
+    /// readable and unchanged, and its output writable and unused by anyone else, until
+    /// [`Self::wait`] returns for the ticket or [`Self::abandon`] drops the buffers.
+    unsafe fn start(&self, ops: &[Op]) -> Result<Ticket>;
+
+    /// Whether [`Self::wait`] would return at once.
+    fn is_done(&self, ticket: &Ticket) -> bool;
+
+    /// Blocks until a batch has finished or failed. However this returns, even by unwinding, the
+    /// batch's buffers are free.
+    fn wait(&self, ticket: Ticket) -> Result<Senders>;
+
+    /// Lets a batch finish with nobody waiting, and drops `buffers` some time after it has.
+    fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>);
+
+    /// Starts `ops` and waits for them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::start`], until this call returns.
+    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+        // SAFETY: the caller's promise covers the wait.
+        self.wait(unsafe { self.start(ops) }?)
+    }
+
+    /// Makes a communicator of `members`, given as ranks of this one in their new order. Every
+    /// rank calls this, each with its own part of a partition; one that passes no members gets
+    /// `None`.
+    fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>>;
+
+    /// Fails the communicator, frees every blocked caller, and tells the peers without waiting.
+    fn abort(&self);
+
+    /// The first failure, if there has been one.
+    fn status(&self) -> Result<()>;
+}

@@ -1,0 +1,117 @@
+//! The layout of an uneven operation's buffer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Fault, Result};
+
+/// Where each rank's block lies in the buffer of an uneven (`_v`) operation, in elements.
+///
+/// A layout is checked when it is made and is cheap to clone, so keep one that is used again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blocks(Arc<Layout>);
+
+#[derive(Debug, PartialEq, Eq)]
+struct Layout {
+    ranges: Box<[Range<usize>]>,
+    span: usize,
+    overlap: Option<(usize, usize)>,
+}
+
+impl Blocks {
+    /// Blocks of `counts[rank]` elements that follow each other without gaps.
+    ///
+    /// # Errors
+    ///
+    /// If the counts add up to more than `usize` holds.
+    pub fn packed(counts: &[usize]) -> Result<Self> {
+        let offsets = counts.iter().scan(0_usize, |next, &count| {
+            Some(std::mem::replace(next, next.saturating_add(count)))
+        });
+        Self::from_pairs(counts, offsets)
+    }
+
+    /// Blocks of `counts[rank]` elements that start at `offsets[rank]`, in any order.
+    ///
+    /// Blocks that are only read may overlap. The offset of an empty block is ignored.
+    ///
+    /// # Errors
+    ///
+    /// If the slices differ in length, or a block ends beyond what `usize` holds.
+    pub fn with_offsets(counts: &[usize], offsets: &[usize]) -> Result<Self> {
+        if offsets.len() != counts.len() {
+            let problem = format!("has {} entries for {} counts", offsets.len(), counts.len());
+            return Err(Fault::argument("offsets", problem));
+        }
+        Self::from_pairs(counts, offsets.iter().copied())
+    }
+
+    fn from_pairs(counts: &[usize], offsets: impl Iterator<Item = usize>) -> Result<Self> {
+        let ranges = counts.iter().zip(offsets).enumerate().map(|(rank, (&count, offset))| {
+            match offset.checked_add(count) {
+                Some(_) if count == 0 => Ok(0..0),
+                Some(end) => Ok(offset..end),
+                None => Err(Fault::argument(
+                    "counts",
+                    format!("gives rank {rank} {count} elements at {offset}, which overflows"),
+                )),
+            }
+        });
+        let ranges: Box<[_]> = ranges.collect::<Result<_>>()?;
+        let span = ranges.iter().map(|range| range.end).max().unwrap_or(0);
+        Ok(Self(Arc::new(Layout { overlap: first_overlap(&ranges), span, ranges })))
+    }
+
+    /// Each rank's elements. An empty block is `0..0`.
+    #[inline]
+    pub fn ranges(&self) -> &[Range<usize>] {
+        &self.0.ranges
+    }
+
+    /// The length of the shortest buffer that holds every block.
+    #[inline]
+    pub fn span(&self) -> usize {
+        self.0.span
+    }
+
+    /// Two ranks whose blocks share an element, if there are any.
+    #[inline]
+    pub fn overlap(&self) -> Option<(usize, usize)> {
+        self.0.overlap
+    }
+}
+
+fn first_overlap(ranges: &[Range<usize>]) -> Option<(usize, usize)> {
+    let mut ranks: Vec<_> = (0..ranges.len()).filter(|&rank| !ranges[rank].is_empty()).collect();
+    ranks.sort_by_key(|&rank| ranges[rank].start);
+    let mut neighbours = ranks.windows(2).map(|pair| (pair[0], pair[1]));
+    neighbours.find(|&(first, second)| ranges[first].end > ranges[second].start)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packed_blocks_follow_each_other() {
+        let blocks = Blocks::packed(&[2, 0, 3]).unwrap();
+        assert_eq!(blocks.ranges(), [0..2, 0..0, 2..5]);
+        assert_eq!((blocks.span(), blocks.overlap()), (5, None));
+    }
+
+    #[test]
+    fn overlap_is_found_in_any_order_and_ignores_empty_blocks() {
+        let apart = Blocks::with_offsets(&[2, 0, 2], &[2, 1000, 0]).unwrap();
+        assert_eq!((apart.span(), apart.overlap()), (4, None));
+        let touching = Blocks::with_offsets(&[2, 1, 3], &[2, 9, 0]).unwrap();
+        assert_eq!(touching.overlap(), Some((2, 0)));
+    }
+
+    #[test]
+    fn impossible_layouts_name_their_argument() {
+        let error = Blocks::packed(&[usize::MAX, 1]).unwrap_err();
+        assert_eq!(error.argument(), Some("counts"));
+        let error = Blocks::with_offsets(&[1, 1], &[0]).unwrap_err();
+        assert_eq!(error.argument(), Some("offsets"));
+    }
+}

@@ -1,0 +1,26 @@
+//! The vocabulary that every part of the library shares, and the two seams between the parts:
+//! [`Backend`], which runs operations, and [`link::Link`], which moves bytes for the native one.
+//!
+//! This crate is internal. Only what `comm` re-exports is public API.
+
+mod backend;
+mod blocks;
+mod error;
+pub mod link;
+mod op;
+pub mod settings;
+mod signature;
+mod topology;
+mod types;
+
+pub use backend::{Backend, Senders, Ticket};
+pub use blocks::Blocks;
+pub use error::{Context, Error, ErrorKind, Fault, RankList, Result};
+pub use op::{Extent, Op, OpKind, Operand, Stream};
+pub use settings::Settings;
+pub use signature::Signature;
+pub use topology::Topology;
+pub use types::{DataType, ReduceOp};
+
+/// The most ranks in one communicator. Sums of 16-bit integers over this many still fit 32 bits.
+pub const MAX_RANKS: usize = 1 << 16;

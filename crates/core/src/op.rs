@@ -1,0 +1,183 @@
+//! The descriptor that `comm` validates and backends trust.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::{fmt, ptr};
+
+use crate::{Blocks, DataType, ReduceOp};
+
+/// What an operation does. An uneven operation has its even form's kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "`comm::Communicator` describes each")]
+pub enum OpKind {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    Barrier,
+    Send,
+    Recv,
+}
+
+/// How much of a buffer an operation uses on one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// None of it.
+    Unused,
+    /// One block.
+    One,
+    /// A block for each rank.
+    PerRank,
+}
+
+impl OpKind {
+    /// Every kind, in the order of the discriminants.
+    pub const ALL: &[Self] = {
+        use OpKind::*;
+        &[
+            AllReduce,
+            Reduce,
+            Broadcast,
+            AllGather,
+            Gather,
+            Scatter,
+            ReduceScatter,
+            AllToAll,
+            Barrier,
+            Send,
+            Recv,
+        ]
+    };
+
+    /// The extents of the input and the output, on the root or off it.
+    #[inline]
+    pub const fn extents(self, is_root: bool) -> (Extent, Extent) {
+        use Extent::{One, PerRank, Unused};
+        match (self, is_root) {
+            (Self::AllReduce, _) | (Self::Reduce | Self::Broadcast, true) => (One, One),
+            (Self::AllGather, _) | (Self::Gather, true) => (One, PerRank),
+            (Self::ReduceScatter, _) | (Self::Scatter, true) => (PerRank, One),
+            (Self::AllToAll, _) => (PerRank, PerRank),
+            (Self::Send, _) | (Self::Reduce | Self::Gather, false) => (One, Unused),
+            (Self::Recv, _) | (Self::Broadcast | Self::Scatter, false) => (Unused, One),
+            (Self::Barrier, _) => (Unused, Unused),
+        }
+    }
+
+    /// Whether every rank takes part.
+    #[inline]
+    pub const fn is_collective(self) -> bool {
+        !matches!(self, Self::Send | Self::Recv)
+    }
+
+    /// Whether one rank has a special role.
+    #[inline]
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+}
+
+impl fmt::Display for OpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Recv => "recv",
+        })
+    }
+}
+
+/// A device stream, which orders calls on device memory. Calls on host memory ignore it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// Wraps a vendor's stream handle, such as a `cudaStream_t`. Null is the default stream.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is null or a stream of this rank's device, and stays valid until every call that
+    /// is given it has finished.
+    #[inline]
+    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    /// The vendor's handle.
+    #[inline]
+    pub fn as_raw(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// One side of an operation.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// Where the buffer starts. It may have any alignment, and is null if nothing is in it.
+    pub address: *mut u8,
+    /// The layout of an uneven [`Extent::PerRank`] buffer.
+    pub blocks: Option<Blocks>,
+}
+
+// SAFETY: an operand is only an address. Whoever reads or writes through it does so under the
+// contract of `Backend::start`, which holds on any thread.
+unsafe impl Send for Operand {}
+// SAFETY: as above.
+unsafe impl Sync for Operand {}
+
+/// A validated operation.
+///
+/// The input and the output are disjoint, or in place: one of them is exactly this rank's block of
+/// the other, or all their blocks coincide. Output blocks are disjoint from each other.
+#[derive(Clone, Debug)]
+pub struct Op {
+    /// What to do.
+    pub kind: OpKind,
+    /// Whether the ranks' blocks may differ in length.
+    pub uneven: bool,
+    /// The type of both buffers.
+    pub dtype: DataType,
+    /// The operator of a reduction.
+    pub reduce: Option<ReduceOp>,
+    /// The root of a rooted collective, or the other end of a message. `None` receives from any.
+    pub peer: Option<usize>,
+    /// The tag of a message.
+    pub tag: u32,
+    /// The elements in a block; in this rank's own block, if they are uneven.
+    pub count: usize,
+    /// What is read.
+    pub input: Operand,
+    /// What is written.
+    pub output: Operand,
+    /// Where the operation is ordered, if its buffers are on a device.
+    pub stream: Stream,
+}
+
+impl Op {
+    /// The extents of the input and the output on `rank`.
+    #[inline]
+    pub fn extents(&self, rank: usize) -> (Extent, Extent) {
+        self.kind.extents(self.peer == Some(rank))
+    }
+
+    /// The elements of block `index` in `operand`, which is one of this operation's.
+    #[inline]
+    pub fn block(&self, operand: &Operand, index: usize) -> Range<usize> {
+        match &operand.blocks {
+            Some(blocks) => blocks.ranges()[index].clone(),
+            None => index * self.count..(index + 1) * self.count,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The `INFINICCL_*` variables that shape a communicator, and the one way to read any variable.
+
+use std::env;
+use std::time::Duration;
+
+use crate::{Fault, Result};
+
+/// How long a wait lasts unless `INFINICCL_TIMEOUT` says otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The longest timeout, about 30 years. Adding it to an `Instant` cannot overflow.
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(1_000_000_000);
+
+/// Which backend runs the operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BackendChoice {
+    /// Plans, the executor and links.
+    Native,
+}
+
+/// Which link the native backend uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Shared memory.
+    Shm,
+}
+
+/// The widest instructions that reduction kernels may use. Results do not depend on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Simd {
+    /// What the compiler's target always has: SSE2 on x86-64, NEON on Arm.
+    Portable,
+    /// AVX2 with F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+}
+
+/// One rank's settings. `None` leaves the choice to the library.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// `INFINICCL_TIMEOUT`: how long a call may wait without moving.
+    pub timeout: Duration,
+    /// `INFINICCL_BACKEND`.
+    pub backend: Option<BackendChoice>,
+    /// `INFINICCL_TRANSPORT`.
+    pub transport: Option<Transport>,
+    /// `INFINICCL_SIMD`.
+    pub simd: Option<Simd>,
+}
+
+impl Settings {
+    /// Reads the process's environment.
+    pub fn from_env() -> Result<Self> {
+        Self::read(&Env::process())
+    }
+
+    /// Reads `env`.
+    pub fn read(env: &Env<'_>) -> Result<Self> {
+        let accepts = "a number of seconds above 0 and up to 1e9, such as 600 or 0.5";
+        let timeout = env.parse("INFINICCL_TIMEOUT", accepts, |text| {
+            let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
+            (!timeout.is_zero() && timeout <= MAX_TIMEOUT).then_some(timeout)
+        })?;
+        let backends = [("auto", None), ("native", Some(BackendChoice::Native))];
+        let transports = [("auto", None), ("shm", Some(Transport::Shm))];
+        let levels = [
+            ("auto", None),
+            ("portable", Some(Simd::Portable)),
+            ("avx2", Some(Simd::Avx2)),
+            ("avx512", Some(Simd::Avx512)),
+        ];
+        Ok(Self {
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
+            backend: env.choice("INFINICCL_BACKEND", &backends)?.flatten(),
+            transport: env.choice("INFINICCL_TRANSPORT", &transports)?.flatten(),
+            simd: env.choice("INFINICCL_SIMD", &levels)?.flatten(),
+        })
+    }
+}
+
+/// Environment variables: the process's, or a test's.
+pub struct Env<'a>(Option<&'a [(&'a str, &'a str)]>);
+
+impl<'a> Env<'a> {
+    /// The process's environment.
+    pub fn process() -> Self {
+        Self(None)
+    }
+
+    /// An environment of just `variables`.
+    pub fn of(variables: &'a [(&'a str, &'a str)]) -> Self {
+        Self(Some(variables))
+    }
+
+    /// The value of `name` without surrounding space. An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<String> {
+        let value = match self.0 {
+            Some(variables) => variables.iter().find(|(key, _)| *key == name)?.1.to_owned(),
+            None => env::var_os(name)?.to_string_lossy().into_owned(),
+        };
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// The value of `name` as `parse` reads it. If it cannot, the error says what `name` accepts.
+    pub fn parse<T>(
+        &self,
+        name: &str,
+        accepts: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.get(name) else { return Ok(None) };
+        match parse(&value) {
+            None => {
+                Err(Fault::Setting { name: name.into(), value, accepts: accepts.into() }.into())
+            }
+            parsed => Ok(parsed),
+        }
+    }
+
+    /// The choice that `name` spells, in any letter case.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        self.parse(name, &format!("one of {}", words.join(", ")), |text| {
+            choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|choice| choice.1)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn values_may_have_any_case_and_padding() {
+        let env = [("INFINICCL_TIMEOUT", " 0.5 "), ("INFINICCL_SIMD", "AVX2")];
+        let settings = Settings::read(&Env::of(&env)).unwrap();
+        assert_eq!(settings.timeout, Duration::from_millis(500));
+        assert_eq!(settings.simd, Some(Simd::Avx2));
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        let settings = Settings::read(&Env::of(&[("INFINICCL_TIMEOUT", "")])).unwrap();
+        assert_eq!(settings.timeout, DEFAULT_TIMEOUT);
+    }
+
+    #[test]
+    fn a_malformed_value_names_the_variable_and_what_it_accepts() {
+        let timeouts = ["0", "-1", "10s", "nan", "inf", "1e30"];
+        let cases = timeouts.map(|value| ("INFINICCL_TIMEOUT", value, "seconds"));
+        let words = [("INFINICCL_BACKEND", "gloo", "native"), ("INFINICCL_SIMD", "sse", "avx2")];
+        for (name, value, accepted) in cases.into_iter().chain(words) {
+            let error = Settings::read(&Env::of(&[(name, value)])).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+            let text = error.to_string();
+            assert!([name, value, accepted].iter().all(|part| text.contains(part)), "{text}");
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! What the ranks must agree on in a call, in the form that travels with its data.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{DataType, Op, OpKind, ReduceOp};
+
+const NO_OPERATOR: u8 = u8::MAX;
+
+/// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Signature {
+    count: u64,
+    /// The root, the tag, or a digest of the counts where every rank knows them all.
+    detail: u32,
+    kind: u8,
+    uneven: u8,
+    dtype: u8,
+    reduce: u8,
+}
+
+impl Signature {
+    /// The signature that every rank's form of `op` has. A receive has its send's.
+    #[inline]
+    pub fn of(op: &Op) -> Self {
+        let mut signature = Self {
+            count: op.count as u64,
+            detail: if op.kind.is_collective() { op.peer.unwrap_or(0) as u32 } else { op.tag },
+            kind: if op.kind.is_collective() { op.kind } else { OpKind::Send } as u8,
+            uneven: op.uneven.into(),
+            dtype: op.dtype as u8,
+            reduce: op.reduce.map_or(NO_OPERATOR, |reduce| reduce as u8),
+        };
+        if op.uneven {
+            signature.count = 0;
+            if !signature.has_pairwise_counts() {
+                let blocks = op.input.blocks.iter().chain(&op.output.blocks);
+                for count in blocks.flat_map(|blocks| blocks.ranges()).map(|range| range.len()) {
+                    signature.count = signature.count.wrapping_add(count as u64);
+                    signature.detail = mix(signature.detail, count as u64);
+                }
+            }
+        }
+        signature
+    }
+
+    /// Whether a block's length is known only to its sender and its receiver. Each message of such
+    /// a call then carries its block's: see [`Self::with_count`].
+    #[inline]
+    pub fn has_pairwise_counts(&self) -> bool {
+        self.uneven != 0
+            && self.kind != OpKind::AllGather as u8
+            && self.kind != OpKind::ReduceScatter as u8
+    }
+
+    /// This signature, for a block of `count` elements.
+    #[inline]
+    pub fn with_count(self, count: usize) -> Self {
+        Self { count: count as u64, ..self }
+    }
+
+    /// The tag of a message.
+    #[inline]
+    pub fn tag(&self) -> u32 {
+        self.detail
+    }
+
+    /// Adds this call to `history`, a digest of the calls before it.
+    #[inline]
+    pub fn extend(&self, history: u32) -> u32 {
+        let [count, rest]: [u64; 2] = bytemuck::cast(*self);
+        mix(mix(history, count), rest)
+    }
+
+    /// The operation's name, such as `all_to_all_v`.
+    pub fn name(&self) -> String {
+        let suffix = if self.uneven == 0 { "" } else { "_v" };
+        self.kind().map_or("an unknown call".into(), |kind| format!("{kind}{suffix}"))
+    }
+
+    fn kind(&self) -> Option<OpKind> {
+        OpKind::ALL.get(usize::from(self.kind)).copied()
+    }
+}
+
+/// One round of a multiplicative hash. It catches accidents, not forgery.
+#[inline]
+fn mix(digest: u32, word: u64) -> u32 {
+    let product = u128::from(word ^ u64::from(digest).rotate_left(29) ^ 0x2545_f491_4f6c_dd1d)
+        * 0x9e37_79b9_7f4a_7c15;
+    let folded = (product >> 64) as u64 ^ product as u64;
+    (folded >> 32) as u32 ^ folded as u32
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())?;
+        let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(self.dtype)))
+        else {
+            return Ok(());
+        };
+        if kind == OpKind::Barrier {
+            return Ok(());
+        }
+        let Self { count, detail, .. } = self;
+        match (self.uneven != 0, self.has_pairwise_counts()) {
+            (false, _) => write!(f, "({count} x {dtype}")?,
+            (true, true) if *count == 0 => write!(f, "({dtype}")?,
+            (true, true) => write!(f, "({count} x {dtype} between the two")?,
+            (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
+        }
+        if let Some(reduce) = ReduceOp::ALL.get(usize::from(self.reduce)) {
+            write!(f, ", {reduce}")?;
+        }
+        if kind.is_rooted() {
+            write!(f, ", root {detail}")?;
+        } else if !kind.is_collective() {
+            write!(f, ", tag {detail}")?;
+        }
+        f.write_str(")")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Blocks, Operand, Stream};
+
+    fn op(kind: OpKind, counts: Option<&[usize]>) -> Op {
+        let operand = |blocks| Operand { address: std::ptr::null_mut(), blocks };
+        Op {
+            kind,
+            uneven: counts.is_some(),
+            dtype: DataType::Bf16,
+            reduce: (kind == OpKind::Reduce).then_some(ReduceOp::Max),
+            peer: Some(2),
+            tag: 7,
+            count: 5,
+            input: operand(None),
+            output: operand(counts.map(|counts| Blocks::packed(counts).unwrap())),
+            stream: Stream::default(),
+        }
+    }
+
+    #[test]
+    fn signatures_read_like_calls() {
+        let text = |kind, counts| Signature::of(&op(kind, counts)).to_string();
+        assert_eq!(text(OpKind::Reduce, None), "reduce(5 x bf16, max, root 2)");
+        assert_eq!(text(OpKind::Recv, None), "send(5 x bf16, tag 7)");
+        assert_eq!(text(OpKind::Gather, Some(&[1, 2, 5])), "gather_v(bf16, root 2)");
+        assert_eq!(text(OpKind::Barrier, None), "barrier");
+        assert_eq!(bytemuck::cast::<_, Signature>([0xff_u8; 16]).to_string(), "an unknown call");
+    }
+
+    #[test]
+    fn counts_that_all_ranks_know_are_compared_one_by_one() {
+        let of = |counts| Signature::of(&op(OpKind::AllGather, Some(counts)));
+        assert_eq!(of(&[1, 2, 5]), of(&[1, 2, 5]));
+        assert_ne!(of(&[1, 2, 5]), of(&[2, 1, 5]));
+    }
+
+    #[test]
+    fn history_depends_on_the_order_of_calls() {
+        let [a, b] = [OpKind::Reduce, OpKind::Gather].map(|kind| Signature::of(&op(kind, None)));
+        assert_ne!(a.extend(b.extend(0)), b.extend(a.extend(0)));
+    }
+
+    #[test]
+    fn tables_are_in_the_order_of_the_discriminants() {
+        assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
+        assert!(DataType::ALL.iter().enumerate().all(|(i, &dtype)| dtype as usize == i));
+        assert!(ReduceOp::ALL.iter().enumerate().all(|(i, &reduce)| reduce as usize == i));
+    }
+}

@@ -1,0 +1,79 @@
+//! Element types and reduction operators.
+
+use std::fmt;
+
+/// The type of a buffer's elements.
+// The discriminants travel in call signatures, and equal the C API's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant is its Rust type's name")]
+pub enum DataType {
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl DataType {
+    /// Every type.
+    pub const ALL: &[Self] = {
+        use DataType::*;
+        &[I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64]
+    };
+
+    /// The size of one element in bytes.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How a reduction combines the ranks' elements.
+///
+/// Elements are combined in a fixed order, so a result has the same bits on every rank and in
+/// every run. `f16` and `bf16` are accumulated as `f32` and rounded once.
+// The discriminants travel in call signatures, and equal the C API's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Prod,
+    /// The maximum. NaN propagates, and +0 is above -0.
+    Max,
+    /// The minimum. NaN propagates, and -0 is below +0.
+    Min,
+    /// The mean. For integers it is exact, then truncated toward zero.
+    Avg,
+}
+
+impl ReduceOp {
+    /// Every operator.
+    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
