@@ -1,0 +1,116 @@
+//! The loop of every kernel, and the three steps that it is made of.
+//!
+//! The loop takes a tile at a time: an array of lanes that stays in vector registers while every
+//! input is folded into it. All that it calls is inlined, so as to be compiled for the instruction
+//! set of its caller, [`Isa::fold`].
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::isa::Isa;
+
+/// Brings values from memory into the type that they are combined in.
+pub(crate) trait Load {
+    type Stored: Pod;
+    type Lane: Pod;
+
+    fn load<const N: usize>(isa: impl Isa, values: [Self::Stored; N]) -> [Self::Lane; N];
+}
+
+/// Combines the result so far with the next input.
+pub(crate) trait Operator<Lane> {
+    fn combine(left: Lane, right: Lane) -> Lane;
+}
+
+/// Turns results into values for memory.
+pub(crate) trait Store<Lane> {
+    type Stored: Pod;
+    /// Whether the lanes are floats, or become floats on their way out.
+    const USES_FLOATS: bool;
+
+    fn store<const N: usize>(isa: impl Isa, lanes: [Lane; N], ranks: u32) -> [Self::Stored; N];
+}
+
+/// Like [`array::map`], which is not always inlined.
+#[inline(always)]
+pub(crate) fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
+    let mut to = [Zeroable::zeroed(); N];
+    for lane in 0..N {
+        to[lane] = f(from[lane]);
+    }
+    to
+}
+
+/// Does the work of [`Kernel::run`](crate::Kernel::run), under the same conditions.
+#[inline(always)]
+pub(crate) unsafe fn fold<I: Isa, L: Load, O: Operator<L::Lane>, S: Store<L::Lane>>(
+    isa: I,
+    output: *mut u8,
+    inputs: &[*const u8],
+    count: usize,
+    ranks: usize,
+) {
+    let Some((&first, rest)) = inputs.split_first() else { return };
+    let mut at = 0;
+    // An array's length cannot be computed from generic types, but it can be picked.
+    macro_rules! fold_tiles {
+        ($lanes:expr, one of $($n:literal)*) => {
+            match const { $lanes } {
+                $($n => while count - at >= $n {
+                    // SAFETY: the tile ends within `count`, for which the caller vouches. It is
+                    // read in full before it is written, so `output` may be an input.
+                    unsafe {
+                        let lanes = fold_tile::<L, O, $n>(isa, first, rest, at);
+                        let place = output.cast::<S::Stored>().add(at).cast::<[S::Stored; $n]>();
+                        place.write_unaligned(S::store(isa, lanes, ranks as u32));
+                    }
+                    at += $n;
+                })*
+                _ => unreachable!("sizes are powers of two, up to 16"),
+            }
+        };
+    }
+    fold_tiles!(tile_lanes::<L>(I::VECTOR_BYTES), one of 4 8 16 32 64 128 256);
+    fold_tiles!(16 / size_of::<L::Stored>(), one of 1 2 4 8 16);
+    fold_tiles!(1, one of 1);
+}
+
+/// A full tile reads four vectors from each input, unless widening them would take more than
+/// eight registers.
+const fn tile_lanes<L: Load>(vector_bytes: usize) -> usize {
+    let read = 4 * vector_bytes / size_of::<L::Stored>();
+    let held = 8 * vector_bytes / size_of::<L::Lane>();
+    if read < held { read } else { held }
+}
+
+/// Folds the `N` values from index `at`, which every input must have.
+#[inline(always)]
+unsafe fn fold_tile<L: Load, O: Operator<L::Lane>, const N: usize>(
+    isa: impl Isa,
+    first: *const u8,
+    rest: &[*const u8],
+    at: usize,
+) -> [L::Lane; N] {
+    // SAFETY: the caller vouches for the range, and any bits are a valid `Pod`.
+    let read = |input: *const u8| unsafe {
+        input.cast::<L::Stored>().add(at).cast::<[L::Stored; N]>().read_unaligned()
+    };
+    let mut lanes = L::load(isa, read(first));
+    for &input in rest {
+        keep_loop_rolled();
+        let next = L::load(isa, read(input));
+        for lane in 0..N {
+            lanes[lane] = O::combine(lanes[lane], next[lane]);
+        }
+    }
+    lanes
+}
+
+/// Stops the compiler from unrolling or vectorising across inputs, which costs code and time.
+#[inline(always)]
+fn keep_loop_rolled() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}

@@ -1,0 +1,77 @@
+//! The instruction sets. Each compiles the same loop, and adds only its `f16` conversions, which
+//! the compiler does not find by itself.
+
+#[cfg_attr(all(target_arch = "aarch64", target_feature = "neon"), path = "neon.rs")]
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use iccl_core::settings::Simd;
+
+use crate::Kernels;
+use crate::fold::{Load, Operator, Store};
+use crate::table::table;
+
+/// An instruction set. A value of the type is proof that the CPU has it.
+pub(crate) trait Isa: Copy {
+    const VECTOR_BYTES: usize;
+
+    /// [`fold`](crate::fold::fold), compiled for this instruction set, which the CPU must have.
+    unsafe fn fold<L: Load, O: Operator<L::Lane>, S: Store<L::Lane>>(
+        output: *mut u8,
+        inputs: &[*const u8],
+        count: usize,
+        ranks: usize,
+    );
+
+    fn widen_f16<const N: usize>(self, halves: [u16; N]) -> [f32; N];
+
+    /// Rounds to nearest even. A NaN must be the canonical one, and stays so.
+    fn narrow_f16<const N: usize>(self, floats: [f32; N]) -> [u16; N];
+}
+
+/// Implements [`Isa::fold`] under the given attributes.
+macro_rules! compile_fold {
+    ($(#[$attribute:meta])*) => {
+        $(#[$attribute])*
+        unsafe fn fold<L: Load, O: Operator<L::Lane>, S: Store<L::Lane>>(
+            output: *mut u8,
+            inputs: &[*const u8],
+            count: usize,
+            ranks: usize,
+        ) {
+            // SAFETY: the caller vouches for the buffers and the CPU.
+            unsafe { $crate::fold::fold::<_, L, O, S>(Self(()), output, inputs, count, ranks) }
+        }
+    };
+}
+use compile_fold;
+
+/// The kernels of the widest instruction set that this CPU has, up to `limit`.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "there is no choice"))]
+pub(crate) fn detect(limit: Simd) -> Kernels {
+    #[cfg(target_arch = "x86_64")]
+    if limit >= Simd::Avx512 && x86::Avx512::is_detected() {
+        return Kernels { simd: Simd::Avx512, table: &const { table::<x86::Avx512>() } };
+    } else if limit >= Simd::Avx2 && x86::Avx2::is_detected() {
+        return Kernels { simd: Simd::Avx2, table: &const { table::<x86::Avx2>() } };
+    }
+    Kernels { simd: Simd::Portable, table: &const { table::<portable::Portable>() } }
+}
+
+/// Converts `N` lanes with an instruction that takes `WIDTH`, padding them if they are fewer.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
+#[inline(always)]
+fn by_vectors<A: Copy + Default, B: Copy + Default, const WIDTH: usize, const N: usize>(
+    from: [A; N],
+    convert: impl Fn([A; WIDTH]) -> [B; WIDTH],
+) -> [B; N] {
+    let mut to = [B::default(); N];
+    let used = WIDTH.min(N);
+    for vector in 0..N / used {
+        let mut padded = [A::default(); WIDTH];
+        padded[..used].copy_from_slice(&from[vector * used..][..used]);
+        to[vector * used..][..used].copy_from_slice(&convert(padded)[..used]);
+    }
+    to
+}

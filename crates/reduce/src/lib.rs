@@ -1,0 +1,118 @@
+//! Reduction kernels whose results have the same bits on every CPU.
+//!
+//! A kernel folds any number of buffers from left to right in one pass over memory:
+//!
+//! - Integer sums and products wrap. An integer average is the exact mean, truncated toward zero.
+//! - `f16` and `bf16` are added and multiplied as `f32`, and rounded once, to nearest even.
+//! - A floating-point average is the sum divided by the number of ranks.
+//! - Min and max propagate NaN, and -0 is below +0.
+//! - Every NaN that a kernel writes is positive and quiet, and has no payload.
+//!
+//! None of this depends on the instruction set, the count, the alignment or the calling thread's
+//! floating-point mode.
+//!
+//! There is one loop (`fold`), in plain Rust that the compiler vectorises for each instruction set
+//! (`isa`). A kernel is that loop with a way to load, an operator and a way to store (`format`,
+//! `operator`, `mean`), and `table` says which three serve each type and operator.
+//!
+//! This crate is internal. Only what `comm` re-exports is public API.
+
+mod float_mode;
+mod fold;
+mod format;
+mod isa;
+mod mean;
+mod operator;
+mod table;
+
+use std::fmt;
+
+use iccl_core::settings::Simd;
+use iccl_core::{DataType, MAX_RANKS, ReduceOp};
+
+/// What a kernel's buffer holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// Values of the user's type.
+    Element,
+    /// Results over some of the ranks, not yet rounded or divided, of [`partial_size`] bytes each.
+    Partial,
+}
+
+/// The largest [`partial_size`].
+pub const MAX_PARTIAL_SIZE: usize = 16;
+
+/// The size in bytes of one [`Form::Partial`].
+#[inline]
+pub const fn partial_size(dtype: DataType, op: ReduceOp) -> usize {
+    use {DataType::*, ReduceOp::*};
+    match (dtype, op) {
+        (F16 | Bf16, Sum | Prod | Avg) | (I8 | U8 | I16 | U16, Avg) => 4,
+        (I32 | U32 | I64 | U64, Avg) => 2 * dtype.size(),
+        _ => dtype.size(),
+    }
+}
+
+/// The kernels of one instruction set that this CPU has.
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    simd: Simd,
+    table: &'static table::Table,
+}
+
+impl Kernels {
+    /// The kernels of the widest instruction set that this CPU has, up to `limit`.
+    pub fn detect(limit: Option<Simd>) -> Self {
+        isa::detect(limit.unwrap_or(Simd::Avx512))
+    }
+
+    /// The instruction set in use.
+    pub fn simd(&self) -> Simd {
+        self.simd
+    }
+
+    /// The kernel that reads buffers of the form `input` and writes one of the form `output`.
+    #[inline]
+    pub fn get(&self, dtype: DataType, op: ReduceOp, input: Form, output: Form) -> Kernel {
+        self.table[dtype as usize][op as usize][input as usize][output as usize]
+    }
+}
+
+impl fmt::Debug for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Kernels").field(&self.simd).finish()
+    }
+}
+
+/// The reduction of one type by one operator, from one [`Form`] to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    fold: unsafe fn(*mut u8, &[*const u8], usize, usize),
+    /// Whether the thread's floating-point mode could affect `fold`.
+    uses_floats: bool,
+}
+
+impl Kernel {
+    /// Folds `count` values of each of `inputs`, from left to right, into `output`.
+    ///
+    /// An average that is written as [`Form::Element`] is divided by `ranks`: the number of
+    /// elements behind each result, from 1 to [`MAX_RANKS`].
+    ///
+    /// # Safety
+    ///
+    /// There is at least one input. Each is readable, and `output` is writable, for `count` values
+    /// of its form. Any alignment will do, and with a `count` of 0 any pointer.
+    ///
+    /// `output` overlaps no input, except that it may equal one if both forms have the same size.
+    #[inline]
+    pub unsafe fn run(&self, output: *mut u8, inputs: &[*const u8], count: usize, ranks: usize) {
+        debug_assert!(!inputs.is_empty() && (1..=MAX_RANKS).contains(&ranks));
+        // SAFETY: the caller vouches for the buffers, and `Kernels::detect` for the CPU.
+        let fold = move || unsafe { (self.fold)(output, inputs, count, ranks) };
+        if self.uses_floats && !float_mode::is_default() {
+            float_mode::with_default(fold);
+        } else {
+            fold();
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Which steps make up the kernel for each type, operator and pair of forms.
+//!
+//! Entries with the same steps are one function. So signed integers borrow the sums and products
+//! of unsigned ones, unsigned integers the division of signed ones where their sums fit it, and a
+//! partial that is just an element costs no kernel of its own.
+
+use iccl_core::{DataType, ReduceOp};
+
+use crate::Kernel;
+use crate::fold::{Load, Operator, Store};
+use crate::format::{Bf16, F16, Negated, SortKey};
+use crate::isa::Isa;
+use crate::mean::{Divided, Mean, WideSum};
+use crate::operator::{Max, Min, Prod, Sum};
+
+/// Indexed by the discriminants of the type, the operator, the input's form and the output's.
+pub(crate) type Table = [[ByForms; ReduceOp::ALL.len()]; DataType::ALL.len()];
+type ByForms = [[Kernel; 2]; 2];
+
+pub(crate) const fn table<I: Isa>() -> Table {
+    macro_rules! integer {
+        ($int:ty, wraps as $unsigned:ty, sums in $sum:ty, divides as $divided:ty) => {
+            [
+                direct::<I, $unsigned, Sum>(),
+                direct::<I, $unsigned, Prod>(),
+                direct::<I, $int, Max>(),
+                direct::<I, $int, Min>(),
+                staged::<I, Mean<$int>, $sum, Sum, Mean<$divided>>(),
+            ]
+        };
+    }
+    macro_rules! float {
+        ($float:ty, in $partial:ty, max: $max:ty, $max_op:ty, min: $min:ty) => {
+            [
+                staged::<I, $float, $partial, Sum, $float>(),
+                staged::<I, $float, $partial, Prod, $float>(),
+                direct::<I, $max, $max_op>(),
+                direct::<I, $min, Min>(),
+                staged::<I, $float, $partial, Sum, Divided<$float>>(),
+            ]
+        };
+    }
+    [
+        integer!(i8, wraps as u8, sums in u32, divides as i8),
+        integer!(i16, wraps as u16, sums in u32, divides as i16),
+        integer!(i32, wraps as u32, sums in u64, divides as i32),
+        integer!(i64, wraps as u64, sums in WideSum, divides as i64),
+        integer!(u8, wraps as u8, sums in u32, divides as i8),
+        integer!(u16, wraps as u16, sums in u32, divides as u16),
+        integer!(u32, wraps as u32, sums in u64, divides as i32),
+        integer!(u64, wraps as u64, sums in WideSum, divides as i64),
+        float!(F16, in f32, max: SortKey<10, true>, Max, min: SortKey<10, false>),
+        float!(Bf16, in f32, max: SortKey<7, true>, Max, min: SortKey<7, false>),
+        float!(f32, in f32, max: Negated<f32>, Min, min: f32),
+        float!(f64, in f64, max: Negated<f64>, Min, min: f64),
+    ]
+}
+
+/// The kernels of a reduction whose partials are finished elements.
+const fn direct<I: Isa, Format: Load + Store<Format::Lane>, O: Operator<Format::Lane>>() -> ByForms
+{
+    [[kernel::<I, Format, O, Format>(); 2]; 2]
+}
+
+/// The kernels of a reduction whose partials are yet to be rounded or divided.
+const fn staged<I, Start, Partial, O, Finish>() -> ByForms
+where
+    I: Isa,
+    Start: Load,
+    Partial: Load<Lane = Start::Lane> + Store<Start::Lane>,
+    O: Operator<Start::Lane>,
+    Finish: Store<Start::Lane>,
+{
+    [
+        [kernel::<I, Start, O, Finish>(), kernel::<I, Start, O, Partial>()],
+        [kernel::<I, Partial, O, Finish>(), kernel::<I, Partial, O, Partial>()],
+    ]
+}
+
+const fn kernel<I: Isa, L: Load, O: Operator<L::Lane>, S: Store<L::Lane>>() -> Kernel {
+    Kernel { fold: I::fold::<L, O, S>, uses_floats: S::USES_FLOATS }
+}

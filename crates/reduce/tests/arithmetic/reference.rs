@@ -1,0 +1,108 @@
+//! The arithmetic, one value at a time and in the plainest terms. Values are given by their bits.
+
+use half::{bf16, f16};
+use iccl_core::DataType::{self, *};
+use iccl_core::ReduceOp::{self, *};
+
+/// Folds each host's values, folds those results, and finishes for `ranks` ranks.
+pub(crate) fn reduce(dtype: DataType, op: ReduceOp, hosts: &[Vec<u64>], ranks: usize) -> u128 {
+    if matches!(dtype, F16 | Bf16 | F32 | F64) {
+        let total =
+            fold(hosts, |bits| to_float(dtype, bits), |a, b| combine_floats(dtype, op, a, b));
+        let result = match (op, dtype) {
+            (Avg, F64) => total / ranks as f64,
+            (Avg, _) => f64::from(total as f32 / ranks as f32),
+            _ => total,
+        };
+        from_float(dtype, result).into()
+    } else {
+        let total = fold(
+            hosts,
+            |bits| to_integer(dtype, bits),
+            |a, b| match op {
+                Prod => a.wrapping_mul(b),
+                Max => a.max(b),
+                Min => a.min(b),
+                _ => a + b,
+            },
+        );
+        let result = if op == Avg { total / ranks as i128 } else { total };
+        result as u128 & u128::from(all_ones(dtype))
+    }
+}
+
+fn fold<T>(hosts: &[Vec<u64>], decode: impl Fn(u64) -> T, combine: impl Fn(T, T) -> T) -> T {
+    let fold_host =
+        |host: &Vec<u64>| host.iter().map(|&bits| decode(bits)).reduce(&combine).unwrap();
+    hosts.iter().map(fold_host).reduce(&combine).unwrap()
+}
+
+fn combine_floats(dtype: DataType, op: ReduceOp, a: f64, b: f64) -> f64 {
+    match (op, dtype) {
+        (Max | Min, _) if a.is_nan() || b.is_nan() => f64::NAN,
+        (Max, _) => std::cmp::max_by(a, b, f64::total_cmp),
+        (Min, _) => std::cmp::min_by(a, b, f64::total_cmp),
+        (Prod, F64) => a * b,
+        (Prod, _) => f64::from(a as f32 * b as f32),
+        (_, F64) => a + b,
+        _ => f64::from(a as f32 + b as f32),
+    }
+}
+
+pub(crate) fn all_ones(dtype: DataType) -> u64 {
+    u64::MAX >> (64 - 8 * dtype.size())
+}
+
+pub(crate) fn to_integer(dtype: DataType, bits: u64) -> i128 {
+    match dtype {
+        I8 => (bits as i8).into(),
+        I16 => (bits as i16).into(),
+        I32 => (bits as i32).into(),
+        I64 => (bits as i64).into(),
+        _ => (bits & all_ones(dtype)).into(),
+    }
+}
+
+pub(crate) fn to_float(dtype: DataType, bits: u64) -> f64 {
+    match dtype {
+        F16 => f16::from_bits(bits as u16).to_f64_const(),
+        Bf16 => bf16::from_bits(bits as u16).to_f32_const().into(),
+        F32 => f32::from_bits(bits as u32).into(),
+        _ => f64::from_bits(bits),
+    }
+}
+
+pub(crate) fn from_float(dtype: DataType, value: f64) -> u64 {
+    match dtype {
+        F16 if value.is_nan() => 0x7e00,
+        Bf16 if value.is_nan() => 0x7fc0,
+        F32 if value.is_nan() => 0x7fc0_0000,
+        _ if value.is_nan() => 0x7ff8_0000_0000_0000,
+        F16 => f16::from_f32_const(value as f32).to_bits().into(),
+        Bf16 => bf16::from_f32_const(value as f32).to_bits().into(),
+        F32 => (value as f32).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+/// Zeros, extremes and their neighbours, of both signs. For floats also the smallest and largest
+/// subnormals, infinity, and quiet and signalling NaNs with payloads.
+pub(crate) fn special_values(dtype: DataType) -> Vec<u64> {
+    let top = all_ones(dtype) >> 1;
+    let mut magnitudes = vec![0, 1, 2, 3, top >> (4 * dtype.size() - 1), top - 1, top];
+    if matches!(dtype, F16 | Bf16 | F32 | F64) {
+        let [one, infinity, nan] = [1.0, f64::INFINITY, f64::NAN].map(|x| from_float(dtype, x));
+        let normal = 1 << infinity.trailing_zeros();
+        magnitudes.extend([
+            normal - 1,
+            normal,
+            one,
+            one + 1,
+            infinity - 1,
+            infinity,
+            infinity + 1,
+            nan,
+        ]);
+    }
+    magnitudes.into_iter().flat_map(|bits| [bits, bits | (top + 1)]).collect()
+}
