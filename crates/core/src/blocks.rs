@@ -8,10 +8,11 @@ use crate::{Fault, Result};
 /// Where each rank's block lies in the buffer of an uneven (`_v`) operation, in elements.
 ///
 /// A layout is checked when it is made and is cheap to clone, so keep one that is used again.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The default has no blocks; it suits a rank whose layout is ignored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocks(Arc<Layout>);
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 struct Layout {
     ranges: Box<[Range<usize>]>,
     span: usize,

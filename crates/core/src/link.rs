@@ -27,11 +27,35 @@ pub struct Header {
     pub len: u32,
 }
 
+/// The sizes that a link asks the executor to keep to. Both ends of a link have the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The longest payload on [`Lane::PointToPoint`].
+    pub fragment: usize,
+    /// How much of a send goes out before its receive is posted. A multiple of `fragment`.
+    pub eager: usize,
+}
+
+/// What every link takes on [`Lane::Collective`] before any of it has been received. Plans are cut
+/// to fit, which is what keeps them free of deadlock.
+pub mod window {
+    /// Payload bytes to all peers together, in messages of at most half as many. A message to
+    /// several peers counts once.
+    pub const BYTES: usize = 1 << 20;
+    /// A link may count a payload as the next multiple of this.
+    pub const GRAIN: usize = 128;
+    /// Messages to each peer.
+    pub const MESSAGES: usize = 32;
+}
+
 /// Carries messages between this rank and some of its peers, and never blocks.
 ///
 /// Peers are ranks of the communicator. A link keeps no reference to the caller's memory after a
 /// method has returned.
 pub trait Link: Send {
+    /// The sizes that suit this link.
+    fn limits(&self) -> Limits;
+
     /// Sends one message to all of `peers`, or returns `false` if there is no room for it yet.
     fn send(
         &mut self,

@@ -74,6 +74,12 @@ impl OpKind {
         !matches!(self, Self::Send | Self::Recv)
     }
 
+    /// Whether elements are combined.
+    #[inline]
+    pub const fn is_reduction(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
     /// Whether one rank has a special role.
     #[inline]
     pub const fn is_rooted(self) -> bool {

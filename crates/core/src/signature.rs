@@ -61,6 +61,11 @@ impl Signature {
         Self { count: count as u64, ..self }
     }
 
+    /// A message's signature, to print as its receiver's call.
+    pub fn as_receive(self) -> Self {
+        Self { kind: OpKind::Recv as u8, ..self }
+    }
+
     /// The tag of a message.
     #[inline]
     pub fn tag(&self) -> u32 {
