@@ -1,0 +1,171 @@
+//! Finds the ranks that can share memory, by sharing some.
+//!
+//! A hostname or a pid identifies nobody: containers repeat both. Instead, the first rank to claim
+//! a local socket name becomes the keeper and hands one nameless file to every rank that can reach
+//! it. Ranks that hold the same file are on the same host.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use iccl_core::{Context, Result};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use crate::greeting::{Claim, greet};
+use crate::lobby::Lobby;
+use crate::socket::{Socket, retry, wait};
+use crate::{Key, Meeting, process, random};
+
+type Token = [u8; 16];
+
+/// A file in memory that all ranks of one communicator on this host hold. It starts empty, can
+/// only grow, and leaves nothing behind.
+///
+/// Keep it until the meeting's first exchange is over, since other ranks may yet ask for it.
+pub struct HostMemory {
+    file: Arc<OwnedFd>,
+    token: Token,
+    keeper: Option<Keeper>,
+}
+
+impl HostMemory {
+    /// Gets the file from this host's keeper, or becomes the keeper.
+    ///
+    /// `accept` returns `None` for a file that an earlier meeting with the same key has used. Its
+    /// keeper is about to stop, so the search goes on.
+    pub fn find<T>(
+        meeting: &Meeting<'_>,
+        deadline: Instant,
+        mut accept: impl FnMut(BorrowedFd<'_>) -> Result<Option<T>>,
+    ) -> Result<(Self, T)> {
+        let (key, me) = (meeting.key.derive("host", &[]), Claim::new(meeting.rank, meeting.size));
+        let attempt = || {
+            let found = if meeting.size == 1 {
+                Some(Self::create()?)
+            } else if let Some(listener) = Socket::claim(&key).context("listen on this host")? {
+                Some(Self::create()?.keep(Lobby::new(vec![listener], key, me))?)
+            } else {
+                match Self::fetch(&key, me, deadline) {
+                    // Whoever holds the name is not ours to share with.
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                        Some(Self::create()?)
+                    }
+                    Err(error) if keeper_has_gone(&error) => None,
+                    fetched => fetched.context("get shared memory from another rank")?,
+                }
+            };
+            let Some(memory) = found else { return Ok(None) };
+            Ok(accept(memory.file.as_fd())?.map(|accepted| (memory, accepted)))
+        };
+        let found: Result<_> = retry(deadline, attempt);
+        found?.ok_or(io::ErrorKind::TimedOut).context("get shared memory from another rank")
+    }
+
+    /// Equal on exactly the ranks that hold this file.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// The file.
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Stops handing the file out.
+    pub fn close(&mut self) {
+        self.keeper = None;
+    }
+
+    fn create() -> Result<Self> {
+        let file = memfd_create("infiniccl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .context("create shared memory")?;
+        // A mapping of a file that cannot shrink never raises SIGBUS.
+        fcntl_add_seals(&file, SealFlags::SHRINK).context("seal shared memory")?;
+        Ok(Self { file: Arc::new(file), token: random()?, keeper: None })
+    }
+
+    fn keep(mut self, lobby: Lobby) -> Result<Self> {
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).context("create an event")?);
+        let (file, token, stopped) = (Arc::clone(&self.file), self.token, Arc::clone(&stop));
+        let thread = process::spawn("iccl-keeper", move || {
+            if let Err(error) = serve(lobby, file.as_fd(), &token, stopped.as_fd()) {
+                tracing::warn!(%error, "stopped handing out shared memory");
+            }
+        })?;
+        self.keeper = Some(Keeper { stop, thread: Some(thread) });
+        Ok(self)
+    }
+
+    fn fetch(key: &Key, me: Claim, deadline: Instant) -> io::Result<Option<Self>> {
+        let Some(socket) = Socket::call_claimant(key)? else { return Ok(None) };
+        if greet(&socket, key, me, deadline)?.version != me.version {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        socket.ready(PollFlags::IN, deadline)?;
+        let mut token = Token::default();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let into = &mut [IoSliceMut::new(&mut token)];
+        if recvmsg(&socket, into, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes < token.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        // The kernel drops a descriptor for which this process has no room.
+        Ok(Some(Self { file: Arc::new(file.ok_or(Errno::MFILE)?), token, keeper: None }))
+    }
+}
+
+fn keeper_has_gone(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+}
+
+/// The thread that hands out the file while its own rank waits for the others.
+struct Keeper {
+    stop: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if rustix::io::write(&self.stop, &1_u64.to_ne_bytes()).is_ok() {
+            _ = self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+fn serve(
+    mut lobby: Lobby,
+    file: BorrowedFd<'_>,
+    token: &Token,
+    stop: BorrowedFd<'_>,
+) -> io::Result<()> {
+    let files = [file];
+    loop {
+        while let Some((socket, _)) = lobby.admit()? {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&files));
+            // A rank that misses the file asks again.
+            _ = sendmsg(&socket, &[IoSlice::new(token)], &mut control, SendFlags::NOSIGNAL);
+        }
+        let mut fds = vec![PollFd::new(&stop, PollFlags::IN)];
+        fds.extend(lobby.poll_fds());
+        wait(&mut fds, None)?;
+        if !fds[0].revents().is_empty() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The secret that the ranks of one communicator share.
+
+use std::fmt::Write;
+
+use hmac_sha256::HMAC;
+use iccl_core::{Context, Result};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// A secret from which names and proofs are derived. It is never sent and never printed.
+#[derive(Clone, Copy)]
+pub struct Key(pub(crate) [u8; 32]);
+
+impl Key {
+    /// A key that nobody can guess.
+    pub fn random() -> Result<Self> {
+        random().map(Self)
+    }
+
+    /// The key of a job whose ranks all know `secret`.
+    pub(crate) fn from_secret(secret: &str) -> Self {
+        Self(HMAC::mac(b"infiniccl", secret))
+    }
+
+    /// Another key, from which this one cannot be recovered.
+    #[must_use]
+    pub fn derive(&self, purpose: &str, detail: &[u8]) -> Self {
+        let mut mac = HMAC::new(self.0);
+        mac.update(purpose);
+        mac.update([0]);
+        mac.update(detail);
+        Self(mac.finalize())
+    }
+
+    /// A name that other processes may see.
+    pub(crate) fn public_name(&self) -> String {
+        self.derive("name", &[]).0[..16].iter().fold("infiniccl-".into(), |mut name, byte| {
+            _ = write!(name, "{byte:02x}");
+            name
+        })
+    }
+}
+
+/// Random bytes from the kernel.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    // The kernel fills a request of up to 256 bytes whole.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
+        .context("get random bytes")?;
+    Ok(bytes)
+}
