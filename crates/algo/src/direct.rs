@@ -1,0 +1,43 @@
+//! Every block goes straight from the rank that has it to the ranks that need it.
+//!
+//! One step, and no byte moves twice. On shared memory, where a message for many readers is written
+//! once, this is the best way to move data at every size. As a reduction it has whoever needs a
+//! result read all inputs, which for n ranks is n/2 times the work of [`sliced`](crate::sliced).
+
+use iccl_core::{Extent, OpKind};
+
+use crate::plan::Area::{Input, Output};
+use crate::plan::{Plan, Writer, others};
+
+pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> Plan {
+    let mut plan = Writer::new(rank);
+    let (input, output) = kind.extents(rank == root);
+    let block = |extent, rank| if extent == Extent::PerRank { rank } else { 0 };
+    let reads = |rank| kind.extents(rank == root).1 != Extent::Unused || kind == OpKind::Barrier;
+    let writes = |rank| kind.extents(rank == root).0 != Extent::Unused || kind == OpKind::Barrier;
+    let peers = others(ranks, rank).map(|(_, peer)| peer);
+
+    if writes(rank) {
+        let readers = peers.clone().filter(|&peer| reads(peer));
+        match input {
+            Extent::PerRank => readers.for_each(|peer| plan.send(0, Input.block(peer), [peer])),
+            _ => plan.send(0, Input.block(0), readers),
+        }
+    }
+    let (own_input, own_output) =
+        (Input.block(block(input, rank)), Output.block(block(output, rank)));
+    if kind.is_reduction() {
+        if reads(rank) {
+            plan.fold(1, own_output, ranks, &own_input);
+        }
+    } else if reads(rank) {
+        if input != Extent::Unused {
+            plan.copy(0, own_output, own_input);
+        }
+        for peer in peers.rev().filter(|&peer| writes(peer)) {
+            plan.recv(1, Output.block(block(output, peer)), peer);
+        }
+    }
+    let scatters = kind.extents(true).0 == Extent::PerRank;
+    plan.finish(None, if scatters { ranks.len() - 1 } else { 1 }.max(1))
+}
