@@ -1,0 +1,175 @@
+//! The native backend as `comm` sees it.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use iccl_bootstrap::process::Owner;
+use iccl_bootstrap::{Key, Meeting};
+use iccl_core::{Backend, Fault, Op, Result, Senders, Settings, Ticket};
+
+use crate::background::Background;
+use crate::connect::{Connection, connect};
+use crate::driver::{Driver, Locked};
+use crate::patience::Patience;
+use crate::shm::Presence;
+use crate::split::Subgroup;
+
+/// How many polls a call gets as it is started: enough for a group's short messages to leave.
+const POLLS_AT_START: usize = 4;
+
+/// One rank of a communicator that runs plans over links.
+pub struct Native {
+    owner: Owner,
+    /// A forked child has neither the threads nor the shared memory, so it must not even drop this.
+    inner: ManuallyDrop<Inner>,
+}
+
+// Dropped in this order: nothing is sent after the rank shows as having left.
+struct Inner {
+    /// Started by the first call that does not block.
+    background: OnceLock<Background>,
+    driver: Arc<Driver>,
+    _presence: Presence,
+    patience: Patience,
+    settings: Settings,
+    key: Key,
+    splits: AtomicU64,
+}
+
+impl Native {
+    /// Makes a communicator of the ranks at `meeting`.
+    pub fn connect(meeting: Meeting<'_>, settings: &Settings) -> Result<Self> {
+        let key = meeting.key;
+        let Connection { driver, presence, crowded } = connect(meeting, settings)?;
+        let inner = Inner {
+            background: OnceLock::new(),
+            driver: Arc::new(driver),
+            _presence: presence,
+            patience: Patience::new(crowded),
+            settings: settings.clone(),
+            key,
+            splits: AtomicU64::new(0),
+        };
+        Ok(Self { owner: Owner::current(), inner: ManuallyDrop::new(inner) })
+    }
+
+    #[inline]
+    fn inner(&self) -> Result<&Inner> {
+        if !self.owner.is_current() {
+            let rule = "a forked child cannot use its parent's communicator; make one of its own";
+            return Err(Fault::Usage(rule.into()).into());
+        }
+        Ok(&self.inner)
+    }
+}
+
+impl Inner {
+    fn background(&self) -> Result<&Background> {
+        if let Some(background) = self.background.get() {
+            return Ok(background);
+        }
+        let spawned = Background::spawn(Arc::clone(&self.driver))?;
+        Ok(self.background.get_or_init(|| spawned))
+    }
+
+    #[inline]
+    fn finish(&self, engine: Locked<'_>, ticket: Ticket) -> Result<Senders> {
+        let wait =
+            || self.driver.drive(engine, self.patience, |engine| engine.has_outcome(&ticket));
+        let mut engine = match self.background.get() {
+            Some(background) => background.relieve(wait),
+            None => wait(),
+        };
+        engine.outcome(ticket)
+    }
+}
+
+impl Backend for Native {
+    fn name(&self) -> &'static str {
+        "native"
+    }
+
+    unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {
+        let inner = self.inner()?;
+        let background = inner.background()?;
+        let mut engine = inner.driver.lock();
+        // SAFETY: the caller's promise is the one that the engine asks for.
+        let ticket = unsafe { engine.start(ops) }?;
+        for _ in 0..POLLS_AT_START {
+            if engine.is_idle() || !engine.poll() {
+                break;
+            }
+        }
+        if !engine.is_idle() {
+            background.engage();
+        }
+        Ok(ticket)
+    }
+
+    fn is_done(&self, ticket: &Ticket) -> bool {
+        let Ok(inner) = self.inner() else { return true };
+        let mut engine = inner.driver.lock();
+        if !engine.has_outcome(ticket) {
+            engine.poll();
+        }
+        engine.has_outcome(ticket)
+    }
+
+    fn wait(&self, ticket: Ticket) -> Result<Senders> {
+        let inner = self.inner()?;
+        inner.finish(inner.driver.lock(), ticket)
+    }
+
+    fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>) {
+        if let Ok(inner) = self.inner() {
+            inner.driver.lock().abandon(ticket, buffers);
+        }
+    }
+
+    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+        let inner = self.inner()?;
+        let mut engine = inner.driver.lock();
+        // SAFETY: the caller's promise lasts until `finish` has the outcome.
+        let ticket = unsafe { engine.start(ops) }?;
+        inner.finish(engine, ticket)
+    }
+
+    fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
+        let Inner { driver, settings, key, splits, .. } = self.inner()?;
+        let mut subgroup = Subgroup::new(self, driver.roster.size(), members);
+        let number = splits.fetch_add(1, Ordering::Relaxed);
+        let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
+            let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
+            let meeting =
+                Meeting { rank, size: members.len(), key, exchange: Box::new(&mut subgroup) };
+            Self::connect(meeting, settings)
+        });
+        subgroup.finish()?;
+        Ok(child.transpose()?.map(|child| Box::new(child) as Box<dyn Backend>))
+    }
+
+    fn abort(&self) {
+        if let Ok(Inner { driver, .. }) = self.inner() {
+            driver.lock().fail(Fault::Aborted { rank: driver.roster.rank }.into());
+        }
+    }
+
+    fn status(&self) -> Result<()> {
+        self.inner()?.driver.lock().status()
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        let Ok(Inner { driver, .. }) = self.inner() else { return };
+        if thread::panicking() {
+            let (rank, fate) = (driver.roster.rank, "panicked".into());
+            let process = driver.roster.process(rank);
+            driver.lock().fail(Fault::PeerLost { rank, process, fate }.into());
+        }
+        // SAFETY: `self` is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.inner) };
+    }
+}

@@ -1,0 +1,68 @@
+//! Whether the ranks of a host have a core each.
+
+use std::fs;
+use std::path::Path;
+
+use rustix::thread::sched_getaffinity;
+
+/// A set of CPUs.
+#[derive(Clone, Copy)]
+pub(crate) struct CpuMask(pub [u64; Self::WORDS]);
+
+impl CpuMask {
+    pub(crate) const WORDS: usize = 16;
+
+    /// Where the calling thread may run.
+    pub(crate) fn current() -> Self {
+        // The query fails on a machine with more CPUs than a mask holds, which has plenty.
+        let Ok(set) = sched_getaffinity(None) else { return Self([u64::MAX; Self::WORDS]) };
+        let word = |word| (0..64).map(|bit| u64::from(set.is_set(word * 64 + bit)) << bit).sum();
+        Self(std::array::from_fn(word))
+    }
+}
+
+/// Whether ranks that may run on `masks` outnumber their CPUs, or this process's CPU quota.
+pub(crate) fn are_crowded(masks: &[CpuMask]) -> bool {
+    let union = |word| masks.iter().fold(0, |union, mask: &CpuMask| union | mask.0[word]);
+    let cpus: u32 = (0..CpuMask::WORDS).map(|word| u64::count_ones(union(word))).sum();
+    masks.len() as f64 > quota().unwrap_or(f64::INFINITY).min(cpus.into())
+}
+
+/// The CPUs' worth of time that this process's control groups allow.
+fn quota() -> Option<f64> {
+    let root = Path::new("/sys/fs/cgroup");
+    let read = |path: &Path, file| fs::read_to_string(path.join(file)).ok();
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let own = root.join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
+    let levels = own.ancestors().take_while(|group| group.starts_with(root));
+    let version_1 = read(root, "cpu/cpu.cfs_quota_us").zip(read(root, "cpu/cpu.cfs_period_us"));
+    let limits = levels.filter_map(|group| read(group, "cpu.max"));
+    let limits = limits.chain(version_1.map(|(quota, period)| quota + &period));
+    limits.filter_map(|limit| parse_quota(&limit)).reduce(f64::min)
+}
+
+/// Reads "quota period", where a quota of `max` or -1 is none.
+fn parse_quota(text: &str) -> Option<f64> {
+    let mut numbers = text.split_whitespace().map(|word| word.parse::<u32>().ok().map(f64::from));
+    Some(numbers.next()?? / numbers.next()??)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotas_are_read_in_both_cgroup_versions() {
+        assert_eq!(parse_quota("150000 100000\n"), Some(1.5));
+        assert_eq!(parse_quota("50000\n100000\n"), Some(0.5));
+        assert_eq!(parse_quota("max 100000\n"), None);
+        assert_eq!(parse_quota("-1\n100000\n"), None);
+    }
+
+    #[test]
+    fn ranks_pinned_to_one_cpu_are_crowded() {
+        let mut mask = CpuMask([0; CpuMask::WORDS]);
+        mask.0[3] = 4;
+        assert!(are_crowded(&[mask, mask]));
+    }
+}

@@ -1,0 +1,32 @@
+//! The native backend: plans from `iccl-algo`, run by one executor over links.
+//!
+//! From the outside in:
+//!
+//! - `backend` is what threads call. `driver` shares the engine between them and does all the
+//!   waiting, and `background` drives the calls that nobody waits for.
+//! - `engine` is a state machine that never blocks. It holds the calls in flight: `collectives`,
+//!   which run plans in order, and `messages`, which match sends with receives.
+//! - `watch` decides when a call that does not move has failed, and whom to blame.
+//! - `shm` has the shared-memory link, and the board on which a host's ranks see each other.
+//! - `connect` builds all this from a meeting.
+//!
+//! This crate is internal.
+
+mod backend;
+mod background;
+mod batches;
+mod buffers;
+mod collectives;
+mod connect;
+mod cores;
+mod driver;
+mod engine;
+mod links;
+mod messages;
+mod patience;
+mod roster;
+mod shm;
+mod split;
+mod watch;
+
+pub use backend::Native;

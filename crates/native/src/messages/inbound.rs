@@ -1,0 +1,215 @@
+//! The receives from one rank, and its messages that came before their receives.
+
+use std::collections::VecDeque;
+
+use bytemuck::Zeroable;
+use iccl_algo::Area;
+use iccl_core::link::{Header, Limits, Link};
+use iccl_core::{Fault, Result, Signature};
+
+use super::{GO_AHEAD, LANE, Transfer};
+use crate::batches::Batches;
+
+/// The most bytes that a rank sets aside. Beyond this, senders have to wait.
+const MOST_SET_ASIDE: usize = 64 << 20;
+
+/// What the receives from all ranks share.
+pub(super) struct Inbox {
+    rank: usize,
+    /// Receives from any rank that have no message yet, in order.
+    pub from_any: VecDeque<Transfer>,
+    pub last_sender: usize,
+    /// Numbers posts and arrivals, so that the oldest of each is matched first.
+    clock: u64,
+    set_aside_bytes: usize,
+}
+
+impl Inbox {
+    pub(super) fn new(rank: usize) -> Self {
+        Self { rank, from_any: VecDeque::new(), last_sender: rank, clock: 0, set_aside_bytes: 0 }
+    }
+
+    pub(super) fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+}
+
+/// As much as has come of a message that has no receive yet.
+struct SetAside {
+    seq: u64,
+    signature: Signature,
+    arrival: u64,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Inbound {
+    /// The number of the first message of which nothing has been seen.
+    next_seq: u64,
+    /// Receives that have no message yet, in order.
+    posted: VecDeque<Transfer>,
+    /// Receives that have one.
+    filling: VecDeque<Transfer>,
+    set_aside: VecDeque<SetAside>,
+    /// The messages whose senders are yet to be told to go ahead.
+    owed: VecDeque<u64>,
+}
+
+impl Inbound {
+    pub(super) fn is_idle(&self) -> bool {
+        self.posted.is_empty() && self.filling.is_empty() && self.owed.is_empty()
+    }
+
+    pub(super) fn is_listening(&self, inbox: &Inbox) -> bool {
+        !(self.posted.is_empty() && self.filling.is_empty() && inbox.from_any.is_empty())
+    }
+
+    /// When the oldest message with `tag` was set aside.
+    pub(super) fn first_set_aside(&self, tag: u32) -> Option<u64> {
+        self.set_aside.iter().find(|early| early.signature.tag() == tag).map(|early| early.arrival)
+    }
+
+    pub(super) fn post(
+        &mut self,
+        mut receive: Transfer,
+        peer: usize,
+        limits: Limits,
+        inbox: &mut Inbox,
+        batches: &mut Batches,
+    ) -> Result<()> {
+        let tag = receive.signature.tag();
+        let position = self.set_aside.iter().position(|early| early.signature.tag() == tag);
+        let Some(early) = position.and_then(|position| self.set_aside.remove(position)) else {
+            self.posted.push_back(receive);
+            return Ok(());
+        };
+        inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
+        self.pair(&mut receive, (early.seq, early.signature), peer, limits, inbox, batches)?;
+        let elements = early.bytes.len() / receive.element_size();
+        receive.buffers.write(Area::Output, 0..elements).copy_from_slice(&early.bytes);
+        receive.record_progress(elements);
+        if elements == receive.count() {
+            batches.finish_one(receive.batch);
+        } else {
+            self.filling.push_back(receive);
+        }
+        Ok(())
+    }
+
+    /// Makes `receive` the one for a message.
+    fn pair(
+        &mut self,
+        receive: &mut Transfer,
+        (seq, signature): (u64, Signature),
+        peer: usize,
+        limits: Limits,
+        inbox: &mut Inbox,
+        batches: &mut Batches,
+    ) -> Result<()> {
+        if signature != receive.signature {
+            let (mine, theirs) =
+                (receive.signature.as_receive().to_string(), signature.to_string());
+            let place = "a message".into();
+            return Err(Fault::Mismatch { place, rank: inbox.rank, mine, peer, theirs }.into());
+        }
+        receive.seq = seq;
+        if let Some(place) = receive.sender_place {
+            batches.set_sender(receive.batch, place, peer);
+            inbox.last_sender = peer;
+        }
+        if receive.count() * receive.element_size() > limits.eager {
+            self.owed.push_back(seq);
+        }
+        Ok(())
+    }
+
+    /// Removes the oldest receive that takes a message with `tag` from this rank.
+    fn oldest_receive(&mut self, tag: u32, inbox: &mut Inbox) -> Option<Transfer> {
+        let oldest = |queue: &VecDeque<Transfer>| {
+            let position = queue.iter().position(|receive| receive.signature.tag() == tag)?;
+            Some((queue[position].seq, position))
+        };
+        match (oldest(&self.posted), oldest(&inbox.from_any)) {
+            (Some(directed), any) if any.is_none_or(|any| directed < any) => {
+                self.posted.remove(directed.1)
+            }
+            (_, any) => inbox.from_any.remove(any?.1),
+        }
+    }
+
+    /// Takes the fragment that `header` announces out of the link, if it can.
+    pub(super) fn take_fragment(
+        &mut self,
+        header: &Header,
+        peer: usize,
+        link: &mut dyn Link,
+        inbox: &mut Inbox,
+        batches: &mut Batches,
+    ) -> Result<bool> {
+        let Header { seq, signature, .. } = *header;
+        if seq == self.next_seq
+            && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
+        {
+            self.pair(&mut receive, (seq, signature), peer, link.limits(), inbox, batches)?;
+            self.filling.push_back(receive);
+            self.next_seq += 1;
+        }
+        let Some(position) = self.filling.iter().position(|receive| receive.seq == seq) else {
+            return self.set_fragment_aside(header, peer, link, inbox);
+        };
+        let receive = &mut self.filling[position];
+        let elements = header.len as usize >> receive.element_size().ilog2();
+        let into = receive.buffers.write(Area::Output, receive.done..receive.done + elements);
+        if !link.receive(LANE, peer, into)? {
+            return Ok(false);
+        }
+        receive.record_progress(elements);
+        if receive.done == receive.count() {
+            batches.finish_one(receive.batch);
+            self.filling.remove(position);
+        }
+        Ok(true)
+    }
+
+    fn set_fragment_aside(
+        &mut self,
+        &Header { seq, signature, .. }: &Header,
+        peer: usize,
+        link: &mut dyn Link,
+        inbox: &mut Inbox,
+    ) -> Result<bool> {
+        if inbox.set_aside_bytes >= MOST_SET_ASIDE || !link.fetch(LANE, peer)? {
+            return Ok(false);
+        }
+        if seq == self.next_seq {
+            self.next_seq += 1;
+            inbox.set_aside_bytes += size_of::<SetAside>();
+            let arrival = inbox.tick();
+            self.set_aside.push_back(SetAside { seq, signature, arrival, bytes: Vec::new() });
+        }
+        // A sender finishes one message's eager part before it begins the next.
+        let early = self.set_aside.back_mut().filter(|early| early.seq == seq);
+        let early =
+            early.ok_or_else(|| Fault::Internal(format!("rank {peer} sent a stray fragment")))?;
+        let payload = link.payload(LANE, peer);
+        early.bytes.extend_from_slice(payload);
+        inbox.set_aside_bytes += payload.len();
+        link.release(LANE, peer);
+        Ok(true)
+    }
+
+    pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut dyn Link) -> Result<bool> {
+        let Some(&seq) = self.owed.front() else { return Ok(false) };
+        let sent =
+            link.send(LANE, &[peer], &Header { seq, note: GO_AHEAD, ..Header::zeroed() }, &[])?;
+        if sent {
+            self.owed.pop_front();
+        }
+        Ok(sent)
+    }
+
+    pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
+        self.filling.iter_mut().chain(&mut self.posted)
+    }
+}

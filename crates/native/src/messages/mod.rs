@@ -1,0 +1,225 @@
+//! Sends and receives.
+//!
+//! A message travels in fragments, each of which repeats its number and its signature. The first
+//! [`eager`](iccl_core::link::Limits::eager) bytes go out at once; the rest wait until the receiver
+//! has matched the message and says so. A message that nobody has asked for stays in the link,
+//! unless it is in the way of one that somebody has: then its eager part is set aside.
+
+mod inbound;
+mod outbound;
+
+use std::collections::VecDeque;
+
+use iccl_core::link::{Header, Lane::PointToPoint as LANE};
+use iccl_core::{OpKind, Result, Signature};
+
+use self::inbound::{Inbound, Inbox};
+use self::outbound::Outbound;
+use crate::batches::{BatchId, Batches};
+use crate::buffers::Buffers;
+use crate::links::Links;
+use crate::watch::Stall;
+
+/// The [`Header::note`] of a fragment.
+const FRAGMENT: u32 = 0;
+/// The [`Header::note`] by which a receiver asks for the rest of a message.
+const GO_AHEAD: u32 = 1;
+
+/// A send or a receive in flight.
+struct Transfer {
+    buffers: Buffers,
+    signature: Signature,
+    batch: BatchId,
+    /// A send's number among those to its peer. For a receive, its place in the order of posting
+    /// until it is matched, and then its message's number.
+    seq: u64,
+    /// Elements sent or received so far.
+    done: usize,
+    /// Where a receive-from-any reports its sender.
+    sender_place: Option<usize>,
+    stall: Stall,
+}
+
+impl Transfer {
+    fn count(&self) -> usize {
+        self.buffers.op().count
+    }
+
+    fn element_size(&self) -> usize {
+        self.buffers.op().dtype.size()
+    }
+
+    fn record_progress(&mut self, elements: usize) {
+        self.done += elements;
+        self.stall = Stall::default();
+    }
+}
+
+/// The traffic with one rank.
+#[derive(Default)]
+struct Peer {
+    outbound: Outbound,
+    inbound: Inbound,
+    /// Whether the rank is in `Messages::active`.
+    is_active: bool,
+}
+
+pub(crate) struct Messages {
+    /// By rank, made on first use.
+    peers: Vec<Option<Box<Peer>>>,
+    /// The ranks with which something is in flight.
+    active: VecDeque<usize>,
+    inbox: Inbox,
+}
+
+/// A send or a receive that has not finished.
+pub(crate) struct Waiting<'a> {
+    pub kind: OpKind,
+    pub signature: Signature,
+    /// `None` for a receive-from-any that has not been matched.
+    pub peer: Option<usize>,
+    pub stall: &'a mut Stall,
+}
+
+impl Messages {
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        let peers = (0..size).map(|_| None).collect();
+        Self { peers, active: VecDeque::new(), inbox: Inbox::new(rank) }
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        buffers: Buffers,
+        batch: BatchId,
+        links: &mut Links,
+        batches: &mut Batches,
+    ) -> Result<()> {
+        let (kind, peer) = (buffers.op().kind, buffers.op().peer);
+        let transfer = Transfer {
+            signature: Signature::of(buffers.op()),
+            buffers,
+            batch,
+            seq: self.inbox.tick(),
+            done: 0,
+            sender_place: peer.is_none().then(|| batches.expect_sender(batch)),
+            stall: Stall::default(),
+        };
+        let Some(rank) = peer.or_else(|| self.earliest_sender(transfer.signature.tag())) else {
+            self.inbox.from_any.push_back(transfer);
+            return Ok(());
+        };
+        let peer = activate(&mut self.peers, &mut self.active, rank);
+        if kind == OpKind::Send {
+            peer.outbound.push(transfer);
+            return Ok(());
+        }
+        peer.inbound.post(transfer, rank, links.to(rank).limits(), &mut self.inbox, batches)
+    }
+
+    /// Whose message with `tag` was set aside first.
+    fn earliest_sender(&self, tag: u32) -> Option<usize> {
+        let arrival = |(rank, peer): (usize, &Option<Box<Peer>>)| {
+            Some((peer.as_ref()?.inbound.first_set_aside(tag)?, rank))
+        };
+        self.peers.iter().enumerate().filter_map(arrival).min().map(|(_, rank)| rank)
+    }
+
+    /// Moves what the links allow, and returns whether anything moved.
+    #[inline]
+    pub(crate) fn advance(&mut self, links: &mut Links, batches: &mut Batches) -> Result<bool> {
+        if self.active.is_empty() && self.inbox.from_any.is_empty() {
+            return Ok(false);
+        }
+        self.advance_peers(links, batches)
+    }
+
+    fn advance_peers(&mut self, links: &mut Links, batches: &mut Batches) -> Result<bool> {
+        if !self.inbox.from_any.is_empty() {
+            // Starting after the last sender keeps a busy one from starving the others.
+            let start = self.inbox.last_sender + 1;
+            for rank in (start..self.peers.len()).chain(0..start) {
+                if links.to(rank).peek(LANE, rank)?.is_some() {
+                    activate(&mut self.peers, &mut self.active, rank);
+                }
+            }
+        }
+        let mut moved = false;
+        for _ in 0..self.active.len() {
+            let Some(rank) = self.active.pop_front() else { break };
+            let Some(peer) = &mut self.peers[rank] else { continue };
+            moved |= peer.advance(rank, links, &mut self.inbox, batches)?;
+            peer.is_active = !(peer.outbound.is_idle() && peer.inbound.is_idle());
+            if peer.is_active {
+                self.active.push_back(rank);
+            }
+        }
+        Ok(moved)
+    }
+
+    pub(crate) fn waiting(&mut self) -> impl Iterator<Item = Waiting<'_>> {
+        let peers = self.peers.iter_mut().enumerate();
+        let peers = peers.filter_map(|(rank, peer)| Some((Some(rank), &mut **peer.as_mut()?)));
+        let directed = peers.flat_map(|(rank, Peer { outbound, inbound, .. })| {
+            outbound.transfers().chain(inbound.transfers()).map(move |transfer| (rank, transfer))
+        });
+        let from_any = self.inbox.from_any.iter_mut().map(|transfer| (None, transfer));
+        directed.chain(from_any).map(|(peer, transfer)| Waiting {
+            kind: transfer.buffers.op().kind,
+            signature: transfer.signature,
+            peer,
+            stall: &mut transfer.stall,
+        })
+    }
+
+    /// Forgets every call, so that no buffer is touched again.
+    pub(crate) fn clear(&mut self) {
+        self.peers.fill_with(|| None);
+        self.active.clear();
+        self.inbox.from_any.clear();
+    }
+}
+
+fn activate<'a>(
+    peers: &'a mut [Option<Box<Peer>>],
+    active: &mut VecDeque<usize>,
+    rank: usize,
+) -> &'a mut Peer {
+    let peer = peers[rank].get_or_insert_default();
+    if !std::mem::replace(&mut peer.is_active, true) {
+        active.push_back(rank);
+    }
+    peer
+}
+
+impl Peer {
+    /// Handles a bounded number of fragments each way, so that other peers get their turn.
+    fn advance(
+        &mut self,
+        rank: usize,
+        links: &mut Links,
+        inbox: &mut Inbox,
+        batches: &mut Batches,
+    ) -> Result<bool> {
+        const TURN: usize = 32;
+        let link = links.to(rank);
+        let mut moved = false;
+        for _ in 0..TURN {
+            let mut stepped = self.inbound.send_go_ahead(rank, link)?;
+            stepped |= self.outbound.send_fragment(rank, link, batches)?;
+            let listening = self.inbound.is_listening(inbox) || self.outbound.awaits_go_ahead();
+            stepped |= match if listening { link.peek(LANE, rank)? } else { None } {
+                Some(Header { note: GO_AHEAD, seq, .. }) => {
+                    self.outbound.go_ahead(seq);
+                    link.receive(LANE, rank, &mut [])?
+                }
+                Some(header) => self.inbound.take_fragment(&header, rank, link, inbox, batches)?,
+                None => false,
+            };
+            if !stepped {
+                break;
+            }
+            moved = true;
+        }
+        Ok(moved)
+    }
+}

@@ -1,0 +1,67 @@
+//! How a thread spends the time in which its call cannot move.
+
+use std::time::{Duration, Instant};
+
+/// Polls between two looks at the clock, while spinning.
+const SPINS_PER_LOOK: u32 = 64;
+
+/// A peer that is running answers well within this.
+const SPIN_FOR: Duration = Duration::from_micros(50);
+
+/// Waking a sleeper takes tens of microseconds, which is small beside this.
+const YIELD_FOR: Duration = Duration::from_millis(1);
+
+pub(crate) enum Pause {
+    None,
+    Spin,
+    Yield,
+    Sleep,
+}
+
+/// Spins, then yields, then sleeps.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    spin_for: Duration,
+    yield_for: Duration,
+    polls: u32,
+    since: Option<Instant>,
+}
+
+impl Patience {
+    /// For a caller. When ranks outnumber cores, a spin only keeps the awaited peer from running.
+    pub(crate) fn new(crowded: bool) -> Self {
+        let spin_for = if crowded { Duration::ZERO } else { SPIN_FOR };
+        Self { spin_for, yield_for: YIELD_FOR, polls: 0, since: None }
+    }
+
+    /// For a thread that competes with its own rank's computation.
+    pub(crate) fn none() -> Self {
+        Self { yield_for: Duration::ZERO, ..Self::new(true) }
+    }
+
+    /// After a poll that moved something.
+    #[inline]
+    pub(crate) fn reset(&mut self) -> Pause {
+        (self.polls, self.since) = (0, None);
+        Pause::None
+    }
+
+    /// After a poll that did not.
+    #[inline]
+    pub(crate) fn next(&mut self) -> Pause {
+        if !self.spin_for.is_zero() && self.polls < SPINS_PER_LOOK {
+            self.polls += 1;
+            return Pause::Spin;
+        }
+        let now = Instant::now();
+        let waited = now - *self.since.get_or_insert(now);
+        if waited < self.spin_for {
+            self.polls = 0;
+            Pause::Spin
+        } else if waited < self.yield_for {
+            Pause::Yield
+        } else {
+            Pause::Sleep
+        }
+    }
+}

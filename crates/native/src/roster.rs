@@ -1,0 +1,96 @@
+//! Who the ranks are, and how to see and tell those on this host.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_core::{Error, Fault, Topology};
+
+use crate::shm::{Bell, Board, Fate, Seat};
+
+/// What a rank tells all others when they meet.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Card {
+    /// Names the shared memory that the rank holds, and so its host.
+    pub token: [u8; 16],
+    pub seat: u32,
+    /// These two are for people to read; neither identifies anybody.
+    pid: u32,
+    hostname: [u8; 64],
+}
+
+impl Card {
+    pub(crate) fn new(token: [u8; 16], seat: usize) -> Self {
+        let mut card =
+            Self { token, seat: seat as u32, pid: std::process::id(), hostname: [0; 64] };
+        let system = rustix::system::uname();
+        card.hostname
+            .iter_mut()
+            .zip(system.nodename().to_bytes())
+            .for_each(|(to, from)| *to = *from);
+        card
+    }
+}
+
+pub(crate) struct Roster {
+    pub rank: usize,
+    pub topology: Arc<Topology>,
+    cards: Vec<Card>,
+    board: Arc<Board>,
+    own_seat: usize,
+}
+
+impl Roster {
+    pub(crate) fn new(rank: usize, cards: Vec<Card>, board: Arc<Board>) -> Self {
+        let topology = Arc::new(Topology::from_labels(cards.iter().map(|card| card.token)));
+        Self { rank, topology, own_seat: cards[rank].seat as usize, cards, board }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.cards.len()
+    }
+
+    #[inline]
+    pub(crate) fn own_seat(&self) -> &Seat {
+        self.board.seat(self.own_seat)
+    }
+
+    /// The seat of `rank`, if that is on this host.
+    #[inline]
+    pub(crate) fn seat(&self, rank: usize) -> Option<&Seat> {
+        let is_here = self.topology.host_of(rank) == self.topology.host_of(self.rank);
+        is_here.then(|| self.board.seat(self.cards[rank].seat as usize))
+    }
+
+    /// The ranks of this host, this one included.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = (usize, &Seat)> {
+        let ranks = self.topology.neighbours(self.rank).iter();
+        ranks.filter_map(|&rank| Some((rank, self.seat(rank)?)))
+    }
+
+    /// The ranks of this host that have left or died.
+    pub(crate) fn gone(&self) -> impl Iterator<Item = (usize, Fate)> {
+        let fates = self.neighbours().map(|(rank, seat)| (rank, seat.fate()));
+        fates.filter(|&(_, fate)| fate != Fate::Present)
+    }
+
+    /// Where to find `rank`'s process.
+    pub(crate) fn process(&self, rank: usize) -> String {
+        let Card { pid, hostname, .. } = &self.cards[rank];
+        format!("pid {pid} on {}", String::from_utf8_lossy(hostname).trim_end_matches('\0'))
+    }
+
+    /// The first failure that a rank of this host has reported.
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.board.failure()
+    }
+
+    /// Tells this host's ranks of `error`, and returns whichever failure came first. Call it once.
+    pub(crate) fn report(&self, error: Error) -> Error {
+        let is_first =
+            self.board.post_failure(self.own_seat, &Fault::encode(&error, Some(self.rank)));
+        Bell::ring(self.neighbours().map(|(_, seat)| &seat.bell));
+        if is_first { error } else { self.failure().unwrap_or(error) }
+    }
+}

@@ -1,0 +1,195 @@
+//! Where the ranks of a host see each other, apart from their data: who is alive, which call each
+//! is in, and the first failure. No rank owns it, so it outlives any of them.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+
+use iccl_core::{Error, Fault, Result, Signature};
+
+use super::Bell;
+use super::mapping::{ALIGN, Mapping, Shared};
+use crate::cores::CpuMask;
+
+/// The most ranks of one communicator on one host.
+const SEATS: usize = 2048;
+
+/// How many of its latest collectives a rank shows.
+const RECORDS: u64 = 64;
+
+/// Set in [`Lectern::seats_taken`] once the meeting is over.
+const CLOSED: u32 = 1 << 31;
+
+#[repr(C, align(128))]
+struct Lectern {
+    seats_taken: AtomicU32,
+    /// One more than the seat whose failure came first.
+    first_failure: AtomicU32,
+}
+
+/// What one rank shows. Apart from the bell, only that rank writes it.
+#[repr(C)]
+pub(crate) struct Seat {
+    pub bell: Bell,
+    /// The number of collectives that the rank has begun, and finished.
+    entered: AtomicU64,
+    finished: AtomicU64,
+    records: [Record; RECORDS as usize],
+    /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
+    pub(super) pulse: AtomicU32,
+    has_left: AtomicU32,
+    cpus: [AtomicU64; CpuMask::WORDS],
+    failure_len: AtomicU32,
+    failure: [AtomicU8; 2048],
+}
+
+/// A sequence lock around one signature.
+#[repr(C)]
+struct Record {
+    /// One more than the call's number, or 0 while the signature changes.
+    stamp: AtomicU64,
+    signature: [AtomicU64; 2],
+}
+
+// SAFETY: the type is atomic integers.
+unsafe impl Shared for Lectern {}
+// SAFETY: the type is atomic integers.
+unsafe impl Shared for Seat {}
+
+/// A collective and its place in the sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub seq: u64,
+    pub signature: Signature,
+}
+
+/// What has become of a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Present,
+    /// It dropped its communicator.
+    Left,
+    /// Its process ended without that.
+    Died,
+}
+
+pub(crate) struct Board(Mapping);
+
+impl Board {
+    pub(super) const BYTES: usize =
+        (size_of::<Lectern>() + SEATS * size_of::<Seat>()).next_multiple_of(ALIGN);
+
+    /// Maps the board in `file` and takes a seat, unless the board's meeting is over.
+    pub(crate) fn join(file: BorrowedFd<'_>) -> Result<Option<(Self, usize)>> {
+        let board = Self(Mapping::new(file, 0, Self::BYTES)?);
+        let seat = board.lectern().seats_taken.fetch_add(1, Relaxed);
+        if seat & CLOSED != 0 {
+            return Ok(None);
+        }
+        if seat as usize >= SEATS {
+            return Err(Fault::Usage(format!("a host can hold at most {SEATS} ranks")).into());
+        }
+        Ok(Some((board, seat as usize)))
+    }
+
+    /// Admits nobody else.
+    pub(crate) fn close(&self) {
+        self.lectern().seats_taken.fetch_or(CLOSED, Relaxed);
+    }
+
+    #[inline]
+    fn lectern(&self) -> &Lectern {
+        self.0.get(0)
+    }
+
+    #[inline]
+    pub(crate) fn seat(&self, seat: usize) -> &Seat {
+        self.0.get(size_of::<Lectern>() + seat * size_of::<Seat>())
+    }
+
+    /// Shows an encoded error from `seat`, and returns whether it is the first. Call it only once.
+    pub(crate) fn post_failure(&self, seat: usize, encoded: &[u8]) -> bool {
+        let Seat { failure, failure_len, .. } = self.seat(seat);
+        failure.iter().zip(encoded).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
+        failure_len.store(encoded.len().min(failure.len()) as u32, Relaxed);
+        self.lectern().first_failure.compare_exchange(0, seat as u32 + 1, Release, Relaxed).is_ok()
+    }
+
+    /// The first failure that any rank has posted.
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<Error> {
+        let seat = self.lectern().first_failure.load(Acquire).checked_sub(1)?;
+        Some(self.seat(seat as usize).failure())
+    }
+}
+
+impl Seat {
+    #[cold]
+    fn failure(&self) -> Error {
+        let text = self.failure.iter().take(self.failure_len.load(Relaxed) as usize);
+        Fault::decode(&text.map(|byte| byte.load(Relaxed)).collect::<Vec<_>>())
+    }
+
+    #[inline]
+    pub(crate) fn enter(&self, Call { seq, signature }: Call) {
+        let record = &self.records[(seq % RECORDS) as usize];
+        let words: [u64; 2] = bytemuck::cast(signature);
+        record.stamp.store(0, Relaxed);
+        fence(Release);
+        record.signature.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+        record.stamp.store(seq + 1, Release);
+        self.entered.store(seq + 1, Release);
+    }
+
+    /// Shows that the rank has sent and received all of its part in collective `seq`.
+    #[inline]
+    pub(crate) fn finish(&self, seq: u64) {
+        self.finished.store(seq + 1, Release);
+    }
+
+    pub(crate) fn entered(&self) -> u64 {
+        self.entered.load(Acquire)
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Acquire)
+    }
+
+    /// Collective `seq` as the rank called it, if it has and the record is still there.
+    pub(crate) fn call(&self, seq: u64) -> Option<Call> {
+        let record = &self.records[(seq % RECORDS) as usize];
+        let before = record.stamp.load(Acquire);
+        let words = record.signature.each_ref().map(|word| word.load(Relaxed));
+        fence(Acquire);
+        (before == seq + 1 && record.stamp.load(Relaxed) == before)
+            .then(|| Call { seq, signature: bytemuck::cast(words) })
+    }
+
+    /// The calls that are on record, oldest first.
+    pub(crate) fn calls(&self) -> impl Iterator<Item = Call> {
+        let entered = self.entered();
+        (entered.saturating_sub(RECORDS)..entered).filter_map(|seq| self.call(seq))
+    }
+
+    pub(super) fn leave(&self) {
+        self.has_left.store(1, Release);
+    }
+
+    pub(crate) fn fate(&self) -> Fate {
+        // In this order, because a rank that leaves says so before its pulse stops.
+        let stopped = self.pulse.load(Acquire) & libc::FUTEX_OWNER_DIED != 0;
+        match (self.has_left.load(Acquire) != 0, stopped) {
+            (true, _) => Fate::Left,
+            (false, true) => Fate::Died,
+            (false, false) => Fate::Present,
+        }
+    }
+
+    pub(crate) fn show_cpus(&self, mask: &CpuMask) {
+        self.cpus.iter().zip(mask.0).for_each(|(cell, word)| cell.store(word, Release));
+    }
+
+    pub(crate) fn cpus(&self) -> CpuMask {
+        CpuMask(self.cpus.each_ref().map(|word| word.load(Acquire)))
+    }
+}

@@ -1,0 +1,90 @@
+//! Lets the kernel tell a rank's neighbours that its process has ended.
+//!
+//! A thread registers the seat's pulse as a robust futex, and sleeps. However the process ends, the
+//! kernel marks the futex as it tears the thread down. That takes no descriptor and no pid, and a
+//! forked child does not keep it alive.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::{io, ptr};
+
+use iccl_bootstrap::process;
+use iccl_core::Result;
+
+use super::{Board, Seat};
+
+/// Shows a rank as present for as long as this exists, and as having left afterwards.
+pub(crate) struct Presence {
+    board: Arc<Board>,
+    seat: usize,
+    ending: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// The kernel's `struct robust_list_head`, followed by the list's only entry.
+#[repr(C)]
+struct RobustList {
+    first: *const *const RobustList,
+    /// From an entry to its futex.
+    futex_offset: isize,
+    pending: usize,
+    /// An entry is just the address of the next; the head's ends the list.
+    entry: *const RobustList,
+}
+
+const HEAD_BYTES: usize = std::mem::offset_of!(RobustList, entry);
+
+impl Presence {
+    pub(crate) fn show(board: Arc<Board>, seat: usize) -> Result<Self> {
+        let ending = Arc::new(AtomicBool::new(false));
+        let (registered, is_registered) = mpsc::channel();
+        let thread = process::spawn("iccl-presence", {
+            let (board, ending) = (Arc::clone(&board), Arc::clone(&ending));
+            move || {
+                while_registered(board.seat(seat), |outcome| {
+                    _ = registered.send(outcome);
+                    while !ending.load(Ordering::Acquire) {
+                        thread::park();
+                    }
+                });
+            }
+        })?;
+        if let Ok(Err(error)) = is_registered.recv() {
+            tracing::warn!(%error, "no robust futexes: this rank's death would show as a timeout");
+        }
+        Ok(Self { board, seat, ending, thread: Some(thread) })
+    }
+}
+
+/// Runs `wait` with `seat`'s pulse as this thread's only robust futex.
+fn while_registered(seat: &Seat, wait: impl FnOnce(io::Result<()>)) {
+    let mut list =
+        RobustList { first: ptr::null(), futex_offset: 0, pending: 0, entry: ptr::null() };
+    let list = &raw mut list;
+    // The kernel marks the futex only if it holds the id of the thread that ends.
+    seat.pulse.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::Release);
+    // SAFETY: `list` points to the local above, which like `seat` outlives the registration. The
+    // thread takes no robust mutex, so libc does not miss its own list.
+    let status = unsafe {
+        (*list).entry = list;
+        (*list).first = &raw const (*list).entry;
+        (*list).futex_offset =
+            seat.pulse.as_ptr().addr().wrapping_sub((*list).first.addr()) as isize;
+        libc::syscall(libc::SYS_set_robust_list, list, HEAD_BYTES)
+    };
+    wait(if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) });
+    // SAFETY: a null head is an empty list.
+    unsafe { libc::syscall(libc::SYS_set_robust_list, ptr::null::<RobustList>(), HEAD_BYTES) };
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.board.seat(self.seat).leave();
+        self.ending.store(true, Ordering::Release);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+    }
+}

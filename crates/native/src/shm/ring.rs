@@ -1,0 +1,123 @@
+//! An ordered queue of message headers from one rank to one other.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use iccl_core::link::{Header, window};
+
+use super::mapping::Shared;
+
+/// The longest payload that travels in its cell. Up to 24 bytes share the stamp's cache line.
+pub(super) const INLINE_BYTES: usize = 88;
+
+const CELLS: u64 = window::MESSAGES as u64;
+
+/// A message: its header, then its payload or where that lies.
+#[repr(C)]
+pub(super) struct Letter {
+    pub header: Header,
+    pub body: [u8; INLINE_BYTES],
+}
+
+// Cells and counters are 128 bytes apart, because CPUs fetch cache lines in pairs.
+#[repr(C, align(128))]
+struct Cell {
+    /// One more than the number of the letter, once that is complete.
+    stamp: AtomicU64,
+    letter: UnsafeCell<Letter>,
+}
+
+/// The shared part of a queue. All zeros is an empty one.
+#[repr(C, align(128))]
+pub(super) struct Ring {
+    cells: [Cell; CELLS as usize],
+    /// How many letters the reader is done with.
+    released: AtomicU64,
+}
+
+// SAFETY: stamps and `released` pass each letter between its one writer and its one reader.
+unsafe impl Sync for Ring {}
+// SAFETY: the ring is integers in atomics and cells.
+unsafe impl Shared for Ring {}
+
+impl Ring {
+    #[inline]
+    fn cell(&self, number: u64) -> &Cell {
+        &self.cells[(number % CELLS) as usize]
+    }
+}
+
+/// The writer's place in a ring. Each ring has one writer, which is only used with that ring.
+#[derive(Clone, Default)]
+pub(super) struct Writer {
+    posted: u64,
+    /// The reader's count when last read. Reading it costs a cache miss on both sides.
+    released: u64,
+}
+
+impl Writer {
+    /// The number of the next letter.
+    #[inline]
+    pub(super) fn next(&self) -> u64 {
+        self.posted
+    }
+
+    /// Whether the reader was done with letter `number` when last asked.
+    #[inline]
+    pub(super) fn knows_released(&self, number: u64) -> bool {
+        number < self.released
+    }
+
+    /// Whether the reader is done with letter `number`, and with the payload that it points to.
+    #[inline]
+    pub(super) fn is_released(&mut self, ring: &Ring, number: u64) -> bool {
+        if !self.knows_released(number) {
+            self.released = ring.released.load(Ordering::Acquire);
+        }
+        self.knows_released(number)
+    }
+
+    #[inline]
+    pub(super) fn has_room(&mut self, ring: &Ring) -> bool {
+        self.posted.checked_sub(CELLS).is_none_or(|previous| self.is_released(ring, previous))
+    }
+
+    /// Publishes a letter, and all that this thread wrote before. There must be room.
+    #[inline]
+    pub(super) fn post(&mut self, ring: &Ring, header: &Header, body: &[u8]) {
+        assert!(self.has_room(ring));
+        let cell = ring.cell(self.posted);
+        // SAFETY: `has_room` acquired the release of this cell's last letter, and the reader leaves
+        // the cell's letter alone until it sees the stamp stored below.
+        let letter = unsafe { &mut *cell.letter.get() };
+        letter.header = *header;
+        letter.body[..body.len()].copy_from_slice(body);
+        self.posted += 1;
+        cell.stamp.store(self.posted, Ordering::Release);
+    }
+}
+
+/// The reader's place in a ring. Each ring has one reader, which is only used with that ring.
+#[derive(Clone, Default)]
+pub(super) struct Reader {
+    released: u64,
+}
+
+impl Reader {
+    /// The oldest letter that has not been released.
+    #[inline]
+    pub(super) fn peek<'a>(&'a self, ring: &'a Ring) -> Option<&'a Letter> {
+        let cell = ring.cell(self.released);
+        // SAFETY: the acquire load saw the writer publish this letter. The writer leaves it alone
+        // until `release`, which cannot be called while `self` is borrowed.
+        (cell.stamp.load(Ordering::Acquire) == self.released + 1)
+            .then(|| unsafe { &*cell.letter.get() })
+    }
+
+    /// Gives the peeked letter and its payload back to the writer.
+    #[inline]
+    pub(super) fn release(&mut self, ring: &Ring) {
+        self.released += 1;
+        ring.released.store(self.released, Ordering::Release);
+    }
+}

@@ -1,0 +1,57 @@
+//! How the ranks of a communicator's part meet: through the communicator.
+
+use std::ptr;
+use std::time::Instant;
+
+use bytemuck::Zeroable;
+use iccl_bootstrap::{Exchange, Slot};
+use iccl_core::{Backend, DataType, Op, OpKind, Operand, Result, Stream};
+
+use crate::connect::MOST_EXCHANGES;
+
+/// Some ranks of a parent communicator. Each exchange is an all-gather of the whole parent, in
+/// which the other parts hold their own.
+pub(crate) struct Subgroup<'a> {
+    parent: &'a dyn Backend,
+    parent_size: usize,
+    members: &'a [usize],
+    exchanges: usize,
+}
+
+impl<'a> Subgroup<'a> {
+    pub(crate) fn new(parent: &'a dyn Backend, parent_size: usize, members: &'a [usize]) -> Self {
+        Self { parent, parent_size, members, exchanges: 0 }
+    }
+
+    /// Takes part in the exchanges that only other parts need.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        (self.exchanges..MOST_EXCHANGES).try_for_each(|_| self.gather(&Slot::zeroed()).map(drop))
+    }
+
+    fn gather(&mut self, mine: &Slot) -> Result<Vec<Slot>> {
+        self.exchanges += 1;
+        let mut all = vec![Slot::zeroed(); self.parent_size];
+        let op = Op {
+            kind: OpKind::AllGather,
+            uneven: false,
+            dtype: DataType::U8,
+            reduce: None,
+            peer: None,
+            tag: 0,
+            count: size_of::<Slot>(),
+            input: Operand { address: ptr::from_ref(mine).cast_mut().cast(), blocks: None },
+            output: Operand { address: all.as_mut_ptr().cast(), blocks: None },
+            stream: Stream::default(),
+        };
+        // SAFETY: the input is one slot and the output a slot for each rank, both borrowed here.
+        unsafe { self.parent.run(&[op]) }?;
+        Ok(self.members.iter().map(|&member| all[member]).collect())
+    }
+}
+
+impl Exchange for &mut Subgroup<'_> {
+    // The parent has a deadline of its own.
+    fn all_gather(&mut self, mine: &Slot, _: Instant) -> Result<Vec<Slot>> {
+        self.gather(mine)
+    }
+}
