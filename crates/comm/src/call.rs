@@ -1,0 +1,124 @@
+//! An operation as a value.
+
+use std::fmt;
+
+use iccl_core::{Blocks, OpKind, ReduceOp, Senders, Stream};
+
+use crate::buffer::{Buffer, BufferMut, Region};
+
+/// An operation with its buffers `B`, not yet checked or started. [`op`](crate::op) makes them.
+///
+/// Pass it to [`Communicator::run`](crate::Communicator::run),
+/// [`Communicator::start`](crate::Communicator::start) or [`Group::add`](crate::Group::add).
+#[must_use = "a call does nothing until it is run, started or added to a group"]
+pub struct Call<B> {
+    pub(crate) buffers: B,
+    /// Finds the input and the output. It runs once `buffers` has stopped moving.
+    pub(crate) locate: fn(&mut B) -> (Region, Region),
+    pub(crate) arguments: Arguments,
+}
+
+/// Everything about a call but its buffers.
+#[derive(Debug)]
+pub(crate) struct Arguments {
+    pub kind: OpKind,
+    pub in_place: bool,
+    pub reduce: Option<ReduceOp>,
+    pub peer: Option<usize>,
+    pub tag: u32,
+    pub input_blocks: Option<Blocks>,
+    pub output_blocks: Option<Blocks>,
+    pub stream: Stream,
+}
+
+impl<B> Call<B> {
+    /// Orders the call on `stream` if its buffers are in device memory.
+    #[inline]
+    pub fn on(mut self, stream: Stream) -> Self {
+        self.arguments.stream = stream;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn new(kind: OpKind, buffers: B, locate: fn(&mut B) -> (Region, Region)) -> Self {
+        let arguments = Arguments {
+            kind,
+            in_place: false,
+            reduce: None,
+            peer: None,
+            tag: 0,
+            input_blocks: None,
+            output_blocks: None,
+            stream: Stream::default(),
+        };
+        Self { buffers, locate, arguments }
+    }
+
+    #[inline]
+    pub(crate) fn in_place<T>(kind: OpKind, buffer: B) -> Self
+    where
+        B: BufferMut<T>,
+    {
+        let mut call = Self::new(kind, buffer, |buffer| [buffer.region_mut(); 2].into());
+        call.arguments.in_place = true;
+        call
+    }
+
+    #[inline]
+    pub(crate) fn reducing(mut self, op: ReduceOp) -> Self {
+        self.arguments.reduce = Some(op);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn peer(mut self, rank: usize) -> Self {
+        self.arguments.peer = Some(rank);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn tag(mut self, tag: u32) -> Self {
+        self.arguments.tag = tag;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn input_blocks(mut self, blocks: &Blocks) -> Self {
+        self.arguments.input_blocks = Some(blocks.clone());
+        self
+    }
+
+    #[inline]
+    pub(crate) fn output_blocks(mut self, blocks: &Blocks) -> Self {
+        self.arguments.output_blocks = Some(blocks.clone());
+        self
+    }
+}
+
+impl<I, O> Call<(I, O)> {
+    #[inline]
+    pub(crate) fn between<T>(kind: OpKind, input: I, output: O) -> Self
+    where
+        I: Buffer<T>,
+        O: BufferMut<T>,
+    {
+        Self::new(kind, (input, output), |(input, output)| (input.region(), output.region_mut()))
+    }
+}
+
+impl<B> fmt::Debug for Call<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Call").field(&self.arguments).finish()
+    }
+}
+
+/// What a finished call or group has to tell besides its output.
+#[derive(Clone, Debug)]
+pub struct Receipt(pub(crate) Senders);
+
+impl Receipt {
+    /// Who sent to each [`recv_any`](crate::op::recv_any), in the order of those calls.
+    pub fn senders(&self) -> &[usize] {
+        &self.0
+    }
+}

@@ -1,0 +1,167 @@
+//! The handle that every call goes through.
+
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use iccl_core::{Backend, Result};
+
+use crate::call::{Call, Receipt};
+use crate::pinned::Pinned;
+use crate::validate::{Place, describe};
+use crate::{Config, Failed, Group, Request, UniqueId};
+
+/// One rank's handle on a set of ranks that communicate.
+///
+/// Clones are the same rank, and threads may call through them at once; collectives then take the
+/// order in which they arrive. The rank leaves when its last handle is dropped. That waits for
+/// nobody, and troubles only calls that still need this rank.
+#[derive(Clone)]
+pub struct Communicator {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) place: Place,
+}
+
+impl Communicator {
+    /// Joins the ranks that the launcher started. With no launcher, that is this process alone.
+    ///
+    /// Every rank calls this, and each call makes a new communicator. [`Config`] has the options.
+    ///
+    /// # Errors
+    ///
+    /// If an `INFINICCL_*` variable is malformed, ranks disagree, or one does not come in time.
+    pub fn world() -> Result<Self> {
+        Config::new().world()
+    }
+
+    /// Joins, as `rank` of `size`, the processes or threads that pass the same `id`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::world`], and if `rank` or `size` is out of range.
+    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Config::new().join(id, rank, size)
+    }
+
+    /// Makes all `size` ranks of a communicator, to hand to a thread each.
+    ///
+    /// ```
+    /// use comm::{Communicator, ReduceOp};
+    ///
+    /// let ranks = Communicator::threads(3)?;
+    /// std::thread::scope(|scope| {
+    ///     for comm in ranks {
+    ///         scope.spawn(move || {
+    ///             let mut sum = [comm.rank() as u32];
+    ///             comm.all_reduce_in_place(&mut sum, ReduceOp::Sum).unwrap();
+    ///             assert_eq!(sum, [3]);
+    ///         });
+    ///     }
+    /// });
+    /// # Ok::<(), comm::Error>(())
+    /// ```
+    pub fn threads(size: usize) -> Result<Vec<Self>> {
+        Config::new().threads(size)
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.place.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.place.size
+    }
+
+    /// The name of the backend that runs the calls, as `INFINICCL_BACKEND` spells it.
+    pub fn backend(&self) -> &str {
+        self.backend.name()
+    }
+
+    /// Runs `call`, and blocks until it has finished.
+    #[inline(always)]
+    pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
+        let op = describe(call.arguments, (call.locate)(&mut call.buffers), self.place)?;
+        // SAFETY: the operation is valid, and `call` holds its buffers until this returns.
+        unsafe { self.backend.run(slice::from_ref(&op)) }.map(Receipt)
+    }
+
+    /// Starts `call`, and returns without waiting for any peer.
+    ///
+    /// The call must own its buffers. Any number of calls may be in flight, and they may be waited
+    /// for in any order.
+    ///
+    /// ```
+    /// use comm::{Communicator, ReduceOp, op};
+    ///
+    /// let world = Communicator::world()?;
+    /// let request = world.start(op::all_reduce_in_place(vec![1.0_f32; 1024], ReduceOp::Avg))?;
+    /// // Compute something else here.
+    /// let gradient = request.wait()?;
+    /// assert_eq!(gradient[0], 1.0);
+    /// # Ok::<(), comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// A wrong argument or the communicator's failure, with the buffers.
+    pub fn start<B: Send + 'static>(&self, call: Call<B>) -> Result<Request<B>, Failed<B>> {
+        let (buffers, regions) = Pinned::new(call.buffers, call.locate);
+        match describe(call.arguments, regions, self.place) {
+            // SAFETY: the operation is valid, and points into `buffers`.
+            Ok(op) => unsafe { Request::start(&self.backend, slice::from_ref(&op), buffers) },
+            Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
+        }
+    }
+
+    /// An empty [`Group`].
+    pub fn group<'a>(&self) -> Group<'a> {
+        Group::new(self.clone())
+    }
+
+    /// Makes a new communicator of the ranks that pass the same `color`, or none for `None`.
+    ///
+    /// This is a collective. The new ranks are ordered by `key`, then by their rank here. The new
+    /// communicator has this one's settings, and lives and fails on its own.
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let wish = [color.map_or(-1, i64::from), key];
+        let mut wishes = vec![[0; 2]; self.size()];
+        self.all_gather(&wish, wishes.as_flattened_mut())?;
+        let mut members: Vec<_> = (0..self.size())
+            .filter(|&rank| color.is_some() && wishes[rank][0] == wish[0])
+            .collect();
+        members.sort_by_key(|&rank| wishes[rank][1]);
+
+        let backend = self.backend.split(&members)?;
+        let rank = members.iter().position(|&rank| rank == self.rank());
+        Ok(backend.zip(rank).map(|(backend, rank)| Self {
+            backend: backend.into(),
+            place: Place { rank, size: members.len() },
+        }))
+    }
+
+    /// Fails the communicator on every rank, without waiting for any.
+    ///
+    /// Calls that are blocked in other threads return. The error is
+    /// [`Aborted`](crate::ErrorKind::Aborted), unless there was an earlier one.
+    pub fn abort(&self) {
+        self.backend.abort();
+    }
+
+    /// The communicator's first failure, if it has had one. This does not wait for any peer.
+    pub fn status(&self) -> Result<()> {
+        self.backend.status()
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("backend", &self.backend())
+            .finish()
+    }
+}

@@ -1,0 +1,55 @@
+//! Collective communication between processes or threads.
+//!
+//! ```
+//! use comm::{Communicator, ReduceOp};
+//!
+//! // The ranks that the launcher started, or just this one.
+//! let world = Communicator::world()?;
+//! let mut gradient = vec![1.0_f32; 1024];
+//! world.all_reduce_in_place(&mut gradient, ReduceOp::Sum)?;
+//! assert_eq!(gradient[0], world.size() as f32);
+//! # Ok::<(), comm::Error>(())
+//! ```
+//!
+//! # Three ways to call
+//!
+//! Every operation is a method of [`Communicator`], which borrows its buffers and blocks. It is
+//! also a function in [`op`], which makes a [`Call`]: a value to add to a [`Group`], or to
+//! [`start`](Communicator::start) and wait for later.
+//!
+//! # What you can rely on
+//!
+//! - **The same bits every time.** An element of a reduction depends only on its inputs and on
+//!   which ranks share a host: not on the length, the algorithm, the CPU or the run.
+//! - **Failure instead of a hang.** Every wait has a deadline, a dead rank is noticed at once, and
+//!   calls that disagree are never matched. The [`Error`] names the rank to look at.
+//! - **Refusal before action.** A bad argument is refused before anything is sent. The call takes
+//!   no place in the sequence of collectives, so it can be corrected and repeated.
+//! - **The first failure stays.** After it, every call on the communicator returns it, and no
+//!   buffer of an unfinished call is touched again. Such a call's output is unspecified.
+
+mod blocking;
+mod buffer;
+mod call;
+mod communicator;
+mod config;
+mod group;
+#[cfg(feature = "logging")]
+mod logging;
+pub mod op;
+mod pinned;
+mod request;
+mod validate;
+mod world;
+
+pub use buffer::{Buffer, BufferMut, Element, RawBuffer, Untyped};
+pub use call::{Call, Receipt};
+pub use communicator::Communicator;
+pub use config::Config;
+pub use group::{Group, GroupBuffers};
+pub use half::{bf16, f16};
+pub use iccl_core::{Blocks, DataType, Error, ErrorKind, ReduceOp, Result, Stream};
+#[cfg(feature = "logging")]
+pub use logging::init_logging;
+pub use request::{Failed, Request};
+pub use world::{UniqueId, World};

@@ -1,0 +1,223 @@
+//! Turns a call's arguments into a descriptor that backends can trust, or refuses them.
+
+use std::ops::Range;
+use std::ptr;
+
+use iccl_core::{Blocks, Error, Extent, Fault, Op, OpKind, Operand, Result};
+
+use crate::buffer::Region;
+use crate::call::Arguments;
+
+/// This rank's place in its communicator.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// The input or the output, with the names that the caller knows it by.
+struct Side {
+    name: &'static str,
+    blocks_name: &'static str,
+    extent: Extent,
+    region: Region,
+    blocks: Option<Blocks>,
+}
+
+// Inlined into each operation, whose constant kind removes most of the branches.
+#[inline(always)]
+pub(crate) fn describe(call: Arguments, regions: (Region, Region), place: Place) -> Result<Op> {
+    let Arguments { kind, in_place, reduce, peer, tag, input_blocks, output_blocks, stream } = call;
+    if let Some(peer) = peer.filter(|&peer| peer >= place.size) {
+        return Err(no_such_rank(if kind.is_rooted() { "root" } else { "peer" }, peer, place.size));
+    }
+    let uneven = input_blocks.is_some() || output_blocks.is_some();
+    let two_layouts = kind == OpKind::AllToAll && !in_place;
+    let side = |name, blocks_name, extent, region, blocks: Option<Blocks>| Side {
+        name: if in_place { "buffer" } else { name },
+        blocks_name: if two_layouts { blocks_name } else { "blocks" },
+        extent,
+        region,
+        blocks: blocks.filter(|_| extent == Extent::PerRank),
+    };
+    let extents = kind.extents(peer == Some(place.rank));
+    let mut input = side("input", "input_blocks", extents.0, regions.0, input_blocks);
+    let mut output = side("output", "output_blocks", extents.1, regions.1, output_blocks);
+
+    input.check_layout(place.size, in_place && kind == OpKind::ReduceScatter)?;
+    output.check_layout(place.size, true)?;
+    match extents {
+        (Extent::One, Extent::PerRank) if in_place => input.region = output.own_block(place)?,
+        (Extent::PerRank, Extent::One) if in_place => output.region = input.own_block(place)?,
+        _ => {}
+    }
+    // The side that fixes the count, and the one that has to fit it.
+    let (lead, other) = match extents {
+        (Extent::Unused, _) | (Extent::PerRank, Extent::One) => (&output, &input),
+        _ => (&input, &output),
+    };
+    let (count, dtype) = (lead.own_count(place)?, lead.region.dtype);
+    other.check_fit(lead, count, place)?;
+
+    let apart = !intersect(&input.bytes(), &output.bytes());
+    let (input, output) = (input.into_operand(), output.into_operand());
+    let op = Op { kind, uneven, dtype, reduce, peer, tag, count, input, output, stream };
+    if !apart && !in_place {
+        check_overlap(&op, place)?;
+    }
+    Ok(op)
+}
+
+impl Side {
+    #[inline(always)]
+    fn check_layout(&self, size: usize, must_be_disjoint: bool) -> Result<()> {
+        let Region { address, len, dtype } = self.region;
+        if self.extent == Extent::Unused {
+            return Ok(());
+        }
+        let bytes = len.checked_mul(dtype.size()).filter(|&bytes| isize::try_from(bytes).is_ok());
+        if bytes.and_then(|bytes| address.addr().checked_add(bytes)).is_none() {
+            return Err(self.refuse(format_args!("has {len} x {dtype}, whose bytes overflow")));
+        }
+        if address.is_null() && len > 0 {
+            return Err(self.refuse(format_args!("is null, but must hold {len} x {dtype}")));
+        }
+        let Some(blocks) = &self.blocks else { return Ok(()) };
+        let (ranks, span) = (blocks.ranges().len(), blocks.span());
+        if ranks != size {
+            let problem = format!("has {ranks} blocks, but there are {size} ranks");
+            return Err(Fault::argument(self.blocks_name, problem));
+        }
+        if span > len {
+            return Err(self.refuse(format_args!("has {len} elements, but its blocks need {span}")));
+        }
+        match blocks.overlap().filter(|_| must_be_disjoint) {
+            Some((first, second)) => Err(Fault::argument(
+                self.blocks_name,
+                format!("overlaps the blocks of ranks {first} and {second} in a buffer to write"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The elements in this rank's block.
+    #[inline(always)]
+    fn own_count(&self, Place { rank, size }: Place) -> Result<usize> {
+        let len = self.region.len;
+        match (&self.blocks, self.extent) {
+            (Some(blocks), _) => Ok(blocks.ranges()[rank].len()),
+            (None, Extent::PerRank) if len.is_multiple_of(size) => Ok(len / size),
+            (None, Extent::PerRank) => Err(self.refuse(format_args!(
+                "has {len} elements, which {size} ranks cannot share evenly"
+            ))),
+            (None, _) => Ok(len),
+        }
+    }
+
+    #[inline(always)]
+    fn own_block(&self, place: Place) -> Result<Region> {
+        let len = self.own_count(place)?;
+        let start = match &self.blocks {
+            Some(blocks) => blocks.ranges()[place.rank].start,
+            None => place.rank * len,
+        };
+        let address = self.region.address.wrapping_add(start * self.region.dtype.size());
+        Ok(Region { address, len, ..self.region })
+    }
+
+    #[inline(always)]
+    fn check_fit(&self, lead: &Self, count: usize, place: Place) -> Result<()> {
+        let Region { len, dtype, .. } = self.region;
+        if self.extent == Extent::Unused {
+            return Ok(());
+        }
+        let (name, expected) = (lead.name, lead.region.dtype);
+        if dtype != expected {
+            return Err(self.refuse(format_args!("holds {dtype}, but the {name} holds {expected}")));
+        }
+        if self.blocks.is_some() {
+            let own = self.own_count(place)?;
+            if own != count {
+                let problem = format!("gives this rank {own} elements, but the {name} has {count}");
+                return Err(Fault::argument(self.blocks_name, problem));
+            }
+            return Ok(());
+        }
+        let blocks = if self.extent == Extent::PerRank { place.size } else { 1 };
+        let needed = count as u128 * blocks as u128;
+        if len as u128 != needed {
+            return Err(self.refuse(format_args!(
+                "has {len} elements, but must have {needed} for this {name}"
+            )));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> Range<usize> {
+        let Region { address, len, dtype } = self.region;
+        match self.extent {
+            Extent::Unused => 0..0,
+            _ => address.addr()..address.addr() + len * dtype.size(),
+        }
+    }
+
+    #[inline(always)]
+    fn into_operand(self) -> Operand {
+        let address = if self.bytes().is_empty() { ptr::null_mut() } else { self.region.address };
+        Operand { address, blocks: self.blocks }
+    }
+
+    #[cold]
+    fn refuse(&self, problem: std::fmt::Arguments<'_>) -> Error {
+        Fault::argument(self.name, problem.to_string())
+    }
+}
+
+#[cold]
+pub(crate) fn no_such_rank(name: &'static str, rank: usize, size: usize) -> Error {
+    Fault::argument(name, format!("is {rank}, but the ranks are 0 to {}", size - 1))
+}
+
+#[inline]
+fn intersect(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+/// Raw buffers may share memory in the operation's in-place layout, or in the gaps between uneven
+/// blocks, and in no other way.
+fn check_overlap(op: &Op, Place { rank, size }: Place) -> Result<()> {
+    let extents = op.extents(rank);
+    let bytes = |operand: &Operand, extent, rank| {
+        let block = op.block(operand, if extent == Extent::PerRank { rank } else { 0 });
+        let at = |element| operand.address.addr() + element * op.dtype.size();
+        if block.is_empty() { 0..0 } else { at(block.start)..at(block.end) }
+    };
+    let read = |rank| bytes(&op.input, extents.0, rank);
+    let written = |rank| bytes(&op.output, extents.1, rank);
+    let pairwise = op.kind == OpKind::AllToAll;
+    let in_place = |block| (pairwise || block == rank) && read(block) == written(block);
+    if !op.uneven && in_place(rank) {
+        return Ok(());
+    }
+
+    let blocks = |extent| if extent == Extent::PerRank { 0..size } else { rank..rank + 1 };
+    let mut writes: Vec<_> = blocks(extents.1).map(|block| (written(block), block)).collect();
+    writes.sort_by_key(|(range, _)| range.start);
+    writes.retain(|(range, _)| !range.is_empty());
+    for block in blocks(extents.0) {
+        let range = read(block);
+        let next = writes.get(writes.partition_point(|(write, _)| write.end <= range.start));
+        if next
+            .is_some_and(|next| intersect(&next.0, &range) && !(next.1 == block && in_place(block)))
+        {
+            let (input, output) = (op.input.address, op.output.address);
+            let problem = format!(
+                "at {output:p} overlaps the input at {input:p}, but not as {} does in place",
+                op.kind
+            );
+            return Err(Fault::argument("output", problem));
+        }
+    }
+    Ok(())
+}
