@@ -2,7 +2,7 @@
 
 use iccl_core::{Op, OpKind, Topology};
 
-use crate::{Plan, direct, sliced};
+use crate::{Cut, Plan, direct, sliced};
 
 /// A family of plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,4 +42,13 @@ impl Algorithm {
             (Self::Sliced, _) => None,
         }
     }
+}
+
+/// The block lengths in bytes around which a collective changes its algorithm or needs another
+/// round. Tests aim at them.
+pub fn thresholds(kind: OpKind, topology: &Topology) -> Vec<usize> {
+    let plans = Algorithm::ALL.iter().filter_map(|algorithm| algorithm.plan(kind, 0, 0, topology));
+    let rounds = plans.map(|plan| Cut::chunk_bytes(&plan) * plan.slices.unwrap_or(1));
+    let slicing = SLICING_SAVES.checked_div(topology.size().saturating_sub(2));
+    rounds.chain(slicing.filter(|_| kind == OpKind::AllReduce)).collect()
 }

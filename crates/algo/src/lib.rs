@@ -16,6 +16,6 @@ mod direct;
 mod plan;
 mod sliced;
 
-pub use algorithm::Algorithm;
+pub use algorithm::{Algorithm, thresholds};
 pub use cut::Cut;
 pub use plan::{Area, Piece, Plan, Source, Step};

@@ -88,6 +88,6 @@ fn check_size(size: usize) -> Result<()> {
 
 fn connect(meeting: Meeting<'_>, settings: &Settings) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let backend = Arc::new(Native::connect(meeting, settings)?);
+    let backend = Arc::new(Native::connect(meeting, settings, None)?);
     Ok(Communicator { backend, place })
 }

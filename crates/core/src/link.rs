@@ -1,7 +1,10 @@
 //! The seam between the native executor and whatever moves its bytes.
 
+use std::time::Duration;
+
 use bytemuck::{Pod, Zeroable};
 
+use crate::settings::Transport;
 use crate::{Result, Signature};
 
 /// Between two ranks, each lane delivers in order, and neither holds up the other.
@@ -88,6 +91,49 @@ pub trait Link: Send {
         Ok(ready)
     }
 
-    /// Makes sure that peers notice what was sent and released so far.
-    fn flush(&mut self) -> Result<()>;
+    /// Moves what was sent so far on its way, and makes sure that peers notice it and what was
+    /// released. It ends every poll. Returns whether any backlog shrank.
+    fn flush(&mut self) -> Result<bool>;
+
+    /// A rank, `peer` if that is given, to which something that was sent on `lane` would not arrive
+    /// if this process ended now. A call is not over while it has such a backlog.
+    fn backlog(&self, _lane: Lane, _peer: Option<usize>) -> Option<usize> {
+        None
+    }
+
+    /// Whether `peer` is known to have gone, with nothing of its left to receive on `lane`. This is
+    /// asked every few milliseconds about a peer that keeps a call waiting.
+    fn has_lost(&mut self, _lane: Lane, _peer: usize) -> bool {
+        false
+    }
+
+    /// Prepares to wake this rank when what it last found missing is there. A link that cannot
+    /// returns how long the rank may sleep instead.
+    fn before_sleep(&mut self) -> Option<Duration> {
+        None
+    }
+}
+
+/// Where a rank can be reached, in terms that only its [`Network`] understands.
+pub type Address = [u8; 64];
+
+/// A way between hosts that another library provides.
+pub trait Network: Send + Sync {
+    /// The setting that asks for this network.
+    fn transport(&self) -> Transport;
+
+    /// Whether the library's own threads may use its links.
+    fn allows_background(&self) -> bool;
+
+    /// Makes this rank's end of one communicator's link, without waiting for any peer.
+    fn open(&self) -> Result<Box<dyn Endpoint>>;
+}
+
+/// One end of a link whose other ends are not known yet.
+pub trait Endpoint {
+    /// What the other ranks need in order to reach this one.
+    fn address(&self) -> Address;
+
+    /// The link to the ranks that have `addresses`, without waiting for any of them.
+    fn connect(self: Box<Self>, addresses: &[Address]) -> Result<Box<dyn Link>>;
 }

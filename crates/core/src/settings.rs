@@ -16,13 +16,19 @@ pub const MAX_TIMEOUT: Duration = Duration::from_secs(1_000_000_000);
 pub enum BackendChoice {
     /// Plans, the executor and links.
     Native,
+    /// MPI's own collectives.
+    Mpi,
 }
 
-/// Which link the native backend uses.
+/// The one link that the native backend must use, even inside a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
     /// Shared memory.
     Shm,
+    /// TCP.
+    Tcp,
+    /// MPI's sends and receives.
+    Mpi,
 }
 
 /// The widest instructions that reduction kernels may use. Results do not depend on it.
@@ -62,8 +68,17 @@ impl Settings {
             let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
             (!timeout.is_zero() && timeout <= MAX_TIMEOUT).then_some(timeout)
         })?;
-        let backends = [("auto", None), ("native", Some(BackendChoice::Native))];
-        let transports = [("auto", None), ("shm", Some(Transport::Shm))];
+        let backends = [
+            ("auto", None),
+            ("native", Some(BackendChoice::Native)),
+            ("mpi", Some(BackendChoice::Mpi)),
+        ];
+        let transports = [
+            ("auto", None),
+            ("shm", Some(Transport::Shm)),
+            ("tcp", Some(Transport::Tcp)),
+            ("mpi", Some(Transport::Mpi)),
+        ];
         let levels = [
             ("auto", None),
             ("portable", Some(Simd::Portable)),

@@ -7,6 +7,7 @@ use std::thread;
 
 use iccl_bootstrap::process::Owner;
 use iccl_bootstrap::{Key, Meeting};
+use iccl_core::link::Network;
 use iccl_core::{Backend, Fault, Op, Result, Senders, Settings, Ticket};
 
 use crate::background::Background;
@@ -34,13 +35,19 @@ struct Inner {
     _presence: Presence,
     patience: Patience,
     settings: Settings,
+    network: Option<Arc<dyn Network>>,
     key: Key,
     splits: AtomicU64,
 }
 
 impl Native {
-    /// Makes a communicator of the ranks at `meeting`.
-    pub fn connect(meeting: Meeting<'_>, settings: &Settings) -> Result<Self> {
+    /// Makes a communicator of the ranks at `meeting`. If all of them offer a `network`, that joins
+    /// their hosts instead of TCP.
+    pub fn connect(
+        meeting: Meeting<'_>,
+        settings: &Settings,
+        network: Option<Arc<dyn Network>>,
+    ) -> Result<Self> {
         let key = meeting.key;
         let Connection { driver, presence, crowded } = connect(meeting, settings)?;
         let inner = Inner {
@@ -49,6 +56,7 @@ impl Native {
             _presence: presence,
             patience: Patience::new(crowded),
             settings: settings.clone(),
+            network,
             key,
             splits: AtomicU64::new(0),
         };
@@ -137,14 +145,14 @@ impl Backend for Native {
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
-        let Inner { driver, settings, key, splits, .. } = self.inner()?;
+        let Inner { driver, settings, network, key, splits, .. } = self.inner()?;
         let mut subgroup = Subgroup::new(self, driver.roster.size(), members);
         let number = splits.fetch_add(1, Ordering::Relaxed);
         let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
             let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
             let meeting =
                 Meeting { rank, size: members.len(), key, exchange: Box::new(&mut subgroup) };
-            Self::connect(meeting, settings)
+            Self::connect(meeting, settings, network.clone())
         });
         subgroup.finish()?;
         Ok(child.transpose()?.map(|child| Box::new(child) as Box<dyn Backend>))

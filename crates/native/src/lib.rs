@@ -30,3 +30,4 @@ mod split;
 mod watch;
 
 pub use backend::Native;
+pub use shm::THRESHOLDS;

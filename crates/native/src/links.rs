@@ -25,7 +25,7 @@ impl Links {
     }
 
     #[inline]
-    pub(crate) fn flush(&mut self) -> Result<()> {
+    pub(crate) fn flush(&mut self) -> Result<bool> {
         self.shm.flush()
     }
 }

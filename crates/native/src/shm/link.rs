@@ -30,6 +30,9 @@ const MESSAGE_ARENA_BYTES: (usize, usize) = (64 << 10, 512 << 10);
 const FRAGMENT_BYTES: usize = 16 << 10;
 const EAGER_BYTES: usize = 64 << 10;
 
+/// The lengths in bytes around which a link treats a message differently. Tests aim at them.
+pub const THRESHOLDS: &[usize] = &[INLINE_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
+
 const LANES: usize = 2;
 
 /// Where things lie in the mapping. Each rank writes one region: rings, outbox, message arenas.
@@ -210,7 +213,7 @@ impl Link for ShmLink {
     }
 
     #[inline]
-    fn flush(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<bool> {
         if !self.to_wake.is_empty() {
             // Another thread of this rank may be asleep, waiting for a call that this one moved.
             let ranks = self.to_wake.drain(..).chain([self.me]);
@@ -220,6 +223,6 @@ impl Link for ShmLink {
                 Some(&self.roster.seat(neighbours[rank])?.bell)
             }));
         }
-        Ok(())
+        Ok(false)
     }
 }

@@ -11,4 +11,5 @@ mod ring;
 pub(crate) use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
 pub(crate) use link::ShmLink;
+pub use link::THRESHOLDS;
 pub(crate) use presence::Presence;
