@@ -1,11 +1,14 @@
-//! A job on this host.
+//! A job on this host, and what every job has: options, a name and a secret.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
+use iccl_core::settings::Env;
 use iccl_core::{Context, Fault, MAX_RANKS, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::supervisor::{self, Part};
+use crate::wire::Placement;
 
 /// Copies of one program that run on this host as the ranks of one world.
 #[derive(Clone, Debug)]
@@ -14,45 +17,70 @@ pub struct Job {
     pub ranks: usize,
     /// The program, then its arguments.
     pub command: Vec<OsString>,
+    /// How to treat the ranks.
+    pub options: Options,
+}
+
+/// How to treat the ranks of a job.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether each rank gets CPUs of its own, if there are enough. On by default.
+    pub pin: bool,
+    /// Whether each line of output starts with its rank. Off by default.
+    pub label: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { pin: true, label: false }
+    }
 }
 
 impl Job {
     /// `ranks` copies of `command`, which is a program and its arguments.
     pub fn new(ranks: usize, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
-        Self { ranks, command: command.into_iter().map(Into::into).collect() }
+        let command = command.into_iter().map(Into::into).collect();
+        Self { ranks, command, options: Options::default() }
     }
 
     /// Runs the job, and returns the status for `main` to return: success, or the first failure's.
+    /// A failure has been explained on standard error by then.
     ///
-    /// This takes over the process's signals, children and standard streams. Call it once, from
-    /// `main`, before any thread is started.
+    /// This takes over the process's signals and standard streams. Call it once, from `main`,
+    /// before any thread is started.
     ///
     /// # Errors
     ///
-    /// If the job cannot start.
+    /// If the number of ranks is out of range, or the system refuses to start anything.
     pub fn run(&self) -> Result<ExitCode> {
-        let (Some((program, args)), 1..=MAX_RANKS) = (self.command.split_first(), self.ranks)
-        else {
+        let size = self.ranks;
+        if !(1..=MAX_RANKS).contains(&size) {
             return Err(
-                Fault::Usage(format!("a job needs a program and 1 to {MAX_RANKS} ranks")).into()
+                Fault::Usage(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")).into()
             );
-        };
-        let mut bytes = [0; 16];
-        getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
-        let job = format!("{:032x}", u128::from_le_bytes(bytes));
-        let start = |rank: usize| {
-            let mut command = Command::new(program);
-            command.args(args).env("INFINICCL_JOB", &job).env("INFINICCL_RANK", rank.to_string());
-            command.env("INFINICCL_WORLD_SIZE", self.ranks.to_string());
-            command.spawn().context(format_args!("run {}", program.display()))
-        };
-        let mut code = 0;
-        for mut child in (0..self.ranks).map(start).collect::<Result<Vec<_>>>()? {
-            let status = child.wait().context("wait for a rank")?;
-            if code == 0 {
-                code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
-            }
         }
-        Ok(ExitCode::from(code as u8))
+        let part = Part {
+            node: None,
+            placement: Placement { ranks: 0..size, size, first_local: 0, local_size: size },
+            command: self.command.clone(),
+            env: credentials(None)?,
+        };
+        supervisor::run(vec![part], None, self.options)
     }
+}
+
+/// The variable that holds what ranks prove to each other that they know.
+pub(crate) const SECRET: &str = "INFINICCL_SECRET";
+
+/// The variables that tell a new job's ranks from any other's. The secret is `secret`, else the
+/// environment's, else a fresh one.
+pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsString)>> {
+    let secret = secret.or_else(|| Env::process().get(SECRET)).map_or_else(random_word, Ok)?;
+    Ok(vec![("INFINICCL_JOB".into(), random_word()?.into()), (SECRET.into(), secret.into())])
+}
+
+fn random_word() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }

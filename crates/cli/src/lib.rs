@@ -1,7 +1,22 @@
 //! Starts the ranks of a job and sees them through, for `icclrun` and `iccl-bench`.
 //!
+//! ```text
+//! supervisor ── keeper ── agent ─┬─ rank 0
+//!     │                          └─ rank 1
+//!     └── ssh ── keeper ── agent ── rank 2
+//! ```
+//!
+//! The *supervisor* is the process that the user started. It owns the terminal, takes signals,
+//! prints output and makes every decision. An *agent* on each host starts that host's ranks, carries
+//! out the supervisor's orders, and ends the ranks if the supervisor goes away. Its *keeper* only
+//! waits, so that whichever of the three is killed, another is left to clear up.
+//!
 //! This crate is internal. Only the command lines are public.
 
+mod agent;
 mod job;
+mod supervisor;
+mod sys;
+mod wire;
 
-pub use job::Job;
+pub use job::{Job, Options};

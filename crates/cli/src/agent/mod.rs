@@ -1,0 +1,210 @@
+//! The process that looks after one host's ranks.
+
+mod family;
+mod pin;
+mod ranks;
+mod streams;
+
+use std::io::{self, PipeReader};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::process::{self, Signal, WaitOptions};
+
+use self::ranks::Ranks;
+use crate::supervisor::PASSED_ON;
+use crate::sys::{self, Signals, Watch};
+use crate::wire::{Channel, Order, Report};
+
+/// How long processes that outlive the ranks, such as a `tee`, have to finish by themselves.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// The time between SIGTERM and SIGKILL.
+const KILL_AFTER: Duration = Duration::from_secs(1);
+
+/// Becomes a keeper, whose agent takes orders from `reader` and reports to `writer`.
+pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd) -> io::Result<()> {
+    // Away from the terminal and the supervisor's process group, signals come only as orders. A
+    // remote shell may have done this already.
+    let _ = process::setsid();
+    sys::keep_statuses();
+    family::adopt_orphans(c"iccl-keeper")?;
+    let (lifeline, held_by_keeper) = io::pipe()?;
+    let Some(agent) = sys::fork()? else {
+        drop(held_by_keeper);
+        if let Ok(mut channel) = Channel::to_supervisor(reader, writer) {
+            let last = work(&mut channel, &lifeline).map_or_else(Report::from, |()| Report::Done);
+            family::kill_all();
+            let _ = channel.send(&last);
+        }
+        sys::exit()
+    };
+    let waited = process::waitpid(Some(agent), WaitOptions::empty());
+    family::kill_all();
+    Ok(waited.map(drop)?)
+}
+
+/// Why an agent gives up.
+struct Failure {
+    message: String,
+    status: u8,
+}
+
+impl Failure {
+    fn cannot(action: impl std::fmt::Display, cause: &io::Error) -> Self {
+        Self { message: format!("cannot {action}: {cause}"), status: 1 }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        Self::cannot("look after the ranks", &cause)
+    }
+}
+
+impl From<Failure> for Report {
+    fn from(Failure { message, status }: Failure) -> Self {
+        Self::Failed { message, status }
+    }
+}
+
+fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(), Failure> {
+    process::setsid().map_err(io::Error::from)?;
+    family::adopt_orphans(c"iccl-agent")?;
+    sys::block(&PASSED_ON);
+    let children = Signals::take(&[Signal::CHILD])?;
+
+    let Order::Prepare(assignment) = channel.receive()? else { return Ok(()) };
+    let listener = assignment.listen.then(listen).transpose();
+    let listener = listener.map_err(|cause| Failure::cannot("bind a port for rank 0", &cause))?;
+    let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    channel.send(&Report::Ready { port: address.map(|address| address.port()) })?;
+
+    let Order::Start { root } = channel.receive()? else { return Ok(()) };
+    let ranks = Ranks::start(&assignment, root.as_deref(), listener)?;
+    Ok(Agent { channel, lifeline, children, ranks, childless: false, next: None }.run()?)
+}
+
+/// Listens on a free port of every address, of both families where the host has both.
+fn listen() -> io::Result<TcpListener> {
+    let on = |family, address: SocketAddr| {
+        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        if address.is_ipv6() {
+            net::sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        net::bind(&socket, &address)?;
+        // Every rank connects at once, perhaps before rank 0 accepts. The kernel caps this.
+        net::listen(&socket, i32::MAX)?;
+        Ok(socket.into())
+    };
+    on(AddressFamily::INET6, (Ipv6Addr::UNSPECIFIED, 0).into())
+        .or_else(|_: io::Error| on(AddressFamily::INET, (Ipv4Addr::UNSPECIFIED, 0).into()))
+}
+
+struct Agent<'a> {
+    channel: &'a mut Channel<Order, Report>,
+    /// Closes if the keeper dies.
+    lifeline: &'a PipeReader,
+    children: Signals,
+    ranks: Ranks,
+    /// Whether the ranks and everything that they started are gone.
+    childless: bool,
+    /// The next signal for all of those, and when it is due.
+    next: Option<(Signal, Instant)>,
+}
+
+enum Event {
+    Order,
+    KeeperDied,
+    ChildDied,
+    RoomForInput,
+    Output(usize),
+}
+
+impl Agent<'_> {
+    fn run(mut self) -> io::Result<()> {
+        while !(self.childless && self.ranks.outlets.iter().all(|outlet| outlet.is_closed())) {
+            while let Some(order) = self.channel.next()? {
+                self.obey(order);
+            }
+            for event in self.wait()? {
+                match event {
+                    Event::Order => self.channel.fill()?,
+                    Event::KeeperDied => return Err(io::Error::other("iccl-keeper was killed")),
+                    Event::ChildDied => self.reap()?,
+                    Event::RoomForInput if self.ranks.inlet.write() => {
+                        self.channel.send(&Report::InputTaken)?;
+                    }
+                    Event::RoomForInput => {}
+                    Event::Output(index) => {
+                        if let Some(report) = self.ranks.outlets[index].read(self.childless) {
+                            self.channel.send(&report)?;
+                        }
+                    }
+                }
+            }
+            if let Some((signal, _)) = self.next.filter(|&(_, due)| due <= Instant::now()) {
+                family::signal_all(signal);
+                // A stopped process acts on SIGTERM only once it runs.
+                family::signal_all(Signal::CONT);
+                self.next = Some((Signal::KILL, Instant::now() + KILL_AFTER));
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&self) -> io::Result<Vec<Event>> {
+        let outlets = self.ranks.outlets.iter().enumerate();
+        let outlets: Vec<_> = outlets.filter_map(|(i, outlet)| Some((i, outlet.fd()?))).collect();
+        if self.childless && !outlets.is_empty() {
+            // Take what is there without waiting: a stranger may hold the other end open.
+            return Ok(outlets.iter().map(|&(index, _)| Event::Output(index)).collect());
+        }
+        let mut watch = Watch::new();
+        watch.readable(self.channel, Event::Order);
+        watch.readable(self.lifeline, Event::KeeperDied);
+        for (index, fd) in outlets {
+            watch.readable(fd, Event::Output(index));
+        }
+        watch.readable(&self.children, Event::ChildDied);
+        if let Some(fd) = self.ranks.inlet.fd() {
+            watch.writable(fd, Event::RoomForInput);
+        }
+        watch.wait(self.next.map(|(_, due)| due))
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Input(bytes) => self.ranks.inlet.push(bytes),
+            Order::Shown { rank, stream, bytes } => self.ranks.shown(rank, stream, bytes),
+            Order::Signal(number) => {
+                if let Some(signal) = Signal::from_named_raw(number) {
+                    self.ranks.signal(signal);
+                }
+            }
+            Order::End => self.end_in(Duration::ZERO),
+            Order::Prepare(_) | Order::Start { .. } => {}
+        }
+    }
+
+    fn end_in(&mut self, delay: Duration) {
+        self.next.get_or_insert((Signal::TERM, Instant::now() + delay));
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        self.children.next()?;
+        let (dead, any_left) = family::reap();
+        for report in self.ranks.bury(&dead) {
+            self.channel.send(&report)?;
+        }
+        self.childless = !any_left;
+        if self.childless {
+            self.next = None;
+        } else if self.ranks.all_exited() {
+            self.end_in(LINGER);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! The agent's ends of a rank's standard streams.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::OwnedFd;
+
+use rustix::io::ioctl_fionbio;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, OptionalActions, Winsize};
+
+use crate::wire::{CHUNK, Report, Stream, WINDOW};
+
+/// Where one stream of one rank's output comes out.
+pub(super) struct Outlet {
+    rank: usize,
+    stream: usize,
+    file: Option<File>,
+    /// Bytes that were sent and are not yet shown.
+    in_flight: usize,
+}
+
+impl Outlet {
+    /// Returns the outlet and the rank's end of it.
+    pub(super) fn open(rank: usize, stream: usize, kind: Stream) -> io::Result<(Self, OwnedFd)> {
+        let terminal = match kind {
+            Stream::Terminal { rows, columns } => open_terminal(rows, columns).ok(),
+            Stream::Pipe => None,
+        };
+        let pipe = || io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()));
+        let (ours, theirs) = terminal.map_or_else(pipe, Ok)?;
+        ioctl_fionbio(&ours, true)?;
+        Ok((Self { rank, stream, file: Some(ours.into()), in_flight: 0 }, theirs))
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.file.is_none()
+    }
+
+    /// What to wait on, unless the outlet is closed or too far ahead of the supervisor.
+    pub(super) fn fd(&self) -> Option<&File> {
+        self.file.as_ref().filter(|_| self.in_flight < WINDOW)
+    }
+
+    pub(super) fn shown(&mut self, bytes: usize) {
+        self.in_flight = self.in_flight.saturating_sub(bytes);
+    }
+
+    /// Takes what the rank wrote. If `writer_gone`, finding nothing is the end of the stream.
+    pub(super) fn read(&mut self, writer_gone: bool) -> Option<Report> {
+        let mut buffer = [0; CHUNK];
+        let length = match self.file.as_mut()?.read(&mut buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && !writer_gone => return None,
+            // A terminal reports its end as an error.
+            read => read.unwrap_or(0),
+        };
+        if length == 0 {
+            self.file = None;
+        }
+        self.in_flight += length;
+        Some(Report::Output {
+            rank: self.rank,
+            stream: self.stream,
+            bytes: buffer[..length].into(),
+        })
+    }
+}
+
+/// A pseudo-terminal that passes bytes unchanged. It makes C's `printf` flush every line.
+fn open_terminal(rows: u16, columns: u16) -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    let mut modes = termios::tcgetattr(&theirs)?;
+    modes.make_raw();
+    termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
+    let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+    termios::tcsetwinsize(&theirs, size)?;
+    Ok((ours, theirs))
+}
+
+/// Where relayed input goes in to rank 0.
+#[derive(Default)]
+pub(super) struct Inlet {
+    pipe: Option<PipeWriter>,
+    pending: Vec<u8>,
+}
+
+impl Inlet {
+    /// Returns the rank's end.
+    pub(super) fn open(&mut self) -> io::Result<PipeReader> {
+        let (theirs, ours) = io::pipe()?;
+        ioctl_fionbio(&ours, true)?;
+        self.pipe = Some(ours);
+        Ok(theirs)
+    }
+
+    /// What to wait on, if there is something to write.
+    pub(super) fn fd(&self) -> Option<&PipeWriter> {
+        self.pipe.as_ref().filter(|_| !self.pending.is_empty())
+    }
+
+    /// Queues `bytes`, or closes the inlet if there are none.
+    pub(super) fn push(&mut self, bytes: Vec<u8>) {
+        if bytes.is_empty() {
+            self.pipe = None;
+        }
+        self.pending = bytes;
+    }
+
+    /// Writes what fits, and says whether that was all.
+    pub(super) fn write(&mut self) -> bool {
+        match self.pipe.as_mut().map(|pipe| pipe.write(&self.pending)) {
+            Some(Ok(length)) => drop(self.pending.drain(..length)),
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+            _ => self.pipe = None,
+        }
+        self.pending.is_empty()
+    }
+}

@@ -1,0 +1,61 @@
+//! Why a job failed, in words and as an exit status.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+pub(super) struct Failure {
+    pub(super) message: String,
+    pub(super) status: u8,
+    /// The rank, unless a whole host failed.
+    pub(super) rank: Option<usize>,
+    /// Whether this may be no more than a reaction to somebody else's failure.
+    pub(super) may_be_echo: bool,
+}
+
+impl Failure {
+    /// The failure of a rank whose process ended with the raw `status`, if that is one.
+    pub(super) fn of_rank(rank: usize, pid: i32, node: Option<&str>, status: i32) -> Option<Self> {
+        let exit = ExitStatus::from_raw(status);
+        let (fate, status) = match (exit.code(), exit.signal()) {
+            (_, Some(signal)) => {
+                let core = if exit.core_dumped() { " (core dumped)" } else { "" };
+                (format!("was killed by {}{core}", signal_name(signal)), status_after(signal))
+            }
+            (Some(code @ 1..), _) => (format!("exited with status {code}"), code as u8),
+            _ => return None,
+        };
+        let place = node.map(|node| format!(" on {node}")).unwrap_or_default();
+        Some(Self {
+            message: format!("rank {rank} (pid {pid}{place}) {fate}"),
+            status,
+            rank: Some(rank),
+            may_be_echo: matches!(exit.signal(), None | Some(libc::SIGABRT | libc::SIGPIPE)),
+        })
+    }
+
+    /// A failure that is no rank's.
+    pub(super) fn of_host(node: Option<&str>, message: &str, status: u8) -> Self {
+        let place = node.map(|node| format!("node {node}: ")).unwrap_or_default();
+        Self { message: place + message, status, rank: None, may_be_echo: false }
+    }
+}
+
+/// The status that a shell shows for a process that `signal` killed.
+pub(super) fn status_after(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
+fn signal_name(number: i32) -> String {
+    macro_rules! names {
+        ($($name:ident)*) => {
+            match number {
+                $(libc::$name => stringify!($name).into(),)*
+                _ => format!("signal {number}"),
+            }
+        };
+    }
+    names! {
+        SIGHUP SIGINT SIGQUIT SIGILL SIGTRAP SIGABRT SIGBUS SIGFPE SIGKILL SIGUSR1 SIGSEGV SIGUSR2
+        SIGPIPE SIGALRM SIGTERM SIGXCPU SIGXFSZ SIGVTALRM SIGPROF SIGIO SIGPWR SIGSYS
+    }
+}

@@ -1,0 +1,349 @@
+//! The process that the user started: it takes signals and input, and decides when the job ends.
+
+mod failure;
+mod hosts;
+mod lines;
+mod output;
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, IsTerminal};
+use std::mem;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use iccl_core::{Context, RankList, Result};
+use rustix::io::Errno;
+use rustix::process::Signal;
+
+use self::failure::{Failure, status_after};
+use self::hosts::Host;
+pub(crate) use self::hosts::Part;
+use self::output::{Output, Progress};
+use crate::Options;
+use crate::sys::{self, Signals, Watch};
+use crate::wire::{Assignment, Order, Report};
+
+/// The signals that the ranks get in our place.
+pub(crate) const PASSED_ON: [Signal; 7] = [
+    Signal::INT,
+    Signal::TERM,
+    Signal::HUP,
+    Signal::QUIT,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::TSTP,
+];
+
+/// Those of them that ask a program to end.
+pub(crate) const ASK_TO_END: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+
+/// How long the other ranks have to report after one has failed.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// How long a failure waits to be named. Peers can notice a crash and exit before the kernel has
+/// finished with its victim, or before the news has crossed the network.
+const SETTLE: Duration = Duration::from_millis(100);
+
+/// How long we wait for a host or a reader that does not respond while the job is ending.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// How often a job in the background looks whether waiting input has become its own.
+const INPUT_RETRY: Duration = Duration::from_millis(200);
+
+/// Runs a job. `root` is the host of rank 0 as all others reach it, if there are others.
+pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> Result<ExitCode> {
+    let wanted: Vec<_> = PASSED_ON.into_iter().filter(|&signal| !sys::is_ignored(signal)).collect();
+    let signals = Signals::take(&wanted).context("take over signals")?;
+    // Reading the terminal from the background then fails, instead of stopping us.
+    sys::block(&[Signal::TTIN]);
+    sys::keep_statuses();
+
+    let size = parts.iter().map(|part| part.placement.ranks.len()).sum();
+    let rank_0_is_remote = parts.first().is_some_and(|part| part.remote_agent().is_some());
+    // Ranks are outside the terminal's job control, and would take input meant for the shell.
+    let relay_input = rank_0_is_remote || io::stdin().is_terminal();
+    let mut hosts = hosts::connect(&parts)?;
+    let output = Output::start(size, options.label).context("pass on output")?;
+    for (host, Part { placement, command, env, .. }) in hosts.iter_mut().zip(parts) {
+        let listen = root.is_some() && placement.ranks.contains(&0);
+        let (pin, streams) = (options.pin, output.streams.clone());
+        host.assignment =
+            Some(Assignment { placement, command, env, pin, listen, relay_input, streams });
+    }
+    let mut supervisor = Supervisor {
+        unready: hosts.len(),
+        hosts,
+        signals,
+        output,
+        root,
+        relay_input,
+        wants_input: false,
+        running: (0..size).collect(),
+        failures: Vec::new(),
+        status: None,
+        asked_to_end: None,
+        ending: false,
+        timers: Vec::new(),
+    };
+    let outcome = supervisor.run().context("look after the job");
+    hosts::disconnect(supervisor.hosts);
+    outcome.map(|()| ExitCode::from(supervisor.status.unwrap_or(0)))
+}
+
+struct Supervisor {
+    hosts: Vec<Host>,
+    signals: Signals,
+    output: Output,
+    root: Option<String>,
+    /// How many agents have yet to say that they are ready. No rank starts before all have.
+    unready: usize,
+    relay_input: bool,
+    wants_input: bool,
+    running: BTreeSet<usize>,
+    /// The failures that have not been mentioned yet.
+    failures: Vec<Failure>,
+    /// The job's status, once something has gone wrong.
+    status: Option<u8>,
+    /// The last signal of [`ASK_TO_END`] that came.
+    asked_to_end: Option<Signal>,
+    /// Whether we have begun to end the ranks, whose deaths are then not news.
+    ending: bool,
+    timers: Vec<(Instant, Timer)>,
+}
+
+enum Event {
+    Signal,
+    Progress,
+    Input,
+    Report(usize),
+    Timer(Timer),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Timer {
+    NameFailure,
+    EndRanks,
+    GiveUpHosts,
+    GiveUpOutput,
+    RetryInput,
+}
+
+impl Supervisor {
+    fn run(&mut self) -> io::Result<()> {
+        loop {
+            for event in self.wait()? {
+                match event {
+                    Event::Signal => self.signals.next().map(|signal| self.on_signal(signal))?,
+                    Event::Progress => match self.output.progress() {
+                        Some(progress) => self.on_progress(progress),
+                        None => return Ok(()),
+                    },
+                    Event::Input => self.relay(),
+                    Event::Report(host) => self.listen_to(host),
+                    Event::Timer(Timer::NameFailure) => self.name_first_failure(),
+                    Event::Timer(Timer::EndRanks) => self.end_stragglers(),
+                    Event::Timer(Timer::GiveUpHosts) => self.give_up_hosts(),
+                    Event::Timer(Timer::RetryInput) => self.wants_input = true,
+                    Event::Timer(Timer::GiveUpOutput) => {
+                        let cause = self.asked_to_end.map(|signal| status_after(signal.as_raw()));
+                        self.status = self.status.or(cause);
+                        return Ok(());
+                    }
+                }
+            }
+            if self.asked_to_end.is_some() && self.running.is_empty() {
+                self.set(Timer::GiveUpOutput, PATIENCE);
+            }
+            if self.hosts.iter().all(|host| host.channel.is_none()) {
+                self.running.clear();
+                self.name_later_failures();
+                self.output.close();
+            }
+        }
+    }
+
+    fn wait(&mut self) -> io::Result<Vec<Event>> {
+        let stdin = io::stdin();
+        let mut watch = Watch::new();
+        watch.readable(&self.signals, Event::Signal);
+        if self.wants_input {
+            watch.readable(&stdin, Event::Input);
+        }
+        for (index, host) in self.hosts.iter().enumerate() {
+            if let Some(channel) = &host.channel {
+                watch.readable(channel, Event::Report(index));
+            }
+        }
+        watch.readable(&self.output.bell, Event::Progress);
+        let mut events = watch.wait(self.timers.iter().map(|&(due, _)| due).min())?;
+        let now = Instant::now();
+        let due = self.timers.extract_if(.., |(due, _)| *due <= now);
+        events.extend(due.map(|(_, timer)| Event::Timer(timer)));
+        Ok(events)
+    }
+
+    /// Sets `timer`, unless it is running already.
+    fn set(&mut self, timer: Timer, delay: Duration) {
+        if self.timers.iter().all(|&(_, running)| running != timer) {
+            self.timers.push((Instant::now() + delay, timer));
+        }
+    }
+
+    fn tell_all(&mut self, order: &Order) {
+        if self.unready == 0 {
+            self.hosts.iter_mut().for_each(|host| host.send(order));
+        }
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        tracing::debug!(?signal, "passing on a signal");
+        self.tell_all(&Order::Signal(signal.as_raw()));
+        if signal == Signal::TSTP {
+            sys::suspend();
+            self.tell_all(&Order::Signal(Signal::CONT.as_raw()));
+        } else if ASK_TO_END.contains(&signal) {
+            let again = self.asked_to_end.replace(signal) == Some(signal);
+            if self.unready > 0 || (again && signal == Signal::INT) {
+                self.end(status_after(signal.as_raw()));
+            }
+        }
+    }
+
+    fn on_progress(&mut self, progress: Progress) {
+        match progress {
+            Progress::Shown { rank, stream, bytes } => {
+                if let Some(host) = self.hosts.iter_mut().find(|host| host.ranks.contains(&rank)) {
+                    host.send(&Order::Shown { rank, stream, bytes });
+                }
+            }
+            Progress::Broken(error) if error.kind() == ErrorKind::BrokenPipe => {
+                self.end(status_after(libc::SIGPIPE));
+            }
+            Progress::Broken(error) => {
+                self.output.say(&format!("cannot write the ranks' output: {error}"));
+                self.end(1);
+            }
+        }
+    }
+
+    /// Sends one piece of input to rank 0. The next waits until this one is taken.
+    fn relay(&mut self) {
+        self.wants_input = false;
+        // Less than a pipe holds, so that sending it never blocks.
+        let mut buffer = [0; 32 << 10];
+        match rustix::io::read(io::stdin(), &mut buffer) {
+            Err(Errno::IO | Errno::AGAIN) => self.set(Timer::RetryInput, INPUT_RETRY),
+            read => self.hosts[0].send(&Order::Input(buffer[..read.unwrap_or(0)].into())),
+        }
+    }
+
+    fn listen_to(&mut self, index: usize) {
+        match self.hosts[index].reports() {
+            Ok(reports) => reports.into_iter().for_each(|report| self.on_report(index, report)),
+            Err(cause) => {
+                let what =
+                    if self.unready > 0 { "cannot start an agent" } else { "lost the agent" };
+                self.lose(index, &format!("{what}: {cause}"), 255);
+            }
+        }
+    }
+
+    fn on_report(&mut self, index: usize, report: Report) {
+        match report {
+            Report::Ready { port } => {
+                if let (Some(root), Some(port)) = (&mut self.root, port) {
+                    *root += &format!(":{port}");
+                }
+                self.unready -= 1;
+                self.tell_all(&Order::Start { root: self.root.clone() });
+                self.wants_input = self.relay_input && self.unready == 0;
+            }
+            Report::Failed { message, status } => self.lose(index, &message, status),
+            Report::InputTaken => self.wants_input = true,
+            Report::Output { rank, stream, bytes } => self.output.print(rank, stream, bytes),
+            Report::Exited { rank, pid, status } => {
+                tracing::debug!(rank, pid, status, "a rank has ended");
+                self.running.remove(&rank);
+                let node = self.hosts[index].name.as_deref();
+                if let Some(failure) = Failure::of_rank(rank, pid, node, status) {
+                    self.fail(failure);
+                }
+            }
+            Report::Done => self.hosts[index].channel = None,
+        }
+    }
+
+    fn lose(&mut self, index: usize, message: &str, status: u8) {
+        let host = &mut self.hosts[index];
+        host.channel = None;
+        self.running.retain(|rank| !host.ranks.contains(rank));
+        let failure = Failure::of_host(host.name.as_deref(), message, status);
+        self.fail(failure);
+        if self.unready > 0 {
+            self.end(status);
+        }
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        if !self.ending {
+            self.failures.push(failure);
+            self.set(Timer::NameFailure, SETTLE);
+            self.set(Timer::EndRanks, GRACE);
+        }
+    }
+
+    fn name_first_failure(&mut self) {
+        if self.status.is_none() && !self.failures.is_empty() {
+            let first = self.failures.iter().position(|failure| !failure.may_be_echo);
+            let failure = self.failures.remove(first.unwrap_or(0));
+            self.output.say(&failure.message);
+            self.status = Some(failure.status);
+        }
+    }
+
+    fn name_later_failures(&mut self) {
+        self.name_first_failure();
+        let mut ranks = Vec::new();
+        for failure in mem::take(&mut self.failures) {
+            match failure.rank {
+                Some(rank) => ranks.push(rank),
+                None => self.output.say(&failure.message),
+            }
+        }
+        if !ranks.is_empty() {
+            ranks.sort_unstable();
+            self.output.say(&format!("{} failed too", RankList(ranks)));
+        }
+    }
+
+    fn end_stragglers(&mut self) {
+        if !self.ending && !self.running.is_empty() {
+            self.name_later_failures();
+            self.output
+                .say(&format!("ending {}", RankList(self.running.iter().copied().collect())));
+        }
+        self.end(1);
+    }
+
+    /// Ends the ranks now. The job's status is `status`, unless it had failed already.
+    fn end(&mut self, status: u8) {
+        self.name_first_failure();
+        self.status.get_or_insert(status);
+        self.ending = true;
+        self.tell_all(&Order::End);
+        self.set(Timer::GiveUpHosts, PATIENCE);
+        if self.unready > 0 {
+            self.hosts.iter_mut().for_each(|host| host.channel = None);
+        }
+    }
+
+    /// Stops waiting for hosts whose ranks should be dead by now. Others may still have output.
+    fn give_up_hosts(&mut self) {
+        for host in &mut self.hosts {
+            let left: Vec<_> = self.running.range(host.ranks.clone()).copied().collect();
+            if !left.is_empty() && host.channel.take().is_some() {
+                self.output.say(&format!("gave up waiting for {} to end", RankList(left)));
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The system calls that have no safe wrapper, and waiting.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Instant;
+use std::{mem, ptr};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+/// Signals that arrive as data instead of interrupting the process.
+pub(crate) struct Signals(File);
+
+impl Signals {
+    /// Takes over `signals`, for this thread and those that it starts later.
+    pub(crate) fn take(signals: &[Signal]) -> io::Result<Self> {
+        mask(libc::SIG_BLOCK, signals);
+        // SAFETY: the set is initialised, and -1 asks for a new descriptor.
+        match unsafe { libc::signalfd(-1, &set_of(signals), libc::SFD_CLOEXEC) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: the descriptor is new, so nobody else owns it.
+            fd => Ok(Self(unsafe { File::from_raw_fd(fd) })),
+        }
+    }
+
+    /// Waits for the next signal.
+    pub(crate) fn next(&mut self) -> io::Result<Signal> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        self.0.read_exact(&mut info)?;
+        let number = i32::from_ne_bytes([info[0], info[1], info[2], info[3]]);
+        Signal::from_named_raw(number).ok_or(io::ErrorKind::InvalidData.into())
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn set_of(signals: &[Signal]) -> libc::sigset_t {
+    // SAFETY: all zeros is the empty set on Linux, and `Signal` holds only valid numbers.
+    unsafe {
+        let mut set = mem::zeroed();
+        for signal in signals {
+            libc::sigaddset(&mut set, signal.as_raw());
+        }
+        set
+    }
+}
+
+fn mask(how: i32, signals: &[Signal]) {
+    // SAFETY: the set is initialised, and the old mask is not asked for.
+    unsafe { libc::pthread_sigmask(how, &set_of(signals), ptr::null_mut()) };
+}
+
+/// Keeps `signals` from this thread and those that it starts later.
+pub(crate) fn block(signals: &[Signal]) {
+    mask(libc::SIG_BLOCK, signals);
+}
+
+/// Whether this process was started with `signal` ignored, as `nohup` does.
+pub(crate) fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: a null action only reads the current one, into a struct for which zeros are valid.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal.as_raw(), ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Makes sure that children leave a status. They do not if our parent left SIGCHLD ignored.
+pub(crate) fn keep_statuses() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+/// Stops this process as Ctrl-Z would have, and returns once it is continued.
+pub(crate) fn suspend() {
+    // SAFETY: no handler is installed, so this runs no code of ours.
+    unsafe { libc::raise(libc::SIGTSTP) };
+    mask(libc::SIG_UNBLOCK, &[Signal::TSTP]);
+    block(&[Signal::TSTP]);
+}
+
+/// Copies this process. Returns the copy's id, or `None` in the copy, which ends with [`exit`].
+pub(crate) fn fork() -> io::Result<Option<Pid>> {
+    if fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(io::Error::other("this process has already started threads"));
+    }
+    // SAFETY: this is the only thread, so the copy inherits no lock that another one holds.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+/// Ends a copy made by [`fork`], without flushing the buffers that it shares with the original.
+pub(crate) fn exit() -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
+/// What a child does to itself before its program starts, besides unblocking all signals.
+#[derive(Default)]
+pub(crate) struct Prelude {
+    pub(crate) cpus: Option<CpuSet>,
+    pub(crate) descriptor_limit: Option<Rlimit>,
+    /// A descriptor for the program to inherit.
+    pub(crate) inherit: Option<OwnedFd>,
+}
+
+impl Prelude {
+    /// Makes `command` run this, in a process group of its own, and die with this process.
+    pub(crate) fn attach(self, command: &mut Command) {
+        let parent = process::getpid();
+        let run = move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if process::getppid() != Some(parent) {
+                return Err(Errno::SRCH.into());
+            }
+            if let Some(cpus) = &self.cpus {
+                // A sandbox may refuse this, which costs only speed.
+                let _ = sched_setaffinity(None, cpus);
+            }
+            if let Some(limit) = self.descriptor_limit {
+                process::setrlimit(Resource::Nofile, limit)?;
+            }
+            if let Some(fd) = &self.inherit {
+                fcntl_setfd(fd, FdFlags::empty())?;
+            }
+            mask(libc::SIG_SETMASK, &[]);
+            Ok(())
+        };
+        // SAFETY: `run` makes system calls only. It neither allocates nor takes a lock.
+        unsafe { command.process_group(0).pre_exec(run) };
+    }
+}
+
+/// Descriptors to wait for, each with a value that says what it is.
+pub(crate) struct Watch<'a, T> {
+    fds: Vec<PollFd<'a>>,
+    tags: Vec<T>,
+}
+
+impl<'a, T> Watch<'a, T> {
+    pub(crate) fn new() -> Self {
+        Self { fds: Vec::new(), tags: Vec::new() }
+    }
+
+    pub(crate) fn readable(&mut self, fd: &'a impl AsFd, tag: T) {
+        self.fds.push(PollFd::new(fd, PollFlags::IN));
+        self.tags.push(tag);
+    }
+
+    pub(crate) fn writable(&mut self, fd: &'a impl AsFd, tag: T) {
+        self.fds.push(PollFd::new(fd, PollFlags::OUT));
+        self.tags.push(tag);
+    }
+
+    /// Sleeps until some are ready or closed, or until `deadline`, and returns their values.
+    pub(crate) fn wait(mut self, deadline: Option<Instant>) -> io::Result<Vec<T>> {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        match poll(&mut self.fds, timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let all = self.fds.iter().zip(self.tags);
+        Ok(all.filter(|(fd, _)| !fd.revents().is_empty()).map(|(_, tag)| tag).collect())
+    }
+}

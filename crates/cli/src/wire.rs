@@ -1,0 +1,193 @@
+//! What a supervisor and an agent say to each other.
+//!
+//! The agent opens with a greeting line. After it, each message is a 32-bit length and that many
+//! bytes of postcard. Both ends are of the same version, so the format is free to change.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// How many bytes of one stream an agent may send before some are [`Order::Shown`]. Slow output
+/// then holds back the rank that writes it, and never a signal or the news of a failure.
+pub(crate) const WINDOW: usize = 4 * CHUNK;
+
+/// The most bytes of output in one message.
+pub(crate) const CHUNK: usize = 64 << 10;
+
+const GREETING: &str = "icclrun agent, version ";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// From the supervisor to an agent.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Always first, and answered by [`Report::Ready`].
+    Prepare(Assignment),
+    /// Sent once every agent is ready. `root` is where rank 0 listens, in a job on several hosts.
+    Start { root: Option<String> },
+    /// Standard input for rank 0. Empty at its end.
+    Input(Vec<u8>),
+    /// So many more bytes of a stream have been printed.
+    Shown { rank: usize, stream: usize, bytes: usize },
+    /// A signal to pass on.
+    Signal(i32),
+    /// End the ranks.
+    End,
+}
+
+/// From an agent to the supervisor.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// The ranks can start. `port` was bound for rank 0.
+    Ready { port: Option<u16> },
+    /// The agent gives up, and suggests `status` as the job's.
+    Failed { message: String, status: u8 },
+    /// Rank 0 has room for more input.
+    InputTaken,
+    /// What a rank wrote to one of [`Assignment::streams`]. Empty at its end.
+    Output { rank: usize, stream: usize, bytes: Vec<u8> },
+    /// A rank's process has ended, with the raw `status` of `wait`.
+    Exited { rank: usize, pid: i32, status: i32 },
+    /// Always last: no process is left, and all output has been sent.
+    Done,
+}
+
+/// An agent's share of a job.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Assignment {
+    pub(crate) placement: Placement,
+    pub(crate) command: Vec<OsString>,
+    pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) pin: bool,
+    /// Whether to bind a port for rank 0.
+    pub(crate) listen: bool,
+    /// Whether rank 0 reads [`Order::Input`], or else the agent's own standard input.
+    pub(crate) relay_input: bool,
+    /// Standard output and standard error, or one stream that serves as both.
+    pub(crate) streams: Vec<Stream>,
+}
+
+/// Where some consecutive ranks stand in the world and on their host.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub(crate) ranks: Range<usize>,
+    pub(crate) size: usize,
+    /// The local rank of the first of `ranks`.
+    pub(crate) first_local: usize,
+    pub(crate) local_size: usize,
+}
+
+/// What a rank's output should look like to the rank.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Stream {
+    Pipe,
+    Terminal { rows: u16, columns: u16 },
+}
+
+/// One end of a connection, which receives `In` and sends `Out`.
+pub(crate) struct Channel<In, Out> {
+    reader: File,
+    writer: File,
+    received: Vec<u8>,
+    greeted: bool,
+    messages: PhantomData<fn(Out) -> In>,
+}
+
+impl Channel<Order, Report> {
+    /// The agent's end.
+    pub(crate) fn to_supervisor(reader: OwnedFd, writer: OwnedFd) -> io::Result<Self> {
+        let mut channel = Self::new(reader, writer, true);
+        channel.writer.write_all(format!("{GREETING}{VERSION}\n").as_bytes())?;
+        Ok(channel)
+    }
+}
+
+impl Channel<Report, Order> {
+    /// The supervisor's end.
+    pub(crate) fn to_agent(reader: OwnedFd, writer: OwnedFd) -> Self {
+        Self::new(reader, writer, false)
+    }
+}
+
+impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
+    fn new(reader: OwnedFd, writer: OwnedFd, greeted: bool) -> Self {
+        let (reader, writer) = (reader.into(), writer.into());
+        Self { reader, writer, received: Vec::new(), greeted, messages: PhantomData }
+    }
+
+    /// Whether the other end has been heard from.
+    pub(crate) fn greeted(&self) -> bool {
+        self.greeted
+    }
+
+    pub(crate) fn send(&mut self, message: &Out) -> io::Result<()> {
+        let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(garbled)?;
+        let length = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&length.to_le_bytes());
+        self.writer.write_all(&frame)
+    }
+
+    /// Reads once, for [`Self::next`]. The end of the connection is an error.
+    pub(crate) fn fill(&mut self) -> io::Result<()> {
+        let mut buffer = [0; CHUNK];
+        match self.reader.read(&mut buffer)? {
+            0 => return Err(io::Error::other("the connection closed")),
+            length => self.received.extend_from_slice(&buffer[..length]),
+        }
+        self.find_greeting()
+    }
+
+    /// Skips whatever a login script has printed ahead of the agent.
+    fn find_greeting(&mut self) -> io::Result<()> {
+        while !self.greeted
+            && let Some(end) = self.received.iter().position(|&byte| byte == b'\n')
+        {
+            let line: Vec<_> = self.received.drain(..=end).collect();
+            match String::from_utf8_lossy(&line[..end]).split_once(GREETING) {
+                Some((_, VERSION)) => self.greeted = true,
+                Some((_, other)) => {
+                    let message = format!("its icclrun is version {other}, and ours is {VERSION}");
+                    return Err(io::Error::other(message));
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The next message, if all of it has been read.
+    pub(crate) fn next(&mut self) -> io::Result<Option<In>> {
+        let header = self.received.split_first_chunk().filter(|_| self.greeted);
+        let body =
+            header.and_then(|(length, rest)| rest.get(..u32::from_le_bytes(*length) as usize));
+        let Some(body) = body else { return Ok(None) };
+        let message = postcard::from_bytes(body).map_err(garbled)?;
+        self.received.drain(..4 + body.len());
+        Ok(Some(message))
+    }
+
+    /// Waits for the next message.
+    pub(crate) fn receive(&mut self) -> io::Result<In> {
+        loop {
+            match self.next()? {
+                Some(message) => return Ok(message),
+                None => self.fill()?,
+            }
+        }
+    }
+}
+
+impl<In, Out> AsFd for Channel<In, Out> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.as_fd()
+    }
+}
+
+fn garbled(error: postcard::Error) -> io::Error {
+    io::Error::other(format!("a message was garbled: {error}"))
+}

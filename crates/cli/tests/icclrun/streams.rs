@@ -1,0 +1,92 @@
+//! Output and input.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Stdio;
+
+use rustix::process::Signal;
+use rustix::pty::{self, OpenptFlags};
+
+use crate::harness::{Running, eventually, icclrun, is_dead, run};
+
+#[test]
+fn both_streams_are_kept_apart_and_labelled() {
+    let outcome =
+        run(&mut icclrun("-n 2 --label", "echo out $RANK; [ $RANK = 0 ] || echo err >&2"));
+    assert_eq!(outcome.lines(), ["[0] out 0", "[1] out 1"]);
+    assert_eq!(outcome.stderr, "[1] err\n");
+}
+
+#[test]
+fn megabytes_of_lines_arrive_whole_and_in_order() {
+    let outcome = run(&mut icclrun("-n 4", r#"seq -f "$RANK %.0f" 200000"#));
+    let mut counts = [0; 4];
+    for line in outcome.stdout.lines() {
+        let (rank, number) = line.split_once(' ').unwrap();
+        let count = &mut counts[rank.parse::<usize>().unwrap()];
+        *count += 1;
+        assert_eq!(number, count.to_string());
+    }
+    assert_eq!(counts, [200_000; 4]);
+}
+
+#[test]
+fn rank_0_alone_reads_input_and_its_bytes_pass_unchanged() {
+    let bytes: Vec<_> = (0..1_000_003_u32).map(|index| (index % 251) as u8).collect();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().write_all(&bytes).unwrap();
+    let output = icclrun("-n 3", "cat").stdin(file.reopen().unwrap()).output().unwrap();
+    assert!(output.stdout == bytes);
+}
+
+#[test]
+fn a_prompt_shows_before_it_is_answered() {
+    let script = "printf 'name? '; read name; echo hello $name";
+    let mut job = Running::start(icclrun("-n 1", script).stdin(Stdio::piped()));
+    job.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
+    job.child.stdin.take().unwrap().write_all(b"Ada\n").unwrap();
+    assert_eq!(job.finish().lines(), ["hello Ada"]);
+}
+
+#[test]
+fn on_a_terminal_ranks_write_to_one_and_rank_0_gets_what_is_typed() {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let mut terminal = File::from(pty::openpt(flags).unwrap());
+    pty::unlockpt(&terminal).unwrap();
+    let device = || pty::ioctl_tiocgptpeer(&terminal, flags).unwrap();
+    let script = "read word; [ -t 1 ] && echo $RANK got $word.";
+    let child = icclrun("-n 2", script).stdin(device()).stdout(device()).spawn().unwrap();
+    terminal.write_all(b"this\n").unwrap();
+    assert_eq!(Running { child, stdout: None }.finish().status, Some(0));
+    let mut screen = [0; 100];
+    let mut shown = String::new();
+    while let Ok(length @ 1..) = terminal.read(&mut screen) {
+        shown += str::from_utf8(&screen[..length]).unwrap();
+    }
+    assert!(shown.contains("0 got this.\r\n") && shown.contains("1 got .\r\n"), "{shown:?}");
+}
+
+#[test]
+fn a_reader_that_leaves_ends_the_job() {
+    let mut job = Running::start(&mut icclrun("-n 2", "yes"));
+    assert_eq!(job.line(), "y");
+    job.stdout = None;
+    assert_eq!(job.finish().status, Some(141));
+}
+
+#[test]
+fn a_reader_that_stalls_does_not_hold_up_a_signal() {
+    let mut job = Running::start(&mut icclrun("-n 1", "echo $$; exec yes"));
+    let rank = job.pids(1)[0];
+    job.signal(Signal::TERM);
+    eventually("the rank ends", || is_dead(rank));
+    assert_eq!(job.finish().status, Some(143));
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_job() {
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let output = icclrun("-n 1", "echo result").stdout(full).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write the ranks' output"));
+}
