@@ -13,6 +13,7 @@ mod key;
 mod launch;
 mod lobby;
 mod meeting;
+pub mod mpi;
 pub mod process;
 mod rendezvous;
 mod socket;

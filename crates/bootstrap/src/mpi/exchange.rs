@@ -1,0 +1,121 @@
+//! An [`Exchange`] through MPI's non-blocking all-gather, on a duplicate of `MPI_COMM_WORLD`.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+use iccl_core::{Fault, Result};
+
+use super::abi::Table;
+use super::{Library, note_failure};
+use crate::{Exchange, Slot};
+
+/// MPI moves only while it is polled, so even a long wait polls this often.
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
+pub(super) struct Gathering<H: Copy + 'static> {
+    library: Library,
+    table: &'static Table<H>,
+    duplicate: Option<H>,
+}
+
+impl<H: Copy + Default> Gathering<H> {
+    pub(super) fn new(library: Library, table: &'static Table<H>) -> Self {
+        Self { library, table, duplicate: None }
+    }
+
+    fn duplicate(&mut self, deadline: Instant) -> Result<H> {
+        let Self { library, table, .. } = *self;
+        if let Some(duplicate) = self.duplicate {
+            return Ok(duplicate);
+        }
+        // SAFETY: the handle is written to memory that outlives the request.
+        let start = |new: &mut Box<H>, request| unsafe {
+            (table.comm_idup)(table.world, &raw mut **new, request)
+        };
+        let duplicate =
+            library.complete(table, "MPI_Comm_idup", Box::default(), start, deadline)?;
+        let duplicate = *self.duplicate.insert(*duplicate);
+        let _entered = library.enter()?;
+        // SAFETY: both handles are valid.
+        let code = unsafe { (table.set_errhandler)(duplicate, table.errors_return) };
+        library.check("MPI_Comm_set_errhandler", code).map(|()| duplicate)
+    }
+}
+
+impl<H: Copy + Default> Exchange for Gathering<H> {
+    fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>> {
+        const LEN: c_int = size_of::<Slot>() as c_int;
+        let Self { library, table, .. } = *self;
+        let (comm, (_, size)) = (self.duplicate(deadline)?, library.world()?);
+        // The input lies behind the output.
+        let mut slots = vec![Slot::zeroed(); size + 1];
+        slots[size] = *mine;
+        // SAFETY: the two parts are disjoint and of the right lengths, and outlive the request.
+        let start = |slots: &mut Vec<Slot>, request| unsafe {
+            let (all, mine) = (slots.as_mut_ptr(), slots.as_mut_ptr().add(size));
+            let byte = table.byte;
+            (table.iallgather)(mine.cast(), LEN, byte, all.cast(), LEN, byte, comm, request)
+        };
+        // A duplicate with a request that never ends must not be freed.
+        self.duplicate = None;
+        let mut slots = library.complete(table, "MPI_Iallgather", slots, start, deadline)?;
+        self.duplicate = Some(comm);
+        slots.truncate(size);
+        Ok(slots)
+    }
+}
+
+impl<H: Copy> Drop for Gathering<H> {
+    fn drop(&mut self) {
+        if let Some(duplicate) = &mut self.duplicate
+            && let Ok(_entered) = self.library.enter()
+        {
+            // SAFETY: the duplicate is ours, and has no request left.
+            unsafe { (self.table.comm_free)(duplicate) };
+        }
+    }
+}
+
+impl Library {
+    /// Starts a request on heap `memory` and polls it to its end. MPI cannot cancel a collective,
+    /// so the memory of one that does not end is leaked.
+    fn complete<H: Default, M>(
+        &self,
+        table: &Table<H>,
+        call: &str,
+        memory: M,
+        start: impl FnOnce(&mut M, *mut H) -> c_int,
+        deadline: Instant,
+    ) -> Result<M> {
+        let (mut memory, mut request) = (ManuallyDrop::new(memory), H::default());
+        self.enter().and_then(|_entered| self.check(call, start(&mut memory, &mut request)))?;
+        let started = Instant::now();
+        loop {
+            let (entered, mut is_done) = (self.enter()?, 0);
+            // SAFETY: the request is active, and there is room for a status.
+            self.check(call, unsafe { (table.test)(&mut request, &mut is_done, &mut [0; 4]) })?;
+            drop(entered);
+            let now = Instant::now();
+            if is_done != 0 {
+                return Ok(ManuallyDrop::into_inner(memory));
+            } else if now >= deadline {
+                note_failure();
+                return Err(Fault::Timeout {
+                    rank: self.world()?.0,
+                    waited: now - started,
+                    awaited: "the other ranks of MPI_COMM_WORLD".into(),
+                    call: "start-up".into(),
+                    advice: "check that all of them make this communicator, at the same place \
+                             among their collectives on MPI_COMM_WORLD"
+                        .into(),
+                    culprit: None,
+                }
+                .into());
+            }
+            thread::sleep(((now - started) / 16).min(LONGEST_NAP));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Who initialises MPI and who finalizes it, and which threads may call it in between.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::{mem, ptr};
+
+use iccl_core::{Error, Fault, Result};
+
+use super::{Library, object};
+use crate::process::Owner;
+
+// Both families number the thread levels alike.
+const THREAD_SERIALIZED: c_int = 2;
+const THREAD_MULTIPLE: c_int = 3;
+
+static SESSION: OnceLock<Session> = OnceLock::new();
+
+/// Whether `MPI_Finalize` has begun. Every call of ours holds this lock, so none is under way then.
+static HAS_ENDED: RwLock<bool> = RwLock::new(false);
+
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// MPI, from our first use of it on.
+pub(super) struct Session {
+    pub world: (usize, usize),
+    library: Library,
+    thread_level: c_int,
+    owner: Owner,
+}
+
+/// Leave to call MPI on this thread.
+#[must_use = "MPI may be called only while this is held"]
+pub struct Entered {
+    _shared: Option<RwLockReadGuard<'static, bool>>,
+    _sole: Option<RwLockWriteGuard<'static, bool>>,
+}
+
+/// Records that a communicator has failed, so that exit does not call `MPI_Finalize`: that would
+/// wait for ranks which may never come.
+pub fn note_failure() {
+    HAS_FAILED.store(true, Relaxed);
+}
+
+#[inline]
+pub(super) fn start(library: Library) -> Result<&'static Session> {
+    static STARTING: Mutex<()> = Mutex::new(());
+    if let Some(session) = SESSION.get() {
+        return Ok(session);
+    }
+    // A failure is not kept: the thread that may call MPI can still try.
+    let _starting = STARTING.lock();
+    match SESSION.get() {
+        Some(session) => Ok(session),
+        None => Session::start(library).map(|session| SESSION.get_or_init(|| session)),
+    }
+}
+
+/// Waits for our calls to return, and refuses later ones.
+pub(super) fn end() {
+    *HAS_ENDED.write().unwrap_or_else(PoisonError::into_inner) = true;
+}
+
+impl Session {
+    #[cold]
+    fn start(library: Library) -> Result<Self> {
+        let (api, mut thread_level) = (&library.0.api, 0);
+        if api.is_finalized() {
+            return Err(finalized());
+        }
+        // MPI and the C library are about to hold pointers to our functions.
+        object::pin(end as *const c_void);
+        let is_ours = !api.is_initialized();
+        if is_ours {
+            let (argc, argv) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: MPI has not been initialised, and it needs no arguments.
+            let code = unsafe { (api.init_thread)(argc, argv, THREAD_MULTIPLE, &mut thread_level) };
+            library.check("MPI_Init_thread", code)?;
+            finalize_at_exit();
+        } else {
+            // SAFETY: any thread may call this while MPI is running.
+            library.check("MPI_Query_thread", unsafe { (api.query_thread)(&mut thread_level) })?;
+        }
+        let mut session = Self { world: (0, 1), library, thread_level, owner: Owner::current() };
+        let _entered = session.enter()?;
+        // SAFETY: `enter` allowed it.
+        session.world = unsafe { library.0.handles.attach(library) }?;
+        tracing::info!(%library, thread_level, initialised_here = is_ours, "using MPI");
+        Ok(session)
+    }
+
+    pub(super) fn allows_background(&self) -> bool {
+        self.thread_level >= THREAD_MULTIPLE
+    }
+
+    #[inline]
+    pub(super) fn enter(&self) -> Result<Entered> {
+        if !self.owner.is_current() {
+            return Err(Fault::Usage("a forked child cannot use its parent's MPI".into()).into());
+        }
+        if self.allows_background() {
+            let has_ended = HAS_ENDED.read().unwrap_or_else(PoisonError::into_inner);
+            return match *has_ended {
+                true => Err(finalized()),
+                false => Ok(Entered { _shared: Some(has_ended), _sole: None }),
+            };
+        }
+        let has_ended = HAS_ENDED.write().unwrap_or_else(PoisonError::into_inner);
+        if *has_ended {
+            return Err(finalized());
+        }
+        if self.thread_level < THREAD_SERIALIZED && !self.is_main_thread() {
+            let rule = "the program initialised MPI for one thread, and this is another; call from \
+                        that one, or ask MPI_Init_thread for MPI_THREAD_MULTIPLE";
+            return Err(Fault::Usage(rule.into()).into());
+        }
+        Ok(Entered { _shared: None, _sole: Some(has_ended) })
+    }
+
+    fn is_main_thread(&self) -> bool {
+        let mut flag = 0;
+        // SAFETY: any thread may call this while MPI is running, which the caller has checked.
+        unsafe { (self.library.0.api.is_thread_main)(&mut flag) };
+        flag != 0
+    }
+}
+
+#[cold]
+fn finalized() -> Error {
+    let rule = "the program has finalized MPI; make every call before MPI_Finalize";
+    Fault::Usage(rule.into()).into()
+}
+
+fn finalize_at_exit() {
+    type Handler = extern "C" fn(c_int, *mut c_void);
+    // A process that exits with an error must not wait for ranks that are still waiting for it.
+    extern "C" fn with_status(status: c_int, _: *mut c_void) {
+        if status == 0 {
+            finalize();
+        }
+    }
+    extern "C" fn finalize() {
+        let Some(Session { library, owner, .. }) = SESSION.get() else { return };
+        if owner.is_current() && !HAS_FAILED.load(Relaxed) && library.is_running() {
+            // SAFETY: MPI is running, and `end` keeps our other threads out of it.
+            unsafe { (library.0.api.finalize)() };
+        }
+    }
+    // SAFETY: this is the signature of glibc's `on_exit`, and both handlers stay loaded.
+    unsafe {
+        match object::look_up(libc::RTLD_DEFAULT, c"on_exit") {
+            Some(address) => {
+                let on_exit: unsafe extern "C" fn(Handler, *mut c_void) -> c_int =
+                    mem::transmute(address);
+                on_exit(with_status, ptr::null_mut())
+            }
+            None => libc::atexit(finalize),
+        };
+    }
+}
