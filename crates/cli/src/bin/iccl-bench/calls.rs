@@ -1,0 +1,139 @@
+//! Makes the calls of one iteration.
+
+use comm::{Call, Communicator, Group, Result, Untyped, op};
+
+use crate::buffers::Buffers;
+use crate::case::Case;
+use crate::operation::Kind;
+
+const TAG: u32 = 0;
+
+/// A case in one of its two forms, with the buffers of each call of an iteration.
+pub(crate) struct Workload<'a> {
+    pub comm: &'a Communicator,
+    pub case: &'a Case,
+    pub in_place: bool,
+    pub buffers: &'a mut [Buffers],
+}
+
+impl Workload<'_> {
+    /// Makes a call on each set of buffers.
+    #[inline]
+    pub(crate) fn iterate(&mut self, root: usize) -> Result<()> {
+        let Self { mut comm, case, in_place, ref mut buffers } = *self;
+        match (case.operation.kind, &mut **buffers) {
+            (Kind::PingPong, all) => all.iter_mut().try_for_each(|it| ping_pong(comm, case, it)),
+            (kind, [only]) if kind != Kind::SendRecv => {
+                submit(&mut comm, case, in_place, root, only)
+            }
+            (_, all) => {
+                let mut group = comm.group();
+                all.iter_mut().try_for_each(|it| submit(&mut group, case, in_place, root, it))?;
+                group.run().map(drop)
+            }
+        }
+    }
+
+    /// How many calls' time an iteration is. A ping-pong's is that of one way.
+    pub(crate) fn calls(&self) -> usize {
+        self.buffers.len() * if self.case.operation.kind == Kind::PingPong { 2 } else { 1 }
+    }
+}
+
+/// Where calls go: straight to the communicator, or into a group.
+trait Sink<'a> {
+    fn take<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()>;
+}
+
+impl<'a> Sink<'a> for &Communicator {
+    #[inline(always)]
+    fn take<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
+        self.run(call).map(drop)
+    }
+}
+
+impl<'a> Sink<'a> for Group<'a> {
+    fn take<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
+        self.add(call)
+    }
+}
+
+#[inline(always)]
+fn submit<'a>(
+    sink: &mut impl Sink<'a>,
+    case: &Case,
+    in_place: bool,
+    root: usize,
+    buffers: &'a mut Buffers,
+) -> Result<()> {
+    let Case { operation, op, ref blocks, .. } = *case;
+    if in_place {
+        let range = match operation.kind {
+            Kind::Gather if root != case.rank => case.input.clone(),
+            Kind::Scatter if root != case.rank => case.output.clone(),
+            _ => 0..case.bytes(),
+        };
+        let buffer = Untyped::new(&mut buffers.output[range], case.dtype)?;
+        return sink.take(match (operation.kind, operation.uneven) {
+            (Kind::AllReduce, _) => op::all_reduce_in_place(buffer, op),
+            (Kind::Reduce, _) => op::reduce_in_place(buffer, op, root),
+            (Kind::Broadcast, _) => op::broadcast_in_place(buffer, root),
+            (Kind::AllGather, false) => op::all_gather_in_place(buffer),
+            (Kind::AllGather, true) => op::all_gather_v_in_place(buffer, blocks),
+            (Kind::Gather, false) => op::gather_in_place(buffer, root),
+            (Kind::Gather, true) => op::gather_v_in_place(buffer, blocks, root),
+            (Kind::Scatter, false) => op::scatter_in_place(buffer, root),
+            (Kind::Scatter, true) => op::scatter_v_in_place(buffer, blocks, root),
+            (Kind::ReduceScatter, false) => op::reduce_scatter_in_place(buffer, op),
+            (Kind::ReduceScatter, true) => op::reduce_scatter_v_in_place(buffer, blocks, op),
+            (Kind::AllToAll, false) => op::all_to_all_in_place(buffer),
+            (Kind::AllToAll, true) => op::all_to_all_v_in_place(buffer, blocks),
+            (Kind::Barrier | Kind::SendRecv | Kind::PingPong, _) => unreachable!("not in place"),
+        });
+    }
+    let (input, output) = operands(case, buffers)?;
+    let call = match (operation.kind, operation.uneven) {
+        (Kind::AllReduce, _) => op::all_reduce(input, output, op),
+        (Kind::Reduce, _) => op::reduce(input, output, op, root),
+        (Kind::Broadcast, _) => op::broadcast(input, output, root),
+        (Kind::AllGather, false) => op::all_gather(input, output),
+        (Kind::AllGather, true) => op::all_gather_v(input, output, blocks),
+        (Kind::Gather, false) => op::gather(input, output, root),
+        (Kind::Gather, true) => op::gather_v(input, output, blocks, root),
+        (Kind::Scatter, false) => op::scatter(input, output, root),
+        (Kind::Scatter, true) => op::scatter_v(input, blocks, output, root),
+        (Kind::ReduceScatter, false) => op::reduce_scatter(input, output, op),
+        (Kind::ReduceScatter, true) => op::reduce_scatter_v(input, blocks, output, op),
+        (Kind::AllToAll, false) => op::all_to_all(input, output),
+        (Kind::AllToAll, true) => op::all_to_all_v(input, blocks, output, blocks),
+        (Kind::Barrier, _) => return sink.take(op::barrier()),
+        (Kind::SendRecv, _) => {
+            let (before, after) = case.neighbours();
+            sink.take(op::send(input, after, TAG))?;
+            return sink.take(op::recv(output, before, TAG));
+        }
+        (Kind::PingPong, _) => unreachable!("its calls depend on each other"),
+    };
+    sink.take(call)
+}
+
+fn ping_pong(comm: &Communicator, case: &Case, buffers: &mut Buffers) -> Result<()> {
+    let (input, mut output) = operands(case, buffers)?;
+    if case.rank == 0 {
+        comm.send(&input, case.partner(), TAG)?;
+        comm.recv(&mut output, case.partner(), TAG)?;
+    } else if case.takes_part(case.rank) {
+        comm.recv(&mut output, case.partner(), TAG)?;
+        comm.send(&input, case.partner(), TAG)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn operands<'a>(
+    case: &Case,
+    Buffers { input, output }: &'a mut Buffers,
+) -> Result<(Untyped<&'a [u8]>, Untyped<&'a mut [u8]>)> {
+    let input = Untyped::new(&input[..case.input.len()], case.dtype)?;
+    Ok((input, Untyped::new(&mut output[..case.output.len()], case.dtype)?))
+}

@@ -1,0 +1,125 @@
+//! One row of the table, and what it means for this rank's buffers.
+
+use std::ops::Range;
+
+use comm::{Blocks, Communicator, DataType, ReduceOp, Result};
+
+use crate::operation::{Kind, Operation};
+
+/// nccl-tests rounds a block down to this many bytes.
+const BLOCK_ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Root {
+    Fixed(usize),
+    /// The next rank in each iteration, so that no root can run ahead of the others.
+    Rotating,
+}
+
+/// An operation with its arguments. Those that it does not take are ignored.
+pub(crate) struct Case {
+    pub operation: Operation,
+    pub dtype: DataType,
+    pub op: ReduceOp,
+    pub root: Root,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The elements in a block, on average if they are uneven.
+    pub count: usize,
+    /// The blocks of this rank's larger buffer, if it has any.
+    pub blocks: Blocks,
+    /// Where the input and the output lie, in bytes, when they share the larger buffer.
+    pub input: Range<usize>,
+    pub output: Range<usize>,
+}
+
+impl Case {
+    /// The case whose larger buffer is as near to `bytes` as whole blocks allow.
+    pub(crate) fn new(
+        comm: &Communicator,
+        operation: Operation,
+        (dtype, op, root): (DataType, ReduceOp, Root),
+        bytes: usize,
+    ) -> Result<Self> {
+        let (rank, ranks, kind) = (comm.rank(), comm.size(), operation.kind);
+        let block_bytes = match bytes / ranks {
+            _ if !kind.has_blocks() => bytes,
+            // Rounding these down as well would leave the small sizes with nothing to measure.
+            tiny @ ..BLOCK_ALIGNMENT => tiny,
+            share => share - share % BLOCK_ALIGNMENT,
+        };
+        let count = block_bytes / dtype.size();
+        let (blocks, whole) = (Blocks::default(), 0..count * dtype.size());
+        let (input, output) = (whole.clone(), whole);
+        let mut case =
+            Self { operation, dtype, op, root, rank, ranks, count, blocks, input, output };
+        if kind.has_blocks() {
+            case.blocks = Blocks::packed(&case.counts_on(rank).collect::<Vec<_>>())?;
+            let whole = case.to_bytes(&(0..case.blocks.span()));
+            let own = case.to_bytes(&case.blocks.ranges()[rank]);
+            (case.input, case.output) = match kind {
+                Kind::AllGather | Kind::Gather => (own, whole),
+                Kind::ReduceScatter | Kind::Scatter => (whole, own),
+                _ => (whole.clone(), whole),
+            };
+        }
+        Ok(case)
+    }
+
+    /// The size of the larger buffer.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.input.len().max(self.output.len())
+    }
+
+    pub(crate) fn to_bytes(&self, elements: &Range<usize>) -> Range<usize> {
+        elements.start * self.dtype.size()..elements.end * self.dtype.size()
+    }
+
+    /// The lengths of the blocks in `rank`'s larger buffer.
+    ///
+    /// Uneven ones rise from near nothing to near twice the average, and keep the even form's
+    /// total. An all-to-all rotates them by rank, so each pair swaps blocks of one length.
+    pub(crate) fn counts_on(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let turn = if self.operation.kind == Kind::AllToAll { rank } else { 0 };
+        let (count, ranks) = (self.count as i128, self.ranks as i128);
+        (0..self.ranks).map(move |block| {
+            let place = ((block + turn) % self.ranks) as i128;
+            let skew = if self.operation.uneven { 2 * place + 1 - ranks } else { 0 };
+            (count + count * skew / ranks) as usize
+        })
+    }
+
+    /// The root of each iteration, without end.
+    #[inline]
+    pub(crate) fn roots(&self) -> impl Iterator<Item = usize> + use<> {
+        self.distinct_roots().cycle()
+    }
+
+    #[inline]
+    pub(crate) fn distinct_roots(&self) -> Range<usize> {
+        match self.root {
+            Root::Fixed(root) => root..root + 1,
+            Root::Rotating => 0..self.ranks,
+        }
+    }
+
+    /// The ranks before and after this one in a ring.
+    #[inline]
+    pub(crate) fn neighbours(&self) -> (usize, usize) {
+        let after = self.rank + 1;
+        let before = self.rank.checked_sub(1).unwrap_or(self.ranks - 1);
+        (before, if after == self.ranks { 0 } else { after })
+    }
+
+    #[inline]
+    pub(crate) fn takes_part(&self, rank: usize) -> bool {
+        self.operation.kind != Kind::PingPong || rank == 0 || rank == self.ranks - 1
+    }
+
+    /// The other player of a ping-pong.
+    #[inline]
+    pub(crate) fn partner(&self) -> usize {
+        self.ranks - 1 - self.rank
+    }
+}

@@ -1,0 +1,207 @@
+//! Fills inputs, and knows what the outputs must be without asking the library or a peer.
+//!
+//! Every input element is a function of its rank and its index. Those that are only moved are
+//! random bits. Those that are reduced are small integers, chosen so that the result is exact in
+//! every type and in any order of evaluation, which makes the comparison one of bits.
+
+use std::ops::Range;
+
+use comm::{DataType, ReduceOp, Result, bf16, f16};
+
+use crate::buffers::Buffers;
+use crate::calls::Workload;
+use crate::case::Case;
+use crate::operation::Kind;
+
+/// Inputs repeat after this many elements, so that long ones are written and compared at the speed
+/// of memory. It is prime, so a misplaced chunk does not land on a copy of itself.
+const PERIOD: usize = 4093;
+
+/// Runs one iteration per root on the data that `seed` chooses, and counts this rank's wrong
+/// elements.
+pub(crate) fn count_wrong(workload: &mut Workload<'_>, seed: u64) -> Result<u64> {
+    let mut wrong = 0;
+    for root in workload.case.distinct_roots() {
+        prepare(workload, root, seed);
+        workload.iterate(root)?;
+        for (data, buffers) in calls(workload, root, seed) {
+            wrong += data.count_wrong(buffers);
+        }
+    }
+    Ok(wrong)
+}
+
+/// Writes the inputs, and makes every element of the outputs wrong.
+pub(crate) fn prepare(workload: &mut Workload<'_>, root: usize, seed: u64) {
+    calls(workload, root, seed).for_each(|(data, buffers)| data.prepare(buffers));
+}
+
+fn calls<'a>(
+    workload: &'a mut Workload<'_>,
+    root: usize,
+    seed: u64,
+) -> impl Iterator<Item = (Data<'a>, &'a mut Buffers)> {
+    let (case, in_place) = (workload.case, workload.in_place);
+    let data = move |call| Data { case, in_place, root, seed: hash(seed, root, call) };
+    (0..).map(data).zip(workload.buffers.iter_mut())
+}
+
+/// The contents of one call's buffers.
+struct Data<'a> {
+    case: &'a Case,
+    in_place: bool,
+    root: usize,
+    seed: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Rank(usize),
+    Reduction,
+}
+
+/// The `bytes` of a buffer that hold the elements of `source` from `first` on.
+struct Piece {
+    bytes: Range<usize>,
+    source: Source,
+    first: usize,
+}
+
+impl Data<'_> {
+    fn prepare(&self, buffers: &mut Buffers) {
+        for piece in self.expected() {
+            let spoilt: Vec<_> = self.period(&piece).iter().map(|byte| !byte).collect();
+            repeat(&spoilt, &mut buffers.output[piece.bytes]);
+        }
+        let input = if self.in_place {
+            &mut buffers.output[self.case.input.clone()]
+        } else {
+            &mut buffers.input[..self.case.input.len()]
+        };
+        // In place, only the root of a broadcast or a scatter has an input.
+        let is_from_root = matches!(self.case.operation.kind, Kind::Broadcast | Kind::Scatter);
+        if !(self.in_place && is_from_root && self.case.rank != self.root) {
+            let own =
+                Piece { bytes: 0..input.len(), source: Source::Rank(self.case.rank), first: 0 };
+            repeat(&self.period(&own), input);
+        }
+    }
+
+    fn count_wrong(&self, buffers: &Buffers) -> u64 {
+        let size = self.case.dtype.size();
+        let mut wrong = 0;
+        for piece in self.expected() {
+            let period = self.period(&piece);
+            for found in buffers.output[piece.bytes].chunks(PERIOD * size) {
+                if !period.starts_with(found) {
+                    let pairs = found.chunks(size).zip(period.chunks(size));
+                    wrong += pairs.filter(|(found, expected)| found != expected).count() as u64;
+                }
+            }
+        }
+        wrong
+    }
+
+    /// What the operation is defined to leave in this rank's output.
+    fn expected(&self) -> Vec<Piece> {
+        let Self { case, root, .. } = *self;
+        let start = if self.in_place { case.output.start } else { 0 };
+        let whole =
+            |source, first| vec![Piece { bytes: start..start + case.output.len(), source, first }];
+        let our_block_on = |rank| case.counts_on(rank).take(case.rank).sum();
+        let from_each = |first: &dyn Fn(usize) -> usize| {
+            let blocks = case.blocks.ranges().iter().map(|block| case.to_bytes(block));
+            let piece =
+                |(rank, bytes)| Piece { bytes, source: Source::Rank(rank), first: first(rank) };
+            blocks.enumerate().map(piece).collect()
+        };
+        match case.operation.kind {
+            Kind::Reduce | Kind::Gather if case.rank != root => Vec::new(),
+            Kind::AllReduce | Kind::Reduce => whole(Source::Reduction, 0),
+            Kind::ReduceScatter => whole(Source::Reduction, our_block_on(case.rank)),
+            Kind::Broadcast => whole(Source::Rank(root), 0),
+            Kind::Scatter => whole(Source::Rank(root), our_block_on(root)),
+            Kind::AllGather | Kind::Gather => from_each(&|_| 0),
+            Kind::AllToAll => from_each(&our_block_on),
+            Kind::SendRecv => whole(Source::Rank(case.neighbours().0), 0),
+            Kind::PingPong if case.takes_part(case.rank) => whole(Source::Rank(case.partner()), 0),
+            Kind::PingPong | Kind::Barrier => Vec::new(),
+        }
+    }
+
+    /// The bytes with which `piece` starts, up to where they repeat.
+    fn period(&self, piece: &Piece) -> Vec<u8> {
+        let (dtype, reduces) = (self.case.dtype, self.case.operation.kind.reduces());
+        let mut bytes = Vec::new();
+        for index in (piece.first..).take(PERIOD.min(piece.bytes.len() / dtype.size())) {
+            let index = index % PERIOD;
+            let bits = match piece.source {
+                Source::Rank(rank) if reduces => encode(self.operand(rank, index), dtype),
+                Source::Rank(rank) => hash(self.seed, rank, index),
+                Source::Reduction => encode(self.reduction(index), dtype),
+            };
+            match dtype.size() {
+                1 => bytes.push(bits as u8),
+                2 => bytes.extend((bits as u16).to_ne_bytes()),
+                4 => bytes.extend((bits as u32).to_ne_bytes()),
+                _ => bytes.extend(bits.to_ne_bytes()),
+            }
+        }
+        bytes
+    }
+
+    /// `rank`'s part in a reduction. Whatever the number of ranks, the result is below 128.
+    fn operand(&self, rank: usize, index: usize) -> u64 {
+        let ranks = self.case.ranks;
+        let random = |rank, below| hash(self.seed, rank, index) % below;
+        // In a large world, a different few ranks contribute to each element.
+        let is_among = |few| (rank + index) % ranks < few;
+        match self.case.op {
+            ReduceOp::Sum if is_among(16) => 1 + random(rank, 7),
+            ReduceOp::Sum => 0,
+            ReduceOp::Prod if is_among(6) => 1 + random(rank, 2),
+            ReduceOp::Prod => 1,
+            // The differences between neighbours cancel, so the mean is a whole number.
+            ReduceOp::Avg => 8 + random(ranks, 8) + random(rank, 8) - random((rank + 1) % ranks, 8),
+            _ => random(rank, 128),
+        }
+    }
+
+    fn reduction(&self, index: usize) -> u64 {
+        let operands = (0..self.case.ranks).map(|rank| self.operand(rank, index));
+        match self.case.op {
+            ReduceOp::Sum => operands.sum(),
+            ReduceOp::Prod => operands.product(),
+            ReduceOp::Max => operands.fold(0, u64::max),
+            ReduceOp::Min => operands.fold(u64::MAX, u64::min),
+            ReduceOp::Avg => operands.sum::<u64>() / self.case.ranks as u64,
+            op => unimplemented!("no expectation for {op}"),
+        }
+    }
+}
+
+/// The bits of the small integer `value` as a `dtype`.
+fn encode(value: u64, dtype: DataType) -> u64 {
+    match dtype {
+        DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
+        DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
+        DataType::F32 => (value as f32).to_bits().into(),
+        DataType::F64 => (value as f64).to_bits(),
+        _ => value,
+    }
+}
+
+fn repeat(period: &[u8], buffer: &mut [u8]) {
+    for chunk in buffer.chunks_mut(period.len().max(1)) {
+        chunk.copy_from_slice(&period[..chunk.len()]);
+    }
+}
+
+pub(crate) fn hash(seed: u64, first: usize, second: usize) -> u64 {
+    // An odd multiplier carries each bit upwards, and the shift brings it back down.
+    let mix = |bits: u64| {
+        let bits = bits.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        bits ^ (bits >> 29)
+    };
+    mix(mix(mix(mix(seed) ^ first as u64) ^ second as u64))
+}

@@ -1,0 +1,101 @@
+//! One rank's way through all the cases that the options ask for.
+
+use comm::{Communicator, DataType, ReduceOp, Result};
+
+use crate::buffers::Buffers;
+use crate::calls::Workload;
+use crate::case::{Case, Root};
+use crate::operation::{Kind, Operation};
+use crate::options::{Options, Roots};
+use crate::report::{Measurement, Report, Row};
+use crate::{check, timing};
+
+/// Measures everything, with rank 0 reporting. Returns the wrong elements of all ranks.
+pub(crate) fn run(comm: &Communicator, options: &Options) -> Result<u64> {
+    let largest = options.size_range().1;
+    let buffers = (0..options.agg_iters).map(|_| Buffers::new(largest)).collect::<Result<_>>()?;
+    let mut sweep = Sweep { comm, options, buffers, wrong: 0, checks: 0 };
+    let mut report = (comm.rank() == 0).then(|| Report::open(comm, options)).transpose()?;
+
+    let outcome = sweep.run(|row| report.as_mut().map_or(Ok(()), |report| report.add(row)));
+    let closed = report.map_or(Ok(()), |report| report.close(sweep.wrong, outcome.as_ref().err()));
+    outcome.and(closed)?;
+    // A rank that left with a failure now would have the launcher end rank 0 in mid-report.
+    comm.barrier()?;
+    Ok(sweep.wrong)
+}
+
+struct Sweep<'a> {
+    comm: &'a Communicator,
+    options: &'a Options,
+    buffers: Vec<Buffers>,
+    wrong: u64,
+    /// Checked iterations so far. Each has its own data, so none can pass on what another left.
+    checks: usize,
+}
+
+impl Sweep<'_> {
+    fn run(&mut self, mut report: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        let Self { comm, options, .. } = *self;
+        for _ in (1..).take_while(|&cycle| options.run_cycles == 0 || cycle <= options.run_cycles) {
+            for operation in options.operations(comm.size()) {
+                let is_barrier = operation.kind == Kind::Barrier;
+                let limit = if is_barrier { 1 } else { usize::MAX };
+                for arguments in self.arguments(operation).into_iter().take(limit) {
+                    for bytes in options.sizes().take(limit) {
+                        let bytes = if is_barrier { 0 } else { bytes };
+                        report(self.row(&Case::new(comm, operation, arguments, bytes)?)?)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each combination of the types, operators and roots that `operation` takes.
+    fn arguments(&self, Operation { kind, .. }: Operation) -> Vec<(DataType, ReduceOp, Root)> {
+        let operators = if kind.reduces() { self.options.operators() } else { vec![ReduceOp::Sum] };
+        let roots = match self.options.root {
+            _ if !kind.is_rooted() => vec![Root::Fixed(0)],
+            Roots::One(root) => vec![Root::Fixed(root)],
+            Roots::All => (0..self.comm.size()).map(Root::Fixed).collect(),
+            Roots::Rotate => vec![Root::Rotating],
+        };
+        let mut combinations = Vec::new();
+        for dtype in self.options.types() {
+            for &op in &operators {
+                combinations.extend(roots.iter().map(|&root| (dtype, op, root)));
+            }
+        }
+        combinations
+    }
+
+    fn row(&mut self, case: &Case) -> Result<Row> {
+        let out_of_place = self.measure(case, false)?;
+        let in_place = case.operation.kind.has_in_place_form().then(|| self.measure(case, true));
+        Ok(Row::new(case, out_of_place, in_place.transpose()?))
+    }
+
+    fn measure(&mut self, case: &Case, in_place: bool) -> Result<Measurement> {
+        let Self { comm, options, .. } = *self;
+        let mut workload = Workload { comm, case, in_place, buffers: &mut self.buffers };
+        // Another case's bytes could be subnormal numbers here, which some CPUs reduce slowly.
+        check::prepare(&mut workload, case.distinct_roots().start, options.seed);
+        let timing = timing::measure(&mut workload, options)?;
+        if options.check == 0 || case.operation.kind == Kind::Barrier {
+            return Ok(Measurement::new(case, timing, None));
+        }
+
+        let mut own = 0;
+        for _ in 0..options.check {
+            self.checks += 1;
+            own += check::count_wrong(&mut workload, check::hash(options.seed, self.checks, 0))?;
+        }
+        // Added here, since a broken reduction must not be the one to count its mistakes.
+        let mut by_rank = vec![0; comm.size()];
+        comm.all_gather(&[own], &mut by_rank)?;
+        let wrong = by_rank.into_iter().fold(0, u64::saturating_add).max(own);
+        self.wrong = self.wrong.saturating_add(wrong);
+        Ok(Measurement::new(case, timing, Some(wrong)))
+    }
+}

@@ -1,0 +1,149 @@
+//! Times a workload. Every rank gets the same answer.
+
+use std::time::{Duration, Instant};
+
+use comm::{ReduceOp, Result};
+use serde::Serialize;
+
+use crate::calls::Workload;
+use crate::options::{Average, Options, Pacing};
+
+/// How long a round lasts, in seconds, unless the user states its iterations. Reading the clock
+/// costs nothing beside this, and the median of a few drops those that the scheduler interrupted.
+const ROUND: f64 = 0.004;
+
+/// The most iterations that are timed one by one.
+const MAX_SAMPLES: usize = 1 << 20;
+
+pub(crate) struct Timing {
+    /// The iterations in each round.
+    pub iterations: usize,
+    /// The time of one call.
+    pub micros: f64,
+    pub spread: Option<Spread>,
+}
+
+/// The time of one call in single iterations, each taken on its slowest rank.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Spread {
+    pub min_us: f64,
+    pub max_us: f64,
+    pub p99_us: f64,
+}
+
+pub(crate) fn measure(workload: &mut Workload<'_>, options: &Options) -> Result<Timing> {
+    let (comm, case, pacing) = (workload.comm, workload.case, options.blocking);
+    round(workload, options.warmup_iters, pacing)?;
+    let iterations = options.iters.map_or_else(|| calibrate(workload, pacing), Ok)?;
+    let micros_per_second = 1e6 / workload.calls() as f64;
+
+    let mut rounds = Vec::new();
+    let mut by_rank = vec![0.0; comm.size()];
+    for _ in 0..options.rounds() {
+        comm.all_gather(&[round(workload, iterations, pacing)?], &mut by_rank)?;
+        let ranks = (0..comm.size()).filter(|&rank| case.takes_part(rank));
+        let seconds = combine(ranks.map(|rank| by_rank[rank]).collect(), options.average);
+        rounds.push(seconds * micros_per_second / iterations as f64);
+    }
+    rounds.sort_by(f64::total_cmp);
+
+    let mut spread = None;
+    if options.per_iter_timing {
+        // A pass of its own keeps the clock out of the rounds above.
+        let samples = iterations.saturating_mul(options.rounds()).min(MAX_SAMPLES);
+        let mut times = Vec::with_capacity(samples);
+        comm.barrier()?;
+        time_each(workload, samples, pacing, |time| times.push(time.as_secs_f64()))?;
+        comm.all_reduce_in_place(&mut times, ReduceOp::Max)?;
+        times.sort_by(f64::total_cmp);
+        let [min_us, max_us, p99_us] =
+            [0, 100, 99].map(|percent| percentile(&times, percent) * micros_per_second);
+        spread = Some(Spread { min_us, max_us, p99_us });
+    }
+    Ok(Timing { iterations, micros: percentile(&rounds, 50), spread })
+}
+
+/// The seconds that this rank takes for `iterations`.
+fn round(workload: &mut Workload<'_>, iterations: usize, pacing: Pacing) -> Result<f64> {
+    workload.comm.barrier()?;
+    let mut total = Duration::ZERO;
+    if pacing == Pacing::BackToBack {
+        let (roots, start) = (workload.case.roots(), Instant::now());
+        for root in roots.take(iterations) {
+            workload.iterate(root)?;
+        }
+        total = start.elapsed();
+    } else {
+        time_each(workload, iterations, pacing, |time| total += time)?;
+    }
+    Ok(total.as_secs_f64())
+}
+
+fn time_each(
+    workload: &mut Workload<'_>,
+    iterations: usize,
+    pacing: Pacing,
+    mut record: impl FnMut(Duration),
+) -> Result<()> {
+    for root in workload.case.roots().take(iterations) {
+        let start = Instant::now();
+        workload.iterate(root)?;
+        if pacing == Pacing::TimedBarrier {
+            workload.comm.barrier()?;
+        }
+        record(start.elapsed());
+        if pacing == Pacing::UntimedBarrier {
+            workload.comm.barrier()?;
+        }
+    }
+    Ok(())
+}
+
+/// How many iterations fill a [`ROUND`]. Each root gets as many as the others.
+fn calibrate(workload: &mut Workload<'_>, pacing: Pacing) -> Result<usize> {
+    let roots = workload.case.distinct_roots().len();
+    let mut iterations = roots;
+    loop {
+        // The faster of two, so that one interruption does not end the search early.
+        let mut seconds =
+            [round(workload, iterations, pacing)?, round(workload, iterations, pacing)?];
+        workload.comm.all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
+        let shortfall = ROUND / seconds[0].min(seconds[1]);
+        if shortfall < 8.0 {
+            return Ok(((iterations as f64 * shortfall).ceil() as usize).next_multiple_of(roots));
+        }
+        iterations *= 4;
+    }
+}
+
+fn combine(by_rank: Vec<f64>, average: Average) -> f64 {
+    match average {
+        Average::First => by_rank[0],
+        Average::Mean => by_rank.iter().sum::<f64>() / by_rank.len() as f64,
+        Average::Min => by_rank.into_iter().fold(f64::INFINITY, f64::min),
+        Average::Max => by_rank.into_iter().fold(0.0, f64::max),
+    }
+}
+
+/// The least of `sorted` that `percent` of them do not exceed.
+fn percentile(sorted: &[f64], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_average_picks_its_rank() {
+        let averages = [Average::First, Average::Mean, Average::Min, Average::Max];
+        assert_eq!(averages.map(|it| combine(vec![2.0, 9.0, 1.0], it)), [2.0, 4.0, 1.0, 9.0]);
+    }
+
+    #[test]
+    fn percentiles_are_members_of_the_sample() {
+        let sample: Vec<_> = (1..=200).map(f64::from).collect();
+        assert_eq!([0, 50, 99, 100].map(|it| percentile(&sample, it)), [1.0, 100.0, 198.0, 200.0]);
+        assert_eq!(percentile(&sample[..5], 50), 3.0);
+    }
+}
