@@ -1,21 +1,26 @@
 //! The first bytes on every connection, by which both ends prove that they hold the key.
+//!
+//! The caller sends a call, the listener an answer, and the caller a confirmation. Each is signed
+//! together with the one before, so none can be used again. A caller may reach one listener by
+//! several addresses at once, and confirms on just one of them.
 
 use std::io;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::socket::Socket;
-use crate::{Key, PROTOCOL_VERSION, random};
+use crate::{Key, PROTOCOL_VERSION, Socket};
 
 const MAGIC: [u8; 8] = *b"infiniCL";
 
 /// Who is at one end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Claim {
+pub struct Claim {
+    /// The protocol's version.
     pub version: u32,
+    /// The claimant's rank.
     pub rank: u32,
+    /// The number of ranks.
     pub size: u32,
     /// What it means depends on who is listening.
     pub detail: u32,
@@ -25,7 +30,8 @@ impl Claim {
     /// The rank of a listener that is not one.
     pub(crate) const NO_RANK: u32 = u32::MAX;
 
-    pub(crate) fn new(rank: usize, size: usize) -> Self {
+    /// The claim of `rank` among `size`, with no detail.
+    pub fn new(rank: usize, size: usize) -> Self {
         Self { version: PROTOCOL_VERSION, rank: rank as u32, size: size as u32, detail: 0 }
     }
 }
@@ -37,56 +43,77 @@ impl Claim {
 pub(crate) struct Greeting {
     magic: [u8; 8],
     pub claim: Claim,
-    /// Chosen by the caller and repeated in the answer, which is thus of no use to anybody else.
     nonce: [u8; 16],
     proof: [u8; 32],
 }
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub(crate) enum Turn<'a> {
     Call,
-    Answer,
+    Answer(&'a Greeting),
+    Confirmation(&'a Greeting),
 }
 
 impl Greeting {
-    fn sign(key: &Key, direction: Direction, claim: Claim, nonce: [u8; 16]) -> Self {
-        let signed = [&[direction as u8], bytemuck::bytes_of(&claim), &nonce].concat();
-        Self { magic: MAGIC, claim, nonce, proof: key.derive("greeting", &signed).0 }
+    /// The answer to a caller with another key, who can then tell that it was not merely dropped.
+    pub(crate) fn refusal() -> Self {
+        Self { magic: MAGIC, ..Self::zeroed() }
     }
 
-    fn is_signed(&self, key: &Key, direction: Direction, nonce: [u8; 16]) -> bool {
-        let genuine = Self::sign(key, direction, self.claim, nonce);
+    pub(crate) fn new(key: &Key, turn: Turn<'_>, claim: Claim) -> io::Result<Self> {
+        Ok(Self::sign(key, turn, claim, crate::random().map_err(io::Error::other)?))
+    }
+
+    fn sign(key: &Key, turn: Turn<'_>, claim: Claim, nonce: [u8; 16]) -> Self {
+        let (purpose, before) = match turn {
+            Turn::Call => ("call", &[][..]),
+            Turn::Answer(call) => ("answer", &call.proof[..]),
+            Turn::Confirmation(answer) => ("confirmation", &answer.proof[..]),
+        };
+        let signed = [bytemuck::bytes_of(&claim), &nonce, before].concat();
+        Self { magic: MAGIC, claim, nonce, proof: key.derive(purpose, &signed).0 }
+    }
+
+    pub(crate) fn is_signed(&self, key: &Key, turn: Turn<'_>) -> bool {
+        let genuine = Self::sign(key, turn, self.claim, self.nonce);
         let pairs = bytemuck::bytes_of(self).iter().zip(bytemuck::bytes_of(&genuine));
         // No early exit: its timing would tell a stranger how much of a guess was right.
         pairs.fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
     }
 
-    /// Whether a caller's first `bytes` can still become a greeting.
-    pub(crate) fn may_start_with(bytes: &[u8]) -> bool {
-        bytes.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic)
-    }
-
-    /// The listener's answer, if this call is signed with `key`.
-    pub(crate) fn answer(&self, key: &Key, listener: Claim) -> Option<Self> {
-        self.is_signed(key, Direction::Call, self.nonce)
-            .then(|| Self::sign(key, Direction::Answer, listener, self.nonce))
+    /// Never blocks, since a fresh connection always has room for a greeting.
+    pub(crate) fn send(&self, socket: &Socket) -> io::Result<()> {
+        match socket.try_write(bytemuck::bytes_of(self))? {
+            written if written == size_of::<Self>() => Ok(()),
+            _ => Err(io::ErrorKind::WriteZero.into()),
+        }
     }
 }
 
-/// Greets the listener at the other end of `socket`, and returns who that is.
-pub(crate) fn greet(socket: &Socket, key: &Key, me: Claim, deadline: Instant) -> io::Result<Claim> {
-    let refusal = |why| io::Error::new(io::ErrorKind::PermissionDenied, why);
-    if socket.is_other_user() {
-        return Err(refusal("the listener belongs to another user"));
+/// A greeting that is arriving.
+#[derive(Clone, Copy, Zeroable)]
+pub(crate) struct Incoming {
+    greeting: Greeting,
+    received: usize,
+}
+
+impl Incoming {
+    /// Reads what has arrived of the greeting, and nothing beyond it.
+    ///
+    /// Fails with `InvalidData` as soon as the bytes cannot become one.
+    pub(crate) fn read(&mut self, socket: &Socket) -> io::Result<Option<Greeting>> {
+        let bytes = bytemuck::bytes_of_mut(&mut self.greeting);
+        self.received += socket.try_read(&mut bytes[self.received..])?;
+        if bytes[..self.received].iter().zip(MAGIC).any(|(&byte, magic)| byte != magic) {
+            let why = "another kind of program is listening";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        if self.received < bytes.len() {
+            return Ok(None);
+        }
+        self.received = 0;
+        Ok(Some(self.greeting))
     }
-    let call = Greeting::sign(key, Direction::Call, me, random().map_err(io::Error::other)?);
-    socket.write_all(bytemuck::bytes_of(&call), deadline)?;
-    let mut answer = Greeting::zeroed();
-    socket.read_exact(bytemuck::bytes_of_mut(&mut answer), deadline)?;
-    if !answer.is_signed(key, Direction::Answer, call.nonce) {
-        return Err(refusal("the listener does not belong to this job"));
-    }
-    Ok(answer.claim)
 }
 
 #[cfg(test)]
@@ -94,18 +121,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_call_is_answered_only_whole_and_with_its_key() {
+    fn a_greeting_counts_only_whole_with_its_key_and_in_its_turn() {
         let (key, claim) = (Key::from_secret("a"), Claim::new(1, 2));
-        let call = Greeting::sign(&key, Direction::Call, claim, [7; 16]);
-        let answer = call.answer(&key, claim).unwrap();
-        assert!(answer.is_signed(&key, Direction::Answer, [7; 16]));
-        assert!(!answer.is_signed(&key, Direction::Answer, [8; 16]));
-        assert!(!call.is_signed(&key, Direction::Answer, [7; 16]), "an echo is no answer");
-        assert!(call.answer(&Key::from_secret("b"), claim).is_none());
+        let [call, other] = [(); 2].map(|()| Greeting::new(&key, Turn::Call, claim).unwrap());
+        let answer = Greeting::new(&key, Turn::Answer(&call), claim).unwrap();
+        assert!(call.is_signed(&key, Turn::Call) && answer.is_signed(&key, Turn::Answer(&call)));
+        assert!(!answer.is_signed(&key, Turn::Answer(&other)));
+        assert!(!answer.is_signed(&key, Turn::Confirmation(&call)));
+        assert!(!call.is_signed(&key, Turn::Answer(&call)), "an echo is no answer");
+        assert!(!call.is_signed(&Key::from_secret("b"), Turn::Call));
         for bit in 0..8 * size_of::<Greeting>() {
             let mut damaged = call;
             bytemuck::bytes_of_mut(&mut damaged)[bit / 8] ^= 1 << (bit % 8);
-            assert!(damaged.answer(&key, claim).is_none(), "bit {bit}");
+            assert!(!damaged.is_signed(&key, Turn::Call), "bit {bit}");
         }
     }
 }

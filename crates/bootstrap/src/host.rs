@@ -20,10 +20,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use crate::greeting::{Claim, greet};
-use crate::lobby::Lobby;
-use crate::socket::{Socket, retry, wait};
-use crate::{Key, Meeting, process, random};
+use crate::socket::{Endpoint, Socket, retry, wait};
+use crate::{Claim, Dial, Key, Lobby, Meeting, process, random};
 
 type Token = [u8; 16];
 
@@ -106,8 +104,14 @@ impl HostMemory {
     }
 
     fn fetch(key: &Key, me: Claim, deadline: Instant) -> io::Result<Option<Self>> {
-        let Some(socket) = Socket::call_claimant(key)? else { return Ok(None) };
-        if greet(&socket, key, me, deadline)?.version != me.version {
+        let mut dial = Dial::anybody([Endpoint::local(key)], *key, me);
+        let (socket, keeper) = match dial.wait(deadline) {
+            Ok(Some(answered)) => answered,
+            Ok(None) => return Ok(None),
+            Err(_) if dial.met_a_stranger() => return Err(io::ErrorKind::PermissionDenied.into()),
+            Err(error) => return Err(error),
+        };
+        if keeper.version != me.version {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         socket.ready(PollFlags::IN, deadline)?;
@@ -128,8 +132,8 @@ impl HostMemory {
 }
 
 fn keeper_has_gone(error: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | UnexpectedEof)
 }
 
 /// The thread that hands out the file while its own rank waits for the others.

@@ -4,13 +4,19 @@
 //! and a way to exchange one small card each. [`HostMemory`] then proves which of them share a
 //! host, by handing them the same memory.
 //!
+//! Ranks on different hosts call each other with a [`Dial`], and are let in by a [`Lobby`].
+//!
 //! This crate is internal.
 
+mod addresses;
+mod dial;
 mod greeting;
 mod host;
+mod interfaces;
 mod invitation;
 mod key;
 mod launch;
+mod listen;
 mod lobby;
 mod meeting;
 pub mod mpi;
@@ -18,11 +24,18 @@ pub mod process;
 mod rendezvous;
 mod socket;
 
+pub use addresses::Addresses;
+pub use dial::Dial;
+pub use greeting::Claim;
 pub use host::HostMemory;
+pub use interfaces::Interface;
 pub use invitation::Invitation;
 pub use key::{Key, random};
 pub use launch::Launch;
+pub use listen::{Reach, listen};
+pub use lobby::Lobby;
 pub use meeting::{Exchange, Meeting, Slot};
+pub use socket::{Socket, wait};
 
 /// Raised whenever ranks of the old and the new code could misread each other.
 const PROTOCOL_VERSION: u32 = 1;

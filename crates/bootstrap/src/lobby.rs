@@ -2,68 +2,83 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::Instant;
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use rustix::event::{PollFd, PollFlags};
 
-use crate::Key;
-use crate::greeting::{Claim, Greeting};
-use crate::socket::Socket;
+use crate::greeting::{Greeting, Incoming, Turn};
+use crate::{Claim, Key, Socket};
 
-/// Callers that have not finished their greeting. Beyond this many the oldest is dropped; a rank
-/// greets at once, and calls again if it is dropped.
-const MOST_VISITORS: usize = 128;
+/// Callers that have not finished their call. Beyond this many the oldest is dropped; a rank
+/// speaks at once, and calls again if it is dropped.
+pub(crate) const MOST_STRANGERS: usize = 128;
 
 /// Listeners, and the connections that have not yet proved anything.
-pub(crate) struct Lobby {
-    listeners: Vec<Socket>,
+pub struct Lobby {
+    listeners: Vec<Arc<Socket>>,
     key: Key,
     me: Claim,
-    visitors: VecDeque<Visitor>,
+    strangers: VecDeque<Visitor>,
+    /// Never dropped to make room: a caller that has confirmed counts on being admitted.
+    answered: VecDeque<Visitor>,
 }
 
 struct Visitor {
     socket: Socket,
-    greeting: Greeting,
-    received: usize,
+    incoming: Incoming,
+    answer: Option<Greeting>,
 }
 
 impl Lobby {
-    pub(crate) fn new(listeners: Vec<Socket>, key: Key, me: Claim) -> Self {
-        Self { listeners, key, me, visitors: VecDeque::new() }
+    /// Answers as `me` whoever calls `listeners` with `key`.
+    pub fn new(listeners: Vec<Socket>, key: Key, me: Claim) -> Self {
+        Self::sharing(listeners.into_iter().map(Arc::new).collect(), key, me)
+    }
+
+    /// A lobby whose listeners may outlive it.
+    pub(crate) fn sharing(listeners: Vec<Arc<Socket>>, key: Key, me: Claim) -> Self {
+        Self { listeners, key, me, strangers: VecDeque::new(), answered: VecDeque::new() }
     }
 
     pub(crate) fn me(&self) -> Claim {
         self.me
     }
 
-    /// What to wait on before calling [`Self::admit`] again.
-    pub(crate) fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let visitors = self.visitors.iter().map(|visitor| &visitor.socket);
-        self.listeners.iter().chain(visitors).map(|socket| PollFd::new(socket, PollFlags::IN))
+    /// What to wait on, once [`Self::admit`] has returned `None`, before calling it again.
+    pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let visitors = self.answered.iter().chain(&self.strangers).map(|visitor| &visitor.socket);
+        let sockets = self.listeners.iter().map(Arc::as_ref).chain(visitors);
+        sockets.map(|socket| PollFd::new(socket, PollFlags::IN))
     }
 
-    /// A caller that has proved itself and been answered, if one is ready. This never blocks.
-    pub(crate) fn admit(&mut self) -> io::Result<Option<(Socket, Claim)>> {
-        for _ in 0..self.visitors.len() {
-            let admitted = self.visitors.pop_front().and_then(|visitor| self.hear(visitor));
+    /// A caller that has proved itself, if one is ready. This never blocks.
+    ///
+    /// Each successful [`Dial`](crate::Dial) is admitted exactly once. An error means that the
+    /// process is out of descriptors or memory.
+    pub fn admit(&mut self) -> io::Result<Option<(Socket, Claim)>> {
+        for _ in 0..self.answered.len() {
+            let admitted = self.answered.pop_front().and_then(|visitor| self.hear(visitor));
             if admitted.is_some() {
                 return Ok(admitted);
             }
         }
+        for stranger in std::mem::take(&mut self.strangers) {
+            self.hear(stranger);
+        }
         // Bounded, so that a flood of strangers cannot keep the caller here.
-        for _ in 0..MOST_VISITORS {
+        for _ in 0..MOST_STRANGERS {
             let Some(socket) = self.accept()? else { break };
-            if socket.is_other_user() {
-                continue;
-            }
-            let admitted = self.hear(Visitor { socket, greeting: Greeting::zeroed(), received: 0 });
-            if admitted.is_some() {
-                return Ok(admitted);
+            if !socket.is_other_user() {
+                self.hear(Visitor { socket, incoming: Incoming::zeroed(), answer: None });
             }
         }
         Ok(None)
+    }
+
+    /// Stops listening, also in the processes that have been forked since the listeners were made.
+    pub(crate) fn close(self) {
+        self.listeners.into_iter().filter_map(Arc::into_inner).for_each(Socket::stop_listening);
     }
 
     fn accept(&mut self) -> io::Result<Option<Socket>> {
@@ -71,32 +86,37 @@ impl Lobby {
             match listener.accept() {
                 Ok(None) => {}
                 // Out of descriptors: a silent visitor gives up its own.
-                Err(_) if self.visitors.pop_front().is_some() => return Ok(None),
+                Err(_) if self.strangers.pop_front().is_some() => return listener.accept(),
                 accepted => return accepted,
             }
         }
         Ok(None)
     }
 
-    /// Reads what `visitor` has sent, then admits it, drops it or lets it wait.
+    /// Reads what `visitor` has sent, then drops it, lets it wait or, if it has confirmed, admits it.
     fn hear(&mut self, mut visitor: Visitor) -> Option<(Socket, Claim)> {
-        let bytes = bytemuck::bytes_of_mut(&mut visitor.greeting);
-        visitor.received += visitor.socket.try_read(&mut bytes[visitor.received..]).ok()?;
-        if visitor.received < bytes.len() {
-            if Greeting::may_start_with(&bytes[..visitor.received]) {
-                self.visitors.push_back(visitor);
-                if self.visitors.len() > MOST_VISITORS {
-                    self.visitors.pop_front();
+        match (visitor.incoming.read(&visitor.socket).ok()?, &visitor.answer) {
+            (Some(confirmation), Some(answer)) => {
+                let is_genuine = confirmation.is_signed(&self.key, Turn::Confirmation(answer));
+                return is_genuine.then_some((visitor.socket, confirmation.claim));
+            }
+            (Some(call), None) if call.is_signed(&self.key, Turn::Call) => {
+                let answer = Greeting::new(&self.key, Turn::Answer(&call), self.me).ok()?;
+                answer.send(&visitor.socket).ok()?;
+                self.answered.push_back(Visitor { answer: Some(answer), ..visitor });
+            }
+            (Some(_), None) => {
+                tracing::debug!("refused a caller that does not belong to this job");
+                _ = Greeting::refusal().send(&visitor.socket);
+            }
+            (None, Some(_)) => self.answered.push_back(visitor),
+            (None, None) => {
+                self.strangers.push_back(visitor);
+                if self.strangers.len() > MOST_STRANGERS {
+                    self.strangers.pop_front();
                 }
             }
-            return None;
         }
-        let Some(answer) = visitor.greeting.answer(&self.key, self.me) else {
-            tracing::debug!("dropped a caller that does not belong to this job");
-            return None;
-        };
-        // A fresh connection always has room for the answer.
-        visitor.socket.write_all(bytemuck::bytes_of(&answer), Instant::now()).ok()?;
-        Some((visitor.socket, visitor.greeting.claim))
+        None
     }
 }

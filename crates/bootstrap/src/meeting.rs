@@ -1,5 +1,6 @@
 //! Ranks that are about to become a communicator.
 
+use std::net::IpAddr;
 use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
@@ -32,6 +33,10 @@ pub struct Meeting<'a> {
     pub key: Key,
     /// How the ranks hear from each other.
     pub exchange: Box<dyn Exchange + 'a>,
+    /// The address of this host from which the root was reached, if that took the network.
+    pub route: Option<IpAddr>,
+    /// This process's rank in `MPI_COMM_WORLD`, if the meeting came through MPI.
+    pub mpi_rank: Option<usize>,
 }
 
 impl Meeting<'_> {

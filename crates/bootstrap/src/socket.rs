@@ -1,29 +1,57 @@
 //! Stream sockets whose waits have deadlines, survive signals and raise none.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    sockopt,
 };
 
 use crate::Key;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A non-blocking listener or connection.
-pub(crate) struct Socket(OwnedFd);
+/// Often enough that firewalls and address translators remember an idle connection.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Where a listener is.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Endpoint {
+    /// An abstract name on this host, which vanishes with its process however that ends.
+    Local(String),
+    Tcp(SocketAddr),
+}
+
+impl Endpoint {
+    pub(crate) fn local(key: &Key) -> Self {
+        Self::Local(key.public_name())
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("this host"),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+/// A non-blocking listener or connection. Over TCP it sends at once, and keeps itself alive.
+#[derive(Debug)]
+pub struct Socket(pub(crate) OwnedFd);
 
 impl Socket {
-    /// Listens on this host under the name that `key` gives, unless another socket already does.
-    ///
-    /// The name is abstract, so it vanishes with the process however that ends.
+    /// Listens at [`Endpoint::local`], unless another socket already does.
     pub(crate) fn claim(key: &Key) -> io::Result<Option<Self>> {
         let socket = Self::new(AddressFamily::UNIX)?;
-        match net::bind(&socket, &local_address(key)?) {
+        let name = SocketAddrUnix::new_abstract_name(key.public_name().as_bytes())?;
+        match net::bind(&socket, &name) {
             Err(Errno::ADDRINUSE) => return Ok(None),
             bound => bound?,
         }
@@ -31,45 +59,117 @@ impl Socket {
         Ok(Some(socket))
     }
 
-    /// Connects to whoever has claimed `key`'s name, if anybody has and is taking connections.
-    pub(crate) fn call_claimant(key: &Key) -> io::Result<Option<Self>> {
-        let socket = Self::new(AddressFamily::UNIX)?;
-        match net::connect(&socket, &local_address(key)?) {
-            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
-            connected => Ok(connected.map(|()| Some(socket))?),
+    /// Listens on TCP. IPv6's unspecified address takes IPv4 too.
+    pub(crate) fn listen(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::tcp(address)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, false)?;
         }
+        // The last job's closed connections must not hold the port.
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        net::bind(&socket, &address)?;
+        net::listen(&socket, i32::MAX)?;
+        Ok(socket)
+    }
+
+    /// Starts a connection. [`Self::is_connected`] tells how it goes.
+    pub(crate) fn connect(to: &Endpoint) -> io::Result<Self> {
+        let (started, socket) = match to {
+            Endpoint::Local(name) => {
+                let socket = Self::new(AddressFamily::UNIX)?;
+                (
+                    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?),
+                    socket,
+                )
+            }
+            Endpoint::Tcp(address) => {
+                let socket = Self::tcp(*address)?;
+                (net::connect(&socket, address), socket)
+            }
+        };
+        match started {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(crate) fn is_connected(&self) -> io::Result<bool> {
+        if !wait(&mut [PollFd::new(self, PollFlags::OUT)], Some(Instant::now()))? {
+            return Ok(false);
+        }
+        Ok(sockopt::socket_error(self)?.map(|()| true)?)
     }
 
     fn new(family: AddressFamily) -> io::Result<Self> {
         Ok(Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?))
     }
 
+    // The connections that a listener accepts inherit its options.
+    fn tcp(address: SocketAddr) -> io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = Self::new(family)?;
+        socket.tune()?;
+        Ok(socket)
+    }
+
+    pub(crate) fn tune(&self) -> io::Result<()> {
+        sockopt::set_tcp_nodelay(self, true)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        Ok(sockopt::set_tcp_keepidle(self, KEEPALIVE)?)
+    }
+
     /// The next connection that is waiting, if there is one.
     pub(crate) fn accept(&self) -> io::Result<Option<Self>> {
-        match net::accept_with(self, FLAGS) {
-            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
-                Err(error.into())
-            }
+        match net::accept_with(self, FLAGS).map_err(io::Error::from) {
+            Err(error) if is_shortage(&error) => Err(error),
             // Any other error belongs to a connection that has already gone.
             accepted => Ok(accepted.ok().map(Self)),
         }
+    }
+
+    /// Closing alone would leave a forked child's copy listening.
+    pub(crate) fn stop_listening(self) {
+        _ = net::shutdown(&self, Shutdown::Read);
+    }
+
+    /// This end's TCP address.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        Ok(net::getsockname(self)?.try_into()?)
     }
 
     /// Whether the other end is a process of this host that runs as somebody else.
     pub(crate) fn is_other_user(&self) -> bool {
         let local =
             net::getsockname(self).is_ok_and(|at| at.address_family() == AddressFamily::UNIX);
-        local
-            && !sockopt::socket_peercred(self)
-                .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        local && self.peer().is_none_or(|peer| peer.uid != rustix::process::geteuid().as_raw())
     }
 
-    /// Reads what has arrived, which may be nothing. The end of the stream is an error.
-    pub(crate) fn try_read(&self, into: &mut [u8]) -> io::Result<usize> {
-        match net::recv(self, &mut *into, RecvFlags::empty()) {
+    /// Who made the other end of a local socket. The pid is 0 if it lies outside our namespace,
+    /// which rustix's own type cannot hold.
+    pub(crate) fn peer(&self) -> Option<libc::ucred> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (fd, into) = (self.0.as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: the kernel writes at most `len` bytes to `peer`, for which any bytes are valid.
+        let status =
+            unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };
+        (status == 0).then_some(peer)
+    }
+
+    /// Reads what has arrived, which may be nothing. The end of the stream is `UnexpectedEof`.
+    pub fn try_read(&self, into: &mut [u8]) -> io::Result<usize> {
+        match net::recv(self, &mut *into, RecvFlags::DONTWAIT) {
             Ok((0, _)) if !into.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             read => Ok(read?.0),
+        }
+    }
+
+    /// Writes as much as there is room for, which may be nothing.
+    pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        match net::send(self, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            written => Ok(written?),
         }
     }
 
@@ -85,9 +185,9 @@ impl Socket {
 
     pub(crate) fn write_all(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
         while !bytes.is_empty() {
-            match net::send(self, bytes, SendFlags::NOSIGNAL) {
-                Err(Errno::AGAIN | Errno::INTR) => self.ready(PollFlags::OUT, deadline)?,
-                written => bytes = &bytes[written?..],
+            match self.try_write(bytes)? {
+                0 => self.ready(PollFlags::OUT, deadline)?,
+                written => bytes = &bytes[written..],
             }
         }
         Ok(())
@@ -107,12 +207,14 @@ impl AsFd for Socket {
     }
 }
 
-fn local_address(key: &Key) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(key.public_name().as_bytes())?)
+/// Whether `error` is this process's lack of descriptors or memory, and not a connection's fault.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
 }
 
 /// Blocks until one of `fds` is ready, or returns `false` at `deadline`.
-pub(crate) fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<bool> {
+pub fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<bool> {
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {

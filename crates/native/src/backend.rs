@@ -150,8 +150,14 @@ impl Backend for Native {
         let number = splits.fetch_add(1, Ordering::Relaxed);
         let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
             let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
-            let meeting =
-                Meeting { rank, size: members.len(), key, exchange: Box::new(&mut subgroup) };
+            let meeting = Meeting {
+                rank,
+                size: members.len(),
+                key,
+                exchange: Box::new(&mut subgroup),
+                route: None,
+                mpi_rank: None,
+            };
             Self::connect(meeting, settings, network.clone())
         });
         subgroup.finish()?;

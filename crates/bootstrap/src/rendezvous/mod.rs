@@ -12,11 +12,9 @@ use bytemuck::Zeroable;
 use iccl_core::{Context, Error, Fault, Result};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::greeting::{Claim, greet};
-use crate::lobby::Lobby;
 use crate::meeting::Alone;
-use crate::socket::{Socket, retry};
-use crate::{Exchange, Key, Meeting, Slot};
+use crate::socket::{Endpoint, Socket, retry};
+use crate::{Claim, Dial, Exchange, Key, Lobby, Meeting, Slot};
 
 const TABLE: u8 = 0;
 const FAILURE: u8 = 1;
@@ -33,7 +31,7 @@ pub(crate) fn meeting(key: Key, rank: usize, size: usize) -> Meeting<'static> {
         1 => Box::new(Alone),
         _ => Box::new(Guest { key: key.derive("root", &[]), me, line: None }),
     };
-    Meeting { rank, size, key, exchange }
+    Meeting { rank, size, key, exchange, route: None, mpi_rank: None }
 }
 
 struct Guest {
@@ -68,12 +66,11 @@ impl Guest {
             if let Some(listener) = Socket::claim(&self.key).context("listen on this host")? {
                 root::spawn(Lobby::new(vec![listener], self.key, self.me), Some(deadline))?;
             }
-            let socket = Socket::call_claimant(&self.key).context("call the other ranks")?;
-            let Some(socket) = socket else { return Ok(None) };
             let patience = deadline.saturating_duration_since(Instant::now()).as_millis();
             let me = Claim { detail: patience.try_into().unwrap_or(u32::MAX), ..self.me };
-            let root = greet(&socket, &self.key, me, deadline + GRACE).map_err(|why| trouble = why);
-            Ok(root.ok().map(|root| Line { socket, root }))
+            let mut dial = Dial::anybody([Endpoint::local(&self.key)], self.key, me);
+            let answered = dial.wait(deadline + GRACE).map_err(|why| trouble = why);
+            Ok(answered.ok().flatten().map(|(socket, root)| Line { socket, root }))
         });
         line?.ok_or(trouble).context("reach the other ranks")
     }

@@ -79,8 +79,8 @@ impl Root {
                 return Err(error);
             }
             self.guests.insert(claim.rank, Guest { socket, slot: Slot::zeroed(), received: 0 });
-            if self.guests.len() == claim.size as usize {
-                self.lobby = None;
+            if let Some(lobby) = self.lobby.take_if(|_| self.guests.len() == claim.size as usize) {
+                lobby.close();
             }
         }
         Ok(())
