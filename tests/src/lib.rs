@@ -1,1 +1,23 @@
 //! What the tests on real processes share.
+//!
+//! A [`Job`] starts the ranks of a program, and [`as_rank`] makes a program of a closure:
+//!
+//! ```no_run
+//! use iccl_tests::{Job, as_rank};
+//!
+//! let program = as_rank(|| comm::Communicator::world().unwrap().barrier().unwrap());
+//! Job::new(3, program).run().assert_success();
+//! ```
+
+mod job;
+mod outcome;
+mod rank;
+
+pub use job::{Job, Running};
+pub use outcome::{Ending, Outcome};
+pub use rank::as_rank;
+
+/// Whether `ICCL_TEST_FULL=1` asks for everything instead of a seeded sample.
+pub fn is_full() -> bool {
+    std::env::var_os("ICCL_TEST_FULL").is_some_and(|value| value == "1")
+}

@@ -1,0 +1,23 @@
+//! Lets a test hold the code of its own ranks.
+
+use std::ffi::OsString;
+use std::{env, process, thread};
+
+/// Tells a rank from the test that started it. Unlike a variable, it survives every launcher.
+const MARK: &str = "running-as-a-rank";
+
+/// A command that runs `body` in a new process. Call it first in a test, and once.
+///
+/// The command runs the calling test again. There this function runs `body` and exits; a panic
+/// makes the process fail.
+pub fn as_rank(body: impl FnOnce()) -> Vec<OsString> {
+    if env::args_os().any(|argument| argument == MARK) {
+        body();
+        process::exit(0);
+    }
+    let thread = thread::current();
+    let test = thread.name().filter(|&name| name != "main").expect("this is a test's own thread");
+    let arguments = [test, "--exact", "--include-ignored", "--nocapture", "-q", "--skip", MARK];
+    let program = env::current_exe().expect("the test program has a path");
+    [program.into()].into_iter().chain(arguments.map(OsString::from)).collect()
+}
