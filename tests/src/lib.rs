@@ -9,6 +9,7 @@
 //! Job::new(3, program).run().assert_success();
 //! ```
 
+pub mod conformance;
 mod job;
 mod outcome;
 mod rank;

@@ -1,0 +1,102 @@
+//! Runs calls in one of the API's manners, and checks their memory.
+
+use std::thread;
+
+use comm::{Communicator, Group};
+use fastrand::Rng;
+
+use super::Checked;
+use super::call::{Call, Sink};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Manner {
+    /// One after the other.
+    Blocking,
+    /// As one group.
+    Grouped,
+    /// As one group that is started, and then waited for.
+    StartedGroup,
+    /// All started, and then waited for in a random order.
+    InFlight,
+}
+
+impl Manner {
+    pub(super) const ALL: &[Self] =
+        &[Self::Blocking, Self::Grouped, Self::StartedGroup, Self::InFlight];
+    /// Those in which no call waits for an earlier one.
+    pub(super) const CONCURRENT: &[Self] = Self::ALL.split_at(1).1;
+}
+
+pub(super) fn run(
+    comm: &Communicator,
+    mut calls: Vec<Call>,
+    manner: Manner,
+    rng: &mut Rng,
+) -> Checked {
+    if let Err(error) = finish(comm, &mut calls, manner, rng) {
+        // Whatever is still in flight must end before its memory does.
+        comm.abort();
+        let name = if let [call] = &calls[..] { &call.name } else { "several calls" };
+        return Err(format!("{name}, {manner:?}: {error}").into());
+    }
+    calls.into_iter().try_for_each(|Call { name, memory, .. }| {
+        memory.check().map_err(|failure| format!("{name}, {manner:?}: {failure}").into())
+    })
+}
+
+/// After an error some of `calls` may be in flight.
+fn finish(
+    comm: &Communicator,
+    calls: &mut [Call],
+    manner: Manner,
+    rng: &mut Rng,
+) -> comm::Result<()> {
+    if manner == Manner::Blocking {
+        return calls.iter_mut().try_for_each(|call| call.run(comm));
+    }
+    let mut flights = Flights { comm, waits: Vec::new(), rng: rng.fork() };
+    let mut group = comm.group();
+    for call in calls {
+        // SAFETY: this function waits for every call, or else `run` aborts them.
+        unsafe {
+            if manner == Manner::InFlight {
+                call.submit(&mut flights)
+            } else {
+                call.submit(&mut group)
+            }
+        }?;
+    }
+    match manner {
+        Manner::Grouped => group.run().map(drop),
+        Manner::StartedGroup => Ok(group.start()?.wait().map(drop)?),
+        _ => {
+            rng.shuffle(&mut flights.waits);
+            flights.waits.into_iter().try_for_each(|wait| wait())
+        }
+    }
+}
+
+impl Sink for Group<'static> {
+    fn take<B: Send + 'static>(&mut self, call: comm::Call<B>) -> comm::Result<()> {
+        self.add(call)
+    }
+}
+
+struct Flights<'a> {
+    comm: &'a Communicator,
+    waits: Vec<Box<dyn FnOnce() -> comm::Result<()>>>,
+    rng: Rng,
+}
+
+impl Sink for Flights<'_> {
+    fn take<B: Send + 'static>(&mut self, call: comm::Call<B>) -> comm::Result<()> {
+        let (request, polls) = (self.comm.start(call)?, self.rng.u8(..4) == 0);
+        self.waits.push(Box::new(move || {
+            while polls && !request.is_done() {
+                thread::yield_now();
+            }
+            Ok(request.wait().map(drop)?)
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! One rank's call, ready to be made through either face of the API.
+
+use comm::{Blocks, Communicator, RawBuffer, ReduceOp, op};
+use iccl_core::OpKind;
+
+use super::memory::{Memory, View};
+
+/// One of the API's methods.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Form {
+    pub kind: OpKind,
+    pub uneven: bool,
+    pub in_place: bool,
+}
+
+pub(super) struct Call {
+    /// For the report of a failure.
+    pub name: String,
+    pub form: Form,
+    pub op: ReduceOp,
+    /// The root, or the other end of a message.
+    pub peer: usize,
+    pub tag: u32,
+    pub memory: Memory,
+    /// The input and the output. An in-place form takes the output alone.
+    pub views: [View; 2],
+    pub blocks: [Blocks; 2],
+}
+
+/// Takes the values that [`op`] makes, whatever their buffers.
+pub(super) trait Sink {
+    fn take<B: Send + 'static>(&mut self, call: comm::Call<B>) -> comm::Result<()>;
+}
+
+/// Hands `make!` the name and the arguments of the method for `call`.
+macro_rules! dispatch {
+    ($make:ident, $call:expr, $input:expr, $output:expr) => {{
+        use OpKind::*;
+        let Call { form: Form { kind, uneven, in_place }, op, peer, tag, .. } = *$call;
+        let [read, written] = &$call.blocks;
+        match (kind, uneven, in_place) {
+            (AllReduce, _, false) => $make!(all_reduce($input, $output, op)),
+            (AllReduce, _, true) => $make!(all_reduce_in_place($output, op)),
+            (Reduce, _, false) => $make!(reduce($input, $output, op, peer)),
+            (Reduce, _, true) => $make!(reduce_in_place($output, op, peer)),
+            (Broadcast, _, false) => $make!(broadcast($input, $output, peer)),
+            (Broadcast, _, true) => $make!(broadcast_in_place($output, peer)),
+            (AllGather, false, false) => $make!(all_gather($input, $output)),
+            (AllGather, false, true) => $make!(all_gather_in_place($output)),
+            (AllGather, true, false) => $make!(all_gather_v($input, $output, written)),
+            (AllGather, true, true) => $make!(all_gather_v_in_place($output, written)),
+            (Gather, false, false) => $make!(gather($input, $output, peer)),
+            (Gather, false, true) => $make!(gather_in_place($output, peer)),
+            (Gather, true, false) => $make!(gather_v($input, $output, written, peer)),
+            (Gather, true, true) => $make!(gather_v_in_place($output, written, peer)),
+            (Scatter, false, false) => $make!(scatter($input, $output, peer)),
+            (Scatter, false, true) => $make!(scatter_in_place($output, peer)),
+            (Scatter, true, false) => $make!(scatter_v($input, read, $output, peer)),
+            (Scatter, true, true) => $make!(scatter_v_in_place($output, read, peer)),
+            (ReduceScatter, false, false) => $make!(reduce_scatter($input, $output, op)),
+            (ReduceScatter, false, true) => $make!(reduce_scatter_in_place($output, op)),
+            (ReduceScatter, true, false) => $make!(reduce_scatter_v($input, read, $output, op)),
+            (ReduceScatter, true, true) => $make!(reduce_scatter_v_in_place($output, read, op)),
+            (AllToAll, false, false) => $make!(all_to_all($input, $output)),
+            (AllToAll, false, true) => $make!(all_to_all_in_place($output)),
+            (AllToAll, true, false) => $make!(all_to_all_v($input, read, $output, written)),
+            (AllToAll, true, true) => $make!(all_to_all_v_in_place($output, written)),
+            (Barrier, ..) => $make!(barrier()),
+            (Send, ..) => $make!(send($input, peer, tag)),
+            (Recv, ..) => $make!(recv($output, peer, tag)),
+        }
+    }};
+}
+
+impl Call {
+    /// Makes the call through the method that blocks.
+    pub(super) fn run(&mut self, comm: &Communicator) -> comm::Result<()> {
+        macro_rules! method {
+            ($name:ident $arguments:tt) => { comm.$name $arguments };
+        }
+        // SAFETY: the method is done with the buffers when it returns.
+        let [input, mut output] = unsafe { self.buffers() };
+        dispatch!(method, self, &input, &mut output)
+    }
+
+    /// Makes the call as a value, and gives that to `sink`.
+    ///
+    /// # Safety
+    ///
+    /// `self` is neither used nor dropped until the call has finished or failed.
+    pub(super) unsafe fn submit(&mut self, sink: &mut impl Sink) -> comm::Result<()> {
+        macro_rules! value {
+            ($name:ident $arguments:tt) => { sink.take(op::$name $arguments) };
+        }
+        // SAFETY: the caller's promise.
+        let [input, output] = unsafe { self.buffers() };
+        dispatch!(value, self, input, output)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Memory::lend`].
+    unsafe fn buffers(&mut self) -> [RawBuffer; 2] {
+        // SAFETY: the caller's promise.
+        self.views.map(|view| unsafe { self.memory.lend(view) })
+    }
+}

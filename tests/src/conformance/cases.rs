@@ -1,0 +1,179 @@
+//! Which cases a run has.
+
+use std::{fmt, iter};
+
+use comm::{DataType, ReduceOp};
+use fastrand::Rng;
+use iccl_core::OpKind;
+
+use super::batch::{self, Manner};
+use super::call::Form;
+use super::collective::{Collective, forms};
+use super::counts::{self, Count};
+use super::messages::{self, Message};
+use super::{Checked, Suite, edges, pick, refusals, split, stream};
+
+type Check = fn(&Suite<'_>, &mut Rng) -> Checked;
+
+pub(super) enum Case {
+    Collective(Wish),
+    /// Every rank sends this much to every rank at once.
+    Exchange(Count),
+    Named(&'static str, Check),
+}
+
+const FIXED: &[(&str, Check)] = &[
+    ("known results", edges::known_results),
+    ("a late rank at a barrier", edges::late_barrier),
+    ("overlapping input blocks", edges::overlapping_inputs),
+    ("owned buffers", edges::owned_buffers),
+    ("refusals", refusals::check),
+    ("tags out of order", messages::tags_out_of_order),
+    ("receives from any rank", messages::from_any),
+    ("messages beside collectives", messages::beside_collectives),
+    ("hundreds of calls at once", |suite, rng| mixture(suite, 200, 300, rng)),
+];
+
+const MIXTURE: Case = Case::Named("a mixture", |suite, rng| mixture(suite, 12, usize::MAX, rng));
+
+/// A collective, with whatever is `None` left to chance.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    pub form: Form,
+    pub arithmetic: Option<(DataType, ReduceOp)>,
+    pub root: Option<usize>,
+    pub count: Option<Count>,
+}
+
+impl Wish {
+    pub(super) fn any(form: Form) -> Self {
+        Self { form, arithmetic: None, root: None, count: None }
+    }
+
+    pub(super) fn draw(self, suite: &Suite<'_>, rng: &mut Rng) -> Collective {
+        let Self { form, arithmetic, root, count } = self;
+        let (dtype, op) =
+            arithmetic.unwrap_or((pick(DataType::ALL, rng), pick(ReduceOp::ALL, rng)));
+        let root = root.unwrap_or(rng.usize(..suite.comm.size()));
+        let count =
+            count.unwrap_or_else(|| pick(&counts::interesting(form.kind, &suite.hosts), rng));
+        Collective { form, dtype, op, root, count: count.of(dtype), seed: rng.u64(..), given: None }
+    }
+}
+
+pub(super) fn list(suite: &Suite<'_>) -> Vec<Case> {
+    let options = suite.options;
+    let rng = &mut stream(options.seed, []);
+    let mut drawn = draw(suite, rng);
+    if let Some(wanted) = options.cases {
+        drawn = drawn
+            .into_iter()
+            .chain(iter::repeat_with(|| draw(suite, rng)).flatten())
+            .take(wanted)
+            .collect();
+    }
+    let splits = match suite.depth {
+        0 if options.full => 8,
+        0 => 2,
+        1 => 1,
+        _ => 0,
+    };
+    // A part of a split gets a sample even of these.
+    let fixed = FIXED.iter().filter(|_| suite.depth == 0 || rng.u8(..4) == 0);
+    let mut cases: Vec<_> = fixed.map(|&(name, check)| Case::Named(name, check)).collect();
+    cases.extend(iter::repeat_with(|| Case::Named("a split", split::check)).take(splits));
+    cases.extend(drawn);
+    cases
+}
+
+/// Shuffled, so that any stretch of it is a fair sample, and calls follow all kinds of others.
+fn draw(suite: &Suite<'_>, rng: &mut Rng) -> Vec<Case> {
+    let (is_full, mut wishes) = (suite.options.full, Vec::new());
+    for forms in forms().chunk_by(|a, b| a.kind == b.kind) {
+        let kind = forms[0].kind;
+        let counts = counts::interesting(kind, &suite.hosts).into_iter().map(Some);
+        let roots = (0..if kind.is_rooted() { suite.comm.size() } else { 1 }).map(Some);
+        let ops = if kind.is_reduction() { ReduceOp::ALL } else { &[ReduceOp::Sum] };
+        let arithmetics =
+            DataType::ALL.iter().flat_map(|&dtype| ops.iter().map(move |&op| Some((dtype, op))));
+        let by_root = |wish: Wish| roots.clone().map(move |root| Wish { root, ..wish });
+        let wishes_of_forms = forms.iter().copied().map(Wish::any);
+        if is_full {
+            for wish in wishes_of_forms
+                .flat_map(|wish| counts.clone().map(move |count| Wish { count, ..wish }))
+            {
+                wishes.extend(by_root(wish));
+                wishes.extend(arithmetics.clone().map(|arithmetic| Wish { arithmetic, ..wish }));
+            }
+        } else {
+            let mut any = || Wish::any(pick(forms, rng));
+            wishes.extend(wishes_of_forms.flat_map(by_root));
+            wishes.extend(counts.map(|count| Wish { count, ..any() }));
+            wishes.extend(arithmetics.map(|arithmetic| Wish { arithmetic, ..any() }));
+        }
+    }
+    let mut cases: Vec<_> = wishes.into_iter().map(Case::Collective).collect();
+    cases.extend(counts::interesting(OpKind::Send, &suite.hosts).into_iter().map(Case::Exchange));
+    cases.extend(iter::repeat_with(|| MIXTURE).take(if is_full { 1000 } else { 40 }));
+    rng.shuffle(&mut cases);
+    cases
+}
+
+impl Case {
+    /// Ranks must draw from `rng` in step.
+    pub(super) fn run(&self, suite: &Suite<'_>, rng: &mut Rng) -> Checked {
+        match self {
+            Self::Collective(wish) => run_alone(&wish.draw(suite, rng), suite, rng),
+            Self::Exchange(count) => messages::exchange(suite, *count, rng),
+            Self::Named(_, check) => check(suite, rng),
+        }
+    }
+}
+
+/// Each rank picks its own manner.
+pub(super) fn run_alone(collective: &Collective, suite: &Suite<'_>, rng: &mut Rng) -> Checked {
+    let own = &mut stream(rng.u64(..), [suite.comm.rank()]);
+    let manner = if own.bool() { Manner::Blocking } else { pick(Manner::ALL, own) };
+    batch::run(suite.comm, vec![collective.call(suite)], manner, own)
+}
+
+/// `steps` collectives and rounds of messages, none longer than `longest`, as one batch.
+fn mixture(suite: &Suite<'_>, steps: usize, longest: usize, rng: &mut Rng) -> Checked {
+    let (rank, size) = (suite.comm.rank(), suite.comm.size());
+    let manner = pick(if steps > 100 { Manner::CONCURRENT } else { Manner::ALL }, rng);
+    let barrier = Form { kind: OpKind::Barrier, uneven: false, in_place: false };
+    let forms = [forms(), vec![barrier]].concat();
+    let lengths = counts::interesting(OpKind::Send, &suite.hosts);
+    let mut calls = Vec::new();
+    for _ in 0..steps {
+        if rng.u8(..3) == 0 {
+            let collective = Wish::any(pick(&forms, rng)).draw(suite, rng);
+            let count = collective.count.min(longest);
+            calls.push(Collective { count, ..collective }.call(suite));
+            continue;
+        }
+        for _ in 0..size {
+            let (from, to) = (rng.usize(..size), rng.usize(..size));
+            let mut message = Message::draw(from, to, pick(&lengths, rng), rng);
+            // Only a short send is sure to return before its receive is posted.
+            let waits_for_itself = from == to && manner == Manner::Blocking;
+            message.count = message.count.min(if waits_for_itself { 8 } else { longest });
+            calls.extend(message.calls(rank));
+        }
+    }
+    let own = &mut stream(rng.u64(..), [rank]);
+    if manner != Manner::Blocking {
+        calls = messages::reorder(calls, own);
+    }
+    batch::run(suite.comm, calls, manner, own)
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Collective(_) => "one collective",
+            Self::Exchange(_) => "messages between all ranks",
+            Self::Named(name, _) => name,
+        })
+    }
+}

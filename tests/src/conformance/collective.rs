@@ -1,0 +1,202 @@
+//! What each collective reads and what it must write.
+
+use std::fmt;
+
+use comm::{Blocks, DataType, ReduceOp};
+use fastrand::Rng;
+use iccl_core::OpKind::{self, *};
+
+use super::call::{Call, Form};
+use super::memory::{Memory, PERIOD, Pattern};
+use super::number::to_bytes;
+use super::{Suite, inputs, pick, reference, stream};
+
+/// A collective, as all ranks see it.
+#[derive(Clone, Debug)]
+pub(super) struct Collective {
+    pub form: Form,
+    pub dtype: DataType,
+    pub op: ReduceOp,
+    pub root: usize,
+    /// The length of a block. Uneven blocks lie around and below it.
+    pub count: usize,
+    pub seed: u64,
+    /// Each rank's value for every element of a reduction, and the result. Otherwise they are drawn.
+    pub given: Option<(Vec<u64>, u64)>,
+}
+
+/// Names a block by the rank that has it and the rank that it is for. `None` is for all alike.
+type Block = (usize, Option<usize>);
+
+/// A rank's input or output.
+enum Side {
+    Unused,
+    One(Block),
+    PerRank(Vec<Block>),
+}
+
+/// Every form of every collective that has buffers.
+pub(super) fn forms() -> Vec<Form> {
+    let kinds = [AllReduce, Reduce, Broadcast, AllGather, Gather, Scatter, ReduceScatter, AllToAll];
+    let variants = |kind| {
+        let has_uneven = !matches!(kind, AllReduce | Reduce | Broadcast);
+        let flags = [(false, false), (false, true), (true, false), (true, true)].into_iter();
+        let forms = flags.map(move |(uneven, in_place)| Form { kind, uneven, in_place });
+        forms.filter(move |form| has_uneven || !form.uneven)
+    };
+    kinds.into_iter().flat_map(variants).collect()
+}
+
+impl Collective {
+    /// This rank's part.
+    pub(super) fn call(&self, suite: &Suite<'_>) -> Call {
+        let (rank, size) = (suite.comm.rank(), suite.comm.size());
+        let rng = &mut stream(self.seed, [rank]);
+        let sides = self.sides(rank, size);
+        let mut layouts = sides.each_ref().map(|side| self.layout(side, rng));
+        let is_shared = self.form.in_place;
+        // In place there is one buffer: the side with a block per rank, or else one that is used.
+        let whole = match sides {
+            [Side::PerRank(_), _] | [_, Side::Unused] => 0,
+            _ => 1,
+        };
+        if is_shared && self.form.kind == AllToAll {
+            layouts[1] = layouts[0].clone();
+        }
+        let lens = layouts.each_ref().map(Blocks::span);
+        let lens = if is_shared { [0, lens[whole]] } else { lens };
+        let (mut memory, mut views) = Memory::new(self.dtype, lens, rng);
+        let buffer = views[1];
+        if is_shared {
+            views = sides.each_ref().map(|side| match (side, &sides[whole]) {
+                (Side::One(_), Side::PerRank(_)) => {
+                    memory.part(buffer, layouts[whole].ranges()[rank].clone())
+                }
+                _ => buffer,
+            });
+        }
+
+        for (&block, range) in sides[0].blocks().iter().zip(layouts[0].ranges()) {
+            memory.fill(memory.part(views[0], range.clone()), &self.input(block, suite));
+        }
+        for (&block, range) in sides[1].blocks().iter().zip(layouts[1].ranges()) {
+            memory.expect(memory.part(views[1], range.clone()), self.output(block, suite));
+        }
+
+        // C asks for a call in place by passing two pointers into one buffer.
+        let form = Form { in_place: is_shared && rng.u8(..4) > 0, ..self.form };
+        let name = format!("{self}{}", if is_shared && !form.in_place { ", aliased" } else { "" });
+        let views = if form.in_place { [buffer; 2] } else { views };
+        Call { name, form, op: self.op, peer: self.root, tag: 0, memory, views, blocks: layouts }
+    }
+
+    /// A reduction's output is named after one of its inputs.
+    fn sides(&self, rank: usize, size: usize) -> [Side; 2] {
+        let at_root = |side| if rank == self.root { side } else { Side::Unused };
+        let own = Side::One((rank, None));
+        let for_each = Side::PerRank((0..size).map(|to| (rank, Some(to))).collect());
+        let from_each = |to| Side::PerRank((0..size).map(|from| (from, to)).collect());
+        let from_root = |to| Side::One((self.root, to));
+        match self.form.kind {
+            AllReduce => [own, from_root(None)],
+            Reduce => [own, at_root(from_root(None))],
+            Broadcast => [at_root(own), from_root(None)],
+            AllGather => [own, from_each(None)],
+            Gather => [own, at_root(from_each(None))],
+            Scatter => [at_root(for_each), from_root(Some(rank))],
+            ReduceScatter => [for_each, from_root(Some(rank))],
+            AllToAll => [for_each, from_each(Some(rank))],
+            Barrier | OpKind::Send | Recv => [Side::Unused, Side::Unused],
+        }
+    }
+
+    fn len(&self, (from, to): Block) -> usize {
+        let Self { form: Form { kind, uneven, in_place }, count, .. } = *self;
+        let pair = match (kind, to) {
+            _ if !uneven => return count,
+            (AllToAll, Some(to)) if in_place => [from.min(to), from.max(to)],
+            (AllToAll, Some(to)) => [from, to],
+            _ => [to.unwrap_or(from); 2],
+        };
+        let rng = &mut stream(self.seed, pair);
+        pick(&[0, 1, rng.usize(..=count), count.saturating_sub(1), count, count, count + 1], rng)
+    }
+
+    /// Uneven blocks are packed, or shuffled with gaps. Each rank decides that for itself.
+    fn layout(&self, side: &Side, rng: &mut Rng) -> Blocks {
+        let counts: Vec<_> = side.blocks().iter().map(|&block| self.len(block)).collect();
+        if !self.form.uneven || counts.len() < 2 || rng.u8(..3) == 0 {
+            return Blocks::packed(&counts).expect("the counts are small");
+        }
+        let (mut order, mut offsets) = (Vec::from_iter(0..counts.len()), vec![0; counts.len()]);
+        rng.shuffle(&mut order);
+        let mut end = 0;
+        for rank in order {
+            offsets[rank] = end + rng.usize(..4);
+            end = offsets[rank] + counts[rank];
+        }
+        Blocks::with_offsets(&counts, &offsets).expect("the counts are small")
+    }
+
+    /// One period of the columns that are reduced for `block`'s reader.
+    fn columns(&self, block: Block, suite: &Suite<'_>) -> impl Iterator<Item = Vec<u64>> {
+        let (ranks, is_foreign) = (suite.comm.size(), suite.options.foreign_arithmetic);
+        let mut rng = stream(self.seed, [0, 0, block.1.unwrap_or(0)]);
+        (0..self.len(block).min(PERIOD)).map(move |_| match &self.given {
+            Some((column, _)) => column.clone(),
+            None if is_foreign => inputs::exact(self.dtype, self.op, ranks, &mut rng),
+            None => inputs::revealing(self.dtype, ranks, &mut rng),
+        })
+    }
+
+    fn input(&self, block @ (from, to): Block, suite: &Suite<'_>) -> Pattern {
+        if !self.form.kind.is_reduction() {
+            let rng = stream(self.seed, [1, from, to.unwrap_or(0)]);
+            return Pattern::noise(self.dtype, self.len(block), rng);
+        }
+        let values = self.columns(block, suite).map(|column| column[from]);
+        Pattern { bytes: to_bytes(self.dtype, values), bounds: Vec::new() }
+    }
+
+    fn output(&self, block: Block, suite: &Suite<'_>) -> Pattern {
+        let Self { dtype, op, .. } = *self;
+        if !self.form.kind.is_reduction() {
+            return self.input(block, suite);
+        }
+        let mut bounds = Vec::new();
+        let results = self.columns(block, suite).map(|column| {
+            if suite.options.foreign_arithmetic {
+                bounds.extend(reference::foreign_bound(dtype, op, &column));
+            }
+            let given = self.given.as_ref().map(|(_, result)| *result);
+            given.unwrap_or_else(|| reference::reduce(dtype, op, &column, &suite.hosts))
+        });
+        Pattern { bytes: to_bytes(dtype, results), bounds }
+    }
+}
+
+impl Side {
+    fn blocks(&self) -> &[Block] {
+        match self {
+            Self::Unused => &[],
+            Self::One(block) => std::slice::from_ref(block),
+            Self::PerRank(blocks) => blocks,
+        }
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { form: Form { kind, uneven, in_place }, dtype, op, root, count, .. } = *self;
+        let suffix = |applies, suffix| if applies { suffix } else { "" };
+        write!(f, "{kind}{}{}", suffix(uneven, "_v"), suffix(in_place, "_in_place"))?;
+        write!(f, " of {count} x {dtype}")?;
+        if kind.is_reduction() {
+            write!(f, " by {op}")?;
+        }
+        if kind.is_rooted() {
+            write!(f, " at root {root}")?;
+        }
+        Ok(())
+    }
+}

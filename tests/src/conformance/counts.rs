@@ -1,0 +1,38 @@
+//! The lengths at which something changes.
+
+use comm::DataType;
+use iccl_core::{OpKind, Topology};
+
+use super::reference::Hosts;
+
+/// The length of a block, for whichever type it comes to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Count {
+    bytes: usize,
+    more_elements: isize,
+}
+
+impl Count {
+    pub(super) fn of(self, dtype: DataType) -> usize {
+        (self.bytes / dtype.size()).saturating_add_signed(self.more_elements)
+    }
+}
+
+/// Nothing, next to nothing, both sides of every threshold that the library states for `kind`, and
+/// several rounds of the longest.
+pub(super) fn interesting(kind: OpKind, hosts: &Hosts) -> Vec<Count> {
+    let mut thresholds = iccl_native::THRESHOLDS.to_vec();
+    if kind.is_collective() {
+        thresholds.extend(iccl_algo::thresholds(kind, &Topology::from_labels(&hosts.labels)));
+    }
+    let ranks = hosts.labels.len() as isize;
+    let few = [0, 1, ranks - 1, ranks + 1, 333].map(|elements| (0, elements));
+    let around = thresholds.iter().flat_map(|&bytes| [(bytes, -1), (bytes, 0), (bytes, 1)]);
+    let rounds = thresholds.iter().max().map(|bytes| (5 * bytes, 3));
+    let counts = few.into_iter().chain(around).chain(rounds);
+    let mut counts: Vec<_> =
+        counts.map(|(bytes, more_elements)| Count { bytes, more_elements }).collect();
+    counts.sort();
+    counts.dedup();
+    counts
+}

@@ -1,0 +1,175 @@
+//! A call's buffers between guards, and what all those bytes must be afterwards.
+
+use std::ops::Range;
+
+use comm::{DataType, RawBuffer};
+use fastrand::Rng;
+
+use super::Checked;
+use super::number::{from_bytes, show, to_float};
+
+/// A block repeats after this many elements, so that a long one costs only copies. No chunk's
+/// length is a multiple of this prime, so a chunk in the wrong place still shows.
+pub(super) const PERIOD: usize = 1021;
+
+/// Wider than any vector.
+const GUARD_BYTES: usize = 128;
+const CACHE_LINE: usize = 64;
+
+/// Some elements of a [`Memory`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct View {
+    first_byte: usize,
+    len: usize,
+}
+
+/// One period of a block.
+pub(super) struct Pattern {
+    pub bytes: Vec<u8>,
+    /// How far each element may be off. Empty if its bits must match.
+    pub bounds: Vec<f64>,
+}
+
+impl Pattern {
+    /// Arbitrary bits for a block of `count` elements.
+    pub(super) fn noise(dtype: DataType, count: usize, mut rng: Rng) -> Self {
+        let mut bytes = vec![0; count.min(PERIOD) * dtype.size()];
+        rng.fill(&mut bytes);
+        Self { bytes, bounds: Vec::new() }
+    }
+
+    fn repeat_in(&self, block: &mut [u8]) {
+        for period in block.chunks_mut(self.bytes.len().max(1)) {
+            period.copy_from_slice(&self.bytes[..period.len()]);
+        }
+    }
+}
+
+pub(super) struct Memory {
+    dtype: DataType,
+    bytes: Vec<u8>,
+    expected: Vec<u8>,
+    buffers: [View; 2],
+    inexact: Option<(View, Vec<f64>)>,
+}
+
+impl Memory {
+    /// Two buffers of `lens` elements. Each starts on a cache line, on an element or on any byte.
+    pub(super) fn new(dtype: DataType, lens: [usize; 2], rng: &mut Rng) -> (Self, [View; 2]) {
+        let total = (lens[0] + lens[1]) * dtype.size() + 3 * GUARD_BYTES + 4 * CACHE_LINE;
+        let bytes = vec![rng.u8(..); total];
+        let mut end = 0;
+        let buffers = lens.map(|len| {
+            let line = end + GUARD_BYTES + bytes[end..].as_ptr().align_offset(CACHE_LINE);
+            let grain = super::pick(&[CACHE_LINE, dtype.size(), 1], rng);
+            let first_byte = line + rng.usize(..CACHE_LINE) / grain * grain;
+            end = first_byte + len * dtype.size();
+            View { first_byte, len }
+        });
+        (Self { dtype, expected: bytes.clone(), bytes, buffers, inexact: None }, buffers)
+    }
+
+    pub(super) fn part(&self, view: View, elements: Range<usize>) -> View {
+        View {
+            first_byte: view.first_byte + elements.start * self.dtype.size(),
+            len: elements.len(),
+        }
+    }
+
+    fn range(&self, view: View) -> Range<usize> {
+        view.first_byte..view.first_byte + view.len * self.dtype.size()
+    }
+
+    /// Puts an input in `view`, where it must stay unless [`Self::expect`] then says otherwise.
+    pub(super) fn fill(&mut self, view: View, pattern: &Pattern) {
+        let range = self.range(view);
+        pattern.repeat_in(&mut self.bytes[range.clone()]);
+        pattern.repeat_in(&mut self.expected[range]);
+    }
+
+    pub(super) fn expect(&mut self, view: View, pattern: Pattern) {
+        let range = self.range(view);
+        pattern.repeat_in(&mut self.expected[range]);
+        self.inexact = (!pattern.bounds.is_empty()).then_some((view, pattern.bounds));
+    }
+
+    /// # Safety
+    ///
+    /// This memory is neither used nor dropped while a call has the buffer.
+    pub(super) unsafe fn lend(&mut self, view: View) -> RawBuffer {
+        let address = self.bytes.as_mut_ptr().wrapping_add(view.first_byte);
+        // SAFETY: views lie within `bytes`, and the caller keeps everybody else away.
+        unsafe { RawBuffer::new(address.cast(), view.len, self.dtype) }
+    }
+
+    pub(super) fn check(mut self) -> Checked {
+        self.forgive_rounding();
+        if self.bytes == self.expected {
+            return Ok(());
+        }
+        let mut wrong = (0..self.bytes.len()).filter(|&at| self.bytes[at] != self.expected[at]);
+        let first = wrong.next().expect("the bytes differ");
+        Err(format!("{}; {} bytes are wrong", self.describe(first), wrong.count() + 1).into())
+    }
+
+    fn forgive_rounding(&mut self) {
+        let Some((view, bounds)) = &self.inexact else { return };
+        let (range, size) = (self.range(*view), self.dtype.size());
+        let value = |element: &[u8]| to_float(self.dtype, from_bytes(element));
+        let pairs =
+            self.bytes[range.clone()].chunks(size).zip(self.expected[range].chunks_mut(size));
+        for ((found, expected), bound) in pairs.zip(bounds.iter().cycle()) {
+            if (value(found) - value(expected)).abs() <= *bound {
+                expected.copy_from_slice(found);
+            }
+        }
+    }
+
+    fn describe(&self, byte: usize) -> String {
+        let mut buffers = ["input", "output"].into_iter().zip(self.buffers);
+        let Some((name, view)) = buffers.find(|&(_, view)| self.range(view).contains(&byte)) else {
+            let [input, output] = self.buffers.map(|view| self.range(view));
+            return format!(
+                "guard byte {byte} was written, beside buffers at {input:?} and {output:?}"
+            );
+        };
+        let index = (byte - view.first_byte) / self.dtype.size();
+        let element = self.range(self.part(view, index..index + 1));
+        let [found, expected] = [&self.bytes, &self.expected]
+            .map(|bytes| show(self.dtype, from_bytes(&bytes[element.clone()])));
+        format!("{name} element {index} of {} is {found}, but must be {expected}", view.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What `check` says once `damage` has been at an input of 1.0s and an output of 2.0s.
+    fn verdict(bound: Option<f64>, damage: impl FnOnce(&mut [u8], [Range<usize>; 2])) -> String {
+        let (mut memory, views) = Memory::new(DataType::F32, [3, 2000], &mut Rng::with_seed(1));
+        let pattern = |value: f32, bounds| Pattern { bytes: value.to_le_bytes().into(), bounds };
+        memory.fill(views[0], &pattern(1.0, Vec::new()));
+        memory.fill(views[1], &pattern(2.0, Vec::new()));
+        memory.expect(views[1], pattern(2.0, Vec::from_iter(bound)));
+        let ranges = views.map(|view| memory.range(view));
+        damage(&mut memory.bytes, ranges);
+        memory.check().err().map_or("passes".into(), |failure| failure.to_string())
+    }
+
+    #[test]
+    fn one_wrong_bit_anywhere_fails() {
+        assert_eq!(verdict(None, |_, _| ()), "passes");
+        let last = verdict(None, |bytes, [_, output]| bytes[output.end - 4] ^= 1);
+        assert!(last.starts_with("output element 1999 of 2000 is 2.0000002"), "{last}");
+        assert!(verdict(None, |bytes, [input, _]| bytes[input.start] ^= 1).starts_with("input"));
+        assert!(verdict(None, |bytes, [_, output]| bytes[output.end] ^= 1).starts_with("guard"));
+    }
+
+    #[test]
+    fn a_bound_forgives_only_what_lies_within_it() {
+        let off_by = |ulps| verdict(Some(3e-7), |bytes, [_, output]| bytes[output.start] = ulps);
+        assert_eq!(off_by(1), "passes");
+        assert!(off_by(2).starts_with("output element 0 "));
+    }
+}

@@ -1,0 +1,143 @@
+//! The conformance suite: every operation against a plain reference, through the public API alone.
+//!
+//! All ranks draw the same `cases` from the seed. An input is a function of the seed too, so each
+//! rank works out by itself what its buffers must hold afterwards, and the library carries nothing
+//! that it is judged by.
+//!
+//! - `collective` and `messages` turn a case into `call`s, which a `batch` runs in one of the API's
+//!   manners. Each call has its own guarded `memory`, all of which is compared afterwards.
+//! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths.
+//! - `edges`, `refusals` and `split` are the cases that are written out by hand.
+
+mod batch;
+mod call;
+mod cases;
+mod collective;
+mod counts;
+mod edges;
+mod inputs;
+mod memory;
+mod messages;
+mod number;
+mod reference;
+mod refusals;
+mod split;
+
+use std::fmt;
+
+use comm::Communicator;
+use fastrand::Rng;
+
+use self::reference::Hosts;
+
+/// What to check. Every rank passes the same.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Options {
+    /// Decides the sample and all inputs
+    #[arg(long, default_value_t)]
+    pub seed: u64,
+    /// Draw this many cases besides the fixed ones [default: enough to have every form at every
+    /// root, every operation at every count, and every type with every operator]
+    #[arg(long, value_name = "N")]
+    pub cases: Option<usize>,
+    /// Cross every form and count with every type and operator, and with every root
+    #[arg(long, conflicts_with = "cases")]
+    pub full: bool,
+    /// Run only the case with this number
+    #[arg(long, value_name = "NUMBER")]
+    pub only: Option<usize>,
+    /// Each rank's host, such as 0,1,0,1, which decides the order of a reduction [default: one host]
+    #[arg(long, value_delimiter = ',')]
+    pub hosts: Vec<usize>,
+    /// Another library reduces, in an order and a precision of its own. Inputs are then exact in any
+    /// order, and the mean of n floats may be off by n + 2 roundings of their mean magnitude
+    #[arg(long)]
+    pub foreign_arithmetic: bool,
+}
+
+/// Prints as the flags that select the same cases.
+impl fmt::Display for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hosts: Vec<_> = self.hosts.iter().map(usize::to_string).collect();
+        let flags = [
+            self.cases.map(|cases| format!("--cases {cases}")),
+            self.full.then(|| "--full".into()),
+            (!hosts.is_empty()).then(|| format!("--hosts {}", hosts.join(","))),
+            self.foreign_arithmetic.then(|| "--foreign-arithmetic".into()),
+            self.only.map(|number| format!("--only {number}")),
+        ];
+        write!(f, "--seed {}", self.seed)?;
+        flags.iter().flatten().try_for_each(|flag| write!(f, " {flag}"))
+    }
+}
+
+/// What went wrong, from the outermost circumstance inwards.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+type Checked<T = ()> = Result<T, Failure>;
+
+/// Runs the suite as one rank of `comm`, and returns the number of cases once all ranks have passed.
+///
+/// # Errors
+///
+/// The first failure, with the flags that reproduce it. The communicator is then aborted.
+pub fn run(comm: &Communicator, options: &Options) -> Result<usize, Failure> {
+    let (rank, size) = (comm.rank(), comm.size());
+    let labels = if options.hosts.is_empty() { vec![0; size] } else { options.hosts.clone() };
+    if labels.len() != size {
+        return Err(format!("--hosts has {} entries for {size} ranks", labels.len()).into());
+    }
+    let suite = Suite { comm, options, hosts: Hosts::new(labels), depth: 0 };
+    suite.run().map_err(|(only, failure)| {
+        let flags = Options { only, ..options.clone() };
+        format!("rank {rank}: {failure}\nreproduce on {size} ranks: iccl-conformance {flags}")
+            .into()
+    })
+}
+
+/// The suite on one communicator.
+struct Suite<'a> {
+    comm: &'a Communicator,
+    options: &'a Options,
+    hosts: Hosts,
+    /// How many splits lie between the world and `comm`.
+    depth: usize,
+}
+
+impl Suite<'_> {
+    /// A failure comes with the number of its case.
+    fn run(&self) -> Result<usize, (Option<usize>, Failure)> {
+        let Options { seed, only, .. } = *self.options;
+        let cases = cases::list(self);
+        if only.is_some_and(|only| only >= cases.len()) {
+            return Err((None, format!("the cases are 0 to {}", cases.len() - 1).into()));
+        }
+        let chosen = only.map_or(0..cases.len(), |only| only..only + 1);
+        for number in chosen.clone() {
+            let case = &cases[number];
+            case.run(self, &mut stream(seed, [number])).map_err(|failure| {
+                self.comm.abort();
+                (Some(number), format!("case {number} ({case}): {failure}").into())
+            })?;
+        }
+        self.comm.barrier().map_err(|error| (only, error.into()))?;
+        Ok(chosen.len())
+    }
+}
+
+/// The random numbers that `seed` has for `path`, on whichever rank asks.
+fn stream<const N: usize>(seed: u64, path: [usize; N]) -> Rng {
+    let step = |seed, index: &usize| Rng::with_seed(seed).u64(..).wrapping_add(*index as u64);
+    Rng::with_seed(path.iter().fold(seed, step)).fork()
+}
+
+fn pick<T: Clone>(choices: &[T], rng: &mut Rng) -> T {
+    choices[rng.usize(..choices.len())].clone()
+}
+
+fn expect_eq<T: PartialEq + fmt::Debug>(what: &str, found: T, expected: T) -> Checked {
+    match found == expected {
+        true => Ok(()),
+        false => Err(format!("{what} is {found:?}, but must be {expected:?}").into()),
+    }
+}

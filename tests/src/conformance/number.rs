@@ -1,0 +1,72 @@
+//! Elements of any type, given by their bits.
+
+use comm::DataType::{self, *};
+use comm::{bf16, f16};
+
+/// The bits of a float's significand, the hidden one included. Integers have none.
+pub(super) fn precision(dtype: DataType) -> Option<i32> {
+    match dtype {
+        Bf16 => Some(8),
+        F16 => Some(11),
+        F32 => Some(24),
+        F64 => Some(53),
+        _ => None,
+    }
+}
+
+pub(super) fn is_signed(dtype: DataType) -> bool {
+    !matches!(dtype, U8 | U16 | U32 | U64)
+}
+
+pub(super) fn all_ones(dtype: DataType) -> u64 {
+    u64::MAX >> (64 - 8 * dtype.size())
+}
+
+pub(super) fn to_integer(dtype: DataType, bits: u64) -> i128 {
+    let is_negative = is_signed(dtype) && bits > all_ones(dtype) / 2;
+    i128::from(bits) - if is_negative { 1 << (8 * dtype.size()) } else { 0 }
+}
+
+/// Wraps.
+pub(super) fn from_integer(dtype: DataType, value: i128) -> u64 {
+    value as u64 & all_ones(dtype)
+}
+
+pub(super) fn to_float(dtype: DataType, bits: u64) -> f64 {
+    match dtype {
+        F16 => f16::from_bits(bits as u16).to_f64_const(),
+        Bf16 => bf16::from_bits(bits as u16).to_f64_const(),
+        F32 => f32::from_bits(bits as u32).into(),
+        _ => f64::from_bits(bits),
+    }
+}
+
+/// Rounds to nearest even, by way of `f32` for the half types. There is only one NaN.
+pub(super) fn from_float(dtype: DataType, value: f64) -> u64 {
+    if let Some(precision) = precision(dtype).filter(|_| value.is_nan()) {
+        return (all_ones(dtype) / 2) >> (precision - 2) << (precision - 2);
+    }
+    match dtype {
+        F16 => f16::from_f32_const(value as f32).to_bits().into(),
+        Bf16 => bf16::from_f32_const(value as f32).to_bits().into(),
+        F32 => (value as f32).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+const _: () = assert!(cfg!(target_endian = "little"));
+
+pub(super) fn to_bytes(dtype: DataType, values: impl Iterator<Item = u64>) -> Vec<u8> {
+    values.flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size())).collect()
+}
+
+pub(super) fn from_bytes(element: &[u8]) -> u64 {
+    element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))
+}
+
+pub(super) fn show(dtype: DataType, bits: u64) -> String {
+    match precision(dtype) {
+        Some(_) => format!("{:?} ({bits:#x})", to_float(dtype, bits)),
+        None => to_integer(dtype, bits).to_string(),
+    }
+}

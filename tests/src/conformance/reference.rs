@@ -1,0 +1,97 @@
+//! The arithmetic that the library promises, one element at a time. It shares no code with it.
+
+use std::cmp;
+
+use comm::DataType::{self, F64};
+use comm::ReduceOp::{self, *};
+
+use super::number::{from_float, from_integer, precision, to_float, to_integer};
+
+/// Which ranks share a host.
+pub(super) struct Hosts {
+    /// By rank.
+    pub labels: Vec<usize>,
+    /// The ranks of each host, with the hosts ordered by their lowest rank.
+    members: Vec<Vec<usize>>,
+}
+
+impl Hosts {
+    pub(super) fn new(labels: Vec<usize>) -> Self {
+        let mut members: Vec<Vec<usize>> = Vec::new();
+        for (rank, label) in labels.iter().enumerate() {
+            match members.iter_mut().find(|host| labels[host[0]] == *label) {
+                Some(host) => host.push(rank),
+                None => members.push(vec![rank]),
+            }
+        }
+        Self { labels, members }
+    }
+
+    /// Folds left within each host, then joins neighbouring hosts in pairs, level by level.
+    fn fold<T: Clone>(&self, value: impl Fn(usize) -> T, combine: impl Fn(T, T) -> T) -> T {
+        let left_to_right = |values: &mut dyn Iterator<Item = T>| {
+            values.reduce(&combine).expect("no part is empty")
+        };
+        let host = |ranks: &Vec<usize>| left_to_right(&mut ranks.iter().map(|&rank| value(rank)));
+        let mut level: Vec<_> = self.members.iter().map(host).collect();
+        while level.len() > 1 {
+            level = level.chunks(2).map(|pair| left_to_right(&mut pair.iter().cloned())).collect();
+        }
+        level.remove(0)
+    }
+}
+
+/// The reduction of `column`, which has each rank's element.
+pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], hosts: &Hosts) -> u64 {
+    if precision(dtype).is_none() {
+        let values = column.iter().map(|&bits| to_integer(dtype, bits));
+        let result = match op {
+            Sum => values.sum(),
+            Prod => values.fold(1, i128::wrapping_mul),
+            Max => values.fold(i128::MIN, i128::max),
+            Min => values.fold(i128::MAX, i128::min),
+            Avg => values.sum::<i128>() / column.len() as i128,
+            _ => unimplemented!("the reference has no {op}"),
+        };
+        return from_integer(dtype, result);
+    }
+    // An operation on two `f32`s may be done in `f64` and then rounded: that gives the same bits.
+    let round = |value: f64| if dtype == F64 { value } else { f64::from(value as f32) };
+    let combine = |a: f64, b: f64| match op {
+        _ if a.is_nan() || b.is_nan() => f64::NAN,
+        Sum | Avg => round(a + b),
+        Prod => round(a * b),
+        Max => cmp::max_by(a, b, f64::total_cmp),
+        Min => cmp::min_by(a, b, f64::total_cmp),
+        _ => unimplemented!("the reference has no {op}"),
+    };
+    let total = hosts.fold(|rank| to_float(dtype, column[rank]), combine);
+    from_float(dtype, if op == Avg { round(total / column.len() as f64) } else { total })
+}
+
+/// How far another library's result for exact inputs may be from ours, if it may differ at all.
+///
+/// Only a mean of floats may. A library can round 1/n, each product by it and each partial sum,
+/// and ours is rounded once.
+pub(super) fn foreign_bound(dtype: DataType, op: ReduceOp, column: &[u64]) -> Option<f64> {
+    let rounding = 2_f64.powi(-precision(dtype).filter(|_| op == Avg)?);
+    let ranks = column.len() as f64;
+    let magnitude = column.iter().map(|&bits| to_float(dtype, bits).abs()).sum::<f64>() / ranks;
+    Some((ranks + 2.0) * rounding * magnitude)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_fold_left_within_a_host_and_hosts_join_in_pairs() {
+        let order = |labels: &[usize]| {
+            Hosts::new(labels.into()).fold(|rank| rank.to_string(), |a, b| format!("({a} {b})"))
+        };
+        assert_eq!(order(&[0, 0, 0, 0]), "(((0 1) 2) 3)");
+        assert_eq!(order(&[7, 2, 7, 2, 7]), "(((0 2) 4) (1 3))");
+        assert_eq!(order(&[0, 1, 2]), "((0 1) 2)");
+        assert_eq!(order(&[0, 1, 2, 3, 4, 5, 6]), "(((0 1) (2 3)) ((4 5) 6))");
+    }
+}

@@ -1,0 +1,82 @@
+//! The conformance suite on the native backend.
+
+use std::thread;
+use std::time::Duration;
+
+use comm::Config;
+use iccl_tests::conformance::{self, Options};
+use iccl_tests::{Job, is_full};
+
+const SUITE: &str = env!("CARGO_BIN_EXE_iccl-conformance");
+
+/// Each run has a seed of its own, so that together they sample more.
+fn options(seed: u64) -> Options {
+    Options { seed, full: is_full(), ..Options::default() }
+}
+
+fn job(size: usize, flags: &str) -> Job {
+    let limit = Duration::from_secs(if is_full() { 3600 } else { 300 });
+    let command = [SUITE].into_iter().chain(flags.split(' '));
+    Job::new(size, command).env("INFINICCL_TIMEOUT", "60").limit(limit)
+}
+
+fn passes_on_processes(size: usize) {
+    let outcome = job(size, &options(size as u64).to_string()).run();
+    outcome.assert_success().assert_printed(0, &format!("cases on {size} ranks"));
+}
+
+#[test]
+fn on_1_process() {
+    passes_on_processes(1);
+}
+
+#[test]
+fn on_2_processes() {
+    passes_on_processes(2);
+}
+
+#[test]
+fn on_3_processes() {
+    passes_on_processes(3);
+}
+
+#[test]
+fn on_5_processes() {
+    passes_on_processes(5);
+}
+
+#[test]
+fn on_8_processes() {
+    passes_on_processes(8);
+}
+
+#[test]
+fn on_4_threads() {
+    let ranks = Config::new().timeout(Duration::from_secs(60)).threads(4).unwrap();
+    thread::scope(|scope| {
+        for comm in ranks {
+            scope.spawn(move || {
+                conformance::run(&comm, &options(4)).unwrap_or_else(|failure| panic!("{failure}"))
+            });
+        }
+    });
+}
+
+#[test]
+fn a_wrong_order_of_addition_fails_and_the_printed_flags_reproduce_it() {
+    let complaint = |flags: &str| {
+        let outcome = job(3, flags).run();
+        outcome.assert_success_but(&[0, 1, 2]);
+        let mut outputs = outcome.ranks.into_iter().map(|rank| rank.output);
+        outputs.find(|output| output.contains("but must be")).expect("a rank saw a wrong result")
+    };
+    let first = complaint("--hosts 0,1,1");
+    let flags = first.rsplit("iccl-conformance ").next().unwrap().trim();
+    assert!(flags.contains("--only"), "{first}");
+    assert!(complaint(flags).trim().ends_with(flags));
+}
+
+#[test]
+fn foreign_arithmetic_allows_another_order() {
+    job(3, "--hosts 0,1,1 --foreign-arithmetic").run().assert_success();
+}
