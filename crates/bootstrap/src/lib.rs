@@ -17,6 +17,7 @@ mod invitation;
 mod key;
 mod launch;
 mod listen;
+mod loader;
 mod lobby;
 mod meeting;
 pub mod mpi;

@@ -1,5 +1,6 @@
-//! Living in somebody else's process: threads that take none of its signals, and forks.
+//! Living in somebody else's process: threads that take none of its signals, forks and exits.
 
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Once;
@@ -7,6 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{Builder, JoinHandle};
 
 use iccl_core::{Context, Result};
+
+use crate::loader;
 
 /// Starts a thread with every signal blocked, so that the program's own threads get them all.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
@@ -22,6 +25,27 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread.context("start a thread")
+}
+
+/// Runs `handler` if the process calls `exit` with a status of 0. Forked children run it too.
+pub fn at_successful_exit(handler: fn()) {
+    type WithStatus = extern "C" fn(c_int, *mut c_void);
+    extern "C" fn run(status: c_int, handler: *mut c_void) {
+        if status == 0 {
+            // SAFETY: this is the argument that was registered below.
+            let handler = unsafe { std::mem::transmute::<*mut c_void, fn()>(handler) };
+            handler();
+        }
+    }
+    // Only glibc tells a handler the status. Elsewhere every exit counts as a failure.
+    let Some(on_exit) = loader::look_up(libc::RTLD_DEFAULT, c"on_exit") else { return };
+    loader::pin(run as *const c_void);
+    // SAFETY: this is the signature of `on_exit`, and both functions stay loaded.
+    unsafe {
+        let on_exit: unsafe extern "C" fn(WithStatus, *mut c_void) -> c_int =
+            std::mem::transmute(on_exit);
+        on_exit(run, handler as *mut c_void);
+    }
 }
 
 /// How many forks lie between the process that loaded this library and this one.

@@ -1,6 +1,7 @@
 //! The few MPI functions that a meeting needs, in the two ABIs that libraries have.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::time::Instant;
 use std::{mem, ptr};
 
 use iccl_core::{Error, Fault, Result};
@@ -72,6 +73,8 @@ pub(super) trait Handles: Send + Sync {
     /// MPI is running, and this thread may call it.
     unsafe fn attach(&self, library: Library) -> Result<(usize, usize)>;
 
+    fn duplicate_world(&self, library: Library, deadline: Instant) -> Result<usize>;
+
     fn exchange(&'static self, library: Library) -> Box<dyn Exchange>;
 }
 
@@ -94,7 +97,7 @@ pub(super) fn bind(object: &Object) -> Option<(Api, Box<dyn Handles>)> {
     let (family, handles): (_, Box<dyn Handles>) = if has_standard_abi {
         return None;
     } else if object.defines(c"ompi_mpi_comm_world") {
-        let handle = |name| object.symbol(name).map(|object| object.as_ptr().expose_provenance());
+        let handle = |name| Some(object.symbol(name)?.as_ptr().expose_provenance() as u64);
         let constants = [
             handle(c"ompi_mpi_comm_world")?,
             handle(c"ompi_mpi_comm_self")?,
@@ -103,7 +106,7 @@ pub(super) fn bind(object: &Object) -> Option<(Api, Box<dyn Handles>)> {
         ];
         (Family::OpenMpi, Box::new(Table::bind(object, constants)?))
     } else if MPICH_RELATIVES.iter().any(|name| version.contains(name)) {
-        let constants: [c_int; _] = [0x4400_0000, 0x4400_0001, 0x4c00_010d, 0x5400_0001];
+        let constants: [u32; 4] = [0x4400_0000, 0x4400_0001, 0x4c00_010d, 0x5400_0001];
         (Family::Mpich, Box::new(Table::bind(object, constants)?))
     } else {
         return None;
@@ -170,7 +173,7 @@ impl<H> Table<H> {
     }
 }
 
-impl<H: Copy + Default + Send + Sync> Handles for Table<H> {
+impl<H: Copy + Default + Into<u64> + Send + Sync> Handles for Table<H> {
     unsafe fn attach(&self, library: Library) -> Result<(usize, usize)> {
         type Any = *mut c_void;
         unsafe extern "C" fn skip<H>(
@@ -200,6 +203,11 @@ impl<H: Copy + Default + Send + Sync> Handles for Table<H> {
             library.check("MPI_Comm_size", (self.comm_size)(self.world, &mut size))?;
         }
         Ok((rank as usize, size as usize))
+    }
+
+    fn duplicate_world(&self, library: Library, deadline: Instant) -> Result<usize> {
+        let handle: u64 = library.duplicate(self, deadline)?.into();
+        Ok(handle as usize)
     }
 
     fn exchange(&'static self, library: Library) -> Box<dyn Exchange> {

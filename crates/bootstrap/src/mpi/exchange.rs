@@ -25,31 +25,15 @@ impl<H: Copy + Default> Gathering<H> {
     pub(super) fn new(library: Library, table: &'static Table<H>) -> Self {
         Self { library, table, duplicate: None }
     }
-
-    fn duplicate(&mut self, deadline: Instant) -> Result<H> {
-        let Self { library, table, .. } = *self;
-        if let Some(duplicate) = self.duplicate {
-            return Ok(duplicate);
-        }
-        // SAFETY: the handle is written to memory that outlives the request.
-        let start = |new: &mut Box<H>, request| unsafe {
-            (table.comm_idup)(table.world, &raw mut **new, request)
-        };
-        let duplicate =
-            library.complete(table, "MPI_Comm_idup", Box::default(), start, deadline)?;
-        let duplicate = *self.duplicate.insert(*duplicate);
-        let _entered = library.enter()?;
-        // SAFETY: both handles are valid.
-        let code = unsafe { (table.set_errhandler)(duplicate, table.errors_return) };
-        library.check("MPI_Comm_set_errhandler", code).map(|()| duplicate)
-    }
 }
 
 impl<H: Copy + Default> Exchange for Gathering<H> {
     fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>> {
         const LEN: c_int = size_of::<Slot>() as c_int;
         let Self { library, table, .. } = *self;
-        let (comm, (_, size)) = (self.duplicate(deadline)?, library.world()?);
+        // It is put back only if its request ends, since otherwise it must not be freed.
+        let comm = self.duplicate.take().map_or_else(|| library.duplicate(table, deadline), Ok)?;
+        let (_, size) = library.world()?;
         // The input lies behind the output.
         let mut slots = vec![Slot::zeroed(); size + 1];
         slots[size] = *mine;
@@ -59,8 +43,6 @@ impl<H: Copy + Default> Exchange for Gathering<H> {
             let byte = table.byte;
             (table.iallgather)(mine.cast(), LEN, byte, all.cast(), LEN, byte, comm, request)
         };
-        // A duplicate with a request that never ends must not be freed.
-        self.duplicate = None;
         let mut slots = library.complete(table, "MPI_Iallgather", slots, start, deadline)?;
         self.duplicate = Some(comm);
         slots.truncate(size);
@@ -80,6 +62,22 @@ impl<H: Copy> Drop for Gathering<H> {
 }
 
 impl Library {
+    pub(super) fn duplicate<H: Copy + Default>(
+        &self,
+        table: &Table<H>,
+        deadline: Instant,
+    ) -> Result<H> {
+        // SAFETY: the handle is written to memory that outlives the request.
+        let start = |new: &mut Box<H>, request| unsafe {
+            (table.comm_idup)(table.world, &raw mut **new, request)
+        };
+        let duplicate = *self.complete(table, "MPI_Comm_idup", Box::default(), start, deadline)?;
+        let _entered = self.enter()?;
+        // SAFETY: both handles are valid.
+        let code = unsafe { (table.set_errhandler)(duplicate, table.errors_return) };
+        self.check("MPI_Comm_set_errhandler", code).map(|()| duplicate)
+    }
+
     /// Starts a request on heap `memory` and polls it to its end. MPI cannot cancel a collective,
     /// so the memory of one that does not end is leaked.
     fn complete<H: Default, M>(

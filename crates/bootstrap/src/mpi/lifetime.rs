@@ -1,20 +1,21 @@
 //! Who initialises MPI and who finalizes it, and which threads may call it in between.
 
 use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::{mem, ptr};
 
 use iccl_core::{Error, Fault, Result};
 
-use super::{Library, object};
-use crate::process::Owner;
+use super::Library;
+use crate::loader;
+use crate::process::{self, Owner};
 
 // Both families number the thread levels alike.
 const THREAD_SERIALIZED: c_int = 2;
 const THREAD_MULTIPLE: c_int = 3;
 
-static SESSION: OnceLock<Session> = OnceLock::new();
+static LIFETIME: OnceLock<Lifetime> = OnceLock::new();
 
 /// Whether `MPI_Finalize` has begun. Every call of ours holds this lock, so none is under way then.
 static HAS_ENDED: RwLock<bool> = RwLock::new(false);
@@ -22,7 +23,7 @@ static HAS_ENDED: RwLock<bool> = RwLock::new(false);
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// MPI, from our first use of it on.
-pub(super) struct Session {
+pub(super) struct Lifetime {
     pub world: (usize, usize),
     library: Library,
     thread_level: c_int,
@@ -43,16 +44,16 @@ pub fn note_failure() {
 }
 
 #[inline]
-pub(super) fn start(library: Library) -> Result<&'static Session> {
+pub(super) fn start(library: Library) -> Result<&'static Lifetime> {
     static STARTING: Mutex<()> = Mutex::new(());
-    if let Some(session) = SESSION.get() {
-        return Ok(session);
+    if let Some(lifetime) = LIFETIME.get() {
+        return Ok(lifetime);
     }
     // A failure is not kept: the thread that may call MPI can still try.
     let _starting = STARTING.lock();
-    match SESSION.get() {
-        Some(session) => Ok(session),
-        None => Session::start(library).map(|session| SESSION.get_or_init(|| session)),
+    match LIFETIME.get() {
+        Some(lifetime) => Ok(lifetime),
+        None => Lifetime::start(library).map(|lifetime| LIFETIME.get_or_init(|| lifetime)),
     }
 }
 
@@ -61,32 +62,33 @@ pub(super) fn end() {
     *HAS_ENDED.write().unwrap_or_else(PoisonError::into_inner) = true;
 }
 
-impl Session {
+impl Lifetime {
     #[cold]
     fn start(library: Library) -> Result<Self> {
         let (api, mut thread_level) = (&library.0.api, 0);
         if api.is_finalized() {
             return Err(finalized());
         }
-        // MPI and the C library are about to hold pointers to our functions.
-        object::pin(end as *const c_void);
+        // MPI is about to hold a pointer to one of our functions.
+        loader::pin(end as *const c_void);
         let is_ours = !api.is_initialized();
         if is_ours {
             let (argc, argv) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: MPI has not been initialised, and it needs no arguments.
             let code = unsafe { (api.init_thread)(argc, argv, THREAD_MULTIPLE, &mut thread_level) };
             library.check("MPI_Init_thread", code)?;
-            finalize_at_exit();
+            // A process that exits with an error must not wait for ranks that are waiting for it.
+            process::at_successful_exit(finalize);
         } else {
             // SAFETY: any thread may call this while MPI is running.
             library.check("MPI_Query_thread", unsafe { (api.query_thread)(&mut thread_level) })?;
         }
-        let mut session = Self { world: (0, 1), library, thread_level, owner: Owner::current() };
-        let _entered = session.enter()?;
+        let mut lifetime = Self { world: (0, 1), library, thread_level, owner: Owner::current() };
+        let _entered = lifetime.enter()?;
         // SAFETY: `enter` allowed it.
-        session.world = unsafe { library.0.handles.attach(library) }?;
+        lifetime.world = unsafe { library.0.handles.attach(library) }?;
         tracing::info!(%library, thread_level, initialised_here = is_ours, "using MPI");
-        Ok(session)
+        Ok(lifetime)
     }
 
     pub(super) fn allows_background(&self) -> bool {
@@ -131,30 +133,10 @@ fn finalized() -> Error {
     Fault::Usage(rule.into()).into()
 }
 
-fn finalize_at_exit() {
-    type Handler = extern "C" fn(c_int, *mut c_void);
-    // A process that exits with an error must not wait for ranks that are still waiting for it.
-    extern "C" fn with_status(status: c_int, _: *mut c_void) {
-        if status == 0 {
-            finalize();
-        }
-    }
-    extern "C" fn finalize() {
-        let Some(Session { library, owner, .. }) = SESSION.get() else { return };
-        if owner.is_current() && !HAS_FAILED.load(Relaxed) && library.is_running() {
-            // SAFETY: MPI is running, and `end` keeps our other threads out of it.
-            unsafe { (library.0.api.finalize)() };
-        }
-    }
-    // SAFETY: this is the signature of glibc's `on_exit`, and both handlers stay loaded.
-    unsafe {
-        match object::look_up(libc::RTLD_DEFAULT, c"on_exit") {
-            Some(address) => {
-                let on_exit: unsafe extern "C" fn(Handler, *mut c_void) -> c_int =
-                    mem::transmute(address);
-                on_exit(with_status, ptr::null_mut())
-            }
-            None => libc::atexit(finalize),
-        };
+fn finalize() {
+    let Some(Lifetime { library, owner, .. }) = LIFETIME.get() else { return };
+    if owner.is_current() && !HAS_FAILED.load(Relaxed) && library.is_running() {
+        // SAFETY: MPI is running, and `end` keeps our other threads out of it.
+        unsafe { (library.0.api.finalize)() };
     }
 }

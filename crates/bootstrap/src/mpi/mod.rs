@@ -12,6 +12,7 @@ mod object;
 use std::fmt;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use iccl_core::Result;
 
@@ -72,7 +73,7 @@ impl Library {
     /// Unless the program has initialised MPI, this does, which waits for the other processes. It
     /// is then finalized when the process exits with success, unless [`note_failure`] was called.
     pub fn world(&self) -> Result<(usize, usize)> {
-        lifetime::start(*self).map(|session| session.world)
+        lifetime::start(*self).map(|lifetime| lifetime.world)
     }
 
     /// An exchange between the ranks of `MPI_COMM_WORLD`. Its first use is a collective on that.
@@ -80,9 +81,15 @@ impl Library {
         self.0.handles.exchange(*self)
     }
 
+    /// The handle of a new duplicate of `MPI_COMM_WORLD`, whose errors are returned. This is a
+    /// collective on that.
+    pub fn duplicate_world(&self, deadline: Instant) -> Result<usize> {
+        self.0.handles.duplicate_world(*self, deadline)
+    }
+
     /// Whether any thread may call MPI at any time, and so the library's own threads too.
     pub fn allows_background(&self) -> Result<bool> {
-        lifetime::start(*self).map(|session| session.allows_background())
+        lifetime::start(*self).map(|lifetime| lifetime.allows_background())
     }
 
     /// Lets this thread call MPI while it holds the result. Hold one at a time, and never sleep

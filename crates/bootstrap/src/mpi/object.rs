@@ -1,10 +1,11 @@
 //! Finds MPI among the shared objects of this process.
 
-use std::ffi::{CStr, CString, OsStr, c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::NonNull;
+
+use crate::loader::{loaded_objects, look_up, object_of, reopen};
 
 /// Profilers wrap the `MPI_` names, but only the library itself has the `PMPI_` ones.
 const MARK: &CStr = c"PMPI_Initialized";
@@ -46,48 +47,6 @@ impl Object {
     pub(super) fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         look_up(libc::RTLD_DEFAULT, name).or_else(|| look_up(self.handle, name))
     }
-}
-
-/// Keeps the object that holds `address` loaded, whoever calls `dlclose`.
-pub(super) fn pin(address: *const c_void) {
-    _ = object_of(address).map(|path| reopen(&path, libc::RTLD_LOCAL));
-}
-
-pub(super) fn look_up(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: within this module's parent, a handle is `RTLD_DEFAULT` or one that is never closed.
-    NonNull::new(unsafe { libc::dlsym(handle, name.as_ptr()) })
-}
-
-fn reopen(path: &CStr, scope: c_int) -> Option<NonNull<c_void>> {
-    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE | scope;
-    // SAFETY: `RTLD_NOLOAD` loads nothing, so no foreign initialiser runs.
-    NonNull::new(unsafe { libc::dlopen(path.as_ptr(), flags) })
-}
-
-fn object_of(address: *const c_void) -> Option<CString> {
-    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: `dladdr` takes any address. It leaves the name null or sets it to a C string.
-    unsafe {
-        libc::dladdr(address, info.as_mut_ptr());
-        let name = info.assume_init().dli_fname;
-        (!name.is_null()).then(|| CStr::from_ptr(name).into())
-    }
-}
-
-fn loaded_objects() -> Vec<CString> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, and `to` is the vector below.
-        unsafe {
-            if !(*info).dlpi_name.is_null() {
-                (*to.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into());
-            }
-        }
-        0
-    }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: `note` gets the vector that it expects, and nothing else uses that meanwhile.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
-    paths
 }
 
 fn is_named_like_mpi(path: &CStr) -> bool {

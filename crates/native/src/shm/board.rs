@@ -38,6 +38,8 @@ pub(crate) struct Seat {
     /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
     pub(super) pulse: AtomicU32,
     has_left: AtomicU32,
+    /// Set once the process is exiting with success. Its exit handlers may still make calls.
+    is_exiting: AtomicU32,
     cpus: [AtomicU64; CpuMask::WORDS],
     failure_len: AtomicU32,
     failure: [AtomicU8; 2048],
@@ -67,9 +69,9 @@ pub(crate) struct Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Present,
-    /// It dropped its communicator.
+    /// It dropped its communicator, or its process exited with success.
     Left,
-    /// Its process ended without that.
+    /// Its process ended in any other way.
     Died,
 }
 
@@ -175,10 +177,15 @@ impl Seat {
         self.has_left.store(1, Release);
     }
 
+    pub(super) fn announce_exit(&self) {
+        self.is_exiting.store(1, Release);
+    }
+
     pub(crate) fn fate(&self) -> Fate {
         // In this order, because a rank that leaves says so before its pulse stops.
         let stopped = self.pulse.load(Acquire) & libc::FUTEX_OWNER_DIED != 0;
-        match (self.has_left.load(Acquire) != 0, stopped) {
+        let has_exited = stopped && self.is_exiting.load(Acquire) != 0;
+        match (has_exited || self.has_left.load(Acquire) != 0, stopped) {
             (true, _) => Fate::Left,
             (false, true) => Fate::Died,
             (false, false) => Fate::Present,

@@ -5,11 +5,11 @@
 //! forked child does not keep it alive.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
 
-use iccl_bootstrap::process;
+use iccl_bootstrap::process::{self, Owner};
 use iccl_core::Result;
 
 use super::{Board, Seat};
@@ -53,8 +53,27 @@ impl Presence {
         if let Ok(Err(error)) = is_registered.recv() {
             tracing::warn!(%error, "no robust futexes: this rank's death would show as a timeout");
         }
+        leave_at_exit(&board, seat);
         Ok(Self { board, seat, ending, thread: Some(thread) })
     }
+}
+
+/// Programs often exit without destroying their communicators, and that is no death.
+fn leave_at_exit(board: &Arc<Board>, seat: usize) {
+    static SEATS: Mutex<Vec<(Owner, Weak<Board>, usize)>> = Mutex::new(Vec::new());
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(|| {
+        process::at_successful_exit(|| {
+            // In a forked child, the lock may be held by a thread that is not there.
+            let Ok(seats) = SEATS.try_lock() else { return };
+            for (_, board, seat) in seats.iter().filter(|(owner, ..)| owner.is_current()) {
+                board.upgrade().inspect(|board| board.seat(*seat).announce_exit());
+            }
+        });
+    });
+    let mut seats = SEATS.lock().unwrap_or_else(PoisonError::into_inner);
+    seats.retain(|(_, board, _)| board.strong_count() > 0);
+    seats.push((Owner::current(), Arc::downgrade(board), seat));
 }
 
 /// Runs `wait` with `seat`'s pulse as this thread's only robust futex.
