@@ -1,0 +1,419 @@
+// libinfiniccl: collective communication for C99 and C++11.
+//
+// Generated from crates/capi by `ICCL_UPDATE_HEADER=1 cargo test -p iccl-capi --test header`.
+
+#ifndef INFINICCL_H_
+#define INFINICCL_H_
+
+#include <stddef.h>
+
+/*
+ * Every function that returns an infinicclResult_t leaves the reason for a failure in
+ * infinicclGetLastError. All may be called from any thread.
+ *
+ * Handles    are checked: one that is null, made up or destroyed gives infinicclInvalidArgument.
+ * Pointers   to results are written only on success, and never read. Null is refused unless the
+ *            function allows it; any other pointer must be valid.
+ * Buffers    need no alignment, and may be null if they hold nothing. Counts and offsets are in
+ *            elements. `sendbuff` and `recvbuff` may overlap only as the in-place form has them.
+ *            They belong to a call until it has finished or failed.
+ * Streams    order calls on device memory. Calls on host memory ignore `stream`, and outside a
+ *            group they have finished on return.
+ * Refusals   for a bad argument send nothing, and leave the communicator usable. Any other failure
+ *            of an operation stays: every later operation on that communicator returns it.
+ *
+ * All ranks call the same collectives in the same order, with the same type, operator and root.
+ */
+
+#define INFINICCL_MAJOR 0
+#define INFINICCL_MINOR 1
+#define INFINICCL_PATCH 0
+#define INFINICCL_VERSION(major, minor, patch) ((major) * 10000 + (minor) * 100 + (patch))
+#define INFINICCL_VERSION_CODE INFINICCL_VERSION(INFINICCL_MAJOR, INFINICCL_MINOR, INFINICCL_PATCH)
+
+// An `infinicclConfig_t` with every option at its default.
+#define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0 }
+
+// How a call ended.
+typedef enum {
+  infinicclSuccess = 0,
+  infinicclUnhandledError = 1,   // None of the others.
+  infinicclSystemError = 2,      // The operating system or a library underneath refused something.
+  infinicclInternalError = 3,    // A bug in this library.
+  infinicclInvalidArgument = 4,  // An argument or an INFINICCL_* variable is wrong.
+  infinicclInvalidUsage = 5,     // The call is not allowed here, or the ranks' calls disagree.
+  infinicclRemoteError = 6,      // A rank died, left or aborted, or a wait reached its deadline.
+  infinicclInProgress = 7,       // Never returned.
+  infinicclNotSupported = 8,     // This build cannot do what was asked.
+  infinicclNumResults = 9
+} infinicclResult_t;
+
+// The type of a buffer's elements.
+typedef enum {
+  infinicclInt8 = 0,
+  infinicclChar = 0,
+  infinicclInt16 = 1,
+  infinicclInt32 = 2,
+  infinicclInt = 2,
+  infinicclInt64 = 3,
+  infinicclUInt8 = 4,
+  infinicclUInt16 = 5,
+  infinicclUInt32 = 6,
+  infinicclUInt64 = 7,
+  infinicclFloat16 = 8,
+  infinicclHalf = 8,
+  infinicclBFloat16 = 9,
+  infinicclFloat32 = 10,
+  infinicclFloat = 10,
+  infinicclFloat64 = 11,
+  infinicclDouble = 11,
+  infinicclNumTypes = 12
+} infinicclDataType_t;
+
+// How a reduction combines the ranks' elements. The order is fixed, so a result has the same bits
+// on every rank and in every run. 16-bit floats are accumulated in 32 bits and rounded once.
+typedef enum {
+  infinicclSum = 0,   // Integers wrap.
+  infinicclProd = 1,  // Integers wrap.
+  infinicclMax = 2,   // NaN propagates, and +0 is above -0.
+  infinicclMin = 3,   // NaN propagates, and -0 is below +0.
+  infinicclAvg = 4,   // For integers it is exact, then truncated toward zero.
+  infinicclNumOps = 5
+} infinicclRedOp_t;
+
+// The size of an `infinicclUniqueId`.
+#define INFINICCL_UNIQUE_ID_BYTES 128
+
+// The color of a rank that wants no communicator from `infinicclCommSplit`.
+#define INFINICCL_SPLIT_NOCOLOR -1
+
+// Exists only so that a request has a type of its own.
+typedef struct infinicclRequest infinicclRequest;
+
+// One rank's handle on a set of ranks that communicate.
+typedef void *infinicclComm_t;
+
+// Names one communicator that is yet to be made, and holds the secret that admits ranks to it.
+typedef struct {
+  char internal[INFINICCL_UNIQUE_ID_BYTES];
+} infinicclUniqueId;
+
+// Options for a new communicator. Start from `INFINICCL_CONFIG_INIT`; zero is always the default.
+typedef struct {
+  // The size of this struct as the program was compiled, which lets later versions add fields.
+  size_t struct_size;
+  // How long joining, or a call, may wait without moving before it fails. The default is the
+  // variable `INFINICCL_TIMEOUT`, or else 600.
+  double timeout_seconds;
+} infinicclConfig_t;
+
+// Calls in flight, from `infinicclGroupEndAsync` to `infinicclWait`.
+typedef infinicclRequest *infinicclRequest_t;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The version of the library that is loaded, to compare with `INFINICCL_VERSION_CODE`.
+infinicclResult_t infinicclGetVersion(int *version);
+
+// A few fixed words for a result code. Never null.
+const char *infinicclGetErrorString(infinicclResult_t result);
+
+// Why this thread's last failed call failed, or "" if none has. The text names the argument or
+// the rank to look at, and stays until the thread's next failure. `comm` is ignored and may be
+// null.
+const char *infinicclGetLastError(infinicclComm_t comm);
+
+// Joins the world of processes that the launcher started. With no launcher, it has one rank.
+// The arguments are left as they are, and may be null. A second call does nothing.
+infinicclResult_t infinicclInit(int *argc, char ***argv);
+
+// Leaves the launched world, without waiting for any rank. Destroy its communicators first.
+infinicclResult_t infinicclFinalize(void);
+
+// This process's rank in the launched world.
+infinicclResult_t infinicclGetRank(int *rank);
+
+// The number of processes in the launched world.
+infinicclResult_t infinicclGetSize(int *size);
+
+// Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
+// Every rank calls it. `devlist` has `ndev` entries, one for each rank of a host, or is null; it
+// has no effect on a rank without a device.
+infinicclResult_t infinicclCommInitAll(infinicclComm_t *comm, int ndev, const int *devlist);
+
+// Makes a fresh id, to pass to every rank by any means. The process that made it must live until
+// they have all joined. This needs no `infinicclInit`.
+infinicclResult_t infinicclGetUniqueId(infinicclUniqueId *id);
+
+// Joins, as `rank` of `nranks`, the processes or threads that pass the same `id`. This needs no
+// `infinicclInit`. In a group, one thread can join as several ranks: `*comm` is then set by the
+// call that ends the group.
+infinicclResult_t infinicclCommInitRank(infinicclComm_t *comm,
+                                        int nranks,
+                                        infinicclUniqueId id,
+                                        int rank);
+
+// `infinicclCommInitRank` with options. `config` must not be null.
+infinicclResult_t infinicclCommInitRankConfig(infinicclComm_t *comm,
+                                              int nranks,
+                                              infinicclUniqueId id,
+                                              int rank,
+                                              const infinicclConfig_t *config);
+
+// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
+// their rank in `comm`. Every rank of `comm` calls this; one that passes `INFINICCL_SPLIT_NOCOLOR`
+// gets null. The options are those of `comm`, so `config` is null or sets none.
+infinicclResult_t infinicclCommSplit(infinicclComm_t comm,
+                                     int color,
+                                     int key,
+                                     infinicclComm_t *newcomm,
+                                     const infinicclConfig_t *config);
+
+// The number of ranks in `comm`.
+infinicclResult_t infinicclCommCount(infinicclComm_t comm, int *count);
+
+// This rank's number in `comm`.
+infinicclResult_t infinicclCommUserRank(infinicclComm_t comm, int *rank);
+
+// The first failure of `comm`, or `infinicclSuccess`, without waiting for any rank. A failure
+// also becomes the text of `infinicclGetLastError`.
+infinicclResult_t infinicclCommGetAsyncError(infinicclComm_t comm, infinicclResult_t *asyncError);
+
+// Fails `comm` on every rank, without waiting for any. Calls that are blocked in other threads
+// return. Unlike in NCCL, the handle stays valid until `infinicclCommDestroy`.
+infinicclResult_t infinicclCommAbort(infinicclComm_t comm);
+
+// Ends the handle, without waiting for any rank. Calls that are under way, in other threads or as
+// requests, run to their end, and the rank leaves after the last of them.
+infinicclResult_t infinicclCommDestroy(infinicclComm_t comm);
+
+// Combines `count` elements of every rank's `sendbuff` with `op`, and leaves the result in every
+// rank's `recvbuff`. In place if `sendbuff == recvbuff`.
+infinicclResult_t infinicclAllReduce(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t count,
+                                     infinicclDataType_t datatype,
+                                     infinicclRedOp_t op,
+                                     infinicclComm_t comm,
+                                     void *stream);
+
+// As `infinicclAllReduce`, but only `root` gets the result. Other ranks' `recvbuff` may be null.
+infinicclResult_t infinicclReduce(const void *sendbuff,
+                                  void *recvbuff,
+                                  size_t count,
+                                  infinicclDataType_t datatype,
+                                  infinicclRedOp_t op,
+                                  int root,
+                                  infinicclComm_t comm,
+                                  void *stream);
+
+// Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. Other ranks'
+// `sendbuff` may be null. In place if `sendbuff == recvbuff`.
+infinicclResult_t infinicclBroadcast(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t count,
+                                     infinicclDataType_t datatype,
+                                     int root,
+                                     infinicclComm_t comm,
+                                     void *stream);
+
+// `infinicclBroadcast` in place.
+infinicclResult_t infinicclBcast(void *buff,
+                                 size_t count,
+                                 infinicclDataType_t datatype,
+                                 int root,
+                                 infinicclComm_t comm,
+                                 void *stream);
+
+// Puts the `count` elements of rank i's `sendbuff` at `recvbuff + i * count` on every rank. In
+// place if `sendbuff == recvbuff + rank * count`.
+infinicclResult_t infinicclAllGather(const void *sendbuff,
+                                     void *recvbuff,
+                                     size_t count,
+                                     infinicclDataType_t datatype,
+                                     infinicclComm_t comm,
+                                     void *stream);
+
+// As `infinicclAllGather`, but only `root` gets the result. Other ranks' `recvbuff` may be null.
+infinicclResult_t infinicclGather(const void *sendbuff,
+                                  void *recvbuff,
+                                  size_t count,
+                                  infinicclDataType_t datatype,
+                                  int root,
+                                  infinicclComm_t comm,
+                                  void *stream);
+
+// Gives rank i the `count` elements at the root's `sendbuff + i * count`. Other ranks' `sendbuff`
+// may be null. In place if `recvbuff == sendbuff + root * count`.
+infinicclResult_t infinicclScatter(const void *sendbuff,
+                                   void *recvbuff,
+                                   size_t count,
+                                   infinicclDataType_t datatype,
+                                   int root,
+                                   infinicclComm_t comm,
+                                   void *stream);
+
+// Combines every rank's `sendbuff` with `op`, and gives rank i the `recvcount` elements of the
+// result that start at `i * recvcount`. In place if `recvbuff == sendbuff + rank * recvcount`.
+infinicclResult_t infinicclReduceScatter(const void *sendbuff,
+                                         void *recvbuff,
+                                         size_t recvcount,
+                                         infinicclDataType_t datatype,
+                                         infinicclRedOp_t op,
+                                         infinicclComm_t comm,
+                                         void *stream);
+
+// Sends the `count` elements at `sendbuff + i * count` to rank i, and puts those from rank i at
+// `recvbuff + i * count`. In place if `sendbuff == recvbuff`.
+infinicclResult_t infinicclAllToAll(const void *sendbuff,
+                                    void *recvbuff,
+                                    size_t count,
+                                    infinicclDataType_t datatype,
+                                    infinicclComm_t comm,
+                                    void *stream);
+
+// Finishes once every rank has called it.
+infinicclResult_t infinicclBarrier(infinicclComm_t comm, void *stream);
+
+// Puts the `sendcount` elements of rank i's `sendbuff` at `recvbuff + displs[i]` on every rank.
+// `recvcounts[i]` is rank i's `sendcount`. In place if `sendbuff == recvbuff + displs[rank]`.
+infinicclResult_t infinicclAllGatherv(const void *sendbuff,
+                                      size_t sendcount,
+                                      void *recvbuff,
+                                      const size_t *recvcounts,
+                                      const size_t *displs,
+                                      infinicclDataType_t datatype,
+                                      infinicclComm_t comm,
+                                      void *stream);
+
+// As `infinicclAllGatherv`, but only `root` gets the result. Other ranks' `recvbuff`, `recvcounts`
+// and `displs` may be null.
+infinicclResult_t infinicclGatherv(const void *sendbuff,
+                                   size_t sendcount,
+                                   void *recvbuff,
+                                   const size_t *recvcounts,
+                                   const size_t *displs,
+                                   infinicclDataType_t datatype,
+                                   int root,
+                                   infinicclComm_t comm,
+                                   void *stream);
+
+// Gives rank i the `sendcounts[i]` elements at the root's `sendbuff + displs[i]`, which is as many
+// as its `recvcount`. Other ranks' `sendbuff`, `sendcounts` and `displs` may be null. In place if
+// `recvbuff == sendbuff + displs[root]`.
+infinicclResult_t infinicclScatterv(const void *sendbuff,
+                                    const size_t *sendcounts,
+                                    const size_t *displs,
+                                    void *recvbuff,
+                                    size_t recvcount,
+                                    infinicclDataType_t datatype,
+                                    int root,
+                                    infinicclComm_t comm,
+                                    void *stream);
+
+// Combines every rank's `sendbuff` with `op`, and cuts the result into consecutive blocks, of
+// which rank i gets the one of `recvcounts[i]` elements. Every rank passes the same counts. In
+// place if `recvbuff` is this rank's block of `sendbuff`.
+infinicclResult_t infinicclReduceScatterv(const void *sendbuff,
+                                          void *recvbuff,
+                                          const size_t *recvcounts,
+                                          infinicclDataType_t datatype,
+                                          infinicclRedOp_t op,
+                                          infinicclComm_t comm,
+                                          void *stream);
+
+// Sends the `sendcounts[i]` elements at `sendbuff + sdispls[i]` to rank i, and puts the
+// `recvcounts[i]` from rank i at `recvbuff + rdispls[i]`. In place if both sides have the same
+// buffer, counts and offsets.
+infinicclResult_t infinicclAllToAllv(const void *sendbuff,
+                                     const size_t *sendcounts,
+                                     const size_t *sdispls,
+                                     void *recvbuff,
+                                     const size_t *recvcounts,
+                                     const size_t *rdispls,
+                                     infinicclDataType_t datatype,
+                                     infinicclComm_t comm,
+                                     void *stream);
+
+// Sends `count` elements to `peer`, with tag 0. It may block until `peer` receives, so two ranks
+// that both send first need a group, as does a message to oneself.
+infinicclResult_t infinicclSend(const void *sendbuff,
+                                size_t count,
+                                infinicclDataType_t datatype,
+                                int peer,
+                                infinicclComm_t comm,
+                                void *stream);
+
+// Receives the next message with tag 0 from `peer`, which must have this `count` and `datatype`.
+infinicclResult_t infinicclRecv(void *recvbuff,
+                                size_t count,
+                                infinicclDataType_t datatype,
+                                int peer,
+                                infinicclComm_t comm,
+                                void *stream);
+
+// `infinicclSend` with a `tag` of 0 or more. Messages from one rank with one tag arrive in order.
+infinicclResult_t infinicclSendTagged(const void *sendbuff,
+                                      size_t count,
+                                      infinicclDataType_t datatype,
+                                      int peer,
+                                      int tag,
+                                      infinicclComm_t comm,
+                                      void *stream);
+
+// `infinicclRecv` of the next message with `tag`.
+infinicclResult_t infinicclRecvTagged(void *recvbuff,
+                                      size_t count,
+                                      infinicclDataType_t datatype,
+                                      int peer,
+                                      int tag,
+                                      infinicclComm_t comm,
+                                      void *stream);
+
+// `infinicclRecvTagged` from whichever rank sends first. Unless `sender` is null, that rank is
+// stored there when the receive finishes: in a group, by `infinicclGroupEnd` or `infinicclWait`.
+infinicclResult_t infinicclRecvAny(void *recvbuff,
+                                   size_t count,
+                                   infinicclDataType_t datatype,
+                                   int *sender,
+                                   int tag,
+                                   infinicclComm_t comm,
+                                   void *stream);
+
+// Opens a group on this thread. Until it ends, operations are checked and recorded, but nothing is
+// sent. Groups nest, and may span communicators.
+infinicclResult_t infinicclGroupStart(void);
+
+// Ends a group. The end of the outermost runs all its calls together, so that none has to wait for
+// an earlier one, and blocks until they have finished. If one of them was refused, this fails
+// with the same code and nothing is sent.
+infinicclResult_t infinicclGroupEnd(void);
+
+// Ends the outermost group and starts its calls without waiting for them. They go on while the
+// caller does something else, and own their buffers until `infinicclWait` returns. Any number of
+// requests may be in flight. On failure there is no request, and no buffer is in use.
+infinicclResult_t infinicclGroupEndAsync(infinicclRequest_t *request);
+
+// Blocks until the calls of `request` have finished or failed, and returns how they ended. Either
+// way their buffers are free and the handle is no longer valid. Every request needs one wait, on
+// any thread and in any order.
+infinicclResult_t infinicclWait(infinicclRequest_t request);
+
+// Sets `*done` to 1 if `infinicclWait` would return at once, with success or failure, and else
+// to 0. The request stays valid.
+infinicclResult_t infinicclTest(infinicclRequest_t request, int *done);
+
+// Allocates `size` bytes for use as buffers, aligned to 4096 and not initialised. A size of 0
+// gives null. Operations accept any other memory as well.
+infinicclResult_t infinicclMemAlloc(void **ptr, size_t size);
+
+// Frees what `infinicclMemAlloc` gave. Null does nothing, and any other address is refused.
+infinicclResult_t infinicclMemFree(void *ptr);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* INFINICCL_H_ */

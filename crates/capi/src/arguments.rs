@@ -1,0 +1,60 @@
+//! Checks for the integers and pointers that C passes.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+use crate::failure::{Failure, Outcome};
+
+/// An `int` that must not be negative.
+#[inline]
+pub(crate) fn unsigned<T: TryFrom<c_int>>(name: &str, value: c_int) -> Outcome<T> {
+    let refuse = |_| Failure::argument(name, format_args!("is {value}, but must not be negative"));
+    T::try_from(value).map_err(refuse)
+}
+
+/// A pointer that must not be null or misaligned.
+#[inline]
+pub(crate) fn needed<T>(name: &str, pointer: *const T) -> Outcome<NonNull<T>> {
+    if !pointer.is_aligned() {
+        let problem = format_args!("is {pointer:p}, but must be aligned to {}", align_of::<T>());
+        return Err(Failure::argument(name, problem));
+    }
+    NonNull::new(pointer.cast_mut()).ok_or_else(|| Failure::argument(name, "is null"))
+}
+
+/// Where the caller wants a result. It is never read, since it need not be initialised.
+pub(crate) struct Out<T>(NonNull<T>);
+
+// SAFETY: the contract of `Out::new` holds on any thread.
+unsafe impl<T> Send for Out<T> {}
+
+impl<T> Out<T> {
+    /// # Safety
+    ///
+    /// Unless it is null or misaligned, `pointer` stays writable for as long as the result lives.
+    #[inline]
+    pub(crate) unsafe fn new(name: &str, pointer: *mut T) -> Outcome<Self> {
+        needed(name, pointer).map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn set(self, value: T) {
+        // SAFETY: `new` checked the pointer, and its caller vouched for the memory.
+        unsafe { self.0.write(value) };
+    }
+}
+
+/// Checks `pointer`, and only then stores there what `compute` returns.
+///
+/// # Safety
+///
+/// Unless it is null or misaligned, `pointer` is writable.
+pub(crate) unsafe fn answer<T>(
+    name: &str,
+    pointer: *mut T,
+    compute: impl FnOnce() -> Outcome<T>,
+) -> Outcome {
+    // SAFETY: the caller's promise lasts for this call.
+    let out = unsafe { Out::new(name, pointer) }?;
+    compute().map(|value| out.set(value))
+}

@@ -1,0 +1,209 @@
+//! The collectives whose blocks are all of one length.
+
+use std::ffi::{c_int, c_void};
+
+use comm::op;
+
+use crate::arguments::unsigned;
+use crate::communicator::infinicclComm_t;
+use crate::operation::{Shape, operate};
+use crate::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t};
+
+/// Combines `count` elements of every rank's `sendbuff` with `op`, and leaves the result in every
+/// rank's `recvbuff`. In place if `sendbuff == recvbuff`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclAllReduce(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    op: infinicclRedOp_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclAllReduce", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            Ok(op::all_reduce(shape.at(sendbuff), shape.at(recvbuff), op.check()?).into())
+        })
+    }
+}
+
+/// As `infinicclAllReduce`, but only `root` gets the result. Other ranks' `recvbuff` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclReduce(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    op: infinicclRedOp_t,
+    root: c_int,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclReduce", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
+            Ok(op::reduce(input, output, op.check()?, unsigned("root", root)?).into())
+        })
+    }
+}
+
+/// Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. Other ranks'
+/// `sendbuff` may be null. In place if `sendbuff == recvbuff`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclBroadcast(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    root: c_int,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclBroadcast", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
+            Ok(op::broadcast(input, output, unsigned("root", root)?).into())
+        })
+    }
+}
+
+/// `infinicclBroadcast` in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclBcast(
+    buff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    root: c_int,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclBcast", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            Ok(op::broadcast_in_place(shape.at(buff), unsigned("root", root)?).into())
+        })
+    }
+}
+
+/// Puts the `count` elements of rank i's `sendbuff` at `recvbuff + i * count` on every rank. In
+/// place if `sendbuff == recvbuff + rank * count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclAllGather(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclAllGather", comm, stream, |comm| {
+            let block = Shape::new("count", count, datatype)?;
+            Ok(op::all_gather(block.at(sendbuff), block.per_rank(comm)?.at(recvbuff)).into())
+        })
+    }
+}
+
+/// As `infinicclAllGather`, but only `root` gets the result. Other ranks' `recvbuff` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclGather(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    root: c_int,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclGather", comm, stream, |comm| {
+            let block = Shape::new("count", count, datatype)?;
+            let (input, output) = (block.at(sendbuff), block.per_rank(comm)?.at(recvbuff));
+            Ok(op::gather(input, output, unsigned("root", root)?).into())
+        })
+    }
+}
+
+/// Gives rank i the `count` elements at the root's `sendbuff + i * count`. Other ranks' `sendbuff`
+/// may be null. In place if `recvbuff == sendbuff + root * count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclScatter(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    root: c_int,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclScatter", comm, stream, |comm| {
+            let block = Shape::new("count", count, datatype)?;
+            let (input, output) = (block.per_rank(comm)?.at(sendbuff), block.at(recvbuff));
+            Ok(op::scatter(input, output, unsigned("root", root)?).into())
+        })
+    }
+}
+
+/// Combines every rank's `sendbuff` with `op`, and gives rank i the `recvcount` elements of the
+/// result that start at `i * recvcount`. In place if `recvbuff == sendbuff + rank * recvcount`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclReduceScatter(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    recvcount: usize,
+    datatype: infinicclDataType_t,
+    op: infinicclRedOp_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclReduceScatter", comm, stream, |comm| {
+            let block = Shape::new("recvcount", recvcount, datatype)?;
+            let (input, output) = (block.per_rank(comm)?.at(sendbuff), block.at(recvbuff));
+            Ok(op::reduce_scatter(input, output, op.check()?).into())
+        })
+    }
+}
+
+/// Sends the `count` elements at `sendbuff + i * count` to rank i, and puts those from rank i at
+/// `recvbuff + i * count`. In place if `sendbuff == recvbuff`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclAllToAll(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    unsafe {
+        operate("infinicclAllToAll", comm, stream, |comm| {
+            let shape = Shape::new("count", count, datatype)?.per_rank(comm)?;
+            Ok(op::all_to_all(shape.at(sendbuff), shape.at(recvbuff)).into())
+        })
+    }
+}
+
+/// Finishes once every rank has called it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclBarrier(
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rule for streams.
+    unsafe { operate("infinicclBarrier", comm, stream, |_| Ok(op::barrier().into())) }
+}

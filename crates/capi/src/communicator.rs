@@ -1,0 +1,194 @@
+//! Making, asking and ending communicators.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+
+use comm::{Communicator, Config, UniqueId};
+
+use crate::arguments::{Out, answer, unsigned};
+use crate::config::{infinicclConfig_t, read_config};
+use crate::failure::{Failure, Outcome, entry};
+use crate::handles::Table;
+use crate::recording::{self, group_entry};
+use crate::versioned::Versioned;
+use crate::{infinicclResult_t, world};
+
+/// One rank's handle on a set of ranks that communicate.
+pub type infinicclComm_t = *mut c_void;
+
+/// The size of an `infinicclUniqueId`.
+pub const INFINICCL_UNIQUE_ID_BYTES: usize = 128;
+
+/// The color of a rank that wants no communicator from `infinicclCommSplit`.
+pub const INFINICCL_SPLIT_NOCOLOR: c_int = -1;
+
+/// Names one communicator that is yet to be made, and holds the secret that admits ranks to it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct infinicclUniqueId {
+    internal: [c_char; INFINICCL_UNIQUE_ID_BYTES],
+}
+
+pub(crate) static COMMUNICATORS: Table<Communicator> =
+    Table::new(0xC7, "comm", "a communicator that has not been destroyed");
+
+/// Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
+/// Every rank calls it. `devlist` has `ndev` entries, one for each rank of a host, or is null; it
+/// has no effect on a rank without a device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommInitAll(
+    comm: *mut infinicclComm_t,
+    ndev: c_int,
+    devlist: *const c_int,
+) -> infinicclResult_t {
+    _ = devlist;
+    let connect = || {
+        recording::refuse_in_group()?;
+        unsigned::<usize>("ndev", ndev)?;
+        world::join()?;
+        COMMUNICATORS.insert(|| Ok(Communicator::world()?))
+    };
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclCommInitAll", || unsafe { answer("comm", comm, connect) })
+}
+
+/// Makes a fresh id, to pass to every rank by any means. The process that made it must live until
+/// they have all joined. This needs no `infinicclInit`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclGetUniqueId(id: *mut infinicclUniqueId) -> infinicclResult_t {
+    let make = || {
+        comm::init_logging()?;
+        Ok(infinicclUniqueId { internal: bytemuck::cast(UniqueId::new()?.to_bytes()) })
+    };
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclGetUniqueId", || unsafe { answer("id", id, make) })
+}
+
+/// Joins, as `rank` of `nranks`, the processes or threads that pass the same `id`. This needs no
+/// `infinicclInit`. In a group, one thread can join as several ranks: `*comm` is then set by the
+/// call that ends the group.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommInitRank(
+    comm: *mut infinicclComm_t,
+    nranks: c_int,
+    id: infinicclUniqueId,
+    rank: c_int,
+) -> infinicclResult_t {
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclCommInitRank", || unsafe {
+        join(Out::new("comm", comm)?, nranks, &id, rank, Config::new())
+    })
+}
+
+/// `infinicclCommInitRank` with options. `config` must not be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommInitRankConfig(
+    comm: *mut infinicclComm_t,
+    nranks: c_int,
+    id: infinicclUniqueId,
+    rank: c_int,
+    config: *const infinicclConfig_t,
+) -> infinicclResult_t {
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclCommInitRankConfig", || unsafe {
+        join(Out::new("comm", comm)?, nranks, &id, rank, read_config(config)?)
+    })
+}
+
+fn join(
+    comm: Out<infinicclComm_t>,
+    nranks: c_int,
+    id: &infinicclUniqueId,
+    rank: c_int,
+    config: Config,
+) -> Outcome {
+    comm::init_logging()?;
+    let (size, rank) = (unsigned("nranks", nranks)?, unsigned("rank", rank)?);
+    // `comm` checks this too, but in a group that would be after the other ranks have set out.
+    if rank >= size {
+        return Err(Failure::argument("rank", format_args!("is {rank}, but `nranks` is {size}")));
+    }
+    let id = UniqueId::from_bytes(bytemuck::bytes_of(&id.internal))?;
+    recording::submit_join(Box::new(move || {
+        COMMUNICATORS.insert(|| Ok(config.join(&id, rank, size)?)).map(|handle| comm.set(handle))
+    }))
+}
+
+/// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
+/// their rank in `comm`. Every rank of `comm` calls this; one that passes `INFINICCL_SPLIT_NOCOLOR`
+/// gets null. The options are those of `comm`, so `config` is null or sets none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommSplit(
+    comm: infinicclComm_t,
+    color: c_int,
+    key: c_int,
+    newcomm: *mut infinicclComm_t,
+    config: *const infinicclConfig_t,
+) -> infinicclResult_t {
+    let split = || {
+        recording::refuse_in_group()?;
+        let parent = COMMUNICATORS.get(comm)?;
+        let color = (color != INFINICCL_SPLIT_NOCOLOR).then(|| unsigned("color", color));
+        // SAFETY: the header's rule for pointers.
+        let read = || unsafe { infinicclConfig_t::read("config", config) };
+        if !config.is_null() && read()?.timeout_seconds != 0.0 {
+            let message = "`config->timeout_seconds` must be 0: a split has its parent's timeout";
+            return Err(Failure::new(infinicclResult_t::NOT_SUPPORTED, message));
+        }
+        let child = parent.split(color.transpose()?, key.into())?;
+        child.map_or(Ok(ptr::null_mut()), |child| COMMUNICATORS.insert(|| Ok(child)))
+    };
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclCommSplit", || unsafe { answer("newcomm", newcomm, split) })
+}
+
+/// The number of ranks in `comm`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommCount(
+    comm: infinicclComm_t,
+    count: *mut c_int,
+) -> infinicclResult_t {
+    let size = || Ok(COMMUNICATORS.get(comm)?.size() as c_int);
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclCommCount", || unsafe { answer("count", count, size) })
+}
+
+/// This rank's number in `comm`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommUserRank(
+    comm: infinicclComm_t,
+    rank: *mut c_int,
+) -> infinicclResult_t {
+    let own = || Ok(COMMUNICATORS.get(comm)?.rank() as c_int);
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclCommUserRank", || unsafe { answer("rank", rank, own) })
+}
+
+/// The first failure of `comm`, or `infinicclSuccess`, without waiting for any rank. A failure
+/// also becomes the text of `infinicclGetLastError`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommGetAsyncError(
+    comm: infinicclComm_t,
+    asyncError: *mut infinicclResult_t,
+) -> infinicclResult_t {
+    let status = || match COMMUNICATORS.get(comm)?.status() {
+        Ok(()) => Ok(infinicclResult_t::SUCCESS),
+        Err(error) => Ok(Failure::from(error).report()),
+    };
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclCommGetAsyncError", || unsafe { answer("asyncError", asyncError, status) })
+}
+
+/// Fails `comm` on every rank, without waiting for any. Calls that are blocked in other threads
+/// return. Unlike in NCCL, the handle stays valid until `infinicclCommDestroy`.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclCommAbort(comm: infinicclComm_t) -> infinicclResult_t {
+    entry("infinicclCommAbort", || COMMUNICATORS.get(comm).map(|comm| comm.abort()))
+}
+
+/// Ends the handle, without waiting for any rank. Calls that are under way, in other threads or as
+/// requests, run to their end, and the rank leaves after the last of them.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclCommDestroy(comm: infinicclComm_t) -> infinicclResult_t {
+    entry("infinicclCommDestroy", || COMMUNICATORS.remove(comm).map(drop))
+}

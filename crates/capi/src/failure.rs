@@ -1,0 +1,142 @@
+//! How a failure, or a panic, becomes a result code and this thread's last error.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ffi::c_char;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::infinicclResult_t;
+
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+/// Boxed, so that an outcome is returned in registers.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure(Box<(infinicclResult_t, String)>);
+
+/// `comm`'s names for arguments, and the header's where they differ.
+const C_NAMES: &[(&str, &str)] = &[
+    ("input", "sendbuff"),
+    ("output", "recvbuff"),
+    ("buffer", "buff"),
+    ("blocks", "displs"),
+    ("input_blocks", "sdispls"),
+    ("output_blocks", "rdispls"),
+    ("size", "nranks"),
+];
+
+/// With the closing NUL. A longer message is cut short.
+const MESSAGE_BYTES: usize = 2048;
+
+thread_local! {
+    // An array needs no destructor, so it still works in `atexit` handlers, and never moves.
+    static LAST_ERROR: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
+}
+
+impl Failure {
+    #[cold]
+    pub(crate) fn new(code: infinicclResult_t, message: impl Display) -> Self {
+        Self(Box::new((code, message.to_string())))
+    }
+
+    /// Refuses the argument `name`. `problem` continues a sentence that starts with the name.
+    #[cold]
+    pub(crate) fn argument(name: &str, problem: impl Display) -> Self {
+        Self::new(infinicclResult_t::INVALID_ARGUMENT, format_args!("`{name}` {problem}"))
+    }
+
+    #[cold]
+    pub(crate) fn usage(message: impl Display) -> Self {
+        Self::new(infinicclResult_t::INVALID_USAGE, message)
+    }
+
+    /// `error`, with the argument that it refuses called `name`.
+    #[cold]
+    pub(crate) fn renamed(error: &comm::Error, name: &str) -> Self {
+        let rust_name = format!("`{}`", error.argument().unwrap_or(name));
+        let message = error.to_string().replacen(&rust_name, &format!("`{name}`"), 1);
+        Self::new(infinicclResult_t::of(error.kind()), message)
+    }
+
+    #[cold]
+    pub(crate) fn of_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        let message = format_args!("internal error, please report it: {text}");
+        Self::new(infinicclResult_t::INTERNAL_ERROR, message)
+    }
+
+    /// The same failure, with `context` ahead of its message.
+    #[cold]
+    pub(crate) fn within(&self, context: impl Display) -> Self {
+        let (code, message) = &*self.0;
+        Self::new(*code, format_args!("{context}: {message}"))
+    }
+
+    /// Makes this the thread's last error, and returns its code.
+    #[cold]
+    pub(crate) fn report(self) -> infinicclResult_t {
+        let (code, message) = *self.0;
+        tracing::warn!("{message}");
+        let fits = |&end: &usize| message.is_char_boundary(end);
+        let end = (0..MESSAGE_BYTES).rfind(fits).unwrap_or(0);
+        let mut text = [0; MESSAGE_BYTES];
+        text[..end].copy_from_slice(&message.as_bytes()[..end]);
+        LAST_ERROR.set(text);
+        code
+    }
+}
+
+impl From<comm::Error> for Failure {
+    #[cold]
+    fn from(error: comm::Error) -> Self {
+        match C_NAMES.iter().find(|(rust_name, _)| error.argument() == Some(rust_name)) {
+            Some((_, c_name)) => Self::renamed(&error, c_name),
+            None => Self::new(infinicclResult_t::of(error.kind()), error),
+        }
+    }
+}
+
+/// This thread's last error, at an address that is good for as long as the thread.
+pub(crate) fn last_error() -> *const c_char {
+    LAST_ERROR.with(|text| text.as_ptr().cast_const().cast())
+}
+
+/// Runs `body`, and turns a panic into a failure.
+#[inline(always)]
+pub(crate) fn contain(body: impl FnOnce() -> Outcome) -> Outcome {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Failure::of_panic(panic)))
+}
+
+/// Runs `body` as the exported `function`.
+#[inline(always)]
+pub(crate) fn entry(function: &str, body: impl FnOnce() -> Outcome) -> infinicclResult_t {
+    match contain(body) {
+        Ok(()) => infinicclResult_t::SUCCESS,
+        Err(failure) => failure.within(function).report(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    fn last_text() -> String {
+        // SAFETY: the text ends in a NUL, and nothing replaces it meanwhile.
+        unsafe { CStr::from_ptr(last_error()) }.to_str().unwrap().to_owned()
+    }
+
+    #[test]
+    fn a_panic_becomes_an_internal_error() {
+        assert_eq!(entry("f", || panic!("slot {}", 7)), infinicclResult_t::INTERNAL_ERROR);
+        assert_eq!(last_text(), "f: internal error, please report it: slot 7");
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        Failure::usage("é".repeat(MESSAGE_BYTES)).report();
+        assert_eq!(last_text(), "é".repeat(MESSAGE_BYTES / 2 - 1));
+    }
+}

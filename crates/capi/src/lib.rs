@@ -1,0 +1,43 @@
+//! `libinfiniccl`: the [`comm`] crate behind InfiniCCL's C interface.
+//!
+//! The exported functions and their doc comments become `include/infiniccl/infiniccl.h`, in the
+//! order of the modules below, so those comments speak C. The header's opening and its enums are
+//! in `tests/header/preamble.h`.
+//!
+//! This layer checks only what C adds: handles, pointers, signs and enum values. Whatever Rust
+//! callers can get wrong too is left to `comm`, whose errors are reworded with the C names.
+
+#![allow(non_camel_case_types, non_snake_case, reason = "the names are C's")]
+#![allow(clippy::missing_safety_doc, reason = "the header states the rules for pointers once")]
+
+// What the header declares.
+pub mod status;
+
+pub mod world;
+
+pub mod config;
+
+pub mod communicator;
+
+pub mod collectives;
+
+pub mod uneven;
+
+pub mod messages;
+
+pub mod group;
+
+pub mod request;
+
+pub mod memory;
+
+// What those are built from.
+mod arguments;
+mod enums;
+mod failure;
+mod handles;
+mod operation;
+mod recording;
+mod versioned;
+
+pub use enums::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t};

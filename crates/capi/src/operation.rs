@@ -1,0 +1,113 @@
+//! The one path from an operation's C arguments to `comm`.
+
+use std::ffi::{c_int, c_void};
+
+use comm::{Call, Communicator, DataType, RawBuffer, Stream};
+
+use crate::arguments::Out;
+use crate::communicator::{COMMUNICATORS, infinicclComm_t};
+use crate::failure::{Failure, Outcome};
+use crate::recording::{self, group_entry};
+use crate::{infinicclDataType_t, infinicclResult_t};
+
+/// The length and type of a buffer, or of one rank's block.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub name: &'static str,
+    pub count: usize,
+    dtype: DataType,
+}
+
+impl Shape {
+    /// `count` elements, as the argument `name` asks.
+    #[inline]
+    pub(crate) fn new(
+        name: &'static str,
+        count: usize,
+        dtype: infinicclDataType_t,
+    ) -> Outcome<Self> {
+        Self { name, count, dtype: dtype.check()? }.times(1)
+    }
+
+    /// A block of this shape for each rank.
+    #[inline]
+    pub(crate) fn per_rank(self, comm: &Communicator) -> Outcome<Self> {
+        self.times(comm.size())
+    }
+
+    #[inline]
+    fn times(self, blocks: usize) -> Outcome<Self> {
+        let Self { name, count, dtype } = self;
+        if count.checked_mul(blocks * dtype.size()).is_none_or(|bytes| bytes > isize::MAX as usize)
+        {
+            let each = if blocks == 1 { "" } else { " for each rank" };
+            let problem = format_args!("asks for {count} x {dtype}{each}, whose bytes overflow");
+            return Err(Failure::argument(name, problem));
+        }
+        Ok(Self { count: count * blocks, ..self })
+    }
+
+    /// A buffer of this shape.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawBuffer::new`].
+    #[inline]
+    pub(crate) unsafe fn at(self, address: *const c_void) -> RawBuffer {
+        // SAFETY: the caller's promise.
+        unsafe { RawBuffer::new(address.cast_mut(), self.count, self.dtype) }
+    }
+}
+
+/// A call, and for a receive-from-any what becomes of its sender.
+pub(crate) struct Operation<B> {
+    pub call: Call<B>,
+    pub sender: Option<Sender>,
+}
+
+/// Where the sender of a receive-from-any goes, if the caller wants it.
+pub(crate) struct Sender(pub Option<Out<c_int>>);
+
+impl Sender {
+    /// Hands out the ranks of a [`comm::Receipt`].
+    #[inline]
+    pub(crate) fn tell(senders: impl IntoIterator<Item = Self>, ranks: &[usize]) {
+        for (sender, &rank) in senders.into_iter().zip(ranks) {
+            if let Self(Some(out)) = sender {
+                out.set(rank as c_int);
+            }
+        }
+    }
+}
+
+impl<B> From<Call<B>> for Operation<B> {
+    #[inline]
+    fn from(call: Call<B>) -> Self {
+        Self { call, sender: None }
+    }
+}
+
+/// As the exported `function`, runs what `describe` makes, or adds it to this thread's group.
+///
+/// # Safety
+///
+/// As for [`Stream::from_raw`].
+#[inline(always)]
+pub(crate) unsafe fn operate<B: Send + 'static>(
+    function: &str,
+    handle: infinicclComm_t,
+    stream: *mut c_void,
+    describe: impl FnOnce(&Communicator) -> Outcome<Operation<B>>,
+) -> infinicclResult_t {
+    group_entry(function, || {
+        let comm = COMMUNICATORS.get(handle)?;
+        let Operation { call, sender } = describe(&comm)?;
+        // SAFETY: the caller's promise.
+        let call = call.on(unsafe { Stream::from_raw(stream) });
+        if recording::is_open() {
+            return recording::add(handle, &comm, Operation { call, sender });
+        }
+        Sender::tell(sender, comm.run(call)?.senders());
+        Ok(())
+    })
+}

@@ -1,0 +1,139 @@
+//! The group that a thread has open.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::thread;
+
+use comm::{Communicator, Group};
+
+use crate::communicator::{COMMUNICATORS, infinicclComm_t};
+use crate::failure::{Failure, Outcome, contain};
+use crate::infinicclResult_t;
+use crate::operation::{Operation, Sender};
+
+/// Joins a communicator and stores its handle.
+pub(crate) type Join = Box<dyn FnOnce() -> Outcome + Send>;
+
+/// A group's calls on one communicator.
+pub(crate) struct Part {
+    handle: infinicclComm_t,
+    pub group: Group<'static>,
+    pub senders: Vec<Sender>,
+}
+
+#[derive(Default)]
+struct Recording {
+    parts: Vec<Part>,
+    joins: Vec<Join>,
+    refusal: Option<Failure>,
+}
+
+// Neither has a destructor, so groups still work in `atexit` handlers and C++ static destructors.
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static RECORDING: ManuallyDrop<RefCell<Recording>> = const {
+        let empty = Recording { parts: Vec::new(), joins: Vec::new(), refusal: None };
+        ManuallyDrop::new(RefCell::new(empty))
+    };
+}
+
+fn with<T>(change: impl FnOnce(&mut Recording) -> T) -> T {
+    RECORDING.with(|recording| change(&mut recording.borrow_mut()))
+}
+
+#[inline]
+pub(crate) fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+pub(crate) fn open() {
+    DEPTH.set(DEPTH.get() + 1);
+}
+
+/// Runs `body` as the exported `function`, whose failure also fails an open group.
+#[inline(always)]
+pub(crate) fn group_entry(function: &str, body: impl FnOnce() -> Outcome) -> infinicclResult_t {
+    match contain(body) {
+        Ok(()) => infinicclResult_t::SUCCESS,
+        Err(failure) => spoil(failure.within(function)),
+    }
+}
+
+#[cold]
+fn spoil(failure: Failure) -> infinicclResult_t {
+    if is_open() {
+        let refusal = failure.within("the group sends nothing, since one of its calls was refused");
+        with(|recording| _ = recording.refusal.get_or_insert(refusal));
+    }
+    failure.report()
+}
+
+pub(crate) fn refuse_in_group() -> Outcome {
+    if is_open() { Err(Failure::usage("this call cannot be part of a group")) } else { Ok(()) }
+}
+
+/// Adds `operation` to the open group.
+#[inline(never)]
+pub(crate) fn add<B: Send + 'static>(
+    handle: infinicclComm_t,
+    comm: &Communicator,
+    operation: Operation<B>,
+) -> Outcome {
+    with(|Recording { parts, .. }| {
+        let index = parts.iter().position(|part| part.handle == handle).unwrap_or_else(|| {
+            parts.push(Part { handle, group: comm.group(), senders: Vec::new() });
+            parts.len() - 1
+        });
+        parts[index].group.add(operation.call)?;
+        parts[index].senders.extend(operation.sender);
+        Ok(())
+    })
+}
+
+/// Runs `join`, or leaves it to the end of the open group.
+pub(crate) fn submit_join(join: Join) -> Outcome {
+    if !is_open() {
+        return join();
+    }
+    with(|recording| recording.joins.push(join));
+    Ok(())
+}
+
+/// Closes the innermost group. If that was the outermost, its communicators are joined and its
+/// calls are returned, unless `verdict` or one of the calls was a refusal.
+pub(crate) fn close<T>(verdict: impl FnOnce() -> Outcome<T>) -> Outcome<(T, Vec<Part>)> {
+    let depth = DEPTH.get().checked_sub(1);
+    DEPTH.set(depth.ok_or_else(|| Failure::usage("this thread has no open group"))?);
+    let Recording { parts, joins, refusal } = with(|recording| match is_open() {
+        true => Recording { refusal: recording.refusal.clone(), ..Recording::default() },
+        false => std::mem::take(recording),
+    });
+    refusal.map_or(Ok(()), Err)?;
+    let accepted = verdict()?;
+    for part in &parts {
+        let comm = COMMUNICATORS.get(part.handle)?;
+        // One communicator's failure should keep the others from starting, where it is known.
+        if parts.len() > 1 {
+            comm.status()?;
+        }
+    }
+    if !joins.is_empty() {
+        join_together(joins)?;
+    }
+    Ok((accepted, parts))
+}
+
+/// Ranks wait for each other as they join, so each needs a thread.
+fn join_together(joins: Vec<Join>) -> Outcome {
+    thread::scope(|scope| {
+        let spawn = |join| thread::Builder::new().spawn_scoped(scope, || contain(join));
+        let threads: Vec<_> = joins.into_iter().map(spawn).collect();
+        threads.into_iter().try_for_each(|thread| match thread {
+            Ok(thread) => thread.join().map_err(Failure::of_panic)?,
+            Err(cause) => Err(Failure::new(
+                infinicclResult_t::SYSTEM_ERROR,
+                format_args!("cannot start a thread: {cause}"),
+            )),
+        })
+    })
+}

@@ -1,0 +1,90 @@
+//! Groups that are in flight.
+
+use std::ffi::c_int;
+use std::mem;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use comm::{GroupBuffers, Request};
+
+use crate::arguments::answer;
+use crate::failure::{Outcome, entry};
+use crate::handles::Table;
+use crate::infinicclResult_t;
+use crate::operation::Sender;
+use crate::recording::Part;
+
+/// Exists only so that a request has a type of its own.
+pub struct infinicclRequest;
+
+/// Calls in flight, from `infinicclGroupEndAsync` to `infinicclWait`.
+pub type infinicclRequest_t = *mut infinicclRequest;
+
+static REQUESTS: Table<Flight> =
+    Table::new(0xC9, "request", "a request that has not been waited for");
+
+/// A started group: a request on each of its communicators.
+pub(crate) struct Flight(Mutex<Vec<Started>>);
+
+type Started = (comm::Result<Request<GroupBuffers>>, Vec<Sender>);
+
+impl Flight {
+    /// Starts `parts`. Once one has started its buffers are in use, so from then on a failure to
+    /// start is kept for [`Self::wait`].
+    pub(crate) fn start(parts: Vec<Part>) -> Outcome<Self> {
+        let mut started = Vec::with_capacity(parts.len());
+        for Part { group, senders, .. } in parts {
+            match group.start() {
+                Err(error) if started.is_empty() => return Err(error.into()),
+                request => started.push((request, senders)),
+            }
+        }
+        Ok(Self(Mutex::new(started)))
+    }
+
+    /// [`Self::start`], behind a handle.
+    pub(crate) fn launch(parts: Vec<Part>) -> Outcome<infinicclRequest_t> {
+        Ok(REQUESTS.insert(|| Self::start(parts))?.cast())
+    }
+
+    /// Waits for every part, even after one has failed, and returns the first failure.
+    pub(crate) fn wait(&self) -> Outcome {
+        let finish = |(request, senders): Started| -> comm::Result<()> {
+            Sender::tell(senders, request?.wait_with_receipt()?.1.senders());
+            Ok(())
+        };
+        let started = mem::take(&mut *self.started());
+        let mut outcome = Ok(());
+        for part in started {
+            outcome = outcome.and(finish(part));
+        }
+        Ok(outcome?)
+    }
+
+    fn is_done(&self) -> bool {
+        self.started().iter().flat_map(|(request, _)| request).all(Request::is_done)
+    }
+
+    fn started(&self) -> MutexGuard<'_, Vec<Started>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Blocks until the calls of `request` have finished or failed, and returns how they ended. Either
+/// way their buffers are free and the handle is no longer valid. Every request needs one wait, on
+/// any thread and in any order.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclWait(request: infinicclRequest_t) -> infinicclResult_t {
+    entry("infinicclWait", || REQUESTS.remove(request.cast())?.wait())
+}
+
+/// Sets `*done` to 1 if `infinicclWait` would return at once, with success or failure, and else
+/// to 0. The request stays valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclTest(
+    request: infinicclRequest_t,
+    done: *mut c_int,
+) -> infinicclResult_t {
+    let is_done = || Ok(REQUESTS.get(request.cast())?.is_done().into());
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclTest", || unsafe { answer("done", done, is_done) })
+}

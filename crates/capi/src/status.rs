@@ -1,0 +1,41 @@
+//! The library's version, and errors as text.
+
+use std::ffi::{c_char, c_int};
+
+use crate::arguments::answer;
+use crate::communicator::infinicclComm_t;
+use crate::failure::{entry, last_error};
+use crate::infinicclResult_t;
+
+const fn number(digits: &str) -> c_int {
+    match c_int::from_str_radix(digits, 10) {
+        Ok(number) => number,
+        Err(_) => unreachable!(),
+    }
+}
+
+const VERSION: c_int = number(env!("CARGO_PKG_VERSION_MAJOR")) * 10_000
+    + number(env!("CARGO_PKG_VERSION_MINOR")) * 100
+    + number(env!("CARGO_PKG_VERSION_PATCH"));
+
+/// The version of the library that is loaded, to compare with `INFINICCL_VERSION_CODE`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclGetVersion(version: *mut c_int) -> infinicclResult_t {
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclGetVersion", || unsafe { answer("version", version, || Ok(VERSION)) })
+}
+
+/// A few fixed words for a result code. Never null.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclGetErrorString(result: infinicclResult_t) -> *const c_char {
+    result.meaning().as_ptr()
+}
+
+/// Why this thread's last failed call failed, or "" if none has. The text names the argument or
+/// the rank to look at, and stays until the thread's next failure. `comm` is ignored and may be
+/// null.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclGetLastError(comm: infinicclComm_t) -> *const c_char {
+    _ = comm;
+    last_error()
+}

@@ -1,0 +1,57 @@
+//! Runs the cases in `programs/`, each as a job of its own.
+
+use std::fs;
+
+use crate::prefix::{Program, RANKS, icclrun, plain_flags, source, succeed};
+
+/// Builds a program, and lists its cases.
+fn build(name: &str) -> (Program, Vec<String>) {
+    let text = fs::read_to_string(source(name)).unwrap();
+    let case = |line: &str| Some(line.strip_prefix("CASE(")?.split_once(')')?.0.to_owned());
+    let cases: Vec<_> = text.lines().filter_map(case).collect();
+    assert!(!cases.is_empty());
+    let dispatch: String = cases.iter().map(|case| format!("DISPATCH({case}) ")).collect();
+    let flags = [plain_flags(), vec![format!("-DCASES={dispatch}")]].concat();
+    (Program::build(&source(name), &flags), cases)
+}
+
+fn pass_every_case(name: &str) {
+    let (program, cases) = build(name);
+    let failure = |case| {
+        let output = icclrun(program.path()).arg(case).output().unwrap();
+        let passes = String::from_utf8_lossy(&output.stdout).matches("passed").count();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        (!output.status.success() || passes != RANKS).then(|| format!("{case} failed:\n{errors}"))
+    };
+    let failures: Vec<_> = cases.iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn operations() {
+    pass_every_case("operations.c");
+}
+
+#[test]
+fn refusals() {
+    pass_every_case("refusals.c");
+}
+
+#[test]
+fn groups() {
+    pass_every_case("groups.c");
+}
+
+#[test]
+fn communicators() {
+    pass_every_case("communicators.c");
+}
+
+#[test]
+fn the_library_prints_only_when_asked_to() {
+    let (program, _) = build("refusals.c");
+    let mut job = icclrun(program.path());
+    assert_eq!(succeed(job.arg("buffers")), "passed\n".repeat(RANKS));
+    let log = succeed(job.env("INFINICCL_LOG", "warn"));
+    assert!(log.contains("infinicclBcast: `buff` is null"), "{log}");
+}

@@ -1,0 +1,7 @@
+//! The library as C and C++ programs meet it: installed by the script, and run by `icclrun`.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod behaviour;
+mod packaging;
+mod prefix;
