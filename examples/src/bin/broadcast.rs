@@ -1,0 +1,23 @@
+//! The last rank sends everybody a text whose length only it knows.
+
+use comm::Communicator;
+
+const TEXT: &str = "learning_rate = 0.01";
+
+fn main() -> comm::Result<()> {
+    let world = Communicator::world()?;
+    let (rank, size) = (world.rank(), world.size());
+    let root = size - 1;
+    let mut text = if rank == root { TEXT.as_bytes().to_vec() } else { Vec::new() };
+
+    // Ranks must agree on a call's length, so that goes first.
+    let mut length = [text.len() as u64];
+    world.broadcast_in_place(&mut length, root)?;
+    text.resize(length[0] as usize, 0);
+    world.broadcast_in_place(&mut text, root)?;
+
+    let text = String::from_utf8_lossy(&text);
+    assert_eq!(text, TEXT);
+    println!("rank {rank} of {size}: rank {root} says {text:?}");
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! Rank 0 collects a block from every rank. The argument is a block's size in MiB, 4 by default.
+
+use std::env;
+use std::error::Error;
+use std::time::Instant;
+
+use comm::Communicator;
+
+const ROOT: usize = 0;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let argument = env::args_os().nth(1).unwrap_or("4".into());
+    let Some(mebibytes) = argument.to_str().and_then(|text| text.parse::<u16>().ok()) else {
+        return Err(format!("expected 0 to 65535 MiB per rank, not {}", argument.display()).into());
+    };
+    let count = (usize::from(mebibytes) << 20) / size_of::<u64>();
+
+    let world = Communicator::world()?;
+    let (rank, size) = (world.rank(), world.size());
+
+    // Each element is its own index in the gathered whole. Only the root needs an output.
+    let mine: Vec<_> = (rank * count..(rank + 1) * count).map(|index| index as u64).collect();
+    let mut all = vec![u64::MAX; if rank == ROOT { size * count } else { 0 }];
+
+    world.barrier()?;
+    let start = Instant::now();
+    world.gather(&mine, &mut all, ROOT)?;
+    let time = start.elapsed();
+
+    if rank == ROOT {
+        assert!(all.into_iter().eq(0..(size * count) as u64));
+        println!("rank {rank} of {size}: gathered {mebibytes} MiB from each rank in {time:.1?}");
+    }
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! Each rank swaps a long message with both of its neighbours in a ring.
+//!
+//! A long send waits for its receive, so ranks that all sent first would wait for each other. The
+//! calls of a group run together, and their order does not matter.
+
+use comm::{Communicator, op};
+
+const COUNT: usize = 1 << 18;
+
+const RIGHTWARD: u32 = 0;
+const LEFTWARD: u32 = 1;
+
+fn main() -> comm::Result<()> {
+    let world = Communicator::world()?;
+    let (rank, size) = (world.rank(), world.size());
+    let (left, right) = ((rank + size - 1) % size, (rank + 1) % size);
+
+    let mine = vec![rank as i32; COUNT];
+    let (mut from_left, mut from_right) = (vec![-1; COUNT], vec![-1; COUNT]);
+
+    let mut group = world.group();
+    group.add(op::send(&mine, right, RIGHTWARD))?;
+    group.add(op::send(&mine, left, LEFTWARD))?;
+    group.add(op::recv(&mut from_left, left, RIGHTWARD))?;
+    group.add(op::recv(&mut from_right, right, LEFTWARD))?;
+    group.run()?;
+
+    assert!(from_left.iter().all(|&element| element == left as i32));
+    assert!(from_right.iter().all(|&element| element == right as i32));
+    println!("rank {rank} of {size}: heard from ranks {} and {}", from_left[0], from_right[0]);
+    Ok(())
+}
