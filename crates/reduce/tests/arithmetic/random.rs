@@ -41,7 +41,8 @@ fn for_all(kernels: Kernels, check: impl Fn(Case, &[Values], usize)) {
         ..Config::default()
     };
     let inputs = prop_oneof![8 => 1..=9usize, 1 => 10..=70usize];
-    let around_tiles = (0..=9, 0..=2usize).prop_map(|(power, step)| (1usize << power) + step - 1);
+    let around_tiles =
+        (0..=9_u32, 0..=2_usize).prop_map(|(power, step)| 2_usize.pow(power) + step - 1);
     let counts = prop_oneof![around_tiles, 0..600usize];
     let more_ranks = prop_oneof![Just(0), 0..MAX_RANKS - 70];
     let shapes =

@@ -130,10 +130,9 @@ fn ping_pong(comm: &Communicator, case: &Case, buffers: &mut Buffers) -> Result<
 }
 
 #[inline(always)]
-fn operands<'a>(
-    case: &Case,
-    Buffers { input, output }: &'a mut Buffers,
-) -> Result<(Untyped<&'a [u8]>, Untyped<&'a mut [u8]>)> {
+fn operands<'a>(case: &Case, Buffers { input, output }: &'a mut Buffers) -> Result<Typed<'a>> {
     let input = Untyped::new(&input[..case.input.len()], case.dtype)?;
     Ok((input, Untyped::new(&mut output[..case.output.len()], case.dtype)?))
 }
+
+type Typed<'a> = (Untyped<&'a [u8]>, Untyped<&'a mut [u8]>);
