@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the tests.
+set -euo pipefail
+
+usage="usage: $0 [--rigs | --full]
+
+With no flag: the tests that need only Cargo and a C compiler. The others are listed as ignored.
+  --rigs  Those too. They need root and what .ci/install installs.
+  --full  As --rigs, with every conformance case instead of a sample, and the longest tests."
+
+case ${1-} in
+'') selection=(--skip full::) ;;
+--rigs) selection=(--include-ignored --skip full::) ;;
+--full) selection=(--include-ignored) && export ICCL_TEST_FULL=1 ;;
+-h | --help) echo "$usage" && exit ;;
+*) echo "$usage" >&2 && exit 2 ;;
+esac
+
+cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
+cargo test --locked --workspace --all-targets --no-fail-fast -- "${selection[@]}"
+cargo test --locked --workspace --doc
