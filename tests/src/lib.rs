@@ -10,10 +10,14 @@
 //! ```
 
 pub mod conformance;
+mod hosts;
 mod job;
+pub mod launchers;
 mod outcome;
+pub mod probe;
 mod rank;
 
+pub use hosts::{Host, Hosts, Traffic};
 pub use job::{Job, Running};
 pub use outcome::{Ending, Outcome};
 pub use rank::as_rank;

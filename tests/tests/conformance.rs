@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use comm::Config;
 use iccl_tests::conformance::{self, Options};
-use iccl_tests::{Job, is_full};
+use iccl_tests::{Hosts, Job, is_full};
 
 const SUITE: &str = env!("CARGO_BIN_EXE_iccl-conformance");
 
@@ -79,4 +79,37 @@ fn a_wrong_order_of_addition_fails_and_the_printed_flags_reproduce_it() {
 #[test]
 fn foreign_arithmetic_allows_another_order() {
     job(3, "--hosts 0,1,1 --foreign-arithmetic").run().assert_success();
+}
+
+#[test]
+fn over_tcp() {
+    for size in [2, 3, 5] {
+        let job = job(size, &options(100 + size as u64).to_string());
+        job.env("INFINICCL_TRANSPORT", "tcp").run().assert_success();
+    }
+}
+
+fn passes_on_hosts(placement: &[usize]) {
+    let hosts = Hosts::new(*placement.iter().max().unwrap() as u8 + 1);
+    let seed = placement.iter().fold(1, |seed, &host| 10 * seed + host as u64);
+    let flags = Options { hosts: placement.into(), ..options(seed) }.to_string();
+    hosts.start(&job(placement.len(), &flags), placement).wait().assert_success();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn on_hosts_of_2_and_2() {
+    passes_on_hosts(&[0, 0, 1, 1]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn on_hosts_of_1_and_3() {
+    passes_on_hosts(&[0, 1, 1, 1]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
+    passes_on_hosts(&[0, 2, 1, 0, 2]);
 }

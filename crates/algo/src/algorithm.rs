@@ -1,54 +1,62 @@
-//! Which algorithm serves which call.
+//! The families of plans, and the operations that each has a plan for.
 
-use iccl_core::{Op, OpKind, Topology};
+use iccl_core::{OpKind, Topology};
 
-use crate::{Cut, Plan, direct, sliced};
+use crate::{Plan, all_to_all, direct, hosts, sliced};
 
 /// A family of plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
     /// Every block goes straight to the ranks that need it.
     Direct,
-    /// Each rank reduces one slice, and the slices are gathered.
+    /// On one host, each rank reduces one slice, and the slices are gathered.
     Sliced,
+    /// Between hosts, one rank of each, in as few steps as possible.
+    Tree,
+    /// Between hosts, several ranks of each, by recursive halving and doubling.
+    Halving,
+    /// A broadcast from each host to the next.
+    Chain,
+    /// An all-to-all with a few peers at a time.
+    Paced,
+    /// An all-to-all that forwards blocks, in a logarithmic number of messages.
+    Bruck,
 }
-
-/// An all-reduce is sliced once each rank would otherwise read this many bytes too many: about
-/// what a second step costs. Measured with `iccl-bench all_reduce`.
-const SLICING_SAVES: usize = 16 << 10;
 
 impl Algorithm {
     /// Every family.
-    pub const ALL: &[Self] = &[Self::Direct, Self::Sliced];
-
-    /// The algorithm for `op`. It depends only on what all ranks agree on.
-    #[inline]
-    pub fn choose(op: &Op, topology: &Topology) -> Self {
-        let spare_reads =
-            (op.count * op.dtype.size()).saturating_mul(topology.size().saturating_sub(2));
-        match op.kind {
-            OpKind::AllReduce if spare_reads >= SLICING_SAVES => Self::Sliced,
-            _ => Self::Direct,
-        }
-    }
+    pub const ALL: &[Self] = {
+        use Algorithm::*;
+        &[Direct, Sliced, Tree, Halving, Chain, Paced, Bruck]
+    };
 
     /// The plan of `rank` for a collective, if this family has one. `root` is 0 if there is none.
     pub fn plan(self, kind: OpKind, root: usize, rank: usize, topology: &Topology) -> Option<Plan> {
-        let ranks = topology.neighbours(rank);
-        match (self, kind) {
-            (_, OpKind::Send | OpKind::Recv) => None,
-            (Self::Direct, _) => Some(direct::plan(kind, root, rank, ranks)),
-            (Self::Sliced, OpKind::AllReduce) => Some(sliced::all_reduce(rank, ranks)),
-            (Self::Sliced, _) => None,
-        }
+        use OpKind::*;
+        let (size, one_host) = (topology.size(), topology.hosts().len() == 1);
+        let ranks = &Vec::from_iter(0..size);
+        Some(match (self, kind, one_host) {
+            (_, Send | Recv, _) => return None,
+            (Self::Direct, _, true) | (Self::Direct, Gather | Scatter, false) => {
+                direct::plan(kind, root, rank, ranks)
+            }
+            (Self::Sliced, AllReduce, true) => sliced::plan(rank, ranks, ranks),
+            (Self::Sliced, Reduce, true) => sliced::plan(rank, ranks, &[root]),
+            (Self::Tree, AllReduce | Barrier, false) => hosts::doubling::plan(rank, topology),
+            (Self::Tree, Reduce | Broadcast, false) => {
+                hosts::whole::binomial(kind, root, rank, topology)
+            }
+            (Self::Halving, AllReduce | Reduce | Broadcast, false) => {
+                hosts::whole::halving(kind, root, rank, topology)
+            }
+            (Self::Tree, Gather | Scatter, false)
+            | (Self::Halving, AllGather | ReduceScatter, false) => {
+                hosts::blocks::plan(kind, root, rank, topology)
+            }
+            (Self::Chain, Broadcast, false) => hosts::whole::chain(root, rank, topology),
+            (Self::Paced, AllToAll, _) => all_to_all::paced(rank, size),
+            (Self::Bruck, AllToAll, _) => all_to_all::bruck(rank, size),
+            _ => return None,
+        })
     }
-}
-
-/// The block lengths in bytes around which a collective changes its algorithm or needs another
-/// round. Tests aim at them.
-pub fn thresholds(kind: OpKind, topology: &Topology) -> Vec<usize> {
-    let plans = Algorithm::ALL.iter().filter_map(|algorithm| algorithm.plan(kind, 0, 0, topology));
-    let rounds = plans.map(|plan| Cut::chunk_bytes(&plan) * plan.slices.unwrap_or(1));
-    let slicing = SLICING_SAVES.checked_div(topology.size().saturating_sub(2));
-    rounds.chain(slicing.filter(|_| kind == OpKind::AllReduce)).collect()
 }

@@ -1,15 +1,19 @@
-//! How a call's buffers are divided into rounds of chunks.
+//! How a call's buffers are divided into rounds of chunks, and where each chunk lies.
 
 use std::ops::Range;
 
 use iccl_core::link::window;
-use iccl_core::{Op, Operand};
+use iccl_core::{Op, ReduceOp};
+use iccl_reduce::{Form, MAX_PARTIAL_SIZE, partial_size};
 
-use crate::{Area, Piece, Plan};
+use crate::{Area, Piece, Plan, Plane};
 
-/// The longest chunk in bytes. It is still in its writer's cache when its reader comes for it, yet
-/// long enough to hide the signalling. Measured with `iccl-bench`.
-const CHUNK_BYTES: usize = 32 << 10;
+/// The longest chunk in shared memory. It is still in its writer's cache when its reader comes for
+/// it, yet long enough to hide the signalling.
+pub const LOCAL_CHUNK_BYTES: usize = 32 << 10;
+
+/// The longest chunk where a network takes part, and each message costs a system call or the like.
+pub const NETWORK_CHUNK_BYTES: usize = 256 << 10;
 
 /// Slices start at multiples of this many elements, so that most start on a cache line.
 const SLICE_ALIGN: usize = 16;
@@ -19,21 +23,39 @@ const SLICE_ALIGN: usize = 16;
 pub struct Cut {
     /// The most elements that one round takes of one block.
     chunk: usize,
+    /// The elements in the longest block.
+    longest: usize,
     /// At least 1: an empty call still exchanges its signature.
-    pub rounds: usize,
+    rounds: usize,
+}
+
+/// Where a piece lies in one round.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The buffer.
+    pub area: Area,
+    /// Its bytes in the caller's buffer, or in the scratch memory that all other areas share.
+    pub bytes: Range<usize>,
+    /// The elements or partials in those bytes.
+    pub count: usize,
 }
 
 impl Cut {
-    /// The longest chunk in bytes with which two ticks of `plan` fit a link's window.
-    pub fn chunk_bytes(plan: &Plan) -> usize {
-        let fitting = (window::BYTES / 2 / plan.load).min(CHUNK_BYTES);
-        (fitting - fitting % window::GRAIN).max(window::GRAIN)
+    /// The longest chunk in bytes, up to `longest`, with which two ticks of `plan` fit a link's
+    /// window. There is none if the plan is for too many ranks.
+    pub fn chunk_bytes(plan: &Plan, longest: usize) -> Option<usize> {
+        match (window::BYTES / 2 / plan.load).min(longest) {
+            fitting @ window::GRAIN.. => Some(fitting - fitting % window::GRAIN),
+            // Messages are no longer whole grains, so half is left for rounding them up.
+            fitting => Some(fitting / 2).filter(|&bytes| bytes >= MAX_PARTIAL_SIZE),
+        }
     }
 
     /// Cuts `op` for `plan` into chunks of at most `chunk_bytes`.
     #[inline]
     pub fn new(op: &Op, plan: &Plan, chunk_bytes: usize) -> Self {
-        let chunk = chunk_bytes >> op.dtype.size().ilog2();
+        let widest = if plan.widens { Form::Partial } else { Form::Element };
+        let chunk = chunk_bytes >> Self::width(op, widest).ilog2();
         let mut longest = op.count;
         if op.uneven {
             let blocks = op.input.blocks.iter().chain(&op.output.blocks);
@@ -42,31 +64,109 @@ impl Cut {
         }
         let per_round = chunk * plan.slices.unwrap_or(1);
         // Most calls are short, and a division would show in their time.
-        Self { chunk, rounds: if longest <= per_round { 1 } else { longest.div_ceil(per_round) } }
+        let rounds = if longest <= per_round { 1 } else { longest.div_ceil(per_round) };
+        Self { chunk, longest, rounds }
     }
 
-    /// The elements of its area that `piece` stands for in `round`.
+    /// The number of ticks in the call.
     #[inline]
-    pub fn locate(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Range<usize> {
-        if let Some(slices) = plan.slices {
-            let start = round * slices * self.chunk;
-            let stretch = (op.count - start).min(slices * self.chunk);
-            let slice = stretch.div_ceil(slices).next_multiple_of(SLICE_ALIGN).min(self.chunk);
-            let edge = |block: usize| start + (block * slice).min(stretch);
-            return edge(piece.blocks.start)..edge(piece.blocks.end);
+    pub fn ticks(&self, plan: &Plan) -> usize {
+        // A single round has nothing to overlap with, so one tick runs all of its stages.
+        if self.rounds == 1 { 1 } else { self.rounds + plan.last_stage() }
+    }
+
+    /// The round for which `stage` runs in `tick`, if it runs.
+    #[inline]
+    pub fn round(&self, tick: usize, stage: usize) -> Option<usize> {
+        if self.rounds == 1 {
+            return Some(0);
         }
-        let block = Self::whole_block(op, piece);
+        tick.checked_sub(stage).filter(|&round| round < self.rounds)
+    }
+
+    /// The size in bytes of one of `op`'s values in `form`.
+    #[inline]
+    pub fn width(op: &Op, form: Form) -> usize {
+        match form {
+            Form::Element => op.dtype.size(),
+            Form::Partial => partial_size(op.dtype, op.reduce.unwrap_or(ReduceOp::Sum)),
+        }
+    }
+
+    /// The bytes of scratch memory that the call needs.
+    #[inline]
+    pub fn scratch_bytes(&self, op: &Op, plan: &Plan) -> usize {
+        plan.planes.as_ref().map_or(0, |planes| self.bytes_of(op, planes))
+    }
+
+    /// Where `piece` lies in `round`.
+    #[inline]
+    pub fn locate(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Span {
+        let Piece { area, ref blocks } = *piece;
+        if !matches!(area, Area::Input | Area::Output) {
+            return self.locate_scratch(op, plan, piece, round);
+        }
+        let elements = match plan.slices {
+            Some(slices) => self.slices(op, slices, blocks.clone(), round),
+            None => self.chunk_of(Self::whole_block(op, piece), round),
+        };
+        let size = op.dtype.size();
+        Span { area, bytes: elements.start * size..elements.end * size, count: elements.len() }
+    }
+
+    /// All elements of the block of the caller's that `piece` is part of, in a plan without slices.
+    #[inline]
+    pub fn whole_block(op: &Op, piece: &Piece) -> Range<usize> {
+        op.block(if piece.area == Area::Input { &op.input } else { &op.output }, piece.blocks.start)
+    }
+
+    #[inline]
+    fn chunk_of(&self, block: Range<usize>, round: usize) -> Range<usize> {
         let edge = |round: usize| block.start + (round * self.chunk).min(block.len());
         edge(round)..edge(round + 1)
     }
 
-    /// All elements of the block that `piece` is part of, in a plan without slices.
     #[inline]
-    pub fn whole_block(op: &Op, piece: &Piece) -> Range<usize> {
-        let operand: &Operand = match piece.area {
-            Area::Input => &op.input,
-            Area::Output => &op.output,
+    fn slices(&self, op: &Op, slices: usize, which: Range<usize>, round: usize) -> Range<usize> {
+        let start = round * slices * self.chunk;
+        let stretch = (op.count - start).min(slices * self.chunk);
+        let slice = stretch.div_ceil(slices).next_multiple_of(SLICE_ALIGN).min(self.chunk);
+        let edge = |index: usize| start + (index * slice).min(stretch);
+        edge(which.start)..edge(which.end)
+    }
+
+    /// Each plane holds its rounds one after the other, and each round its chunks without gaps.
+    fn locate_scratch(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Span {
+        let Piece { area, ref blocks } = *piece;
+        let Some(planes) = &plan.planes else { return Span { area, bytes: 0..0, count: 0 } };
+        let count = |blocks: Range<usize>| match (
+            plan.slices,
+            op.input.blocks.as_ref().or(op.output.blocks.as_ref()),
+        ) {
+            (Some(slices), _) => self.slices(op, slices, blocks, round).len(),
+            (None, None) => blocks.len() * self.chunk_of(0..op.count, round).len(),
+            (None, Some(uneven)) => {
+                let blocks = plan.order[blocks].iter().map(|&rank| &uneven.ranges()[rank]);
+                blocks.map(|block| self.chunk_of(block.clone(), round).len()).sum()
+            }
         };
-        op.block(operand, piece.blocks.start)
+        let (plane, width) = (&planes[area as usize], Self::width(op, area.form()));
+        let start = self.bytes_of(op, &planes[..area as usize])
+            + round % plane.depth * self.round_bytes(op, area, plane)
+            + count(plane.blocks.start..blocks.start) * width;
+        let count = count(blocks.clone());
+        Span { area, bytes: start..start + count * width, count }
+    }
+
+    /// The size of the first few planes.
+    fn bytes_of(&self, op: &Op, planes: &[Plane]) -> usize {
+        let bytes = |(plane, area): (&Plane, Area)| {
+            plane.depth.min(self.rounds) * self.round_bytes(op, area, plane)
+        };
+        planes.iter().zip(Area::SCRATCH).map(bytes).sum()
+    }
+
+    fn round_bytes(&self, op: &Op, area: Area, plane: &Plane) -> usize {
+        plane.blocks.len() * self.chunk.min(self.longest) * Self::width(op, area.form())
     }
 }

@@ -6,8 +6,9 @@
 
 use iccl_core::{Extent, OpKind};
 
-use crate::plan::Area::{Input, Output};
-use crate::plan::{Plan, Writer, others};
+use crate::Area::{Input, Output};
+use crate::Plan;
+use crate::writer::{Writer, others};
 
 pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> Plan {
     let mut plan = Writer::new(rank);
@@ -38,6 +39,7 @@ pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> P
             plan.recv(1, Output.block(block(output, peer)), peer);
         }
     }
-    let scatters = kind.extents(true).0 == Extent::PerRank;
-    plan.finish(None, if scatters { ranks.len() - 1 } else { 1 }.max(1))
+    // A root that scatters may as well wait for room, since its readers wait for nobody else.
+    let all_scatter = kind.extents(false).0 == Extent::PerRank;
+    plan.finish(if all_scatter { ranks.len() - 1 } else { 1 })
 }

@@ -2,20 +2,29 @@
 //!
 //! A [`Plan`] lists what one rank sends, receives, reduces and copies. It speaks of blocks, not of
 //! bytes, so one plan serves every type and count, even and uneven, in place or not. A [`Cut`] then
-//! divides a call's blocks into chunks, and the plan is run once for each round of chunks.
+//! divides a call's blocks into chunks, and the plan is run once for each round of chunks. A
+//! [`Table`] says which [`Algorithm`] writes the plan for which call.
 //!
 //! Rounds overlap. A plan's steps have stages, and tick `t` runs stage `s` of round `t - s`. What
-//! is sent in one tick is received in the next, so ranks rarely wait for each other, and a link that
-//! holds two ticks' messages cannot deadlock.
+//! is sent in one tick is received by the next, so ranks rarely wait for each other, and a link
+//! that holds two ticks' messages cannot deadlock.
+//!
+//! Every reduction folds a host's ranks from left to right, and combines the hosts as the tree
+//! `((0 + 1) + (2 + 3)) + 4`. So the choice of algorithm never shows in a result.
 //!
 //! This crate is internal.
 
 mod algorithm;
+mod all_to_all;
 mod cut;
 mod direct;
+mod hosts;
 mod plan;
 mod sliced;
+mod table;
+mod writer;
 
-pub use algorithm::{Algorithm, thresholds};
-pub use cut::Cut;
-pub use plan::{Area, Piece, Plan, Source, Step};
+pub use algorithm::Algorithm;
+pub use cut::{Cut, LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES, Span};
+pub use plan::{Area, Piece, Plan, Plane, Source, Step};
+pub use table::{Table, thresholds};

@@ -1,14 +1,41 @@
-//! What a plan is made of, and how algorithms write one.
+//! What a plan is made of.
 
 use std::ops::Range;
 
-/// A buffer that a plan reads or writes.
+use iccl_reduce::Form;
+
+/// A buffer that a plan reads or writes. All but the caller's are scratch memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Area {
+    /// Chunks that lie side by side so that one message can carry them.
+    Packed,
+    /// Results over some of the ranks, not yet rounded or divided.
+    Partials,
+    /// Finished chunks that pass through this rank.
+    Results,
     /// The caller's input.
     Input,
     /// The caller's output.
     Output,
+}
+
+impl Area {
+    /// The scratch areas, in the order of the discriminants and of [`Plan::planes`].
+    pub const SCRATCH: [Self; 3] = [Self::Packed, Self::Partials, Self::Results];
+
+    /// What the area holds.
+    #[inline]
+    pub fn form(self) -> Form {
+        if self == Self::Partials { Form::Partial } else { Form::Element }
+    }
+
+    pub(crate) fn block(self, index: usize) -> Piece {
+        self.blocks(index..index + 1)
+    }
+
+    pub(crate) fn blocks(self, blocks: Range<usize>) -> Piece {
+        Piece { area: self, blocks }
+    }
 }
 
 /// The current round's chunks of some consecutive blocks, which are contiguous in memory.
@@ -16,14 +43,8 @@ pub enum Area {
 pub struct Piece {
     /// The buffer.
     pub area: Area,
-    /// The blocks. There is only one, unless they are slices.
+    /// The blocks. In the caller's buffers there is only one, unless they are slices.
     pub blocks: Range<usize>,
-}
-
-impl Area {
-    pub(crate) fn block(self, index: usize) -> Piece {
-        Piece { area: self, blocks: index..index + 1 }
-    }
 }
 
 /// An operand of a reduction.
@@ -45,8 +66,9 @@ pub enum Step {
     Recv { piece: Piece, from: usize },
     /// Copies `from` to `piece`, unless the call is in place and they are the same.
     Copy { piece: Piece, from: Piece },
-    /// Folds `sources` from left to right into `piece`. No peer appears twice.
-    Reduce { piece: Piece, sources: Vec<Source> },
+    /// Folds `sources`, which all have `form`, from left to right into `piece`. No peer appears
+    /// twice.
+    Reduce { piece: Piece, sources: Vec<Source>, form: Form },
 }
 
 impl Step {
@@ -61,6 +83,15 @@ impl Step {
     }
 }
 
+/// How much of a scratch area a plan uses.
+#[derive(Clone, Debug, Default)]
+pub struct Plane {
+    /// From the first block that it touches to the last.
+    pub blocks: Range<usize>,
+    /// How many rounds are using the area at once.
+    pub depth: usize,
+}
+
 /// One rank's part in one round of a collective.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -69,8 +100,14 @@ pub struct Plan {
     /// If set, the buffers have no blocks of their own: each round takes their next stretch and
     /// divides it into this many slices, which serve as blocks.
     pub slices: Option<usize>,
-    /// The most chunks that any rank of the communicator sends in one round.
+    /// The rank whose block each scratch block stands for, in a plan that suits uneven blocks.
+    pub order: Vec<usize>,
+    /// The use of each of [`Area::SCRATCH`], if there is any.
+    pub planes: Option<[Plane; 3]>,
+    /// The most chunks that any rank needs one link to take in a tick.
     pub load: usize,
+    /// Whether any rank sends partials, which may be wider than elements.
+    pub widens: bool,
 }
 
 impl Plan {
@@ -79,55 +116,4 @@ impl Plan {
     pub fn last_stage(&self) -> usize {
         self.steps.last().map_or(0, |(stage, _)| *stage)
     }
-}
-
-/// Collects the steps of `rank`. Within a stage they run in the order in which they were added.
-pub(crate) struct Writer {
-    pub rank: usize,
-    steps: Vec<(usize, Step)>,
-}
-
-impl Writer {
-    pub(crate) fn new(rank: usize) -> Self {
-        Self { rank, steps: Vec::new() }
-    }
-
-    pub(crate) fn send(&mut self, stage: usize, piece: Piece, to: impl IntoIterator<Item = usize>) {
-        let to: Vec<_> = to.into_iter().collect();
-        if !to.is_empty() {
-            self.steps.push((stage, Step::Send { piece, to }));
-        }
-    }
-
-    pub(crate) fn recv(&mut self, stage: usize, piece: Piece, from: usize) {
-        self.steps.push((stage, Step::Recv { piece, from }));
-    }
-
-    pub(crate) fn copy(&mut self, stage: usize, piece: Piece, from: Piece) {
-        self.steps.push((stage, Step::Copy { piece, from }));
-    }
-
-    /// Folds a message from each of `ranks` into `piece`, with `own` standing for this rank's.
-    pub(crate) fn fold(&mut self, stage: usize, piece: Piece, ranks: &[usize], own: &Piece) {
-        let source =
-            |&rank| if rank == self.rank { Source::Local(own.clone()) } else { Source::Peer(rank) };
-        self.steps
-            .push((stage, Step::Reduce { piece, sources: ranks.iter().map(source).collect() }));
-    }
-
-    pub(crate) fn finish(mut self, slices: Option<usize>, load: usize) -> Plan {
-        self.steps.sort_by_key(|(stage, _)| *stage);
-        Plan { steps: self.steps, slices, load }
-    }
-}
-
-/// The other ranks of `ranks` with their positions, starting after `me`, so that not everybody
-/// turns to the same rank first.
-pub(crate) fn others(
-    ranks: &[usize],
-    me: usize,
-) -> impl DoubleEndedIterator<Item = (usize, usize)> + Clone {
-    let own = ranks.iter().position(|&rank| rank == me).unwrap_or(0);
-    let positions = (own..ranks.len()).chain(0..own);
-    positions.map(|position| (position, ranks[position])).filter(move |&(_, rank)| rank != me)
 }

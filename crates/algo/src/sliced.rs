@@ -3,18 +3,20 @@
 //! Two steps. With S bytes on each of n ranks, every rank reads 2 S (n - 1) / n of its peers', as
 //! in a ring, but each element is folded in one pass and in the order of the ranks.
 
-use crate::plan::Area::{Input, Output};
-use crate::plan::{Plan, Writer, others};
+use crate::Area::{Input, Output, Results};
+use crate::Plan;
+use crate::writer::{Writer, others};
 
-pub(crate) fn all_reduce(rank: usize, ranks: &[usize]) -> Plan {
+/// The plan of `rank` for a reduction over `ranks`, all of one host, that `readers` want.
+pub(crate) fn plan(rank: usize, ranks: &[usize], readers: &[usize]) -> Plan {
     let mut plan = Writer::new(rank);
+    let result = if readers.contains(&rank) { Output } else { Results };
     for (slice, owner) in others(ranks, rank) {
         plan.send(0, Input.block(slice), [owner]);
     }
-    plan.fold(1, Output.block(rank), ranks, &Input.block(rank));
-    plan.send(1, Output.block(rank), others(ranks, rank).map(|(_, peer)| peer));
-    for (slice, owner) in others(ranks, rank).rev() {
-        plan.recv(2, Output.block(slice), owner);
+    plan.fold(1, result.block(rank), ranks, &Input.block(rank));
+    for (slice, owner) in [(rank, rank)].into_iter().chain(others(ranks, rank).rev()) {
+        plan.share(1, (owner, result.block(slice)), (readers, Output.block(slice)));
     }
-    plan.finish(Some(ranks.len()), ranks.len())
+    Plan { slices: Some(ranks.len()), ..plan.finish(ranks.len()) }
 }

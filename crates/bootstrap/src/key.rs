@@ -17,7 +17,7 @@ impl Key {
     }
 
     /// The key of a job whose ranks all know `secret`.
-    pub(crate) fn from_secret(secret: &str) -> Self {
+    pub(crate) fn from_secret(secret: impl AsRef<[u8]>) -> Self {
         Self(HMAC::mac(b"infiniccl", secret))
     }
 

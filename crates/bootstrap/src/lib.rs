@@ -24,6 +24,7 @@ pub mod mpi;
 pub mod process;
 mod rendezvous;
 mod socket;
+mod store;
 
 pub use addresses::Addresses;
 pub use dial::Dial;

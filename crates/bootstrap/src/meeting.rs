@@ -21,6 +21,11 @@ pub struct Slot {
 pub trait Exchange {
     /// Returns every rank's slot, in the order of the ranks.
     fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>>;
+
+    /// An address of this host that has been seen to reach another.
+    fn route(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 /// One rank's place in a communicator that is being made, and its way to reach the others.
@@ -33,10 +38,6 @@ pub struct Meeting<'a> {
     pub key: Key,
     /// How the ranks hear from each other.
     pub exchange: Box<dyn Exchange + 'a>,
-    /// The address of this host from which the root was reached, if that took the network.
-    pub route: Option<IpAddr>,
-    /// This process's rank in `MPI_COMM_WORLD`, if the meeting came through MPI.
-    pub mpi_rank: Option<usize>,
 }
 
 impl Meeting<'_> {

@@ -1,15 +1,16 @@
 //! Stream sockets whose waits have deadlines, survive signals and raise none.
 
+use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
-    sockopt,
+    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketAddrUnix,
+    SocketFlags, SocketType, sockopt,
 };
 
 use crate::Key;
@@ -93,6 +94,29 @@ impl Socket {
         }
     }
 
+    /// A copy of a socket that the launcher has left open as descriptor `number`.
+    pub(crate) fn inherited(number: RawFd) -> io::Result<Self> {
+        // SAFETY: `fcntl` takes any number, and what it returns is a new descriptor or -1.
+        let socket = Self(unsafe {
+            match libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) {
+                -1 => return Err(io::Error::last_os_error()),
+                copy => OwnedFd::from_raw_fd(copy),
+            }
+        });
+        sockopt::socket_type(&socket)?;
+        Ok(socket)
+    }
+
+    /// [`Self::inherited`], for a TCP listener.
+    pub(crate) fn inherited_listener(number: RawFd) -> io::Result<Self> {
+        let socket = Self::inherited(number)?;
+        if !sockopt::socket_acceptconn(&socket)? {
+            return Err(io::Error::other("it is not listening"));
+        }
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        socket.tune().map(|()| socket)
+    }
+
     pub(crate) fn is_connected(&self) -> io::Result<bool> {
         if !wait(&mut [PollFd::new(self, PollFlags::OUT)], Some(Instant::now()))? {
             return Ok(false);
@@ -168,6 +192,15 @@ impl Socket {
     /// Writes as much as there is room for, which may be nothing.
     pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
         match net::send(self, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            written => Ok(written?),
+        }
+    }
+
+    /// [`Self::try_write`], for bytes that lie in several places.
+    pub fn try_write_vectored(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        match net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), flags) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             written => Ok(written?),
         }

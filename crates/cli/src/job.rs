@@ -1,13 +1,12 @@
-//! A job on this host, and what every job has: options, a name and a secret.
+//! A job on this host, and the options that every job has.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use iccl_core::settings::Env;
-use iccl_core::{Context, Fault, MAX_RANKS, Result};
-use rustix::rand::{GetRandomFlags, getrandom};
+use iccl_core::{Fault, MAX_RANKS, Result};
 
 use crate::supervisor::{self, Part};
+use crate::variables::credentials;
 use crate::wire::Placement;
 
 /// Copies of one program that run on this host as the ranks of one world.
@@ -67,20 +66,4 @@ impl Job {
         };
         supervisor::run(vec![part], None, self.options)
     }
-}
-
-/// The variable that holds what ranks prove to each other that they know.
-pub(crate) const SECRET: &str = "INFINICCL_SECRET";
-
-/// The variables that tell a new job's ranks from any other's. The secret is `secret`, else the
-/// environment's, else a fresh one.
-pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsString)>> {
-    let secret = secret.or_else(|| Env::process().get(SECRET)).map_or_else(random_word, Ok)?;
-    Ok(vec![("INFINICCL_JOB".into(), random_word()?.into()), (SECRET.into(), secret.into())])
-}
-
-fn random_word() -> Result<String> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }

@@ -1,16 +1,17 @@
 //! Options for a new communicator, and the choice of its backend.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
 use iccl_bootstrap::{Invitation, Launch, Meeting};
+use iccl_core::link::Network;
 use iccl_core::settings::MAX_TIMEOUT;
-use iccl_core::{Context, Fault, MAX_RANKS, Result, Settings};
+use iccl_core::{Context, Error, Fault, MAX_RANKS, Result, Settings};
 use iccl_native::Native;
 
 use crate::validate::{Place, no_such_rank};
-use crate::{Communicator, UniqueId};
+use crate::{Communicator, UniqueId, networks};
 
 /// Options for a new [`Communicator`]. What is set here wins over the `INFINICCL_*` variables.
 ///
@@ -41,7 +42,10 @@ impl Config {
     /// [`Communicator::world`] with these options.
     pub fn world(&self) -> Result<Communicator> {
         let settings = self.settings()?;
-        connect(Launch::detect()?.meeting()?, &settings)
+        let launch = Launch::detect()?;
+        let joined = networks::offer(Some(&launch), &settings)
+            .and_then(|network| connect(launch.meeting(settings.timeout)?, &settings, network));
+        joined.inspect_err(|_| iccl_bootstrap::mpi::note_failure())
     }
 
     /// [`Communicator::join`] with these options.
@@ -50,16 +54,24 @@ impl Config {
         if rank >= size {
             return Err(no_such_rank("rank", rank, size));
         }
-        connect(id.0.meeting(rank, size), &self.settings()?)
+        let settings = self.settings()?;
+        connect(id.0.meeting(rank, size), &settings, networks::offer(None, &settings)?)
     }
 
     /// [`Communicator::threads`] with these options.
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
         check_size(size)?;
         let (settings, invitation) = (&self.settings()?, &Invitation::local()?);
+        let network = &networks::offer(None, settings)?;
+        // The errors that follow the first are only its echoes.
+        let first_error = OnceLock::new();
+        let first = |error: Error| first_error.get_or_init(|| error).clone();
         thread::scope(|scope| {
             let joining = (0..size).map(|rank| {
-                let join = move || connect(invitation.meeting(rank, size), settings);
+                let join = move || {
+                    connect(invitation.meeting(rank, size), settings, network.clone())
+                        .map_err(first)
+                };
                 thread::Builder::new().spawn_scoped(scope, join).context("start a thread")
             });
             let joining: Vec<_> = joining.collect::<Result<_>>()?;
@@ -86,8 +98,12 @@ fn check_size(size: usize) -> Result<()> {
     Ok(())
 }
 
-fn connect(meeting: Meeting<'_>, settings: &Settings) -> Result<Communicator> {
+fn connect(
+    meeting: Meeting<'_>,
+    settings: &Settings,
+    network: Option<Arc<dyn Network>>,
+) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let backend = Arc::new(Native::connect(meeting, settings, None)?);
+    let backend = Arc::new(Native::connect(meeting, settings, network)?);
     Ok(Communicator { backend, place })
 }

@@ -36,6 +36,7 @@ mod config;
 mod group;
 #[cfg(feature = "logging")]
 mod logging;
+mod networks;
 pub mod op;
 mod pinned;
 mod request;

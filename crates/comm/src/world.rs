@@ -3,7 +3,8 @@
 use std::fmt;
 
 use iccl_bootstrap::{Invitation, Launch};
-use iccl_core::Result;
+use iccl_core::settings::DEFAULT_TIMEOUT;
+use iccl_core::{Result, Settings};
 
 /// This process's place among those that the launcher started.
 #[derive(Clone, Debug)]
@@ -12,9 +13,12 @@ pub struct World(Launch);
 impl World {
     /// Asks the launcher. With none, this process is rank 0 of 1.
     ///
+    /// Under MPI's launcher, in a process that has an MPI library, this initialises MPI unless the
+    /// program has.
+    ///
     /// # Errors
     ///
-    /// If the launcher's variables are malformed or incomplete.
+    /// If the launcher's variables are malformed or incomplete, or it is another MPI's.
     pub fn detect() -> Result<Self> {
         Launch::detect().map(Self)
     }
@@ -52,9 +56,10 @@ impl UniqueId {
     /// The length of an id's bytes.
     pub const BYTES: usize = Invitation::BYTES;
 
-    /// Makes a fresh id.
+    /// Makes a fresh id, and listens on the network until its ranks have joined. If none has come
+    /// after 600 seconds, or `INFINICCL_TIMEOUT` if that is longer, the id expires.
     pub fn new() -> Result<Self> {
-        Invitation::open().map(Self)
+        Invitation::open(Settings::from_env()?.timeout.max(DEFAULT_TIMEOUT)).map(Self)
     }
 
     /// The id in the form to send to other processes.

@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -210,8 +213,18 @@ pub trait Context<T> {
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| {
-            Fault::System { action: action.to_string(), cause: cause.into().to_string() }.into()
+            Fault::System { action: action.to_string(), cause: explain(&cause.into()) }.into()
         })
+    }
+}
+
+fn explain(cause: &io::Error) -> String {
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if Errno::from_io_error(cause) == Some(Errno::MFILE) => format!(
+            "this process is at its limit of {limit} open files (ulimit -n); a communicator needs \
+             up to 12, and 2 for each rank over TCP, and while it is made 2 for each rank"
+        ),
+        _ => cause.to_string(),
     }
 }
 

@@ -1,10 +1,12 @@
-//! The vocabulary that every part of the library shares, and the two seams between the parts:
-//! [`Backend`], which runs operations, and [`link::Link`], which moves bytes for the native one.
+//! The vocabulary that every part of the library shares, and the seams between the parts:
+//! [`Backend`], which runs operations, and beneath the native one [`link::Link`], which moves bytes,
+//! and [`Delegate`], which stands in for its plans.
 //!
 //! This crate is internal. Only what `comm` re-exports is public API.
 
 mod backend;
 mod blocks;
+mod delegate;
 mod error;
 pub mod link;
 mod op;
@@ -15,6 +17,7 @@ mod types;
 
 pub use backend::{Backend, Senders, Ticket};
 pub use blocks::Blocks;
+pub use delegate::{Delegate, Progress};
 pub use error::{Context, Error, ErrorKind, Fault, RankList, Result};
 pub use op::{Extent, Op, OpKind, Operand, Stream};
 pub use settings::Settings;

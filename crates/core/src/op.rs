@@ -172,6 +172,23 @@ pub struct Op {
 }
 
 impl Op {
+    /// A barrier, and so the operation to start any other from.
+    pub fn barrier() -> Self {
+        let nothing = || Operand { address: ptr::null_mut(), blocks: None };
+        Self {
+            kind: OpKind::Barrier,
+            uneven: false,
+            dtype: DataType::U8,
+            reduce: None,
+            peer: None,
+            tag: 0,
+            count: 0,
+            input: nothing(),
+            output: nothing(),
+            stream: Stream::default(),
+        }
+    }
+
     /// The extents of the input and the output on `rank`.
     #[inline]
     pub fn extents(&self, rank: usize) -> (Extent, Extent) {

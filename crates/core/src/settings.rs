@@ -20,6 +20,12 @@ pub enum BackendChoice {
     Mpi,
 }
 
+impl BackendChoice {
+    /// How `INFINICCL_BACKEND` spells each choice.
+    pub const NAMES: &[(&str, Option<Self>)] =
+        &[("auto", None), ("native", Some(Self::Native)), ("mpi", Some(Self::Mpi))];
+}
+
 /// The one link that the native backend must use, even inside a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -29,6 +35,21 @@ pub enum Transport {
     Tcp,
     /// MPI's sends and receives.
     Mpi,
+}
+
+impl Transport {
+    /// How `INFINICCL_TRANSPORT` spells each choice.
+    pub const NAMES: &[(&str, Option<Self>)] = &[
+        ("auto", None),
+        ("shm", Some(Self::Shm)),
+        ("tcp", Some(Self::Tcp)),
+        ("mpi", Some(Self::Mpi)),
+    ];
+}
+
+/// The word for `choice` among `names`.
+pub fn name_of<T: PartialEq>(choice: T, names: &[(&'static str, T)]) -> &'static str {
+    names.iter().find(|(_, named)| *named == choice).map_or("?", |(name, _)| name)
 }
 
 /// The widest instructions that reduction kernels may use. Results do not depend on it.
@@ -53,6 +74,8 @@ pub struct Settings {
     pub transport: Option<Transport>,
     /// `INFINICCL_SIMD`.
     pub simd: Option<Simd>,
+    /// `INFINICCL_CHECK`: whether calls are compared before another library runs them.
+    pub check: bool,
 }
 
 impl Settings {
@@ -68,17 +91,6 @@ impl Settings {
             let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
             (!timeout.is_zero() && timeout <= MAX_TIMEOUT).then_some(timeout)
         })?;
-        let backends = [
-            ("auto", None),
-            ("native", Some(BackendChoice::Native)),
-            ("mpi", Some(BackendChoice::Mpi)),
-        ];
-        let transports = [
-            ("auto", None),
-            ("shm", Some(Transport::Shm)),
-            ("tcp", Some(Transport::Tcp)),
-            ("mpi", Some(Transport::Mpi)),
-        ];
         let levels = [
             ("auto", None),
             ("portable", Some(Simd::Portable)),
@@ -87,9 +99,10 @@ impl Settings {
         ];
         Ok(Self {
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
-            backend: env.choice("INFINICCL_BACKEND", &backends)?.flatten(),
-            transport: env.choice("INFINICCL_TRANSPORT", &transports)?.flatten(),
+            backend: env.choice("INFINICCL_BACKEND", BackendChoice::NAMES)?.flatten(),
+            transport: env.choice("INFINICCL_TRANSPORT", Transport::NAMES)?.flatten(),
             simd: env.choice("INFINICCL_SIMD", &levels)?.flatten(),
+            check: env.switch("INFINICCL_CHECK")?.unwrap_or(false),
         })
     }
 }
@@ -131,6 +144,12 @@ impl<'a> Env<'a> {
             }
             parsed => Ok(parsed),
         }
+    }
+
+    /// Whether `name` is on or off.
+    pub fn switch(&self, name: &str) -> Result<Option<bool>> {
+        let words = ["0", "1", "off", "on", "false", "true", "no", "yes"];
+        self.choice(name, &Vec::from_iter(words.into_iter().zip([false, true].repeat(4))))
     }
 
     /// The choice that `name` spells, in any letter case.

@@ -8,14 +8,15 @@ use std::thread;
 use iccl_bootstrap::process::Owner;
 use iccl_bootstrap::{Key, Meeting};
 use iccl_core::link::Network;
+use iccl_core::settings::{BackendChoice, name_of};
 use iccl_core::{Backend, Fault, Op, Result, Senders, Settings, Ticket};
 
 use crate::background::Background;
 use crate::connect::{Connection, connect};
 use crate::driver::{Driver, Locked};
 use crate::patience::Patience;
-use crate::shm::Presence;
 use crate::split::Subgroup;
+use crate::switchboard::Service;
 
 /// How many polls a call gets as it is started: enough for a group's short messages to leave.
 const POLLS_AT_START: usize = 4;
@@ -27,13 +28,12 @@ pub struct Native {
     inner: ManuallyDrop<Inner>,
 }
 
-// Dropped in this order: nothing is sent after the rank shows as having left.
 struct Inner {
-    /// Started by the first call that does not block.
+    /// Started by the first call that does not block. It ends before the connection does.
     background: OnceLock<Background>,
-    driver: Arc<Driver>,
-    _presence: Presence,
+    connection: Connection,
     patience: Patience,
+    /// What a split inherits.
     settings: Settings,
     network: Option<Arc<dyn Network>>,
     key: Key,
@@ -49,12 +49,11 @@ impl Native {
         network: Option<Arc<dyn Network>>,
     ) -> Result<Self> {
         let key = meeting.key;
-        let Connection { driver, presence, crowded } = connect(meeting, settings)?;
+        let connection = connect(meeting, settings, network.as_deref())?;
         let inner = Inner {
             background: OnceLock::new(),
-            driver: Arc::new(driver),
-            _presence: presence,
-            patience: Patience::new(crowded),
+            patience: Patience::new(connection.crowded),
+            connection,
             settings: settings.clone(),
             network,
             key,
@@ -74,35 +73,48 @@ impl Native {
 }
 
 impl Inner {
-    fn background(&self) -> Result<&Background> {
-        if let Some(background) = self.background.get() {
-            return Ok(background);
+    #[inline]
+    fn driver(&self) -> &Driver {
+        &self.connection.driver
+    }
+
+    fn background(&self) -> Result<Option<&Background>> {
+        if self.background.get().is_none() && self.connection.allows_background {
+            _ = self.background.set(Background::spawn(Arc::clone(&self.connection.driver))?);
         }
-        let spawned = Background::spawn(Arc::clone(&self.driver))?;
-        Ok(self.background.get_or_init(|| spawned))
+        Ok(self.background.get())
     }
 
     #[inline]
     fn finish(&self, engine: Locked<'_>, ticket: Ticket) -> Result<Senders> {
         let wait =
-            || self.driver.drive(engine, self.patience, |engine| engine.has_outcome(&ticket));
+            || self.driver().drive(engine, self.patience, |engine| engine.has_outcome(&ticket));
         let mut engine = match self.background.get() {
             Some(background) => background.relieve(wait),
             None => wait(),
         };
-        engine.outcome(ticket)
+        let outcome = engine.outcome(ticket);
+        drop(engine);
+        outcome.inspect_err(|_| self.settle())
+    }
+
+    /// A caller that gets a failure may exit at once. The other hosts should hear of it first, or
+    /// they would blame this rank.
+    #[cold]
+    fn settle(&self) {
+        self.connection.service.iter().for_each(Service::settle);
     }
 }
 
 impl Backend for Native {
     fn name(&self) -> &'static str {
-        "native"
+        name_of(self.inner.settings.backend.or(Some(BackendChoice::Native)), BackendChoice::NAMES)
     }
 
     unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {
         let inner = self.inner()?;
         let background = inner.background()?;
-        let mut engine = inner.driver.lock();
+        let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise is the one that the engine asks for.
         let ticket = unsafe { engine.start(ops) }?;
         for _ in 0..POLLS_AT_START {
@@ -110,7 +122,7 @@ impl Backend for Native {
                 break;
             }
         }
-        if !engine.is_idle() {
+        if let Some(background) = background.filter(|_| !engine.is_idle()) {
             background.engage();
         }
         Ok(ticket)
@@ -118,7 +130,7 @@ impl Backend for Native {
 
     fn is_done(&self, ticket: &Ticket) -> bool {
         let Ok(inner) = self.inner() else { return true };
-        let mut engine = inner.driver.lock();
+        let mut engine = inner.driver().lock();
         if !engine.has_outcome(ticket) {
             engine.poll();
         }
@@ -127,37 +139,32 @@ impl Backend for Native {
 
     fn wait(&self, ticket: Ticket) -> Result<Senders> {
         let inner = self.inner()?;
-        inner.finish(inner.driver.lock(), ticket)
+        inner.finish(inner.driver().lock(), ticket)
     }
 
     fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>) {
         if let Ok(inner) = self.inner() {
-            inner.driver.lock().abandon(ticket, buffers);
+            inner.driver().lock().abandon(ticket, buffers);
         }
     }
 
     unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
         let inner = self.inner()?;
-        let mut engine = inner.driver.lock();
+        let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise lasts until `finish` has the outcome.
         let ticket = unsafe { engine.start(ops) }?;
         inner.finish(engine, ticket)
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
-        let Inner { driver, settings, network, key, splits, .. } = self.inner()?;
-        let mut subgroup = Subgroup::new(self, driver.roster.size(), members);
+        let Inner { connection, settings, network, key, splits, .. } = self.inner()?;
+        let Connection { driver, route, .. } = connection;
+        let mut subgroup = Subgroup::new(self, driver.roster.size(), members, *route);
         let number = splits.fetch_add(1, Ordering::Relaxed);
         let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
             let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
-            let meeting = Meeting {
-                rank,
-                size: members.len(),
-                key,
-                exchange: Box::new(&mut subgroup),
-                route: None,
-                mpi_rank: None,
-            };
+            let meeting =
+                Meeting { rank, size: members.len(), key, exchange: Box::new(&mut subgroup) };
             Self::connect(meeting, settings, network.clone())
         });
         subgroup.finish()?;
@@ -165,19 +172,21 @@ impl Backend for Native {
     }
 
     fn abort(&self) {
-        if let Ok(Inner { driver, .. }) = self.inner() {
+        if let Ok(driver) = self.inner().map(Inner::driver) {
             driver.lock().fail(Fault::Aborted { rank: driver.roster.rank }.into());
         }
     }
 
     fn status(&self) -> Result<()> {
-        self.inner()?.driver.lock().status()
+        let inner = self.inner()?;
+        let status = inner.driver().lock().status();
+        status.inspect_err(|_| inner.settle())
     }
 }
 
 impl Drop for Native {
     fn drop(&mut self) {
-        let Ok(Inner { driver, .. }) = self.inner() else { return };
+        let Ok(driver) = self.inner().map(Inner::driver) else { return };
         if thread::panicking() {
             let (rank, fate) = (driver.roster.rank, "panicked".into());
             let process = driver.roster.process(rank);

@@ -12,7 +12,6 @@ use iccl_core::Result;
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::patience::Patience;
-use crate::shm::Bell;
 
 /// While calls are being started, the thread looks in this often. That spares each start a system
 /// call, and leaves the thread out of calls that are waited for soon.
@@ -96,7 +95,7 @@ fn serve(driver: &Driver, signals: &Signals) {
 impl Drop for Background {
     fn drop(&mut self) {
         self.signals.closing.store(true, SeqCst);
-        Bell::ring([&self.driver.roster.own_seat().bell]);
+        self.driver.roster.wake();
         if let Some(thread) = self.thread.take() {
             thread.thread().unpark();
             _ = thread.join();

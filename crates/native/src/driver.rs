@@ -107,8 +107,9 @@ impl Driver {
         if is_over(&engine) {
             return engine;
         }
+        let nap = engine.before_sleep().unwrap_or(LONGEST_SLEEP);
         drop(engine);
-        bell.sleep(armed, LONGEST_SLEEP);
+        bell.sleep(armed, nap.min(LONGEST_SLEEP));
         self.lock()
     }
 }

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use iccl_core::link::Link;
 use iccl_core::{Error, Fault, Op, Result, Senders, Ticket};
-use iccl_reduce::Kernels;
 
 use crate::batches::Batches;
 use crate::buffers::Buffers;
@@ -33,19 +33,11 @@ impl Engine {
     pub(crate) fn new(
         roster: Arc<Roster>,
         links: Links,
-        kernels: Kernels,
-        timeout: Duration,
+        collectives: Collectives,
+        watch: Watch,
     ) -> Self {
-        Self {
-            links,
-            collectives: Collectives::new(roster.rank, Arc::clone(&roster.topology), kernels),
-            messages: Messages::new(roster.rank, roster.size()),
-            batches: Batches::default(),
-            watch: Watch::new(Arc::clone(&roster), timeout),
-            polls: 0,
-            failure: None,
-            roster,
-        }
+        let (messages, batches) = (Messages::new(roster.rank, roster.size()), Batches::default());
+        Self { roster, links, collectives, messages, batches, watch, polls: 0, failure: None }
     }
 
     /// Takes on `ops` without moving any data yet.
@@ -77,11 +69,13 @@ impl Engine {
     pub(crate) fn poll(&mut self) -> bool {
         let moved = self.attempt(|engine| {
             let Self { links, collectives, messages, batches, watch, .. } = engine;
-            let moved =
-                collectives.advance(links, batches, watch)? | messages.advance(links, batches)?;
-            links.flush()?;
-            // A call whose data is all there finishes even if a peer has failed since sending it.
-            if !moved {
+            let moved = collectives.advance(links, batches, watch)?
+                | messages.advance(links, batches)?
+                | links.flush()?;
+            if moved {
+                links.wake_own_threads();
+            } else {
+                // A call whose data is all there finishes even if a peer has failed since.
                 engine.roster.failure().map_or(Ok(()), Err)?;
             }
             engine.polls = engine.polls.wrapping_add(1);
@@ -99,7 +93,12 @@ impl Engine {
     }
 
     fn look_for_trouble(&mut self) -> Result<()> {
-        self.watch.patrol(&mut self.collectives, &mut self.messages)
+        self.watch.patrol(&mut self.collectives, &mut self.messages, &self.links)
+    }
+
+    /// Arranges for the bell to ring when a call can move, or else says how long to sleep.
+    pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
+        self.links.before_sleep().into_iter().chain(self.collectives.before_sleep()).min()
     }
 
     pub(crate) fn status(&mut self) -> Result<()> {
@@ -151,10 +150,11 @@ impl Engine {
         if let Some(failure) = &self.failure {
             return failure.clone();
         }
+        iccl_bootstrap::mpi::note_failure();
         self.collectives.clear();
         self.messages.clear();
         self.batches.drop_abandoned();
-        let failure = self.failure.insert(self.roster.report(error)).clone();
+        let failure = self.failure.insert(self.watch.report(error)).clone();
         tracing::error!(rank = self.roster.rank, "{failure}");
         failure
     }

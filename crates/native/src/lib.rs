@@ -8,7 +8,9 @@
 //!   which run plans in order, and `messages`, which match sends with receives.
 //! - `watch` decides when a call that does not move has failed, and whom to blame.
 //! - `shm` has the shared-memory link, and the board on which a host's ranks see each other.
-//! - `connect` builds all this from a meeting.
+//! - `tcp` is the link between hosts, unless another library provides one. Either way, the
+//!   `switchboard` carries failures and questions between the hosts' boards.
+//! - `connect` builds all this from a meeting, on the `terms` that its ranks agree.
 //!
 //! This crate is internal.
 
@@ -27,7 +29,14 @@ mod patience;
 mod roster;
 mod shm;
 mod split;
+mod switchboard;
+mod tcp;
+mod terms;
 mod watch;
 
 pub use backend::Native;
-pub use shm::THRESHOLDS;
+
+/// The lengths in bytes around which a link treats a message differently. Tests aim at them.
+pub fn thresholds() -> Vec<usize> {
+    [shm::THRESHOLDS, tcp::THRESHOLDS].concat()
+}

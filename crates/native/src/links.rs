@@ -1,31 +1,114 @@
 //! Which link leads to which rank.
 
-use iccl_core::Result;
-use iccl_core::link::Link;
+use std::sync::Arc;
+use std::time::Duration;
 
+use iccl_core::Result;
+use iccl_core::link::{Header, Lane, Limits, Link};
+
+use crate::roster::Roster;
 use crate::shm::ShmLink;
 
+/// The links as one. Calls to shared memory are not dispatched dynamically, so that they inline.
 pub(crate) struct Links {
     shm: ShmLink,
+    network: Option<Box<dyn Link>>,
+    /// By rank, whether `network` leads there.
+    is_remote: Vec<bool>,
+    roster: Arc<Roster>,
+}
+
+/// Calls a method of the link to `$peer`. The tokens in brackets borrow it.
+macro_rules! route {
+    ([$($borrow:tt)*] $links:ident, $peer:expr, $($call:tt)*) => {
+        match $($borrow)* $links.network {
+            Some(network) if $links.is_remote[$peer] => network.$($call)*,
+            _ => $links.shm.$($call)*,
+        }
+    };
 }
 
 impl Links {
-    pub(crate) fn new(shm: ShmLink) -> Self {
-        Self { shm }
+    /// `network` leads to other hosts, and if it `is_forced` to every rank but this one.
+    pub(crate) fn new(
+        shm: ShmLink,
+        network: Option<Box<dyn Link>>,
+        is_forced: bool,
+        roster: Arc<Roster>,
+    ) -> Self {
+        let is_remote = |rank| match network.is_some() && is_forced {
+            true => rank != roster.rank,
+            false => roster.seat(rank).is_none(),
+        };
+        Self { is_remote: (0..roster.size()).map(is_remote).collect(), shm, network, roster }
+    }
+
+    /// Whether a message from `peer` takes time to arrive.
+    pub(crate) fn is_remote(&self, peer: usize) -> bool {
+        self.is_remote[peer]
+    }
+
+    /// After a poll that moved something: another thread may be asleep, waiting for just that.
+    #[inline]
+    pub(crate) fn wake_own_threads(&self) {
+        // Shared memory does this as it wakes the peers.
+        if self.network.is_some() {
+            self.roster.wake();
+        }
+    }
+}
+
+impl Link for Links {
+    #[inline]
+    fn limits(&self, peer: usize) -> Limits {
+        route!([&] self, peer, limits(peer))
     }
 
     #[inline]
-    pub(crate) fn to(&mut self, _peer: usize) -> &mut dyn Link {
-        &mut self.shm
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        route!([&mut] self, to[0], send(lane, to, header, payload))
     }
 
     #[inline]
-    pub(crate) fn from(&self, _peer: usize) -> &dyn Link {
-        &self.shm
+    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
+        route!([&mut] self, peer, peek(lane, peer))
     }
 
     #[inline]
-    pub(crate) fn flush(&mut self) -> Result<bool> {
-        self.shm.flush()
+    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
+        route!([&mut] self, peer, fetch(lane, peer))
+    }
+
+    #[inline]
+    fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
+        route!([&] self, peer, payload(lane, peer))
+    }
+
+    #[inline]
+    fn release(&mut self, lane: Lane, peer: usize) {
+        route!([&mut] self, peer, release(lane, peer))
+    }
+
+    #[inline]
+    fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
+        route!([&mut] self, peer, receive(lane, peer, into))
+    }
+
+    #[inline]
+    fn flush(&mut self) -> Result<bool> {
+        Ok(self.shm.flush()? | self.network.as_mut().map_or(Ok(false), |link| link.flush())?)
+    }
+
+    #[inline]
+    fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
+        self.shm.backlog(lane, peer).or_else(|| self.network.as_ref()?.backlog(lane, peer))
+    }
+
+    fn is_delivering(&self, lane: Lane, peer: usize) -> bool {
+        route!([&] self, peer, is_delivering(lane, peer))
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        self.network.as_mut()?.before_sleep()
     }
 }

@@ -1,11 +1,12 @@
 //! Who the ranks are, and how to see and tell those on this host.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 use iccl_core::{Error, Fault, Topology};
 
-use crate::shm::{Bell, Board, Fate, Seat};
+use crate::shm::{Bell, Board, Seat};
+use crate::terms::Terms;
 
 /// What a rank tells all others when they meet.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -14,15 +15,16 @@ pub(crate) struct Card {
     /// Names the shared memory that the rank holds, and so its host.
     pub token: [u8; 16],
     pub seat: u32,
+    pub terms: Terms,
     /// These two are for people to read; neither identifies anybody.
     pid: u32,
     hostname: [u8; 64],
 }
 
 impl Card {
-    pub(crate) fn new(token: [u8; 16], seat: usize) -> Self {
+    pub(crate) fn new(token: [u8; 16], seat: usize, terms: Terms) -> Self {
         let mut card =
-            Self { token, seat: seat as u32, pid: std::process::id(), hostname: [0; 64] };
+            Self { token, seat: seat as u32, terms, pid: std::process::id(), hostname: [0; 64] };
         let system = rustix::system::uname();
         card.hostname
             .iter_mut()
@@ -38,12 +40,21 @@ pub(crate) struct Roster {
     cards: Vec<Card>,
     board: Arc<Board>,
     own_seat: usize,
+    /// Set once this rank has posted a failure, to whether that was the first on this host.
+    posted: OnceLock<bool>,
 }
 
 impl Roster {
     pub(crate) fn new(rank: usize, cards: Vec<Card>, board: Arc<Board>) -> Self {
         let topology = Arc::new(Topology::from_labels(cards.iter().map(|card| card.token)));
-        Self { rank, topology, own_seat: cards[rank].seat as usize, cards, board }
+        Self {
+            rank,
+            topology,
+            own_seat: cards[rank].seat as usize,
+            cards,
+            board,
+            posted: OnceLock::new(),
+        }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -68,12 +79,6 @@ impl Roster {
         ranks.filter_map(|&rank| Some((rank, self.seat(rank)?)))
     }
 
-    /// The ranks of this host that have left or died.
-    pub(crate) fn gone(&self) -> impl Iterator<Item = (usize, Fate)> {
-        let fates = self.neighbours().map(|(rank, seat)| (rank, seat.fate()));
-        fates.filter(|&(_, fate)| fate != Fate::Present)
-    }
-
     /// Where to find `rank`'s process.
     pub(crate) fn process(&self, rank: usize) -> String {
         let Card { pid, hostname, .. } = &self.cards[rank];
@@ -86,11 +91,25 @@ impl Roster {
         self.board.failure()
     }
 
-    /// Tells this host's ranks of `error`, and returns whichever failure came first. Call it once.
+    /// Tells this host's ranks of `error`, and returns whichever failure came first.
     pub(crate) fn report(&self, error: Error) -> Error {
-        let is_first =
-            self.board.post_failure(self.own_seat, &Fault::encode(&error, Some(self.rank)));
+        let mut is_first = false;
+        self.posted.get_or_init(|| {
+            let encoded = Fault::encode(&error, Some(self.rank));
+            is_first = self.board.post_failure(self.own_seat, &encoded);
+            is_first
+        });
         Bell::ring(self.neighbours().map(|(_, seat)| &seat.bell));
         if is_first { error } else { self.failure().unwrap_or(error) }
+    }
+
+    /// Whether this rank posted its host's first failure, and so has to tell the other hosts.
+    pub(crate) fn is_herald(&self) -> bool {
+        self.posted.get() == Some(&true)
+    }
+
+    /// Wakes this rank's own sleeping threads.
+    pub(crate) fn wake(&self) {
+        Bell::ring([&self.own_seat().bell]);
     }
 }

@@ -1,11 +1,12 @@
 //! How the ranks of a communicator's part meet: through the communicator.
 
+use std::net::IpAddr;
 use std::ptr;
 use std::time::Instant;
 
 use bytemuck::Zeroable;
 use iccl_bootstrap::{Exchange, Slot};
-use iccl_core::{Backend, DataType, Op, OpKind, Operand, Result, Stream};
+use iccl_core::{Backend, Op, OpKind, Operand, Result};
 
 use crate::connect::MOST_EXCHANGES;
 
@@ -15,12 +16,18 @@ pub(crate) struct Subgroup<'a> {
     parent: &'a dyn Backend,
     parent_size: usize,
     members: &'a [usize],
+    route: Option<IpAddr>,
     exchanges: usize,
 }
 
 impl<'a> Subgroup<'a> {
-    pub(crate) fn new(parent: &'a dyn Backend, parent_size: usize, members: &'a [usize]) -> Self {
-        Self { parent, parent_size, members, exchanges: 0 }
+    pub(crate) fn new(
+        parent: &'a dyn Backend,
+        parent_size: usize,
+        members: &'a [usize],
+        route: Option<IpAddr>,
+    ) -> Self {
+        Self { parent, parent_size, members, route, exchanges: 0 }
     }
 
     /// Takes part in the exchanges that only other parts need.
@@ -33,15 +40,10 @@ impl<'a> Subgroup<'a> {
         let mut all = vec![Slot::zeroed(); self.parent_size];
         let op = Op {
             kind: OpKind::AllGather,
-            uneven: false,
-            dtype: DataType::U8,
-            reduce: None,
-            peer: None,
-            tag: 0,
             count: size_of::<Slot>(),
             input: Operand { address: ptr::from_ref(mine).cast_mut().cast(), blocks: None },
             output: Operand { address: all.as_mut_ptr().cast(), blocks: None },
-            stream: Stream::default(),
+            ..Op::barrier()
         };
         // SAFETY: the input is one slot and the output a slot for each rank, both borrowed here.
         unsafe { self.parent.run(&[op]) }?;
@@ -53,5 +55,9 @@ impl Exchange for &mut Subgroup<'_> {
     // The parent has a deadline of its own.
     fn all_gather(&mut self, mine: &Slot, _: Instant) -> Result<Vec<Slot>> {
         self.gather(mine)
+    }
+
+    fn route(&self) -> Option<IpAddr> {
+        self.route
     }
 }

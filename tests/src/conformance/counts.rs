@@ -21,7 +21,7 @@ impl Count {
 /// Nothing, next to nothing, both sides of every threshold that the library states for `kind`, and
 /// several rounds of the longest.
 pub(super) fn interesting(kind: OpKind, hosts: &Hosts) -> Vec<Count> {
-    let mut thresholds = iccl_native::THRESHOLDS.to_vec();
+    let mut thresholds = iccl_native::thresholds();
     if kind.is_collective() {
         thresholds.extend(iccl_algo::thresholds(kind, &Topology::from_labels(&hosts.labels)));
     }

@@ -4,17 +4,20 @@
 //! and all ranks' slots, or with [`FAILURE`] and an error. No length is ever sent.
 
 mod root;
+mod venue;
 
 use std::io;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
-use iccl_core::{Context, Error, Fault, Result};
+use iccl_core::{Error, Fault, Result};
 use rustix::net::{Shutdown, shutdown};
 
+pub(crate) use self::venue::{Venue, open_venue};
 use crate::meeting::Alone;
-use crate::socket::{Endpoint, Socket, retry};
-use crate::{Claim, Dial, Exchange, Key, Lobby, Meeting, Slot};
+use crate::socket::Socket;
+use crate::{Claim, Exchange, Key, Meeting, Slot};
 
 const TABLE: u8 = 0;
 const FAILURE: u8 = 1;
@@ -24,17 +27,19 @@ const FAILURE_BYTES: usize = 2048;
 /// How long the root gets, beyond a rank's deadline, to say who is missing.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// A meeting of the ranks on this host that hold `key`. The first of them to come runs the root.
-pub(crate) fn meeting(key: Key, rank: usize, size: usize) -> Meeting<'static> {
+/// A meeting at `venue` of the ranks that hold `key`.
+pub(crate) fn meeting(venue: Venue, key: Key, rank: usize, size: usize) -> Meeting<'static> {
     let me = Claim::new(rank, size);
-    let exchange: Box<dyn Exchange> = match size {
-        1 => Box::new(Alone),
-        _ => Box::new(Guest { key: key.derive("root", &[]), me, line: None }),
+    let exchange: Box<dyn Exchange> = match venue {
+        // A root that is already running ends only when its ranks have come.
+        Venue::Host | Venue::Port { .. } if size == 1 => Box::new(Alone),
+        _ => Box::new(Guest { venue, key, me, line: None }),
     };
-    Meeting { rank, size, key, exchange, route: None, mpi_rank: None }
+    Meeting { rank, size, key, exchange }
 }
 
 struct Guest {
+    venue: Venue,
     key: Key,
     me: Claim,
     line: Option<Line>,
@@ -50,29 +55,17 @@ impl Exchange for Guest {
     fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>> {
         let line = match self.line.take() {
             Some(line) => line,
-            None => self.connect(deadline)?,
+            None => self.venue.enter(&self.key, self.me, deadline)?,
         };
         let (me, line) = (self.me, self.line.insert(line));
         let started = Instant::now();
         line.swap(mine, me.size as usize, deadline + GRACE)
             .unwrap_or_else(|error| Err(line.lost(me, &error, started.elapsed())))
     }
-}
 
-impl Guest {
-    fn connect(&self, deadline: Instant) -> Result<Line> {
-        let mut trouble = io::Error::from(io::ErrorKind::TimedOut);
-        let line: Result<_> = retry(deadline, || {
-            if let Some(listener) = Socket::claim(&self.key).context("listen on this host")? {
-                root::spawn(Lobby::new(vec![listener], self.key, self.me), Some(deadline))?;
-            }
-            let patience = deadline.saturating_duration_since(Instant::now()).as_millis();
-            let me = Claim { detail: patience.try_into().unwrap_or(u32::MAX), ..self.me };
-            let mut dial = Dial::anybody([Endpoint::local(&self.key)], self.key, me);
-            let answered = dial.wait(deadline + GRACE).map_err(|why| trouble = why);
-            Ok(answered.ok().flatten().map(|(socket, root)| Line { socket, root }))
-        });
-        line?.ok_or(trouble).context("reach the other ranks")
+    fn route(&self) -> Option<IpAddr> {
+        let ip = self.line.as_ref()?.socket.address().ok()?.ip().to_canonical();
+        (!ip.is_loopback()).then_some(ip)
     }
 }
 
@@ -100,18 +93,19 @@ impl Line {
                 action: "hear from the process that made the unique id".into(),
                 cause: error.to_string(),
             },
-            io::ErrorKind::TimedOut => Fault::Timeout {
-                rank: me.rank as usize,
-                waited,
-                awaited: format!("rank {rank}"),
-                call: "start-up".into(),
-                advice: "check that its process is running and can be reached".into(),
-                culprit: Some(rank),
-            },
+            io::ErrorKind::TimedOut => {
+                let advice = "check that its process is running and can be reached";
+                no_word_from(rank, me, waited, advice.into())
+            }
             _ => root::left(rank),
         }
         .into()
     }
+}
+
+fn no_word_from(rank: usize, me: Claim, waited: Duration, advice: String) -> Fault {
+    let (awaited, call) = (format!("rank {rank}"), "start-up".into());
+    Fault::Timeout { rank: me.rank as usize, waited, awaited, call, advice, culprit: Some(rank) }
 }
 
 impl Drop for Line {

@@ -1,6 +1,7 @@
 //! The thread that collects every rank's slot, and says who is missing or disagrees.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
@@ -17,13 +18,17 @@ use crate::{Slot, process};
 const LINGER: Duration = Duration::from_millis(500);
 
 /// Runs a root on `lobby` until its ranks have met or failed to. If none comes it ends at `expiry`.
-pub(super) fn spawn(lobby: Lobby, expiry: Option<Instant>) -> Result<()> {
+///
+/// The result comes to hold why it ended, for a rank that never got through to it.
+pub(super) fn spawn(lobby: Lobby, expiry: Instant) -> Result<Arc<OnceLock<Error>>> {
     let mut root = Root { lobby: Some(lobby), expiry, guests: BTreeMap::new(), terms: None };
-    let serve = move || {
+    let verdict = Arc::new(OnceLock::new());
+    let shared = Arc::clone(&verdict);
+    process::spawn("iccl-root", move || {
         let Err(error) = root.serve();
-        root.dismiss(&error);
-    };
-    process::spawn("iccl-root", serve).map(drop)
+        root.dismiss(shared.get_or_init(|| error));
+    })?;
+    Ok(verdict)
 }
 
 pub(super) fn left(rank: usize) -> Fault {
@@ -34,7 +39,7 @@ pub(super) fn left(rank: usize) -> Fault {
 struct Root {
     /// Closed once every rank is in.
     lobby: Option<Lobby>,
-    expiry: Option<Instant>,
+    expiry: Instant,
     guests: BTreeMap<u32, Guest>,
     terms: Option<Terms>,
 }
@@ -113,8 +118,8 @@ impl Root {
     fn listen(&mut self) -> Result<()> {
         let guests = self.guests.values().map(|guest| PollFd::new(&guest.socket, PollFlags::IN));
         let mut fds: Vec<_> = guests.chain(self.lobby.iter().flat_map(Lobby::poll_fds)).collect();
-        let deadline = self.terms.as_ref().map(|terms| terms.deadline).or(self.expiry);
-        wait(&mut fds, deadline).context("wait for the ranks")?;
+        let deadline = self.terms.as_ref().map_or(self.expiry, |terms| terms.deadline);
+        wait(&mut fds, Some(deadline)).context("wait for the ranks")?;
         let stirred: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
 
         for ((&rank, guest), _) in
@@ -127,7 +132,7 @@ impl Root {
             guest.received += read.ok_or_else(|| left(rank as usize))?;
         }
         match &self.terms {
-            _ if deadline.is_none_or(|deadline| Instant::now() < deadline) => Ok(()),
+            _ if Instant::now() < deadline => Ok(()),
             Some(terms) => self.check_attendance(terms),
             None => Err(std::io::ErrorKind::TimedOut).context("wait for the ranks"),
         }

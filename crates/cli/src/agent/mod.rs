@@ -7,9 +7,10 @@ mod streams;
 
 use std::io::{self, PipeReader};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use iccl_core::Context;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Signal, WaitOptions};
 
@@ -23,6 +24,17 @@ const LINGER: Duration = Duration::from_millis(500);
 
 /// The time between SIGTERM and SIGKILL.
 const KILL_AFTER: Duration = Duration::from_secs(1);
+
+/// Serves the supervisor at the other end of the standard streams. Call it before any thread starts.
+///
+/// # Errors
+///
+/// If the system refuses to start an agent.
+pub fn serve_as_agent() -> iccl_core::Result<()> {
+    let reader = io::stdin().as_fd().try_clone_to_owned();
+    let writer = io::stdout().as_fd().try_clone_to_owned();
+    reader.and_then(|reader| serve(reader, writer?)).context("start an agent")
+}
 
 /// Becomes a keeper, whose agent takes orders from `reader` and reports to `writer`.
 pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd) -> io::Result<()> {

@@ -17,6 +17,7 @@ use super::streams::{Inlet, Outlet};
 use super::{Failure, pin};
 use crate::supervisor::ASK_TO_END;
 use crate::sys::Prelude;
+use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD};
 use crate::wire::{Assignment, Report};
 
 pub(super) struct Ranks {
@@ -55,18 +56,14 @@ impl Ranks {
         for (rank, local_rank) in placement.ranks.clone().zip(placement.first_local..) {
             let mut command = Command::new(program);
             command.args(args).envs(env.iter().cloned());
-            for (name, value) in [
-                ("RANK", rank),
-                ("WORLD_SIZE", placement.size),
-                ("LOCAL_RANK", local_rank),
-                ("LOCAL_WORLD_SIZE", placement.local_size),
-            ] {
+            let place = [rank, placement.size, local_rank, placement.local_size];
+            for (name, value) in PLACE.into_iter().zip(place) {
                 let value = value.to_string();
                 command.env(name, &value).env(format!("INFINICCL_{name}"), &value);
             }
             let inherit = listener.take();
             let fd = inherit.as_ref().map(|fd| fd.as_raw_fd().to_string());
-            for (name, value) in [("INFINICCL_ROOT", root), ("INFINICCL_ROOT_FD", fd.as_deref())] {
+            for (name, value) in [(RENDEZVOUS, root), (RENDEZVOUS_FD, fd.as_deref())] {
                 match value {
                     Some(value) => command.env(name, value),
                     None => command.env_remove(name),

@@ -44,6 +44,7 @@ pub(super) struct Host {
     pub(super) channel: Option<Channel<Report, Order>>,
     /// Kept until the agent has greeted us.
     pub(super) assignment: Option<Assignment>,
+    pub(super) ready: bool,
     /// The keeper, or the remote shell.
     process: Pid,
 }
@@ -90,7 +91,14 @@ pub(super) fn connect(parts: &[Part]) -> Result<Vec<Host>> {
         };
         let name = part.node.as_ref().map(|node| node.name.clone());
         let ranks = part.placement.ranks.clone();
-        hosts.push(Host { name, ranks, channel: Some(channel), assignment: None, process });
+        hosts.push(Host {
+            name,
+            ranks,
+            channel: Some(channel),
+            assignment: None,
+            ready: false,
+            process,
+        });
     }
     Ok(hosts)
 }

@@ -11,13 +11,13 @@ use std::mem;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use iccl_core::{Context, RankList, Result};
+use iccl_core::{Context, RankList, Result, Settings};
 use rustix::io::Errno;
 use rustix::process::Signal;
 
 use self::failure::{Failure, status_after};
 use self::hosts::Host;
-pub(crate) use self::hosts::Part;
+pub(crate) use self::hosts::{Node, Part};
 use self::output::{Output, Progress};
 use crate::Options;
 use crate::sys::{self, Signals, Watch};
@@ -52,6 +52,8 @@ const INPUT_RETRY: Duration = Duration::from_millis(200);
 
 /// Runs a job. `root` is the host of rank 0 as all others reach it, if there are others.
 pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> Result<ExitCode> {
+    let remote = parts.iter().any(|part| part.remote_agent().is_some());
+    let timeout = remote.then(Settings::from_env).transpose()?.map(|settings| settings.timeout);
     let wanted: Vec<_> = PASSED_ON.into_iter().filter(|&signal| !sys::is_ignored(signal)).collect();
     let signals = Signals::take(&wanted).context("take over signals")?;
     // Reading the terminal from the background then fails, instead of stopping us.
@@ -71,7 +73,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
             Some(Assignment { placement, command, env, pin, listen, relay_input, streams });
     }
     let mut supervisor = Supervisor {
-        unready: hosts.len(),
+        started: false,
         hosts,
         signals,
         output,
@@ -83,7 +85,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         status: None,
         asked_to_end: None,
         ending: false,
-        timers: Vec::new(),
+        timers: Vec::from_iter(timeout.map(|wait| (Instant::now() + wait, Timer::GiveUpStart))),
     };
     let outcome = supervisor.run().context("look after the job");
     hosts::disconnect(supervisor.hosts);
@@ -95,8 +97,8 @@ struct Supervisor {
     signals: Signals,
     output: Output,
     root: Option<String>,
-    /// How many agents have yet to say that they are ready. No rank starts before all have.
-    unready: usize,
+    /// Whether all agents have said that they are ready. No rank starts before then.
+    started: bool,
     relay_input: bool,
     wants_input: bool,
     running: BTreeSet<usize>,
@@ -121,6 +123,7 @@ enum Event {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Timer {
+    GiveUpStart,
     NameFailure,
     EndRanks,
     GiveUpHosts,
@@ -140,6 +143,7 @@ impl Supervisor {
                     },
                     Event::Input => self.relay(),
                     Event::Report(host) => self.listen_to(host),
+                    Event::Timer(Timer::GiveUpStart) => self.give_up_start(),
                     Event::Timer(Timer::NameFailure) => self.name_first_failure(),
                     Event::Timer(Timer::EndRanks) => self.end_stragglers(),
                     Event::Timer(Timer::GiveUpHosts) => self.give_up_hosts(),
@@ -190,7 +194,7 @@ impl Supervisor {
     }
 
     fn tell_all(&mut self, order: &Order) {
-        if self.unready == 0 {
+        if self.started {
             self.hosts.iter_mut().for_each(|host| host.send(order));
         }
     }
@@ -203,7 +207,7 @@ impl Supervisor {
             self.tell_all(&Order::Signal(Signal::CONT.as_raw()));
         } else if ASK_TO_END.contains(&signal) {
             let again = self.asked_to_end.replace(signal) == Some(signal);
-            if self.unready > 0 || (again && signal == Signal::INT) {
+            if !self.started || (again && signal == Signal::INT) {
                 self.end(status_after(signal.as_raw()));
             }
         }
@@ -241,8 +245,7 @@ impl Supervisor {
         match self.hosts[index].reports() {
             Ok(reports) => reports.into_iter().for_each(|report| self.on_report(index, report)),
             Err(cause) => {
-                let what =
-                    if self.unready > 0 { "cannot start an agent" } else { "lost the agent" };
+                let what = if self.started { "lost the agent" } else { "cannot start an agent" };
                 self.lose(index, &format!("{what}: {cause}"), 255);
             }
         }
@@ -254,9 +257,10 @@ impl Supervisor {
                 if let (Some(root), Some(port)) = (&mut self.root, port) {
                     *root += &format!(":{port}");
                 }
-                self.unready -= 1;
+                self.hosts[index].ready = true;
+                self.started = self.hosts.iter().all(|host| host.ready);
                 self.tell_all(&Order::Start { root: self.root.clone() });
-                self.wants_input = self.relay_input && self.unready == 0;
+                self.wants_input = self.relay_input && self.started;
             }
             Report::Failed { message, status } => self.lose(index, &message, status),
             Report::InputTaken => self.wants_input = true,
@@ -279,7 +283,7 @@ impl Supervisor {
         self.running.retain(|rank| !host.ranks.contains(rank));
         let failure = Failure::of_host(host.name.as_deref(), message, status);
         self.fail(failure);
-        if self.unready > 0 {
+        if !self.started {
             self.end(status);
         }
     }
@@ -332,8 +336,14 @@ impl Supervisor {
         self.ending = true;
         self.tell_all(&Order::End);
         self.set(Timer::GiveUpHosts, PATIENCE);
-        if self.unready > 0 {
+        if !self.started {
             self.hosts.iter_mut().for_each(|host| host.channel = None);
+        }
+    }
+
+    fn give_up_start(&mut self) {
+        if let Some(index) = self.hosts.iter().position(|host| !host.ready) {
+            self.lose(index, "no agent answered within INFINICCL_TIMEOUT", 255);
         }
     }
 

@@ -9,6 +9,7 @@ use iccl_core::{Fault, Result, Signature};
 
 use super::{GO_AHEAD, LANE, Transfer};
 use crate::batches::Batches;
+use crate::links::Links;
 
 /// The most bytes that a rank sets aside. Beyond this, senders have to wait.
 const MOST_SET_ASIDE: usize = 64 << 20;
@@ -86,10 +87,9 @@ impl Inbound {
         };
         inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
         self.pair(&mut receive, (early.seq, early.signature), peer, limits, inbox, batches)?;
-        let elements = early.bytes.len() / receive.element_size();
-        receive.buffers.write(Area::Output, 0..elements).copy_from_slice(&early.bytes);
-        receive.record_progress(elements);
-        if elements == receive.count() {
+        receive.buffers.write(Area::Output, 0..early.bytes.len()).copy_from_slice(&early.bytes);
+        receive.record_progress(early.bytes.len());
+        if receive.done == receive.len() {
             batches.finish_one(receive.batch);
         } else {
             self.filling.push_back(receive);
@@ -118,7 +118,7 @@ impl Inbound {
             batches.set_sender(receive.batch, place, peer);
             inbox.last_sender = peer;
         }
-        if receive.count() * receive.element_size() > limits.eager {
+        if receive.len() > limits.eager {
             self.owed.push_back(seq);
         }
         Ok(())
@@ -143,7 +143,7 @@ impl Inbound {
         &mut self,
         header: &Header,
         peer: usize,
-        link: &mut dyn Link,
+        link: &mut Links,
         inbox: &mut Inbox,
         batches: &mut Batches,
     ) -> Result<bool> {
@@ -151,7 +151,7 @@ impl Inbound {
         if seq == self.next_seq
             && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
         {
-            self.pair(&mut receive, (seq, signature), peer, link.limits(), inbox, batches)?;
+            self.pair(&mut receive, (seq, signature), peer, link.limits(peer), inbox, batches)?;
             self.filling.push_back(receive);
             self.next_seq += 1;
         }
@@ -159,13 +159,13 @@ impl Inbound {
             return self.set_fragment_aside(header, peer, link, inbox);
         };
         let receive = &mut self.filling[position];
-        let elements = header.len as usize >> receive.element_size().ilog2();
-        let into = receive.buffers.write(Area::Output, receive.done..receive.done + elements);
+        let len = header.len as usize;
+        let into = receive.buffers.write(Area::Output, receive.done..receive.done + len);
         if !link.receive(LANE, peer, into)? {
             return Ok(false);
         }
-        receive.record_progress(elements);
-        if receive.done == receive.count() {
+        receive.record_progress(len);
+        if receive.done == receive.len() {
             batches.finish_one(receive.batch);
             self.filling.remove(position);
         }
@@ -176,7 +176,7 @@ impl Inbound {
         &mut self,
         &Header { seq, signature, .. }: &Header,
         peer: usize,
-        link: &mut dyn Link,
+        link: &mut Links,
         inbox: &mut Inbox,
     ) -> Result<bool> {
         if inbox.set_aside_bytes >= MOST_SET_ASIDE || !link.fetch(LANE, peer)? {
@@ -199,7 +199,7 @@ impl Inbound {
         Ok(true)
     }
 
-    pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut dyn Link) -> Result<bool> {
+    pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut Links) -> Result<bool> {
         let Some(&seq) = self.owed.front() else { return Ok(false) };
         let sent =
             link.send(LANE, &[peer], &Header { seq, note: GO_AHEAD, ..Header::zeroed() }, &[])?;

@@ -10,7 +10,7 @@ mod outbound;
 
 use std::collections::VecDeque;
 
-use iccl_core::link::{Header, Lane::PointToPoint as LANE};
+use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Signature};
 
 use self::inbound::{Inbound, Inbox};
@@ -33,7 +33,7 @@ struct Transfer {
     /// A send's number among those to its peer. For a receive, its place in the order of posting
     /// until it is matched, and then its message's number.
     seq: u64,
-    /// Elements sent or received so far.
+    /// Bytes sent or received so far.
     done: usize,
     /// Where a receive-from-any reports its sender.
     sender_place: Option<usize>,
@@ -41,16 +41,13 @@ struct Transfer {
 }
 
 impl Transfer {
-    fn count(&self) -> usize {
-        self.buffers.op().count
+    /// In bytes.
+    fn len(&self) -> usize {
+        self.buffers.op().count * self.buffers.op().dtype.size()
     }
 
-    fn element_size(&self) -> usize {
-        self.buffers.op().dtype.size()
-    }
-
-    fn record_progress(&mut self, elements: usize) {
-        self.done += elements;
+    fn record_progress(&mut self, bytes: usize) {
+        self.done += bytes;
         self.stall = Stall::default();
     }
 }
@@ -113,7 +110,7 @@ impl Messages {
             peer.outbound.push(transfer);
             return Ok(());
         }
-        peer.inbound.post(transfer, rank, links.to(rank).limits(), &mut self.inbox, batches)
+        peer.inbound.post(transfer, rank, links.limits(rank), &mut self.inbox, batches)
     }
 
     /// Whose message with `tag` was set aside first.
@@ -138,7 +135,7 @@ impl Messages {
             // Starting after the last sender keeps a busy one from starving the others.
             let start = self.inbox.last_sender + 1;
             for rank in (start..self.peers.len()).chain(0..start) {
-                if links.to(rank).peek(LANE, rank)?.is_some() {
+                if links.peek(LANE, rank)?.is_some() {
                     activate(&mut self.peers, &mut self.active, rank);
                 }
             }
@@ -196,17 +193,16 @@ impl Peer {
     fn advance(
         &mut self,
         rank: usize,
-        links: &mut Links,
+        link: &mut Links,
         inbox: &mut Inbox,
         batches: &mut Batches,
     ) -> Result<bool> {
         const TURN: usize = 32;
-        let link = links.to(rank);
         let mut moved = false;
         for _ in 0..TURN {
             let mut stepped = self.inbound.send_go_ahead(rank, link)?;
             stepped |= self.outbound.send_fragment(rank, link, batches)?;
-            let listening = self.inbound.is_listening(inbox) || self.outbound.awaits_go_ahead();
+            let listening = self.inbound.is_listening(inbox) || self.outbound.is_listening();
             stepped |= match if listening { link.peek(LANE, rank)? } else { None } {
                 Some(Header { note: GO_AHEAD, seq, .. }) => {
                     self.outbound.go_ahead(seq);

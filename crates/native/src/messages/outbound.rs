@@ -8,6 +8,7 @@ use iccl_core::link::{Header, Link};
 
 use super::{FRAGMENT, LANE, Transfer};
 use crate::batches::Batches;
+use crate::links::Links;
 
 #[derive(Default)]
 pub(super) struct Outbound {
@@ -20,6 +21,8 @@ pub(super) struct Outbound {
     offered: BTreeMap<u64, Transfer>,
     /// Sends that have it.
     streaming: VecDeque<Transfer>,
+    /// A send whose last fragment is still in the link's backlog. No other follows meanwhile.
+    draining: Option<Transfer>,
 }
 
 impl Outbound {
@@ -29,11 +32,12 @@ impl Outbound {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.opening.is_empty() && self.offered.is_empty() && self.streaming.is_empty()
+        self.opening.is_empty() && self.streaming.is_empty() && !self.is_listening()
     }
 
-    pub(super) fn awaits_go_ahead(&self) -> bool {
-        !self.offered.is_empty()
+    /// Whether a send needs the peer to read or to answer, which may first need us to read.
+    pub(super) fn is_listening(&self) -> bool {
+        !self.offered.is_empty() || self.draining.is_some()
     }
 
     pub(super) fn go_ahead(&mut self, seq: u64) {
@@ -49,15 +53,18 @@ impl Outbound {
     pub(super) fn send_fragment(
         &mut self,
         peer: usize,
-        link: &mut dyn Link,
+        link: &mut Links,
         batches: &mut Batches,
     ) -> Result<bool> {
+        if self.draining.is_some() {
+            return Ok(self.drain(peer, link, batches));
+        }
         // What a receiver has asked for goes first, since it is sure to be taken.
         let is_opening = self.streaming.is_empty();
         let queue = if is_opening { &mut self.opening } else { &mut self.streaming };
         let Some(transfer) = queue.front_mut() else { return Ok(false) };
-        let (limits, size) = (link.limits(), transfer.element_size());
-        let end = transfer.count().min(transfer.done + (limits.fragment >> size.ilog2()));
+        let limits = link.limits(peer);
+        let end = transfer.len().min(transfer.done + limits.fragment);
         let payload = transfer.buffers.read(Area::Input, transfer.done..end);
         let (seq, signature, len) = (transfer.seq, transfer.signature, payload.len() as u32);
         if !link.send(LANE, &[peer], &Header { seq, signature, note: FRAGMENT, len }, payload)? {
@@ -65,11 +72,11 @@ impl Outbound {
         }
         transfer.record_progress(end - transfer.done);
 
-        if end == transfer.count() {
-            batches.finish_one(transfer.batch);
-            queue.pop_front();
+        if end == transfer.len() {
+            self.draining = queue.pop_front();
+            self.drain(peer, link, batches);
         } else if is_opening
-            && end * size >= limits.eager
+            && end >= limits.eager
             && let Some(transfer) = queue.pop_front()
         {
             self.offered.insert(seq, transfer);
@@ -80,7 +87,13 @@ impl Outbound {
         Ok(true)
     }
 
+    fn drain(&mut self, peer: usize, link: &Links, batches: &mut Batches) -> bool {
+        let drained = self.draining.take_if(|_| link.backlog(LANE, Some(peer)).is_none());
+        drained.map(|transfer| batches.finish_one(transfer.batch)).is_some()
+    }
+
     pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
-        self.opening.iter_mut().chain(self.offered.values_mut()).chain(&mut self.streaming)
+        let unsent = self.opening.iter_mut().chain(self.offered.values_mut());
+        unsent.chain(&mut self.streaming).chain(&mut self.draining)
     }
 }

@@ -1,11 +1,13 @@
 //! Where the ranks of a host see each other, apart from their data: who is alive, which call each
 //! is in, and the first failure. No rank owns it, so it outlives any of them.
 
+use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use iccl_core::{Error, Fault, Result, Signature};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::Bell;
 use super::mapping::{ALIGN, Mapping, Shared};
@@ -15,7 +17,7 @@ use crate::cores::CpuMask;
 const SEATS: usize = 2048;
 
 /// How many of its latest collectives a rank shows.
-const RECORDS: u64 = 64;
+pub(super) const RECORDS: u64 = 64;
 
 /// Set in [`Lectern::seats_taken`] once the meeting is over.
 const CLOSED: u32 = 1 << 31;
@@ -34,6 +36,8 @@ pub(crate) struct Seat {
     /// The number of collectives that the rank has begun, and finished.
     entered: AtomicU64,
     finished: AtomicU64,
+    /// When the rank was last seen at work in a call, in milliseconds of the host's clock.
+    heartbeat: AtomicU64,
     records: [Record; RECORDS as usize],
     /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
     pub(super) pulse: AtomicU32,
@@ -65,6 +69,12 @@ pub(crate) struct Call {
     pub signature: Signature,
 }
 
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} #{}", self.signature, self.seq)
+    }
+}
+
 /// What has become of a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
@@ -73,6 +83,8 @@ pub(crate) enum Fate {
     Left,
     /// Its process ended in any other way.
     Died,
+    /// It refuses calls, and no rank of its host has said why.
+    Unreachable,
 }
 
 pub(crate) struct Board(Mapping);
@@ -157,20 +169,23 @@ impl Seat {
         self.finished.load(Acquire)
     }
 
+    pub(crate) fn beat(&self) {
+        self.heartbeat.store(host_clock(), Relaxed);
+    }
+
+    /// The milliseconds since [`Self::beat`].
+    pub(super) fn silence(&self) -> u64 {
+        host_clock().saturating_sub(self.heartbeat.load(Relaxed))
+    }
+
     /// Collective `seq` as the rank called it, if it has and the record is still there.
-    pub(crate) fn call(&self, seq: u64) -> Option<Call> {
+    pub(super) fn call(&self, seq: u64) -> Option<Call> {
         let record = &self.records[(seq % RECORDS) as usize];
         let before = record.stamp.load(Acquire);
         let words = record.signature.each_ref().map(|word| word.load(Relaxed));
         fence(Acquire);
         (before == seq + 1 && record.stamp.load(Relaxed) == before)
             .then(|| Call { seq, signature: bytemuck::cast(words) })
-    }
-
-    /// The calls that are on record, oldest first.
-    pub(crate) fn calls(&self) -> impl Iterator<Item = Call> {
-        let entered = self.entered();
-        (entered.saturating_sub(RECORDS)..entered).filter_map(|seq| self.call(seq))
     }
 
     pub(super) fn leave(&self) {
@@ -199,4 +214,9 @@ impl Seat {
     pub(crate) fn cpus(&self) -> CpuMask {
         CpuMask(self.cpus.each_ref().map(|word| word.load(Acquire)))
     }
+}
+
+fn host_clock() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }

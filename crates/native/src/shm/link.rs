@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use iccl_core::link::{Header, Lane, Limits, Link, window};
+use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Result, Topology};
 
 use super::arena::Arena;
@@ -30,10 +30,7 @@ const MESSAGE_ARENA_BYTES: (usize, usize) = (64 << 10, 512 << 10);
 const FRAGMENT_BYTES: usize = 16 << 10;
 const EAGER_BYTES: usize = 64 << 10;
 
-/// The lengths in bytes around which a link treats a message differently. Tests aim at them.
-pub const THRESHOLDS: &[usize] = &[INLINE_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
-
-const LANES: usize = 2;
+pub(crate) const THRESHOLDS: &[usize] = &[INLINE_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
 
 /// Where things lie in the mapping. Each rank writes one region: rings, outbox, message arenas.
 #[derive(Clone, Copy)]
@@ -117,7 +114,7 @@ impl ShmLink {
 }
 
 impl Link for ShmLink {
-    fn limits(&self) -> Limits {
+    fn limits(&self, _: usize) -> Limits {
         Limits { fragment: FRAGMENT_BYTES, eager: EAGER_BYTES.min(self.layout.message_arena / 2) }
     }
 

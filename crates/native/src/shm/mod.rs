@@ -7,9 +7,10 @@ mod link;
 mod mapping;
 mod presence;
 mod ring;
+mod sighting;
 
 pub(crate) use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
-pub(crate) use link::ShmLink;
-pub use link::THRESHOLDS;
+pub(crate) use link::{ShmLink, THRESHOLDS};
 pub(crate) use presence::Presence;
+pub(crate) use sighting::Sighting;

@@ -1,20 +1,26 @@
 //! The seam between the native executor and whatever moves its bytes.
 
+mod pool;
+
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::settings::Transport;
-use crate::{Result, Signature};
+pub use self::pool::{Chunk, Pool};
+use crate::settings::{Simd, Transport};
+use crate::{Delegate, Fault, Result, Signature, Topology};
 
 /// Between two ranks, each lane delivers in order, and neither holds up the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Lane {
     /// The messages of plans.
     Collective,
     /// Sends and receives.
     PointToPoint,
 }
+
+/// The number of [`Lane`]s.
+pub const LANES: usize = 2;
 
 /// What travels ahead of every payload. A link reads only `len`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -56,8 +62,8 @@ pub mod window {
 /// Peers are ranks of the communicator. A link keeps no reference to the caller's memory after a
 /// method has returned.
 pub trait Link: Send {
-    /// The sizes that suit this link.
-    fn limits(&self) -> Limits;
+    /// The sizes that suit the way to `peer`.
+    fn limits(&self, peer: usize) -> Limits;
 
     /// Sends one message to all of `peers`, or returns `false` if there is no room for it yet.
     fn send(
@@ -101,9 +107,8 @@ pub trait Link: Send {
         None
     }
 
-    /// Whether `peer` is known to have gone, with nothing of its left to receive on `lane`. This is
-    /// asked every few milliseconds about a peer that keeps a call waiting.
-    fn has_lost(&mut self, _lane: Lane, _peer: usize) -> bool {
+    /// Whether more of what `peer` sent on `lane` is known to be on its way, though `peer` has gone.
+    fn is_delivering(&self, _lane: Lane, _peer: usize) -> bool {
         false
     }
 
@@ -133,6 +138,18 @@ pub trait Network: Send + Sync {
 pub trait Endpoint {
     /// What the other ranks need in order to reach this one.
     fn address(&self) -> Address;
+
+    /// The library's own collectives, for `rank` of the ranks that have `addresses`. All of them
+    /// call this together.
+    fn delegate(
+        &self,
+        _addresses: &[Address],
+        _rank: usize,
+        _topology: &Topology,
+        _simd: Option<Simd>,
+    ) -> Result<Box<dyn Delegate>> {
+        Err(Fault::Unsupported("this network has no collectives of its own".into()).into())
+    }
 
     /// The link to the ranks that have `addresses`, without waiting for any of them.
     fn connect(self: Box<Self>, addresses: &[Address]) -> Result<Box<dyn Link>>;

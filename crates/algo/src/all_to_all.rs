@@ -1,0 +1,55 @@
+//! All-to-all where there are too many peers to send to all at once.
+//!
+//! Both plans have one stage, so their steps simply run in order.
+
+use crate::Area::{Input, Output, Packed, Results};
+use crate::Plan;
+use crate::writer::Writer;
+
+/// How many exchanges a rank has in flight in [`paced`].
+pub(crate) const PACE: usize = 8;
+
+/// Exchanges blocks with a few peers at a time, so that chunks stay long however many there are.
+///
+/// n - 1 messages, and no byte moves twice. In turn `t`, the ranks that add up to `t` modulo n
+/// swap blocks, which also works in place.
+pub(crate) fn paced(rank: usize, size: usize) -> Plan {
+    let mut plan = Writer::new(rank);
+    let partner = |turn: usize| Some((turn + size - rank) % size).filter(|&peer| peer != rank);
+    for turn in 0..size + PACE {
+        if let Some(peer) = turn.checked_sub(PACE).and_then(partner) {
+            plan.recv(0, Output.block(peer), peer);
+        }
+        if let Some(peer) = partner(turn).filter(|_| turn < size) {
+            plan.send(0, Input.block(peer), [peer]);
+        }
+    }
+    plan.copy(0, Output.block(rank), Input.block(rank));
+    plan.finish(PACE.min(size).div_ceil(2))
+}
+
+/// The algorithm of Bruck, Ho, Kipnis, Upfal and Weathersby, for even blocks.
+///
+/// log n messages of n / 2 blocks. A block that has to travel `d` ranks onward is kept in place
+/// `d`, and makes a hop for each bit of `d`.
+pub(crate) fn bruck(rank: usize, size: usize) -> Plan {
+    let mut plan = Writer::new(rank);
+    for distance in 0..size {
+        plan.copy(0, Results.block(distance), Input.block((rank + distance) % size));
+    }
+    for hop in (0..).map(|bit| 1 << bit).take_while(|&hop| hop < size) {
+        let runs = (hop..size).step_by(2 * hop).enumerate().map(|(run, start)| {
+            let len = hop.min(size - start);
+            (Results.blocks(start..start + len), Packed.blocks(run * hop..run * hop + len))
+        });
+        let message = Packed.blocks(0..runs.clone().map(|(run, _)| run.blocks.len()).sum());
+        runs.clone().for_each(|(run, packed)| plan.copy(0, packed, run));
+        plan.send(0, message.clone(), [(rank + hop) % size]);
+        plan.recv(0, message, (rank + size - hop) % size);
+        runs.for_each(|(run, packed)| plan.copy(0, run, packed));
+    }
+    for distance in 0..size {
+        plan.copy(0, Output.block((rank + size - distance) % size), Results.block(distance));
+    }
+    plan.finish(size / 2)
+}

@@ -1,0 +1,67 @@
+//! All-gather, reduce-scatter, gather and scatter over H hosts.
+//!
+//! A block's home is its rank's host. The blocks are packed in the order in which they cross the
+//! tree together, so there are log H steps, and no block enters or leaves a host twice on its way
+//! to or from one rank.
+
+use iccl_core::{OpKind, Topology};
+
+use super::rails::{self, Audience, Rails};
+use super::tree;
+use crate::Area::{Input, Output, Packed, Results};
+use crate::Plan;
+
+pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, topology: &Topology) -> Plan {
+    // All of a rooted operation's data passes through the root anyway.
+    let count = if kind.is_rooted() { 1 } else { rails::most(topology) };
+    let rail_of = |rank| topology.local_rank(rank) % count;
+    let mut order: Vec<_> = (0..topology.size()).collect();
+    order.sort_by_key(|&rank| (rail_of(rank), tree::sort_key(topology.host_of(rank))));
+    let homes = order.chunk_by(|&a, &b| rail_of(a) == rail_of(b));
+    let homes = homes.map(|rail| rail.iter().map(|&rank| topology.host_of(rank)).collect());
+    let mut rails = Rails::new(rank, root, topology, &homes.collect::<Vec<_>>());
+
+    let host = topology.host_of(rank);
+    let neighbours = order.iter().enumerate().filter(|&(_, &peer)| topology.host_of(peer) == host);
+    let places: Vec<_> = neighbours
+        .map(|(item, &peer)| (peer, (rails.member(rail_of(peer), host), Results.block(item))))
+        .collect();
+    let has_all = !kind.is_rooted() || rank == root;
+    if matches!(kind, OpKind::AllGather | OpKind::Gather) {
+        for (peer, place) in places {
+            rails.plan.pass(0, (peer, Input.block(0)), place);
+        }
+        let audience = if kind.is_rooted() { Audience::Root } else { Audience::All };
+        let stage = rails.spread(1, Results, audience);
+        if has_all {
+            let readers = if kind.is_rooted() { &[] } else { topology.neighbours(rank) };
+            unpack(&mut rails, stage, readers, &order);
+        }
+    } else {
+        let area = if kind.is_rooted() { Results } else { Packed };
+        for (item, &owner) in order.iter().enumerate().filter(|_| has_all) {
+            rails.plan.copy(0, area.block(item), Input.block(owner));
+        }
+        let stage = match kind {
+            OpKind::Scatter => rails.scatter(0, Results),
+            _ => rails.reduce(0, Packed, Results),
+        };
+        for (peer, place) in places {
+            rails.plan.pass(stage, place, (peer, Output.block(0)));
+        }
+    }
+    Plan { order, widens: kind.is_reduction(), ..rails.finish() }
+}
+
+/// Puts the blocks of every rail in the output, after its member has shared them with `readers`.
+fn unpack(rails: &mut Rails<'_>, stage: usize, readers: &[usize], order: &[usize]) {
+    for (member, items) in rails.local_members() {
+        let from = (member, Results.blocks(items.clone()));
+        rails.plan.share(stage, from, (readers, Packed.blocks(items.clone())));
+        let (stage, area) =
+            if member == rails.plan.rank { (stage, Results) } else { (stage + 1, Packed) };
+        for item in items {
+            rails.plan.copy(stage, Output.block(order[item]), area.block(item));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! All-reduce by recursive doubling between the first ranks of H hosts. With no data, a barrier.
+//!
+//! log H steps of the whole buffer if H is a power of two. Otherwise the hosts that find no partner
+//! drop out, and are told the result in up to log H more.
+
+use iccl_core::Topology;
+
+use super::tree;
+use crate::Area::{Input, Output, Partials};
+use crate::Plan;
+use crate::writer::Writer;
+
+pub(crate) fn plan(rank: usize, topology: &Topology) -> Plan {
+    let mut plan = Writer::new(rank);
+    let (neighbours, levels) = (topology.neighbours(rank), tree::levels(topology.hosts().len()));
+    let (input, partial, output) = (Input.block(0), Partials.block(0), Output.block(0));
+    if rank == neighbours[0] {
+        plan.fold(1, partial.clone(), neighbours, &input);
+    } else {
+        plan.send(0, input, [neighbours[0]]);
+    }
+
+    // For each subtree, the ranks that hold its result.
+    let mut subtrees: Vec<_> = topology.hosts().iter().map(|ranks| vec![ranks[0]]).collect();
+    let mut uninformed = Vec::new();
+    for level in 0..levels {
+        let result = if level + 1 == levels { &output } else { &partial };
+        let join = |halves: &[Vec<usize>]| {
+            let [left, right] = halves else { return halves.concat() };
+            let pairs = left.iter().zip(right).map(|(&left, &right)| [left, right]);
+            if let Some(pair) = pairs.clone().find(|pair| pair.contains(&rank)) {
+                plan.send(
+                    1 + level,
+                    partial.clone(),
+                    pair.into_iter().filter(|&peer| peer != rank),
+                );
+                plan.fold(2 + level, result.clone(), &pair, &partial);
+            }
+            uninformed.extend(&left[right.len()..]);
+            pairs.flatten().collect()
+        };
+        subtrees = subtrees.chunks(2).map(join).collect();
+    }
+
+    let (mut informed, mut stage) = (subtrees.concat(), 1 + levels);
+    while !uninformed.is_empty() {
+        let told = uninformed.split_off(uninformed.len().saturating_sub(informed.len()));
+        for (&from, &to) in informed.iter().zip(&told) {
+            plan.pass(stage, (from, output.clone()), (to, output.clone()));
+        }
+        informed.extend(told);
+        stage += 1;
+    }
+    plan.share(stage, (neighbours[0], output.clone()), (neighbours, output));
+    Plan { widens: true, ..plan.finish(stage - 1) }
+}

@@ -1,0 +1,155 @@
+//! Which rank carries which items between hosts, and the phases that plans are put together from.
+//!
+//! An item is a slice or a rank's block. Each phase starts in the stage that it is given, and
+//! returns the stage in which its data has arrived.
+
+use std::ops::Range;
+
+use iccl_core::Topology;
+
+use super::tree::{self, Edge};
+use crate::Area::{self, Partials};
+use crate::Plan;
+use crate::writer::Writer;
+
+/// One rank's view of the rails, and its plan so far.
+pub(super) struct Rails<'a> {
+    pub plan: Writer,
+    topology: &'a Topology,
+    root: usize,
+    /// Each rail's items.
+    spans: Vec<Range<usize>>,
+    /// The rail that this rank is a member of.
+    own: Option<usize>,
+    /// The edges of that rail which end on this host.
+    edges: Vec<Edge>,
+    load: usize,
+}
+
+/// The most rails: the host with the fewest ranks has a member for each.
+pub(super) fn most(topology: &Topology) -> usize {
+    topology.hosts().iter().map(Vec::len).min().unwrap_or(1)
+}
+
+impl<'a> Rails<'a> {
+    /// A rail for each of `homes`, which lists the homes of its items in the order of
+    /// [`tree::sort_key`]. `root` is a member of the first rail.
+    pub(super) fn new(
+        rank: usize,
+        root: usize,
+        topology: &'a Topology,
+        homes: &[Vec<usize>],
+    ) -> Self {
+        let (plan, host) = (Writer::new(rank), topology.host_of(rank));
+        let mut rails =
+            Self { plan, topology, root, spans: Vec::new(), own: None, edges: Vec::new(), load: 0 };
+        let (mut items, mut longest) = (0, 0);
+        for (rail, homes) in homes.iter().enumerate() {
+            let mut edges = tree::edges(topology.hosts().len(), items, homes);
+            let mut traffic = vec![0; topology.hosts().len()];
+            for edge in &edges {
+                traffic[edge.near] += edge.items.len();
+                traffic[edge.far] += edge.items.len();
+            }
+            rails.load = traffic.into_iter().fold(rails.load, usize::max);
+            if rails.member(rail, host) == rank {
+                edges.retain(|edge| edge.near == host || edge.far == host);
+                (rails.own, rails.edges) = (Some(rail), edges);
+            }
+            rails.spans.push(items..items + homes.len());
+            (items, longest) = (items + homes.len(), longest.max(homes.len()));
+        }
+        // Inside a host, a rank sends each item once at most, and then those of its rail.
+        if topology.size() > topology.hosts().len() {
+            rails.load = rails.load.max(items + longest);
+        }
+        rails
+    }
+
+    pub(super) fn member(&self, rail: usize, host: usize) -> usize {
+        let ranks = &self.topology.hosts()[host];
+        let is_home = host == self.topology.host_of(self.root);
+        let first = if is_home { self.topology.local_rank(self.root) } else { 0 };
+        ranks[(first + rail) % ranks.len()]
+    }
+
+    /// Each rail's member on this host, with its items.
+    pub(super) fn local_members(&self) -> Vec<(usize, Range<usize>)> {
+        let host = self.topology.host_of(self.plan.rank);
+        let member = |(rail, span): (usize, &Range<usize>)| (self.member(rail, host), span.clone());
+        self.spans.iter().enumerate().map(member).collect()
+    }
+
+    /// Reduces every rank's `input`, leaving each item in `result` on its home.
+    pub(super) fn reduce(&mut self, stage: usize, input: Area, result: Area) -> usize {
+        let rank = self.plan.rank;
+        for (member, items) in self.local_members() {
+            if member == rank {
+                let (ranks, own) = (self.topology.neighbours(rank), input.blocks(items.clone()));
+                self.plan.fold(stage + 1, Partials.blocks(items), ranks, &own);
+            } else {
+                self.plan.send(stage, input.blocks(items), [member]);
+            }
+        }
+        for edge in &self.edges {
+            let (near, far) = self.ends(edge);
+            let (stage, partials) = (stage + 1 + edge.level, Partials.blocks(edge.items.clone()));
+            if far == rank {
+                self.plan.send(stage, partials, [near]);
+            } else {
+                let area = if edge.level + 1 == self.levels() { result } else { Partials };
+                let pair = if edge.near < edge.far { [near, far] } else { [far, near] };
+                self.plan.fold(stage + 1, area.blocks(edge.items.clone()), &pair, &partials);
+            }
+        }
+        stage + 1 + self.levels()
+    }
+
+    /// Brings each item in `area` from the root's host to its home.
+    pub(super) fn scatter(&mut self, stage: usize, area: Area) -> usize {
+        let source = self.topology.host_of(self.root);
+        for edge in self.edges.iter().filter(|edge| edge.leads_to(source)) {
+            let ((near, far), items) = (self.ends(edge), area.blocks(edge.items.clone()));
+            self.plan.pass(stage + edge.level, (far, items.clone()), (near, items));
+        }
+        stage + self.levels()
+    }
+
+    /// Brings each item in `area` from its home to the hosts of `audience`.
+    pub(super) fn spread(&mut self, stage: usize, area: Area, audience: Audience) -> usize {
+        let (end, root) = (stage + self.levels(), self.topology.host_of(self.root));
+        let is_needed = |edge: &&Edge| match audience {
+            Audience::All => true,
+            Audience::Root => edge.leads_to(root),
+            Audience::NotYetServed => !edge.leads_to(root),
+        };
+        for edge in self.edges.iter().rev().filter(is_needed) {
+            let ((near, far), items) = (self.ends(edge), area.blocks(edge.items.clone()));
+            self.plan.pass(end - 1 - edge.level, (near, items.clone()), (far, items));
+        }
+        end
+    }
+
+    pub(super) fn finish(self) -> Plan {
+        self.plan.finish(self.load)
+    }
+
+    fn levels(&self) -> usize {
+        tree::levels(self.topology.hosts().len())
+    }
+
+    /// The ranks at the near and the far end of one of this rank's edges.
+    fn ends(&self, edge: &Edge) -> (usize, usize) {
+        let rail = self.own.unwrap_or(0);
+        (self.member(rail, edge.near), self.member(rail, edge.far))
+    }
+}
+
+/// The hosts that [`Rails::spread`] serves.
+#[derive(Clone, Copy)]
+pub(super) enum Audience {
+    All,
+    Root,
+    /// Those that an item did not pass in [`Rails::scatter`].
+    NotYetServed,
+}

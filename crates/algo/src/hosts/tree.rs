@@ -1,0 +1,60 @@
+//! The pairwise tree of hosts, and the routes that items take through it.
+//!
+//! Each item has a home host. In every subtree one host stands for the item: the home if it is
+//! there, and otherwise the host that is reached by letting the home's bits choose the way down.
+//! Where two subtrees join, their two hosts are joined by an [`Edge`].
+//!
+//! Followed towards the homes, the edges are recursive halving; followed away from them, recursive
+//! doubling (Thakur, Rabenseifner and Gropp, 2005). With one home they are a binomial tree.
+
+use std::ops::Range;
+
+/// Where some items cross between the two halves of a subtree.
+pub(super) struct Edge {
+    /// The halves have up to 2^level hosts.
+    pub level: usize,
+    pub items: Range<usize>,
+    /// The end that is nearer the items' homes.
+    pub near: usize,
+    pub far: usize,
+}
+
+impl Edge {
+    /// Whether the way from the items' homes to `host` leads along this edge.
+    pub(super) fn leads_to(&self, host: usize) -> bool {
+        host >> self.level == self.far >> self.level
+    }
+}
+
+/// The number of levels in a tree of `hosts`.
+pub(super) fn levels(hosts: usize) -> usize {
+    hosts.next_power_of_two().ilog2() as usize
+}
+
+/// Items that are sorted by this key of their homes cross each edge as one run.
+pub(super) fn sort_key(home: usize) -> usize {
+    home.reverse_bits()
+}
+
+/// The edges of items numbered from `first` whose homes are `homes`, lowest level first.
+pub(super) fn edges(hosts: usize, first: usize, homes: &[usize]) -> Vec<Edge> {
+    let mut edges = Vec::new();
+    for level in 0..levels(hosts) {
+        let half = 1 << level;
+        let mut start = first;
+        for run in homes.chunk_by(|a, b| (a ^ b) % (2 * half) == 0) {
+            let (home, items) = (run[0], start..start + run.len());
+            start = items.end;
+            let descend = |subtree| {
+                let bits = (0..level).rev().map(|bit| home & (1 << bit));
+                bits.fold(subtree, |host, bit| if host + bit < hosts { host + bit } else { host })
+            };
+            for right in (half..hosts).step_by(2 * half) {
+                let (left, right) = (descend(right - half), descend(right));
+                let (near, far) = if home & half == 0 { (left, right) } else { (right, left) };
+                edges.push(Edge { level, items: items.clone(), near, far });
+            }
+        }
+    }
+    edges
+}

@@ -1,0 +1,207 @@
+//! Interprets plans over links that take no more than the plans say they need.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+
+use iccl_algo::{Algorithm, Area, Cut, Piece, Plan, Source, Step};
+use iccl_core::link::window;
+use iccl_core::{Op, OpKind, Topology};
+use iccl_reduce::Form;
+
+use crate::call::{self, Call, Symbol};
+
+/// Panics unless `algorithm` runs `call` to the right end with chunks of `chunk` elements.
+pub(crate) fn check(call: &Call, algorithm: Algorithm, topology: &Topology, chunk: usize) {
+    let plan = |rank| algorithm.plan(call.kind, call.root, rank, topology).unwrap();
+    println!("{algorithm:?}, chunks of {chunk}, {call:?}, hosts {:?}", topology.hosts());
+    check_plans(call, &Vec::from_iter((0..topology.size()).map(plan)), topology, chunk);
+}
+
+pub(crate) fn check_plans(call: &Call, plans: &[Plan], topology: &Topology, chunk: usize) {
+    let terms = |plan: &Plan| (plan.slices, plan.load, plan.widens);
+    assert!(plans.iter().all(|plan| terms(plan) == terms(&plans[0])), "ranks cut differently");
+    let ops: Vec<_> = (0..plans.len()).map(|rank| call.op(rank)).collect();
+    let widest = if plans[0].widens { Form::Partial } else { Form::Element };
+    let chunk_bytes = chunk * Cut::width(&ops[0], widest);
+    let mut links = Links {
+        topology,
+        window: 2 * plans[0].load * chunk_bytes,
+        queues: HashMap::new(),
+        outboxes: HashMap::new(),
+    };
+    let rank = |rank| Rank::new(call, rank, &ops[rank], &plans[rank], chunk_bytes);
+    let mut ranks: Vec<_> = (0..plans.len()).map(rank).collect();
+
+    // Each rank runs as far ahead as it can, which is the hardest on the links.
+    while ranks.iter_mut().fold(false, |moved, rank| rank.run(&mut links) | moved) {}
+    assert!(ranks.iter().all(Rank::is_done), "deadlock");
+    assert!(links.queues.values().all(VecDeque::is_empty), "a message was never received");
+    for rank in &ranks {
+        let expected = call.expected(&ops, rank.rank, topology);
+        assert!(rank.memory[rank.output.clone()] == expected, "wrong output on rank {}", rank.rank);
+        if call.kind == OpKind::Barrier {
+            assert!(rank.heard_of.iter().all(|&heard| heard), "rank {} left early", rank.rank);
+        }
+    }
+}
+
+struct Message {
+    values: Vec<Symbol>,
+    form: Form,
+    bytes: usize,
+    heard_of: Vec<bool>,
+}
+
+struct Links<'a> {
+    topology: &'a Topology,
+    window: usize,
+    /// By sender and receiver.
+    queues: HashMap<(usize, usize), VecDeque<Rc<Message>>>,
+    /// By sender, and whether the link is its host's. Room comes back in order.
+    outboxes: HashMap<(usize, bool), VecDeque<Rc<Message>>>,
+}
+
+impl Links<'_> {
+    fn send(&mut self, from: usize, to: &[usize], message: Message) -> bool {
+        let is_local = |peer| self.topology.host_of(peer) == self.topology.host_of(from);
+        assert!(to.iter().all(|&peer| peer != from && is_local(peer) == is_local(to[0])));
+        assert!(message.bytes <= self.window / 2, "a message is too long");
+        let outbox = self.outboxes.entry((from, is_local(to[0]))).or_default();
+        while outbox.front().is_some_and(|oldest| Rc::strong_count(oldest) == 1) {
+            outbox.pop_front();
+        }
+        let held: usize = outbox.iter().map(|message| message.bytes).sum();
+        let queued = |&peer| self.queues.get(&(from, peer)).map_or(0, VecDeque::len);
+        if held + message.bytes > self.window || to.iter().any(|p| queued(p) == window::MESSAGES) {
+            return false;
+        }
+        let message = Rc::new(message);
+        for &peer in to {
+            self.queues.entry((from, peer)).or_default().push_back(Rc::clone(&message));
+        }
+        outbox.push_back(message);
+        true
+    }
+
+    fn queue(&mut self, from: usize, to: usize) -> &mut VecDeque<Rc<Message>> {
+        self.queues.entry((from, to)).or_default()
+    }
+}
+
+struct Rank<'a> {
+    rank: usize,
+    op: &'a Op,
+    plan: &'a Plan,
+    cut: Cut,
+    /// A symbol for each byte. A partial fills all of its bytes.
+    memory: Vec<Symbol>,
+    input: Range<usize>,
+    output: Range<usize>,
+    scratch: Range<usize>,
+    heard_of: Vec<bool>,
+    tick: usize,
+    step: usize,
+}
+
+impl<'a> Rank<'a> {
+    fn new(call: &Call, rank: usize, op: &'a Op, plan: &'a Plan, chunk_bytes: usize) -> Self {
+        let (cut, (input, output)) = (Cut::new(op, plan, chunk_bytes), call.layout(op, rank));
+        let end = input.end.max(output.end);
+        let scratch = end..end + cut.scratch_bytes(op, plan);
+        let mut memory = vec![0; scratch.end];
+        for (index, cell) in memory[input.clone()].iter_mut().enumerate() {
+            *cell = call::input(rank, index);
+        }
+        let heard_of = (0..call.size).map(|peer| peer == rank).collect();
+        Self { rank, op, plan, cut, memory, input, output, scratch, heard_of, tick: 0, step: 0 }
+    }
+
+    fn is_done(&self) -> bool {
+        self.tick == self.cut.ticks(self.plan)
+    }
+
+    fn run(&mut self, links: &mut Links<'_>) -> bool {
+        let before = (self.tick, self.step);
+        while !self.is_done() {
+            let Some((stage, step)) = self.plan.steps.get(self.step) else {
+                (self.tick, self.step) = (self.tick + 1, 0);
+                continue;
+            };
+            let round = self.cut.round(self.tick, *stage);
+            if round.is_some_and(|round| !self.execute(step, round, links)) {
+                break;
+            }
+            self.step += 1;
+        }
+        before != (self.tick, self.step)
+    }
+
+    fn execute(&mut self, step: &Step, round: usize, links: &mut Links<'_>) -> bool {
+        let (piece, form) = (step.piece(), step.piece().area.form());
+        let place = self.place(piece, round);
+        if place.is_empty() && round > 0 {
+            return true;
+        }
+        let values = match step {
+            Step::Send { to, .. } => {
+                let (values, heard_of) = (self.read(piece, round), self.heard_of.clone());
+                let message = Message { values, form, bytes: place.len(), heard_of };
+                return links.send(self.rank, to, message);
+            }
+            Step::Recv { from, .. } if links.queue(*from, self.rank).is_empty() => return false,
+            Step::Recv { from, .. } => self.take(*from, form, links),
+            Step::Copy { from, .. } => self.read(from, round),
+            Step::Reduce { sources, form: read, .. } => {
+                let is_missing = |source: &Source| matches!(*source, Source::Peer(peer) if links.queue(peer, self.rank).is_empty());
+                if sources.iter().any(is_missing) {
+                    return false;
+                }
+                let operands = sources.iter().map(|source| match source {
+                    Source::Local(piece) => self.read(piece, round),
+                    Source::Peer(peer) => self.take(*peer, *read, links),
+                });
+                let folded = operands.reduce(|left, right| {
+                    assert_eq!(left.len(), right.len());
+                    left.into_iter().zip(right).map(|(a, b)| call::combine(a, b)).collect()
+                });
+                let finish = |sum| if form == Form::Element { call::rounded(sum) } else { sum };
+                folded.unwrap().into_iter().map(finish).collect()
+            }
+        };
+        assert_ne!(piece.area, Area::Input);
+        let width = Cut::width(self.op, form);
+        let bytes = values.into_iter().flat_map(|value| std::iter::repeat_n(value, width));
+        self.memory[place].copy_from_slice(&Vec::from_iter(bytes));
+        true
+    }
+
+    fn take(&mut self, from: usize, form: Form, links: &mut Links<'_>) -> Vec<Symbol> {
+        let message = links.queue(from, self.rank).pop_front().unwrap();
+        assert_eq!(message.form, form);
+        self.heard_of.iter_mut().zip(&message.heard_of).for_each(|(mine, theirs)| *mine |= theirs);
+        message.values.clone()
+    }
+
+    fn read(&self, piece: &Piece, round: usize) -> Vec<Symbol> {
+        let values =
+            self.memory[self.place(piece, round)].chunks(Cut::width(self.op, piece.area.form()));
+        values
+            .map(|bytes| if bytes.iter().all(|&byte| byte == bytes[0]) { bytes[0] } else { 0 })
+            .collect()
+    }
+
+    fn place(&self, piece: &Piece, round: usize) -> Range<usize> {
+        let bytes = self.cut.locate(self.op, self.plan, piece, round).bytes;
+        let area = match piece.area {
+            Area::Input => &self.input,
+            Area::Output => &self.output,
+            _ => &self.scratch,
+        };
+        if bytes.is_empty() {
+            return 0..0;
+        }
+        assert!(bytes.end <= area.len(), "{piece:?} is out of bounds");
+        area.start + bytes.start..area.start + bytes.end
+    }
+}

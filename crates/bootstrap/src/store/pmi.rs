@@ -1,0 +1,84 @@
+//! PMI-1: lines of `key=value` words on an inherited socket.
+
+use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::Socket;
+use crate::process::{self, Owner};
+
+const LONGEST_LINE: usize = 8192;
+
+/// A process may say `init` only once, and must say `finalize` before it exits.
+static CLIENT: Mutex<Option<Client>> = Mutex::new(None);
+
+struct Client {
+    socket: Socket,
+    space: String,
+    owner: Owner,
+}
+
+pub(super) fn share(
+    descriptor: i32,
+    key: &str,
+    value: Option<Vec<u8>>,
+    deadline: Instant,
+) -> io::Result<Vec<u8>> {
+    let mut slot = CLIENT.lock().unwrap_or_else(PoisonError::into_inner);
+    // It is put back only on success: after a timeout, a reply may yet come.
+    let client = slot.take().map_or_else(|| Client::connect(descriptor, deadline), Ok)?;
+    let Client { socket, space, .. } = &client;
+    if let Some(value) = value {
+        let hex: String = value.iter().map(|byte| format!("{byte:02x}")).collect();
+        ask(socket, &format!("cmd=put kvsname={space} key={key} value={hex}"), deadline)?;
+    }
+    ask(socket, "cmd=barrier_in", deadline)?;
+    let reply = ask(socket, &format!("cmd=get kvsname={space} key={key}"), deadline)?;
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    let value = field(&reply, "value").and_then(|hex| hex.as_bytes().chunks(2).map(byte).collect());
+    *slot = Some(client);
+    value.ok_or_else(|| unexpected(&reply))
+}
+
+impl Client {
+    fn connect(descriptor: i32, deadline: Instant) -> io::Result<Self> {
+        let socket = Socket::inherited(descriptor)?;
+        ask(&socket, "cmd=init pmi_version=1 pmi_subversion=1", deadline)?;
+        process::at_successful_exit(finalize);
+        let reply = ask(&socket, "cmd=get_my_kvsname", deadline)?;
+        let space = field(&reply, "kvsname").ok_or_else(|| unexpected(&reply))?.into();
+        Ok(Self { socket, space, owner: Owner::current() })
+    }
+}
+
+fn finalize() {
+    let Ok(client) = CLIENT.try_lock() else { return };
+    if let Some(client) = client.as_ref().filter(|client| client.owner.is_current()) {
+        _ = ask(&client.socket, "cmd=finalize", Instant::now() + Duration::from_secs(5));
+    }
+}
+
+fn ask(socket: &Socket, request: &str, deadline: Instant) -> io::Result<String> {
+    socket.write_all(format!("{request}\n").as_bytes(), deadline)?;
+    let (mut line, mut byte) = (Vec::new(), [0]);
+    while line.len() < LONGEST_LINE {
+        socket.read_exact(&mut byte, deadline)?;
+        if byte == *b"\n" {
+            break;
+        }
+        line.extend(byte);
+    }
+    let reply = String::from_utf8_lossy(&line).into_owned();
+    if field(&reply, "rc").is_some_and(|code| code != "0") {
+        return Err(unexpected(&reply));
+    }
+    Ok(reply)
+}
+
+fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+}
+
+fn unexpected(reply: &str) -> io::Error {
+    io::Error::other(format!("the launcher replied {reply:?}"))
+}

@@ -1,0 +1,145 @@
+//! PMIx, through the `libpmix` that the launcher's installation has.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::sync::{OnceLock, mpsc};
+use std::time::Instant;
+use std::{env, io, mem, ptr, slice};
+
+use iccl_core::{Fault, Result};
+
+use crate::mpi::Library;
+use crate::process::{self, Owner};
+
+const GLOBAL: u8 = 3;
+const BYTE_OBJECT: u16 = 27;
+
+/// `pmix_proc_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Process {
+    job: [c_char; 256],
+    rank: u32,
+}
+
+/// `pmix_value_t`, holding a `pmix_byte_object_t`.
+#[repr(C)]
+struct Value {
+    kind: u16,
+    bytes: *mut u8,
+    len: usize,
+    rest: usize,
+}
+
+type Unused = *const c_void;
+
+struct Api {
+    init: unsafe extern "C" fn(*mut Process, Unused, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(Unused, usize, Unused, usize) -> c_int,
+    get: unsafe extern "C" fn(
+        *const Process,
+        *const c_char,
+        Unused,
+        usize,
+        *mut *mut Value,
+    ) -> c_int,
+    finalize: unsafe extern "C" fn(Unused, usize) -> c_int,
+}
+
+static JOINED: OnceLock<Result<(Process, Owner), c_int>> = OnceLock::new();
+
+/// Loads the library `name` for good: from the search path, or from beside `mpirun`.
+fn load(name: &str) -> Option<&'static libloading::Library> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let beside = env::split_paths(&path).find(|directory| directory.join("mpirun").exists());
+    let mut places =
+        [PathBuf::from(name)].into_iter().chain(beside.map(|it| it.join("../lib").join(name)));
+    // SAFETY: these are the launcher's own libraries, which are meant to be loaded by its ranks.
+    let library = places.find_map(|place| unsafe { libloading::Library::new(place) }.ok())?;
+    Some(Box::leak(Box::new(library)))
+}
+
+fn api() -> Option<&'static Api> {
+    static API: OnceLock<Option<Api>> = OnceLock::new();
+    let bind = || {
+        let library = load("libpmix.so.2")?;
+        // SAFETY: the fields have the signatures of the PMIx standard.
+        unsafe {
+            Some(Api {
+                init: *library.get(b"PMIx_Init").ok()?,
+                put: *library.get(b"PMIx_Put").ok()?,
+                commit: *library.get(b"PMIx_Commit").ok()?,
+                fence: *library.get(b"PMIx_Fence").ok()?,
+                get: *library.get(b"PMIx_Get").ok()?,
+                finalize: *library.get(b"PMIx_Finalize").ok()?,
+            })
+        }
+    };
+    API.get_or_init(bind).as_ref()
+}
+
+/// Open MPI 4 may have PMIx built in, and then it is the only way to that.
+pub(super) fn substitute() -> Result<Option<Library>> {
+    if api().is_some() {
+        return Ok(None);
+    }
+    let library =
+        Library::loaded().or_else(|| load("libmpi.so.40").and_then(|_| Library::loaded()));
+    let problem = "the ranks are on several hosts, and neither libpmix.so.2 nor libmpi.so.40 is in \
+                   LD_LIBRARY_PATH; add one, or set INFINICCL_RENDEZVOUS";
+    library.map(Some).ok_or_else(|| Fault::Unsupported(problem.into()).into())
+}
+
+/// PMIx has no deadline that every version honours, so a thread does the waiting.
+pub(super) fn share(key: String, value: Option<Vec<u8>>, deadline: Instant) -> io::Result<Vec<u8>> {
+    let (api, key) = (api().ok_or(io::ErrorKind::NotFound)?, CString::new(key)?);
+    let (sender, receiver) = mpsc::channel();
+    process::spawn("iccl-pmix", move || _ = sender.send(exchange(api, &key, value)))
+        .map_err(io::Error::other)?;
+    let left = deadline.saturating_duration_since(Instant::now());
+    receiver.recv_timeout(left).map_err(|_| io::ErrorKind::TimedOut)?
+}
+
+fn exchange(api: &Api, key: &CString, value: Option<Vec<u8>>) -> io::Result<Vec<u8>> {
+    let failed = |call, code| io::Error::other(format!("{call} returned {code}"));
+    let check = |call, code| if code == 0 { Ok(()) } else { Err(failed(call, code)) };
+    let (me, _) = JOINED.get_or_init(|| join(api)).map_err(|code| failed("PMIx_Init", code))?;
+    // SAFETY: PMIx is initialised, and copies what it is given. What `get` returns is from `malloc`.
+    unsafe {
+        if let Some(mut bytes) = value {
+            let (bytes, len) = (bytes.as_mut_ptr(), bytes.len());
+            let mut value = Value { kind: BYTE_OBJECT, bytes, len, rest: 0 };
+            check("PMIx_Put", (api.put)(GLOBAL, key.as_ptr(), &mut value))?;
+        }
+        check("PMIx_Commit", (api.commit)())?;
+        check("PMIx_Fence", (api.fence)(ptr::null(), 0, ptr::null(), 0))?;
+        let (root, mut found) = (Process { rank: 0, ..me }, ptr::null_mut());
+        check("PMIx_Get", (api.get)(&root, key.as_ptr(), ptr::null(), 0, &mut found))?;
+        let value = found.as_ref().filter(|value| value.kind == BYTE_OBJECT && value.len > 0);
+        let value = value.ok_or(io::ErrorKind::InvalidData)?;
+        let bytes = slice::from_raw_parts(value.bytes, value.len).to_vec();
+        libc::free(value.bytes.cast());
+        libc::free(found.cast());
+        Ok(bytes)
+    }
+}
+
+fn join(api: &Api) -> Result<(Process, Owner), c_int> {
+    // SAFETY: all zeros is a `Process`, which is all that `init` writes.
+    let (code, me) = unsafe {
+        let mut me = mem::zeroed();
+        ((api.init)(&mut me, ptr::null(), 0), me)
+    };
+    // Without this, Open MPI counts the exit as a failure.
+    process::at_successful_exit(|| {
+        if let (Some(api), Some(Ok((_, owner)))) = (self::api(), JOINED.get())
+            && owner.is_current()
+        {
+            // SAFETY: this process has initialised PMIx.
+            unsafe { (api.finalize)(ptr::null(), 0) };
+        }
+    });
+    if code == 0 { Ok((me, Owner::current())) } else { Err(code) }
+}

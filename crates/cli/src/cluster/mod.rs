@@ -1,0 +1,119 @@
+//! The cluster file: which nodes there are, and how to build and run on each.
+
+mod schema;
+mod yaml;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use iccl_core::{Context, Fault, Result};
+
+/// The variables whose values go in front of the existing one, instead of replacing it.
+pub(crate) const PATH_LIKE: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "CPATH", "LIBRARY_PATH"];
+
+/// Each type of node, and the cargo feature for its devices.
+pub(crate) const TYPES: [(&str, Option<&str>); 7] = [
+    ("cpu", None),
+    ("nvidia", Some("cuda")),
+    ("iluvatar", Some("iluvatar")),
+    ("metax", Some("metax")),
+    ("moore", Some("moore")),
+    ("cambricon", Some("cambricon")),
+    ("rocm", Some("rocm")),
+];
+
+/// The contents of a cluster file.
+#[derive(Debug, PartialEq)]
+pub struct Cluster {
+    pub(crate) common_dir: String,
+    pub(crate) common_user: Option<String>,
+    pub(crate) install_dir: Option<String>,
+    pub(crate) cmake_flags: Vec<String>,
+    /// Each is a flag, then its words.
+    pub(crate) backend_args: Vec<Vec<String>>,
+    pub(crate) backend_env: Vec<(String, String)>,
+    pub(crate) launcher_script: Option<String>,
+    pub(crate) nodes: Vec<Node>,
+}
+
+/// An entry of `nodes`. What it leaves out comes from the [`Cluster`].
+#[derive(Debug, PartialEq)]
+pub(crate) struct Node {
+    pub(crate) ip: String,
+    /// One of [`TYPES`].
+    pub(crate) kind: &'static str,
+    pub(crate) slots: usize,
+    user: Option<String>,
+    dir: Option<String>,
+    cmake_flags: Option<Vec<String>>,
+    backend_env: Vec<(String, String)>,
+}
+
+/// What is wrong with a cluster file.
+#[derive(Debug)]
+pub struct Problem {
+    /// Where, counting from 1.
+    pub line: usize,
+    /// What, and what would be accepted.
+    pub message: String,
+}
+
+impl Problem {
+    fn new(line: usize, message: impl Into<String>) -> Self {
+        Self { line, message: message.into() }
+    }
+}
+
+impl Cluster {
+    /// Reads the file at `path`.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, or has a [`Problem`].
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, mut bytes) = (path.display(), Vec::new());
+        File::open(path)
+            .and_then(|file| file.take(yaml::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .context(format_args!("read the cluster file {name}"))?;
+        Self::parse(&bytes).map_err(|Problem { line, message }| {
+            Fault::Usage(format!("{name}, line {line}: {message}")).into()
+        })
+    }
+
+    /// Reads the bytes of a file.
+    ///
+    /// # Errors
+    ///
+    /// The first problem that is found.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Problem> {
+        schema::cluster(&yaml::parse(bytes)?)
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.nodes.iter().map(|node| node.slots).sum()
+    }
+
+    pub(crate) fn user<'a>(&'a self, node: &'a Node) -> &'a str {
+        node.user.as_deref().or(self.common_user.as_deref()).unwrap_or("root")
+    }
+
+    pub(crate) fn dir<'a>(&'a self, node: &'a Node) -> &'a str {
+        node.dir.as_deref().unwrap_or(&self.common_dir)
+    }
+
+    /// Where the library is installed on `node`.
+    pub(crate) fn prefix(&self, node: &Node) -> String {
+        format!("{}/install/{}", self.install_dir.as_deref().unwrap_or(self.dir(node)), node.kind)
+    }
+
+    pub(crate) fn cmake_flags<'a>(&'a self, node: &'a Node) -> &'a [String] {
+        node.cmake_flags.as_deref().unwrap_or(&self.cmake_flags)
+    }
+
+    /// The variables for `node`. Later ones replace earlier ones, or go in front of them.
+    pub(crate) fn env<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a (String, String)> {
+        self.backend_env.iter().chain(&node.backend_env)
+    }
+}

@@ -1,0 +1,242 @@
+//! The keys of a cluster file, and what each accepts.
+
+use iccl_core::MAX_RANKS;
+
+use super::yaml::{Entry, Kind, Value};
+use super::{Cluster, Node, Problem, TYPES};
+use crate::variables::{self, SECRET};
+
+const CLUSTER_KEYS: [&str; 8] = [
+    "common_dir",
+    "common_user",
+    "install_dir",
+    "cmake_flags",
+    "backend_args",
+    "backend_env",
+    "launcher_script",
+    "nodes",
+];
+
+const NODE_KEYS: [&str; 7] = ["ip", "type", "slots", "user", "dir", "cmake_flags", "backend_env"];
+
+const DEFAULT_SLOTS: usize = 8;
+
+type Result<T> = std::result::Result<T, Problem>;
+
+pub(super) fn cluster(root: &Value) -> Result<Cluster> {
+    let fields = Fields::of(root, "the file", &CLUSTER_KEYS)?;
+    Ok(Cluster {
+        common_dir: fields.required("common_dir", path)?,
+        common_user: fields.optional("common_user", user)?,
+        install_dir: fields.optional("install_dir", path)?,
+        cmake_flags: fields.optional("cmake_flags", cmake_flags)?.unwrap_or_default(),
+        backend_args: fields.optional("backend_args", backend_args)?.unwrap_or_default(),
+        backend_env: fields
+            .optional("backend_env", |env| variables(env, true))?
+            .unwrap_or_default(),
+        launcher_script: fields.optional("launcher_script", path)?,
+        nodes: fields.required("nodes", nodes)?,
+    })
+}
+
+fn nodes(entry: &Entry) -> Result<Vec<Node>> {
+    let items = match &*entry.value.kind {
+        Kind::List(items) if !items.is_empty() => items,
+        _ => return Err(refuse(entry, "a list of one or more nodes, each with `ip` and `type`")),
+    };
+    let mut ranks = 0;
+    let counted = |item: &Value| {
+        let node = node(item)?;
+        ranks += node.slots;
+        if ranks > MAX_RANKS {
+            let message = format!("the `slots` add up to more than {MAX_RANKS}, the largest job");
+            return Err(Problem::new(item.line, message));
+        }
+        Ok(node)
+    };
+    items.iter().map(counted).collect()
+}
+
+fn node(value: &Value) -> Result<Node> {
+    let fields = Fields::of(value, "a node", &NODE_KEYS)?;
+    Ok(Node {
+        ip: fields.required("ip", host)?,
+        kind: fields.required("type", kind)?,
+        slots: fields.optional("slots", slots)?.unwrap_or(DEFAULT_SLOTS),
+        user: fields.optional("user", user)?,
+        dir: fields.optional("dir", path)?,
+        cmake_flags: fields.optional("cmake_flags", cmake_flags)?,
+        backend_env: fields
+            .optional("backend_env", |env| variables(env, false))?
+            .unwrap_or_default(),
+    })
+}
+
+/// A mapping whose keys are all known.
+struct Fields<'a> {
+    line: usize,
+    owner: &'static str,
+    entries: &'a [Entry],
+}
+
+impl<'a> Fields<'a> {
+    fn of(value: &'a Value, owner: &'static str, keys: &[&str]) -> Result<Self> {
+        let Kind::Map(entries) = &*value.kind else {
+            let (found, keys) = (describe(value), keys.join(", "));
+            let message = format!("{owner} is {found}; it must be a mapping with the keys {keys}");
+            return Err(Problem::new(value.line, message));
+        };
+        if let Some(Entry { line, key, .. }) = entries.iter().find(|e| !keys.contains(&&*e.key)) {
+            let (key, keys) = (key.escape_debug(), keys.join(", "));
+            return Err(Problem::new(
+                *line,
+                format!("`{key}` is not known; {owner} accepts {keys}"),
+            ));
+        }
+        Ok(Self { line: value.line, owner, entries })
+    }
+
+    fn find(&self, key: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.key == key)
+    }
+
+    /// A key with nothing after it counts as absent.
+    fn optional<T>(&self, key: &str, read: fn(&Entry) -> Result<T>) -> Result<Option<T>> {
+        self.find(key)
+            .filter(|entry| !matches!(*entry.value.kind, Kind::Null))
+            .map(read)
+            .transpose()
+    }
+
+    fn required<T>(&self, key: &str, read: fn(&Entry) -> Result<T>) -> Result<T> {
+        let missing = || Problem::new(self.line, format!("{} needs `{key}`", self.owner));
+        read(self.find(key).ok_or_else(missing)?)
+    }
+}
+
+fn describe(value: &Value) -> String {
+    match &*value.kind {
+        Kind::Null => "empty".into(),
+        Kind::Text(text) if text.chars().count() > 80 => "a long text".into(),
+        Kind::Text(text) => format!("{text:?}"),
+        Kind::List(items) if items.is_empty() => "an empty list".into(),
+        Kind::List(_) => "a list".into(),
+        Kind::Map(_) => "a mapping".into(),
+    }
+}
+
+fn refuse(entry: &Entry, accepts: &str) -> Problem {
+    let (key, found) = (entry.key.escape_debug(), describe(&entry.value));
+    Problem::new(entry.line, format!("`{key}` is {found}; it accepts {accepts}"))
+}
+
+fn text(value: &Value) -> Option<&str> {
+    match &*value.kind {
+        Kind::Text(text) => Some(text),
+        _ => None,
+    }
+}
+
+fn scalar<T>(entry: &Entry, accepts: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    text(&entry.value).and_then(parse).ok_or_else(|| refuse(entry, accepts))
+}
+
+fn path(entry: &Entry) -> Result<String> {
+    let accepts = r#"a path, such as /srv/project or "~/project""#;
+    scalar(entry, accepts, |text| (!text.trim().is_empty()).then(|| text.into()))
+}
+
+/// A word that `ssh` and `mpirun` cannot take for an option, or for two words.
+fn name(text: &str, punctuation: &str) -> Option<String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
+    (!text.is_empty() && !text.starts_with('-') && text.chars().all(allowed)).then(|| text.into())
+}
+
+fn host(entry: &Entry) -> Result<String> {
+    scalar(entry, "an IP address or a host name, without a user or a port", |text| {
+        let text = text.trim();
+        let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
+        bare.parse::<std::net::Ipv6Addr>().map_or_else(|_| name(text, "._-"), |_| Some(bare.into()))
+    })
+}
+
+fn user(entry: &Entry) -> Result<String> {
+    scalar(entry, "a user name", |text| name(text.trim(), "._-@"))
+}
+
+fn kind(entry: &Entry) -> Result<&'static str> {
+    let names = TYPES.map(|(name, _)| name);
+    scalar(entry, &format!("one of {}", names.join(", ")), |text| {
+        names.into_iter().find(|name| name.eq_ignore_ascii_case(text.trim()))
+    })
+}
+
+fn slots(entry: &Entry) -> Result<usize> {
+    scalar(entry, &format!("a whole number from 1 to {MAX_RANKS}"), |text| {
+        // YAML's versions disagree on whether a leading zero means octal.
+        let number = Some(text.trim()).filter(|text| !text.starts_with('0'))?.parse().ok();
+        number.filter(|slots| (1..=MAX_RANKS).contains(slots))
+    })
+}
+
+/// The words of a text, or of each text in a list. Quotes group them, and nothing is expanded.
+fn phrases(entry: &Entry) -> Result<Vec<Vec<String>>> {
+    let split = |value: &Value| match &*value.kind {
+        Kind::Null => Some(Vec::new()),
+        _ => shlex::split(text(value)?),
+    };
+    let phrases = match &*entry.value.kind {
+        Kind::List(items) => items.iter().map(split).collect(),
+        _ => split(&entry.value).map(|words| vec![words]),
+    };
+    phrases.ok_or_else(|| refuse(entry, "words whose quotes are closed, or a list of such texts"))
+}
+
+fn cmake_flags(entry: &Entry) -> Result<Vec<String>> {
+    Ok(phrases(entry)?.concat())
+}
+
+fn mapping<'a>(entry: &'a Entry, accepts: &str) -> Result<&'a [Entry]> {
+    match &*entry.value.kind {
+        Kind::Map(entries) => Ok(entries),
+        _ => Err(refuse(entry, accepts)),
+    }
+}
+
+fn backend_args(entry: &Entry) -> Result<Vec<Vec<String>>> {
+    let mut arguments = Vec::new();
+    for flag in mapping(entry, r#"a mapping from flags to values, such as `--mca: "pml ucx"`"#)? {
+        if flag.key.len() > 80 {
+            return Err(Problem::new(flag.line, "a flag has at most 80 characters"));
+        }
+        // As a word after a switch, `true` would be the program that `mpirun` starts.
+        let phrases = match text(&flag.value).map(str::to_ascii_lowercase).as_deref() {
+            Some("true") => vec![Vec::new()],
+            Some("false") => continue,
+            _ => Some(phrases(flag)?).filter(|all| !all.is_empty()).unwrap_or(vec![Vec::new()]),
+        };
+        arguments.extend(phrases.into_iter().map(|words| [vec![flag.key.clone()], words].concat()));
+    }
+    Ok(arguments)
+}
+
+fn variables(entry: &Entry, global: bool) -> Result<Vec<(String, String)>> {
+    let variable = |entry: &Entry| {
+        let key = &entry.key;
+        let value = match *entry.value.kind {
+            Kind::Null => String::new(),
+            _ => scalar(entry, "text or a number", |text| Some(text.into()))?,
+        };
+        let rule = if name(key, "_").is_none() || key.starts_with(|c: char| c.is_ascii_digit()) {
+            "a variable's name has letters, digits and `_`, and starts with no digit"
+        } else if variables::is_placement(key) {
+            "the launcher sets it"
+        } else if key == SECRET && !global {
+            "all nodes share it, so it belongs in the file's own `backend_env`"
+        } else {
+            return Ok((key.clone(), value));
+        };
+        Err(Problem::new(entry.line, format!("`{}` cannot be set: {rule}", key.escape_debug())))
+    };
+    mapping(entry, "a mapping from variables to their values")?.iter().map(variable).collect()
+}

@@ -1,0 +1,201 @@
+//! YAML as a tree of text that remembers its lines. Aliases and merge keys are resolved.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use saphyr_parser::{Event, Parser, ScalarStyle};
+
+use super::Problem;
+
+/// The largest file, in bytes.
+pub(super) const MAX_BYTES: usize = 1 << 20;
+
+/// The most that a document may weigh with its aliases written out: a unit for each value, and one
+/// for each byte of text.
+const MAX_WEIGHT: usize = 4 * MAX_BYTES;
+
+const MAX_DEPTH: usize = 16;
+
+#[derive(Clone)]
+pub(super) struct Value {
+    pub(super) line: usize,
+    pub(super) kind: Rc<Kind>,
+}
+
+pub(super) enum Kind {
+    Null,
+    /// Numbers and booleans stay as they were written.
+    Text(String),
+    List(Vec<Value>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub(super) line: usize,
+    pub(super) key: String,
+    pub(super) value: Value,
+}
+
+/// Reads the one document in `bytes`.
+pub(super) fn parse(bytes: &[u8]) -> Result<Value, Problem> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Problem::new(1, "the file is larger than 1 MiB, the limit for a cluster file"));
+    }
+    let mut tree = Tree::default();
+    for event in Parser::new_from_str(&decode(bytes)?) {
+        let (event, span) = event.map_err(|error| {
+            Problem::new(error.marker().line(), format!("this is not YAML: {}", error.info()))
+        })?;
+        tree.take(event, span.start.line())?;
+    }
+    Ok(tree.root.unwrap_or(Value { line: 1, kind: Kind::Null.into() }))
+}
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark, as Windows PowerShell writes it.
+fn decode(bytes: &[u8]) -> Result<String, Problem> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = bytes.as_chunks();
+        let units: Vec<_> = units.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units) + &"\u{fffd}".repeat(odd.len())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    };
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // The parser would take a NUL for the end of the file.
+    match text.split('\n').position(|line| line.contains(['\0', '\u{fffd}'])) {
+        Some(index) => Err(Problem::new(index + 1, "this is not text; save the file as UTF-8")),
+        None => Ok(text),
+    }
+}
+
+#[derive(Default)]
+struct Tree {
+    root: Option<Value>,
+    open: Vec<Collection>,
+    /// The value of each anchor, and its height and weight.
+    anchors: HashMap<usize, (Value, usize, usize)>,
+    weight: usize,
+}
+
+/// A list or mapping whose end has not come yet.
+struct Collection {
+    line: usize,
+    anchor: usize,
+    weight_before: usize,
+    height: usize,
+    items: Vec<Value>,
+}
+
+impl Tree {
+    fn take(&mut self, event: Event<'_>, line: usize) -> Result<(), Problem> {
+        match event {
+            Event::Scalar(.., Some(tag))
+            | Event::SequenceStart(_, Some(tag))
+            | Event::MappingStart(_, Some(tag))
+                if !tag.is_yaml_core_schema() =>
+            {
+                let rule = "put text that starts with `!` in quotes";
+                Err(Problem::new(line, format!("the tag `{tag}` is not known; {rule}")))
+            }
+            Event::Scalar(text, style, anchor, tag) => {
+                if text.contains('\0') {
+                    return Err(Problem::new(line, "text cannot hold a NUL character"));
+                }
+                let bare = style == ScalarStyle::Plain && tag.is_none();
+                let null = bare && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+                let weight = 1 + text.len();
+                self.weight += weight;
+                let kind = if null { Kind::Null } else { Kind::Text(text.into_owned()) };
+                self.add(Value { line, kind: kind.into() }, anchor, 0, weight)
+            }
+            Event::Alias(anchor) => {
+                let Some((value, height, weight)) = self.anchors.get(&anchor).cloned() else {
+                    return Err(Problem::new(line, "an alias cannot be part of its own anchor"));
+                };
+                self.weight += weight;
+                self.add(Value { line, ..value }, 0, height, weight)
+            }
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                let (weight_before, items) = (self.weight, Vec::new());
+                self.weight += 1;
+                self.open.push(Collection { line, anchor, weight_before, height: 1, items });
+                self.check_limits(line, 0)
+            }
+            Event::SequenceEnd => self.close(|items| Ok(Kind::List(items))),
+            Event::MappingEnd => self.close(|items| entries(&items).map(Kind::Map)),
+            _ => Ok(()),
+        }
+    }
+
+    fn close(&mut self, kind: fn(Vec<Value>) -> Result<Kind, Problem>) -> Result<(), Problem> {
+        let Some(done) = self.open.pop() else { return Ok(()) };
+        let value = Value { line: done.line, kind: kind(done.items)?.into() };
+        self.add(value, done.anchor, done.height, self.weight - done.weight_before)
+    }
+
+    fn add(
+        &mut self,
+        value: Value,
+        anchor: usize,
+        height: usize,
+        weight: usize,
+    ) -> Result<(), Problem> {
+        self.check_limits(value.line, height)?;
+        if anchor != 0 {
+            self.anchors.insert(anchor, (value.clone(), height, weight));
+        }
+        match self.open.last_mut() {
+            Some(parent) => {
+                parent.height = parent.height.max(height + 1);
+                parent.items.push(value);
+            }
+            None if matches!(*value.kind, Kind::Null) => {}
+            None if self.root.is_none() => self.root = Some(value),
+            None => return Err(Problem::new(value.line, "a second YAML document starts here")),
+        }
+        Ok(())
+    }
+
+    fn check_limits(&self, line: usize, height: usize) -> Result<(), Problem> {
+        if self.weight > MAX_WEIGHT {
+            Err(Problem::new(line, "the aliases expand to more than 4 MiB, which is the limit"))
+        } else if self.open.len() + height > MAX_DEPTH {
+            Err(Problem::new(line, format!("values are nested more than {MAX_DEPTH} deep")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Pairs keys with values. What `<<` brings in comes last, and only under keys that are free.
+fn entries(items: &[Value]) -> Result<Vec<Entry>, Problem> {
+    let (mut own, mut merged, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
+    for [key, value] in items.as_chunks().0 {
+        let line = key.line;
+        let Kind::Text(key) = &*key.kind else {
+            return Err(Problem::new(line, "a key must be a word"));
+        };
+        if key == "<<" {
+            let sources = match &*value.kind {
+                Kind::List(sources) => sources,
+                _ => std::slice::from_ref(value),
+            };
+            for source in sources {
+                let Kind::Map(entries) = &*source.kind else {
+                    return Err(Problem::new(line, "`<<` accepts a mapping, or a list of them"));
+                };
+                merged.extend(entries);
+            }
+        } else if keys.insert(key) {
+            own.push(Entry { line, key: key.clone(), value: value.clone() });
+        } else {
+            return Err(Problem::new(line, format!("`{key}` is given twice")));
+        }
+    }
+    own.extend(merged.into_iter().filter(|entry| keys.insert(&entry.key)).cloned());
+    Ok(own)
+}

@@ -1,0 +1,59 @@
+//! The launcher `ssh`: an agent of ours on every node.
+
+use std::collections::HashMap;
+use std::env;
+use std::ffi::OsString;
+
+use iccl_core::Result;
+
+use super::reach::{RemoteShell, Site};
+use super::shell::{self, path};
+use super::{ClusterJob, Start, rank};
+use crate::supervisor::{Node, Part};
+use crate::variables;
+use crate::wire::Placement;
+
+pub(super) fn plan(
+    job: &ClusterJob,
+    sites: &[Site<'_>],
+    remote: &RemoteShell,
+    (program, args): (&str, &[String]),
+) -> Result<Start> {
+    let cluster = &job.cluster;
+    let settings = variables::settings().into_iter().map(|(name, value)| (name.into(), value));
+    let env: Vec<_> = settings.chain(variables::credentials(job.secret())?).collect();
+    let mut on_host = HashMap::<_, usize>::new();
+    sites.iter().for_each(|site| *on_host.entry(&site.address).or_default() += site.node.slots);
+
+    let os = |words: Vec<String>| words.into_iter().map(OsString::from).collect::<Vec<_>>();
+    let (size, mut next, mut next_local) = (cluster.size(), 0, HashMap::<_, usize>::new());
+    let mut parts = Vec::new();
+    for &Site { node, local, ref address } in sites {
+        let first_local = next_local.entry(address).or_default();
+        let (ranks, local_size) = (next..next + node.slots, on_host[address]);
+        let placement = Placement { ranks, size, first_local: *first_local, local_size };
+        next += node.slots;
+        *first_local += node.slots;
+        let agent = || os(remote.run(cluster, node, &agent(&cluster.prefix(node), &node.ip)));
+        parts.push(Part {
+            node: Some(Node { name: node.ip.clone(), agent: (!local).then(agent) }),
+            placement,
+            command: os(rank::command(cluster, node, program, args)),
+            env: env.clone(),
+        });
+    }
+    let root = sites.first().filter(|_| on_host.len() > 1).map(|Site { address, .. }| {
+        if address.contains(':') { format!("[{address}]") } else { address.clone() }
+    });
+    Ok(Start::Agents { parts, root })
+}
+
+/// Becomes the node's `icclrun`: the one that `--build` installs, or one where ours is.
+fn agent(prefix: &str, name: &str) -> Vec<String> {
+    let ours = env::current_exe().ok().and_then(|exe| exe.to_str().map(path)).unwrap_or_default();
+    let places = format!("{} {ours}", path(&format!("{prefix}/bin/icclrun")));
+    let missing =
+        format!("icclrun: node {name} has no icclrun in {prefix}/bin or PATH; pass --build");
+    let run = rank::run_first_of(&places, "icclrun", "--agent", &missing);
+    shell::sh(format!("{}; {run}", shell::follow_us()))
+}

@@ -1,0 +1,87 @@
+//! The cargo features that a node's type and `cmake_flags` ask for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use iccl_core::{Fault, Result};
+
+use crate::cluster::{Node, TYPES};
+
+/// The features that this version can be built with.
+const AVAILABLE: [&str; 1] = ["mpi"];
+
+/// What `-DWITH_X=ON` turns on, where X is not a type of node.
+const BACKENDS: [(&str, &str); 3] = [("OMPI", "mpi"), ("MPICH", "mpi"), ("NCCL", "nccl")];
+
+/// What a node's library is built with.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Features {
+    pub(super) names: BTreeSet<&'static str>,
+    /// Debian's name for the compiler of the MPI that was asked for.
+    pub(super) mpicc: Option<&'static str>,
+}
+
+/// The feature for devices of type `kind`, if this version lacks it.
+pub(super) fn lacking(kind: &str) -> Option<&'static str> {
+    of_type(kind).flatten().filter(|feature| !AVAILABLE.contains(feature))
+}
+
+fn of_type(kind: &str) -> Option<Option<&'static str>> {
+    TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(kind)).map(|&(_, feature)| feature)
+}
+
+pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> Result<Features> {
+    let refuse = |problem: String| Fault::Unsupported(format!("node {}: {problem}", node.ip));
+    let vendor = of_type(node.kind).flatten();
+    let mut wanted = vec![(format!("`type: {}`", node.kind), vendor)];
+    let mut features = Features::default();
+    for option in switched_on(flags) {
+        let flag = format!("`-DWITH_{option}=ON`");
+        let backend = BACKENDS.iter().find(|(name, _)| *name == option);
+        match backend.map(|&(_, feature)| Some(feature)).or(of_type(option)) {
+            Some(feature) => wanted.push((flag, feature)),
+            None if option == "MCCL" && ["metax", "moore"].contains(&node.kind) => {}
+            None if option == "MCCL" => {
+                return Err(refuse(format!("{flag} needs the type metax or moore")).into());
+            }
+            None => notes.push(format!("{flag} is no option of the library; only CMake gets it")),
+        }
+        let mpicc = match option {
+            "OMPI" => "mpicc.openmpi",
+            "MPICH" => "mpicc.mpich",
+            _ => continue,
+        };
+        if features.mpicc.replace(mpicc).is_some() {
+            return Err(
+                refuse("a build has one MPI: turn on WITH_OMPI or WITH_MPICH".into()).into()
+            );
+        }
+    }
+    for (cause, feature) in wanted {
+        if let Some(feature) = feature.filter(|feature| !AVAILABLE.contains(feature)) {
+            let problem = format!(
+                "{cause} needs the cargo feature `{feature}`, which this version does not have; \
+                 it builds for `type: cpu`, with -DWITH_OMPI=ON or -DWITH_MPICH=ON if you like"
+            );
+            return Err(refuse(problem).into());
+        }
+        features.names.extend(feature);
+    }
+    Ok(features)
+}
+
+/// Each X whose last `-DWITH_X=VALUE` is true to CMake.
+fn switched_on(flags: &[String]) -> impl Iterator<Item = &str> {
+    let mut options = BTreeMap::new();
+    let mut words = flags.iter().map(String::as_str);
+    while let Some(word) = words.next() {
+        let definition = if word == "-D" { words.next() } else { word.strip_prefix("-D") };
+        if let Some((name, value)) =
+            definition.and_then(|d| d.strip_prefix("WITH_")?.split_once('='))
+        {
+            let on = ["ON", "YES", "TRUE", "Y"].iter().any(|word| word.eq_ignore_ascii_case(value))
+                || value.parse().is_ok_and(|number: i64| number != 0);
+            options.insert(name.split_once(':').map_or(name, |(name, _type)| name), on);
+        }
+    }
+    options.into_iter().filter_map(|(name, on)| on.then_some(name))
+}

@@ -1,0 +1,172 @@
+//! Turns a cluster file and a program into the commands that build and start a job.
+
+mod agents;
+mod build;
+mod features;
+mod mpirun;
+mod rank;
+mod reach;
+mod shell;
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
+use std::{env, fmt};
+
+use iccl_core::{Context, Fault, RankList, Result};
+
+pub use self::build::Build;
+use self::reach::RemoteShell;
+use self::shell::Invocation;
+use crate::supervisor::{self, Part};
+use crate::variables::{self, SECRET};
+use crate::{Cluster, Options};
+
+/// What starts the ranks on a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Launcher {
+    /// Open MPI's mpirun
+    Ompi,
+    /// The mpirun of MPICH or Intel MPI
+    Mpich,
+    /// icclrun itself, over SSH, with no MPI
+    Ssh,
+    /// One process on this host, which makes its own ranks
+    None,
+}
+
+/// A job on the nodes of a cluster file.
+pub struct ClusterJob {
+    /// The nodes.
+    pub cluster: Cluster,
+    /// What starts the ranks.
+    pub launcher: Launcher,
+    /// Whether to build on every node first.
+    pub build: bool,
+    /// The program, then its arguments. If it is empty, nothing is started.
+    pub command: Vec<String>,
+    /// How to treat the ranks.
+    pub options: Options,
+}
+
+/// What a [`ClusterJob`] will do. It prints as shell commands.
+pub struct Plan {
+    /// What the user should know first.
+    pub notes: Vec<String>,
+    /// To be run before [`Self::launch`].
+    pub builds: Vec<Build>,
+    start: Option<Start>,
+    secret: Option<String>,
+    options: Options,
+}
+
+enum Start {
+    /// This process becomes another.
+    Become(Invocation),
+    Agents {
+        parts: Vec<Part>,
+        root: Option<String>,
+    },
+}
+
+impl ClusterJob {
+    /// Works out the commands. This looks up the nodes' names, and starts nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the job asks for something that its launcher or this version cannot do.
+    pub fn plan(&self) -> Result<Plan> {
+        let (sites, remote) = (reach::locate(&self.cluster), RemoteShell::from_env()?);
+        let mut notes = Vec::new();
+        let builds = self.build.then(|| build::plan(self, &sites, &remote, &mut notes));
+        let builds = builds.transpose()?.unwrap_or_default();
+        for kind in self.cluster.nodes.iter().map(|node| node.kind) {
+            notes.extend(features::lacking(kind).map(|feature| {
+                format!(
+                    "`type: {kind}` only chooses directories: this version has no cargo feature \
+                     `{feature}`, and works on host memory alone"
+                )
+            }));
+        }
+        let start = |(program, args): (&String, &[String])| match self.launcher {
+            Launcher::Ompi | Launcher::Mpich => {
+                mpirun::plan(self, &sites, &remote, (program, args), &mut notes).map(Start::Become)
+            }
+            Launcher::Ssh => agents::plan(self, &sites, &remote, (program, args)),
+            Launcher::None => {
+                let problem = "--launcher none runs on this host, which is none of the `nodes`";
+                let site =
+                    sites.iter().find(|site| site.local).ok_or(Fault::Usage(problem.into()))?;
+                let words = rank::command(&self.cluster, site.node, program, args);
+                Ok(Start::Become(Invocation::of(words)))
+            }
+        };
+        let start = self.command.split_first().map(start).transpose()?;
+        let mut seen = HashSet::new();
+        notes.retain(|note| seen.insert(note.clone()));
+        Ok(Plan { notes, builds, start, secret: self.secret(), options: self.options })
+    }
+
+    /// The file's secret.
+    fn secret(&self) -> Option<String> {
+        let mut env = self.cluster.backend_env.iter();
+        env.find(|(name, value)| name == SECRET && !value.trim().is_empty()).map(|it| it.1.clone())
+    }
+}
+
+impl Plan {
+    /// Starts the job, as [`Job::run`](crate::Job::run) does. With a launcher other than `ssh`,
+    /// this process becomes that launcher.
+    ///
+    /// # Errors
+    ///
+    /// If the launcher cannot be started.
+    pub fn launch(self) -> Result<ExitCode> {
+        let invocation = match self.start {
+            None => return Ok(ExitCode::SUCCESS),
+            Some(Start::Agents { parts, root }) => {
+                return supervisor::run(parts, root, self.options);
+            }
+            Some(Start::Become(invocation)) => invocation,
+        };
+        let mut command = invocation.command();
+        // An outer job's variables would outrank the launcher's.
+        for (name, _) in env::vars_os() {
+            if name.to_str().is_some_and(variables::is_placement) {
+                command.env_remove(name);
+            }
+        }
+        let cause = command.envs(self.secret.map(|secret| (SECRET, secret))).exec();
+        if cause.kind() == ErrorKind::NotFound {
+            let advice = "install MPI, or pass --launcher ssh, which needs none";
+            let problem = format!("{} is not in PATH; {advice}", invocation.program());
+            return Err(Fault::Usage(problem).into());
+        }
+        Err(cause).context(format_args!("run {}", invocation.program()))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Build { node, invocation } in &self.builds {
+            writeln!(f, "# build on {node}\n{invocation}")?;
+        }
+        let parts = match &self.start {
+            None => return Ok(()),
+            Some(Start::Become(invocation)) => return writeln!(f, "# start\n{invocation}"),
+            Some(Start::Agents { parts, .. }) => parts,
+        };
+        let line =
+            |words: &[std::ffi::OsString]| shell::join(words.iter().map(|w| w.to_string_lossy()));
+        for Part { node, placement, command, .. } in parts {
+            let Some(node) = node else { continue };
+            if let Some(agent) = &node.agent {
+                writeln!(f, "# agent on {}\n{}", node.name, line(agent))?;
+            }
+            let ranks = RankList(placement.ranks.clone().collect());
+            writeln!(f, "# {ranks} on {}\n{}", node.name, line(command))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! The launchers `ompi` and `mpich`: one `mpirun` command, with no file to share between nodes.
+
+use std::env;
+
+use iccl_core::{Fault, Result};
+
+use super::reach::{RemoteShell, Site};
+use super::shell::Invocation;
+use super::{ClusterJob, Launcher, rank};
+use crate::cluster::PATH_LIKE;
+use crate::variables::{self, SECRET};
+
+/// Flags that apply to one program of an `mpirun` command, and so are repeated for each.
+const PER_PROGRAM: [&str; 6] = ["x", "env", "envlist", "wd", "wdir", "path"];
+
+pub(super) fn plan(
+    job: &ClusterJob,
+    sites: &[Site<'_>],
+    remote: &RemoteShell,
+    (program, args): (&str, &[String]),
+    notes: &mut Vec<String>,
+) -> Result<Invocation> {
+    if let Some(Site { address, .. }) = sites.iter().find(|site| site.address.contains(':')) {
+        let advice = "give the node a name, or pass --launcher ssh";
+        return Err(
+            Fault::Usage(format!("mpirun cannot read {address} as a host; {advice}")).into()
+        );
+    }
+    let open_mpi = job.launcher == Launcher::Ompi;
+    let env = environment(job, remote);
+    let mut words =
+        vec![find_mpirun(&env, if open_mpi { "mpirun.openmpi" } else { "mpirun.mpich" })];
+    words.extend(if open_mpi { open_mpi_flags(job) } else { hydra_flags(job, sites) });
+
+    let mut repeated = Vec::new();
+    for phrase in &job.cluster.backend_args {
+        match phrase[0].trim_start_matches('-') {
+            name if name == phrase[0] => {
+                notes.push(format!(
+                    "`backend_args`: leaving out `{name}`, since flags start with `-`"
+                ));
+            }
+            name if PER_PROGRAM.contains(&name) => repeated.extend_from_slice(phrase),
+            _ => words.extend_from_slice(phrase),
+        }
+    }
+    // Hydra passes on the whole environment by itself.
+    if open_mpi {
+        let settings = variables::settings().into_iter().map(|(name, _)| name);
+        let names = settings.chain(job.secret().map(|_| SECRET.into()));
+        repeated.extend(names.flat_map(|name| ["-x".into(), name]));
+    }
+
+    let command = |site: &Site<'_>| rank::command(&job.cluster, site.node, program, args);
+    for (index, alike) in sites.chunk_by(|a, b| command(a) == command(b)).enumerate() {
+        words.extend((index > 0).then(|| ":".into()));
+        let ranks: usize = alike.iter().map(|site| site.node.slots).sum();
+        words.extend(["-n".into(), ranks.to_string()]);
+        if open_mpi {
+            words.extend(["--host".into(), host_list(alike)]);
+        }
+        words.extend_from_slice(&repeated);
+        words.extend(command(&alike[0]));
+    }
+    Ok(Invocation { env, words })
+}
+
+fn host_list(sites: &[Site<'_>]) -> String {
+    let hosts = sites.iter().map(|site| format!("{}:{}", site.address, site.node.slots));
+    hosts.collect::<Vec<_>>().join(",")
+}
+
+fn open_mpi_flags(job: &ClusterJob) -> Vec<String> {
+    let flags = [
+        (rustix::process::geteuid().is_root(), "--allow-run-as-root"),
+        (job.options.label, "--tag-output"),
+        (!job.options.pin, "--bind-to none"),
+    ];
+    let wanted = flags.into_iter().filter(|&(wanted, _)| wanted);
+    wanted.flat_map(|(_, flag)| flag.split(' ').map(String::from)).collect()
+}
+
+fn hydra_flags(job: &ClusterJob, sites: &[Site<'_>]) -> Vec<String> {
+    let mut flags = vec!["-hosts".into(), host_list(sites)];
+    flags.extend(job.options.label.then(|| "-prepend-rank".into()));
+    flags
+}
+
+/// The variables for `mpirun` itself, which may need them to find or to tune its MPI.
+fn environment(job: &ClusterJob, remote: &RemoteShell) -> Vec<(String, String)> {
+    let mut env = Vec::new();
+    let mut set = |name: &str, value: String| env.push((name.to_owned(), value));
+    match (remote.chosen.as_deref(), job.launcher) {
+        (Some(words), Launcher::Ompi) => {
+            set("OMPI_MCA_plm_rsh_agent", words.join(" "));
+            set("PRTE_MCA_plm_ssh_agent", words.join(" "));
+        }
+        (Some([program, options @ ..]), _) => {
+            set("HYDRA_LAUNCHER", "rsh".into());
+            set("HYDRA_LAUNCHER_EXEC", program.clone());
+            if !options.is_empty() {
+                set("HYDRA_LAUNCHER_EXTRA_ARGS", options.join(" "));
+            }
+        }
+        _ => {}
+    }
+    for (name, value) in &job.cluster.backend_env {
+        let rest =
+            env::var(name).ok().filter(|rest| !rest.is_empty() && PATH_LIKE.contains(&&**name));
+        if rank::is_for_scripts(name, value) {
+            set(name, rest.map_or(value.clone(), |rest| format!("{value}:{rest}")));
+        }
+    }
+    env
+}
+
+/// Debian installs MPIs side by side, each with an `mpirun` of its own `name`. Another MPI that
+/// comes earlier in `PATH` still wins.
+fn find_mpirun(env: &[(String, String)], name: &str) -> String {
+    let given = env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.into());
+    let path = given.or(env::var_os("PATH")).unwrap_or_default();
+    let first = env::split_paths(&path)
+        .find_map(|dir| [name, "mpirun"].into_iter().find(|name| dir.join(name).is_file()));
+    first.unwrap_or("mpirun").into()
+}

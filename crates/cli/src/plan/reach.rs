@@ -1,0 +1,83 @@
+//! Which nodes are this host, and how the others are reached.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::Path;
+
+use iccl_core::Result;
+use iccl_core::settings::Env;
+
+use super::shell;
+use crate::cluster::{Cluster, Node};
+
+/// Nobody can answer a prompt, and a host that is lost must end the job.
+const SSH_OPTIONS: [&str; 4] =
+    ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=20"];
+
+/// A node, and where it is.
+pub(super) struct Site<'a> {
+    pub(super) node: &'a Node,
+    pub(super) local: bool,
+    /// What other hosts call it. Nodes on the same host have the same address.
+    pub(super) address: String,
+}
+
+pub(super) fn locate(cluster: &Cluster) -> Vec<Site<'_>> {
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let is_ours = |ip: IpAddr| ip.is_loopback() || interfaces.iter().any(|it| it.ip() == ip);
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let (mut given, mut outward) = (None, None);
+    let mut sites = Vec::new();
+    for node in &cluster.nodes {
+        let named = ["localhost", &hostname].iter().any(|name| name.eq_ignore_ascii_case(&node.ip));
+        // A name that does not resolve may still be an alias of `ssh`'s.
+        let resolved = if named { None } else { (&*node.ip, 22).to_socket_addrs().ok() };
+        let addresses: Vec<_> = resolved.into_iter().flatten().collect();
+        let local = named || addresses.iter().any(|address| is_ours(address.ip()));
+        if !local {
+            outward = outward.or_else(|| addresses.iter().find_map(|&peer| source_for(peer)));
+        } else if addresses.iter().any(|address| !address.ip().is_loopback()) {
+            given.get_or_insert(node.ip.clone());
+        }
+        sites.push(Site { node, local, address: node.ip.to_ascii_lowercase() });
+    }
+    let alone = sites.iter().all(|site| site.local).then(|| "localhost".into());
+    let ours = alone.or(given).or(outward.map(|ip| ip.to_string())).unwrap_or(hostname);
+    sites.iter_mut().filter(|site| site.local).for_each(|site| site.address = ours.clone());
+    sites
+}
+
+/// Our address on the route to `peer`. Nothing is sent.
+fn source_for(peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+}
+
+/// The program that runs a command on another host, as `ssh` does.
+pub(super) struct RemoteShell {
+    /// The user's own, with its options.
+    pub(super) chosen: Option<Vec<String>>,
+}
+
+impl RemoteShell {
+    pub(super) fn from_env() -> Result<Self> {
+        let accepts = "a program with its options, such as `ssh -p 2222`";
+        let chosen = Env::process().parse("INFINICCL_REMOTE_SHELL", accepts, |text| {
+            shlex::split(text).filter(|words| !words.is_empty())
+        })?;
+        Ok(Self { chosen })
+    }
+
+    /// The words that run `command` on `node`.
+    pub(super) fn run(&self, cluster: &Cluster, node: &Node, command: &[String]) -> Vec<String> {
+        let mut words = self.chosen.clone().unwrap_or(vec!["ssh".into()]);
+        if words.first().is_some_and(|program| Path::new(program).ends_with("ssh")) {
+            // The first value of an option counts, so the user's win.
+            words.extend(SSH_OPTIONS.map(String::from));
+        }
+        words.push(format!("{}@{}", cluster.user(node), node.ip));
+        words.push(format!("exec {}", shell::join(command)));
+        words
+    }
+}

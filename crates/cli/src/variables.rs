@@ -1,0 +1,55 @@
+//! The environment variables that a launcher gives to ranks.
+
+use std::env;
+use std::ffi::OsString;
+
+use iccl_core::settings::Env;
+use iccl_core::{Context, Result};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// What ranks prove to each other that they know. It is never put on a command line.
+pub(crate) const SECRET: &str = "INFINICCL_SECRET";
+
+/// Where rank 0 listens, in a job on several hosts.
+pub(crate) const RENDEZVOUS: &str = "INFINICCL_RENDEZVOUS";
+
+/// The descriptor of rank 0's listener.
+pub(crate) const RENDEZVOUS_FD: &str = "INFINICCL_RENDEZVOUS_FD";
+
+const JOB: &str = "INFINICCL_JOB";
+
+/// A rank's place. Each is set with and without the prefix `INFINICCL_`.
+pub(crate) const PLACE: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
+
+/// Whether `name` says which job a process belongs to, or where in it.
+pub(crate) fn is_placement(name: &str) -> bool {
+    [JOB, RENDEZVOUS, RENDEZVOUS_FD].contains(&name)
+        || PLACE.contains(&name.strip_prefix("INFINICCL_").unwrap_or(name))
+}
+
+/// Whether a variable names the library's source directory, as InfiniCCL's users have it do.
+pub(crate) fn is_source(name: &str) -> bool {
+    name.eq_ignore_ascii_case("INFINICCL_ROOT")
+}
+
+/// This process's `INFINICCL_*` settings, which ranks on other hosts need too.
+pub(crate) fn settings() -> Vec<(String, OsString)> {
+    let all = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+    let mut settings: Vec<_> =
+        all.filter(|(name, _)| name.starts_with("INFINICCL_") && !is_placement(name)).collect();
+    settings.sort();
+    settings
+}
+
+/// The variables that tell a new job's ranks from any other's. The secret is `secret`, else the
+/// environment's, else a fresh one.
+pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsString)>> {
+    let secret = secret.or_else(|| Env::process().get(SECRET)).map_or_else(random_word, Ok)?;
+    Ok(vec![(JOB.into(), random_word()?.into()), (SECRET.into(), secret.into())])
+}
+
+fn random_word() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}

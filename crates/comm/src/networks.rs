@@ -1,0 +1,48 @@
+//! The networks that this build has besides TCP, and which of them a communicator can use.
+
+use std::sync::Arc;
+
+use iccl_bootstrap::Launch;
+use iccl_core::link::Network;
+use iccl_core::settings::{BackendChoice, Transport};
+use iccl_core::{Fault, Result, Settings};
+
+/// The network that this rank offers. `launch` is `None` for ranks that join by an id.
+pub(crate) fn offer(
+    launch: Option<&Launch>,
+    settings: &Settings,
+) -> Result<Option<Arc<dyn Network>>> {
+    let demand = match (settings.backend, settings.transport) {
+        (Some(BackendChoice::Mpi), _) => Some("INFINICCL_BACKEND"),
+        (_, Some(Transport::Mpi)) => Some("INFINICCL_TRANSPORT"),
+        (_, Some(_)) => return Ok(None),
+        (_, None) => None,
+    };
+    // A process that is alone can have an MPI of its own.
+    let is_mpis = |launch: &Launch| launch.mpi.is_some() || (launch.size == 1 && demand.is_some());
+    let offered = match launch {
+        None => Err("ranks that join by a unique id cannot use MPI".into()),
+        Some(launch) if cfg!(feature = "mpi") && !is_mpis(launch) => {
+            Err("MPI's launcher did not start this process".into())
+        }
+        Some(_) => mpi(settings).map_err(|error| error.to_string()),
+    };
+    match (offered, demand) {
+        (Err(reason), Some(name)) => {
+            Err(Fault::Unsupported(format!("{name} is mpi, but {reason}")).into())
+        }
+        (offered, _) => {
+            Ok(offered.inspect_err(|reason| tracing::debug!(reason, "no MPI link")).ok())
+        }
+    }
+}
+
+#[cfg(feature = "mpi")]
+fn mpi(settings: &Settings) -> Result<Arc<dyn Network>> {
+    Ok(Arc::new(iccl_mpi::MpiNetwork::new(settings.timeout)?))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn mpi(_: &Settings) -> Result<Arc<dyn Network>> {
+    Err(Fault::Unsupported("this build lacks the cargo feature `mpi`".into()).into())
+}

@@ -1,0 +1,232 @@
+//! Runs one call at a time as a pipeline of rounds, and never blocks.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::{iter, slice};
+
+use iccl_core::{Extent, Op, OpKind, Operand, Progress, ReduceOp, Result, Signature, Topology};
+use iccl_reduce::Kernels;
+
+use crate::census::{self, Entry};
+use crate::fold::{Folder, Parts};
+use crate::rounds::{Rounds, longest_block};
+use crate::slot::{Shape, Slot};
+use crate::{Library, Recipe};
+
+/// Rounds in flight. With two, one is copied while the other travels.
+const DEPTH: usize = 2;
+
+/// What a slot's collective is for.
+#[derive(Clone, Copy)]
+enum Errand {
+    Census,
+    /// The first of a round's two collectives, and the kind of the second.
+    Slices(usize, OpKind),
+    /// The last collective of a round.
+    Results(usize),
+}
+
+/// One rank's way to run any collective through `L`.
+pub struct Composer<L: Library> {
+    library: L,
+    folder: Folder,
+    rank: usize,
+    size: usize,
+    chunk_bytes: usize,
+    slots: [Slot<L>; DEPTH],
+    /// The busy slots. Only the oldest is ever attended to, so the order in which collectives
+    /// start does not depend on timing, and is the same on every rank.
+    busy: VecDeque<(usize, Errand)>,
+    recipe: Recipe,
+    rounds: Rounds,
+    next_round: usize,
+}
+
+impl<L: Library> Composer<L> {
+    /// A composer for `rank`. Every rank passes the same `topology` and `chunk_bytes`, the most
+    /// that the library sees of a buffer at once. That is raised to hold 16 bytes for each rank.
+    pub fn new(
+        library: L,
+        rank: usize,
+        topology: Topology,
+        kernels: Kernels,
+        chunk_bytes: usize,
+    ) -> Self {
+        let size = topology.size();
+        let chunk_bytes = chunk_bytes.div_ceil(size_of::<Entry>()).max(size) * size_of::<Entry>();
+        assert!(i32::try_from(chunk_bytes).is_ok());
+        Self {
+            library,
+            folder: Folder::new(kernels, topology),
+            rank,
+            size,
+            chunk_bytes,
+            slots: std::array::from_fn(|_| Slot::new(chunk_bytes)),
+            busy: VecDeque::with_capacity(DEPTH),
+            recipe: Recipe::Move,
+            rounds: Rounds::default(),
+            next_round: 0,
+        }
+    }
+
+    /// Goes on with `op`, or begins it if the last call has finished. This does a bounded amount
+    /// of work, and keeps no reference to `op`'s buffers. After an error, only drop the composer.
+    ///
+    /// # Safety
+    ///
+    /// `op` is a valid collective whose buffers are ours until this returns, and it is passed until
+    /// it has finished. Every rank passes calls with the same [`Signature`] in the same order.
+    #[inline]
+    pub unsafe fn advance(&mut self, op: &Op) -> Result<Progress> {
+        let Some(&(slot, errand)) = self.busy.front() else { return self.begin(op) };
+        if !self.slots[slot].reclaim(&mut self.library)? {
+            return Ok(Progress::Stuck);
+        }
+        self.busy.pop_front();
+        match errand {
+            Errand::Census => {
+                let entries = &self.slots[slot].memory().chunks().1[..self.size];
+                let longest = census::read(op, self.rank, entries)?;
+                self.open_rounds(op, longest)?;
+            }
+            Errand::Slices(round, join) => self.share_slice(op, slot, round, join)?,
+            Errand::Results(round) => {
+                self.unpack(op, slot, round);
+                self.start_round(op, slot)?;
+            }
+        }
+        Ok(self.progress())
+    }
+
+    fn progress(&self) -> Progress {
+        if self.busy.is_empty() { Progress::Finished } else { Progress::Moved }
+    }
+
+    #[inline]
+    fn begin(&mut self, op: &Op) -> Result<Progress> {
+        self.recipe =
+            Recipe::choose(op, self.size, |dtype, reduce| self.library.reduces(dtype, reduce));
+        if op.uneven && Signature::of(op).has_pairwise_counts() {
+            census::write(op, self.rank, &mut self.slots[0].memory().chunks().0[..self.size]);
+            self.lend(0, Errand::Census, bytes(OpKind::AllToAll, op, size_of::<Entry>()))?;
+        } else {
+            self.open_rounds(op, longest_block(op))?;
+        }
+        Ok(self.progress())
+    }
+
+    #[inline]
+    fn open_rounds(&mut self, op: &Op, longest: usize) -> Result<()> {
+        self.rounds = Rounds::new(op, self.recipe, longest, self.size, self.chunk_bytes);
+        self.next_round = 0;
+        (0..DEPTH).try_for_each(|slot| self.start_round(op, slot))
+    }
+
+    /// Copies in the next round's input, if there is one, and starts its first collective.
+    #[inline]
+    fn start_round(&mut self, op: &Op, slot: usize) -> Result<()> {
+        let Self { rounds, size, next_round: round, .. } = *self;
+        if round == rounds.count {
+            return Ok(());
+        }
+        self.next_round += 1;
+        let (width, extents) = (op.dtype.size(), op.extents(self.rank));
+        let inputs = || rounds.pieces(op, (&op.input, extents.0), size, round);
+        let memory = self.slots[slot].memory();
+        let mut room = memory.chunks().0;
+        for piece in inputs() {
+            let (start, len) = locate(op, &op.input, piece);
+            let to;
+            (to, room) = room.split_at_mut(len);
+            // SAFETY: the piece lies in the input, for which `advance`'s caller vouches.
+            to.copy_from_slice(unsafe { slice::from_raw_parts(start, len) });
+        }
+
+        let own = rounds.piece(0..op.count, round).len();
+        let (kind, reduction, unit) = match self.recipe {
+            Recipe::Move => (op.kind, None, width),
+            Recipe::Reduce(dtype, reduce) => (op.kind, Some((dtype, reduce)), 1),
+            Recipe::Fold(kind) => (kind, None, width),
+            Recipe::FoldSlices(join) => {
+                // The last slices are padded with whatever the chunk holds.
+                let shape = bytes(OpKind::AllToAll, op, own.div_ceil(size) * width);
+                return self.lend(slot, Errand::Slices(round, join), shape);
+            }
+        };
+        if op.uneven {
+            let blocks = |extent| if extent == Extent::PerRank { size } else { 0 };
+            let (outputs, len) = ((&op.output, extents.1), |piece: Range<_>| piece.len() * unit);
+            memory.input_layout.set(inputs().take(blocks(extents.0)).map(len));
+            match self.recipe {
+                Recipe::Fold(_) => memory.output_layout.set(iter::repeat_n(own * unit, size)),
+                _ => memory
+                    .output_layout
+                    .set(rounds.pieces(op, outputs, size, round).take(blocks(extents.1)).map(len)),
+            }
+        }
+        let shape = Shape { reduction, uneven: op.uneven, ..bytes(kind, op, own * unit) };
+        self.lend(slot, Errand::Results(round), shape)
+    }
+
+    /// Folds this rank's slice of a round, and starts the collective that joins the slices.
+    fn share_slice(&mut self, op: &Op, slot: usize, round: usize, join: OpKind) -> Result<()> {
+        let count = self.rounds.piece(0..op.count, round).len().div_ceil(self.size);
+        let (len, (input, output)) = (count * op.dtype.size(), self.slots[slot].memory().chunks());
+        self.folder.fold(parts(op, &output[..self.size * len], count), &mut input[..len]);
+        self.lend(slot, Errand::Results(round), bytes(join, op, len))
+    }
+
+    /// Writes a round's results to the caller's output.
+    #[inline]
+    fn unpack(&mut self, op: &Op, slot: usize, round: usize) {
+        let (input, output) = self.slots[slot].memory().chunks();
+        let mut results: &[u8] = if op.kind == OpKind::Broadcast { input } else { output };
+        if op.kind == OpKind::Broadcast && op.input.address == op.output.address {
+            return;
+        }
+        let outputs = (&op.output, op.extents(self.rank).1);
+        for piece in self.rounds.pieces(op, outputs, self.size, round) {
+            let (count, (start, len)) = (piece.len(), locate(op, &op.output, piece));
+            // SAFETY: the piece lies in the output, for which `advance`'s caller vouches.
+            let to = unsafe { slice::from_raw_parts_mut(start, len) };
+            match (self.recipe, op.reduce) {
+                (Recipe::Reduce(..), Some(reduce)) => {
+                    self.folder.finish(op.dtype, reduce, results, to);
+                }
+                (Recipe::Fold(_), _) => {
+                    self.folder.fold(parts(op, &results[..self.size * len], count), to);
+                }
+                _ => to.copy_from_slice(&results[..len]),
+            }
+            results = &results[len..];
+        }
+    }
+
+    #[inline]
+    fn lend(&mut self, slot: usize, errand: Errand, shape: Shape) -> Result<()> {
+        self.busy.push_back((slot, errand));
+        // SAFETY: ranks that agree on their calls go through the same errands in the same order,
+        // and `Rounds` cut the call to fit.
+        unsafe { self.slots[slot].lend(&mut self.library, shape) }
+    }
+}
+
+/// An even collective of `kind` on blocks of `count` bytes, with `op`'s root.
+#[inline]
+fn bytes(kind: OpKind, op: &Op, count: usize) -> Shape {
+    Shape { kind, reduction: None, root: op.peer.unwrap_or(0), count, uneven: false }
+}
+
+fn parts<'a>(op: &Op, bytes: &'a [u8], count: usize) -> Parts<'a> {
+    Parts { bytes, count, dtype: op.dtype, reduce: op.reduce.unwrap_or(ReduceOp::Sum) }
+}
+
+/// The address, which is never null, and the length in bytes of `elements` of `operand`.
+#[inline]
+fn locate(op: &Op, operand: &Operand, elements: Range<usize>) -> (*mut u8, usize) {
+    let width = op.dtype.size();
+    match elements.len() {
+        0 => (std::ptr::dangling_mut(), 0),
+        len => (operand.address.wrapping_add(elements.start * width), len * width),
+    }
+}

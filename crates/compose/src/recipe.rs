@@ -1,0 +1,55 @@
+//! Which of a library's collectives make up a call.
+
+use iccl_core::{DataType, Op, OpKind, ReduceOp};
+
+/// Up to this many bytes from all ranks together, one collective beats two that move less.
+const WHOLE_BYTES: usize = 16 << 10;
+
+/// How to get a call's result from a library that may lack its type or its operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recipe {
+    /// The library's collective of the same kind moves the bytes.
+    Move,
+    /// The library's collective of the same kind reduces the elements, taken as this type, by this
+    /// operator. That leaves partial results: an average is yet to be divided.
+    Reduce(DataType, ReduceOp),
+    /// This collective brings a rank all that its result depends on, which it then folds.
+    Fold(OpKind),
+    /// An all-to-all brings each rank one slice of every input, which it folds. This collective
+    /// then puts the slices together.
+    FoldSlices(OpKind),
+}
+
+impl Recipe {
+    /// The recipe for `op` on `size` ranks, given which reductions the library gets right. It is
+    /// the same on every rank.
+    #[inline]
+    pub fn choose(op: &Op, size: usize, reduces: impl Fn(DataType, ReduceOp) -> bool) -> Self {
+        let Some(reduce) = op.reduce else { return Self::Move };
+        let (dtype, reduce) = equivalent(op.dtype, reduce);
+        if reduces(dtype, reduce) {
+            return Self::Reduce(dtype, reduce);
+        }
+        let gather = match op.kind {
+            OpKind::AllReduce => OpKind::AllGather,
+            OpKind::Reduce => OpKind::Gather,
+            _ => return Self::Fold(OpKind::AllToAll),
+        };
+        // Between two ranks, slices save no traffic.
+        match size <= 2 || op.count * op.dtype.size() <= WHOLE_BYTES / size {
+            true => Self::Fold(gather),
+            false => Self::FoldSlices(gather),
+        }
+    }
+}
+
+/// A more common reduction with the same partial results.
+fn equivalent(dtype: DataType, reduce: ReduceOp) -> (DataType, ReduceOp) {
+    use {DataType::*, ReduceOp::*};
+    match (dtype, reduce) {
+        (F32 | F64, Avg) => (dtype, Sum),
+        (U32, Sum | Prod) => (I32, reduce),
+        (U64, Sum | Prod) => (I64, reduce),
+        _ => (dtype, reduce),
+    }
+}

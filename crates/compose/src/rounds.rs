@@ -1,0 +1,73 @@
+//! Which elements of a caller's buffers each round of a call carries.
+
+use std::ops::Range;
+
+use iccl_core::{Extent, Op, OpKind, Operand};
+
+use crate::Recipe;
+
+/// A call's blocks, cut alike into pieces. Round `n` carries piece `n` of every block, so a call
+/// in place never writes what a later round reads.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rounds {
+    /// The elements in a full piece.
+    piece: usize,
+    pub count: usize,
+}
+
+impl Rounds {
+    /// Cuts `op`, whose longest block on any rank has `longest` elements, to fit `chunk_bytes`.
+    #[inline]
+    pub(crate) fn new(
+        op: &Op,
+        recipe: Recipe,
+        longest: usize,
+        size: usize,
+        chunk_bytes: usize,
+    ) -> Self {
+        let room = chunk_bytes >> op.dtype.size().ilog2();
+        let piece = match (recipe, op.kind) {
+            // A shortcut past the divisions.
+            _ if longest.saturating_mul(size) <= room => {
+                return Self { piece: longest, count: usize::from(longest > 0) };
+            }
+            (Recipe::FoldSlices(_), _) => room / size * size,
+            (Recipe::Reduce(..), OpKind::AllReduce | OpKind::Reduce) | (_, OpKind::Broadcast) => {
+                room
+            }
+            _ => room / size,
+        };
+        Self { piece, count: longest.div_ceil(piece) }
+    }
+
+    /// The part of `block` that `round` carries.
+    #[inline]
+    pub(crate) fn piece(&self, block: Range<usize>, round: usize) -> Range<usize> {
+        let start = block.start + block.len().min(round * self.piece);
+        start..block.end.min(start + self.piece)
+    }
+
+    /// The pieces of `operand`, one of `op`'s, that `round` carries.
+    #[inline]
+    pub(crate) fn pieces(
+        self,
+        op: &Op,
+        (operand, extent): (&Operand, Extent),
+        size: usize,
+        round: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let blocks = match extent {
+            Extent::Unused => 0,
+            Extent::One => 1,
+            Extent::PerRank => size,
+        };
+        (0..blocks).map(move |index| self.piece(op.block(operand, index), round))
+    }
+}
+
+/// The elements in the longest block that this rank knows of.
+#[inline]
+pub(crate) fn longest_block(op: &Op) -> usize {
+    let blocks = op.input.blocks.iter().chain(&op.output.blocks);
+    blocks.flat_map(|blocks| blocks.ranges()).map(Range::len).fold(op.count, usize::max)
+}

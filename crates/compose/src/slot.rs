@@ -1,0 +1,97 @@
+//! The memory that the library sees.
+
+use std::mem;
+
+use iccl_core::{DataType, OpKind, ReduceOp, Result};
+
+use crate::{Collective, Layout, Library};
+
+/// Two chunks and their layouts, which are either ours or lent to the library.
+pub(crate) struct Slot<L: Library> {
+    memory: Memory,
+    /// Set before the library is called, since one that reports an error may have begun.
+    is_lent: bool,
+    request: Option<L::Request>,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    input: Vec<u64>,
+    output: Vec<u64>,
+    pub input_layout: Layout,
+    pub output_layout: Layout,
+}
+
+/// A [`Collective`] without its memory.
+pub(crate) struct Shape {
+    pub kind: OpKind,
+    pub reduction: Option<(DataType, ReduceOp)>,
+    pub root: usize,
+    pub count: usize,
+    pub uneven: bool,
+}
+
+impl Memory {
+    /// The input and the output.
+    #[inline]
+    pub(crate) fn chunks<T: bytemuck::Pod>(&mut self) -> (&mut [T], &mut [T]) {
+        (bytemuck::cast_slice_mut(&mut self.input), bytemuck::cast_slice_mut(&mut self.output))
+    }
+}
+
+impl<L: Library> Slot<L> {
+    /// The chunks take memory only as far as they are used.
+    pub(crate) fn new(chunk_bytes: usize) -> Self {
+        let chunk = || vec![0; chunk_bytes / size_of::<u64>()];
+        let memory = Memory { input: chunk(), output: chunk(), ..Memory::default() };
+        Self { memory, is_lent: false, request: None }
+    }
+
+    #[inline]
+    pub(crate) fn memory(&mut self) -> &mut Memory {
+        assert!(!self.is_lent);
+        &mut self.memory
+    }
+
+    /// Starts a collective on this slot's memory.
+    ///
+    /// # Safety
+    ///
+    /// Every rank starts matching collectives in the same order, and this one fits the chunks.
+    #[inline]
+    pub(crate) unsafe fn lend(&mut self, library: &mut L, shape: Shape) -> Result<()> {
+        assert!(!mem::replace(&mut self.is_lent, true));
+        let Memory { input, output, input_layout, output_layout } = &mut self.memory;
+        let collective = Collective {
+            kind: shape.kind,
+            reduction: shape.reduction,
+            root: shape.root as i32,
+            count: shape.count as i32,
+            uneven: shape.uneven.then_some((input_layout, output_layout)),
+            input: input.as_mut_ptr().cast(),
+            output: output.as_mut_ptr().cast(),
+        };
+        // SAFETY: the memory is on the heap, and `is_lent` keeps it from being used or freed.
+        self.request = Some(unsafe { library.start(&collective) }?);
+        Ok(())
+    }
+
+    /// Whether the memory is ours again.
+    #[inline]
+    pub(crate) fn reclaim(&mut self, library: &mut L) -> Result<bool> {
+        if let Some(request) = &mut self.request
+            && library.test(request)?
+        {
+            (self.request, self.is_lent) = (None, false);
+        }
+        Ok(!self.is_lent)
+    }
+}
+
+impl<L: Library> Drop for Slot<L> {
+    fn drop(&mut self) {
+        if self.is_lent {
+            mem::forget(mem::take(&mut self.memory));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! MPI's own non-blocking collectives, in place of plans.
+
+use std::time::Duration;
+
+use iccl_compose::{Collective, Composer, Library};
+use iccl_core::settings::Simd;
+use iccl_core::{DataType, Delegate, Op, Progress, ReduceOp, Result, Topology};
+use iccl_reduce::Kernels;
+
+use crate::naps::Naps;
+use crate::raw::{Communicator, Request};
+
+/// The most that MPI sees of a buffer at once. It stays in the cache between our copy and MPI's.
+const CHUNK_BYTES: usize = 512 << 10;
+
+pub(crate) struct MpiDelegate {
+    composer: Composer<Collectives>,
+    naps: Naps,
+}
+
+/// Owns a communicator.
+struct Collectives {
+    communicator: Communicator,
+    unfinished: usize,
+}
+
+impl MpiDelegate {
+    pub(crate) fn new(
+        communicator: Communicator,
+        rank: usize,
+        topology: Topology,
+        simd: Option<Simd>,
+    ) -> Self {
+        let library = Collectives { communicator, unfinished: 0 };
+        let composer = Composer::new(library, rank, topology, Kernels::detect(simd), CHUNK_BYTES);
+        Self { composer, naps: Naps::default() }
+    }
+}
+
+impl Delegate for MpiDelegate {
+    unsafe fn advance(&mut self, op: &Op) -> Result<Progress> {
+        // SAFETY: the caller's promise is the composer's. MPI's collectives, unlike ours, take it
+        // on trust that the ranks agree.
+        let progress = unsafe { self.composer.advance(op) }?;
+        if progress != Progress::Stuck {
+            self.naps.reset();
+        }
+        Ok(progress)
+    }
+
+    fn before_sleep(&mut self) -> Duration {
+        self.naps.next()
+    }
+}
+
+impl Library for Collectives {
+    type Request = Request;
+
+    fn reduces(&self, dtype: DataType, reduce: ReduceOp) -> bool {
+        Communicator::reduces(dtype, reduce)
+    }
+
+    unsafe fn start(&mut self, collective: &Collective<'_>) -> Result<Request> {
+        self.unfinished += 1;
+        // SAFETY: the caller's promise.
+        unsafe { self.communicator.start(collective) }
+    }
+
+    fn test(&mut self, request: &mut Request) -> Result<bool> {
+        let is_finished = self.communicator.mpi.test(request)?;
+        self.unfinished -= usize::from(is_finished);
+        Ok(is_finished)
+    }
+}
+
+impl Drop for Collectives {
+    fn drop(&mut self) {
+        // Some MPIs crash if a collective goes on after its communicator was freed.
+        if self.unfinished == 0 {
+            // SAFETY: this is the only copy.
+            _ = unsafe { self.communicator.free() };
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! A link that is made of MPI's sends and receives.
+//!
+//! A header and its payload travel as one MPI message, in a pooled chunk, with a tag for each lane.
+//! A send counts as backlog until MPI has finished it. For a message within MPI's eager limit that
+//! needs no receive.
+
+mod inbox;
+mod outbox;
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use iccl_core::Result;
+use iccl_core::link::{Chunk, Header, Lane, Limits, Link, Pool};
+
+use self::inbox::Inbox;
+use self::outbox::Outbox;
+use crate::naps::Naps;
+use crate::raw::{Communicator, Peer};
+
+/// What one fragment to each rank may take in all, and the bounds for one.
+const FRAGMENTS_BYTES: usize = 4 << 20;
+const FRAGMENT_BYTES: (usize, usize) = (16 << 10, 128 << 10);
+
+pub(crate) struct MpiLink {
+    outbox: Outbox,
+    inbox: Inbox,
+    pool: Pool,
+    fragment: usize,
+    naps: Naps,
+}
+
+impl MpiLink {
+    /// The link of the endpoint whose tags start at `first_tag`.
+    pub(crate) fn new(communicator: Communicator, first_tag: c_int, peers: Vec<Peer>) -> Self {
+        let (least, most) = FRAGMENT_BYTES;
+        Self {
+            fragment: (FRAGMENTS_BYTES / peers.len().next_power_of_two()).clamp(least, most),
+            inbox: Inbox::new(communicator, first_tag, &peers),
+            outbox: Outbox::new(communicator, peers),
+            pool: Pool::default(),
+            naps: Naps::default(),
+        }
+    }
+}
+
+impl Link for MpiLink {
+    fn limits(&self, _: usize) -> Limits {
+        Limits { fragment: self.fragment, eager: self.fragment }
+    }
+
+    fn send(
+        &mut self,
+        lane: Lane,
+        peers: &[usize],
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        let sent = self.outbox.send(lane, peers, (header, payload), &mut self.pool)?;
+        if sent {
+            self.naps.reset();
+        }
+        Ok(sent)
+    }
+
+    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
+        Ok(self.inbox.peek(lane, peer, &mut self.pool)?.map(Chunk::header))
+    }
+
+    fn fetch(&mut self, _: Lane, _: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
+        self.inbox.arrived(lane, peer).map_or(&[], Chunk::payload)
+    }
+
+    fn release(&mut self, lane: Lane, peer: usize) {
+        self.inbox.release(lane, peer, &mut self.pool);
+        self.naps.reset();
+    }
+
+    fn flush(&mut self) -> Result<bool> {
+        self.inbox.end_poll();
+        let shrank = self.outbox.collect(&mut self.pool)?;
+        if shrank {
+            self.naps.reset();
+        }
+        Ok(shrank)
+    }
+
+    fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
+        self.outbox.backlog(lane, peer)
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        Some(self.naps.next())
+    }
+}

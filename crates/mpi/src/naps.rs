@@ -1,0 +1,26 @@
+//! How long a rank may sleep, given that MPI moves only while it is polled and wakes nobody.
+
+use std::time::{Duration, Instant};
+
+const SHORTEST: Duration = Duration::from_micros(20);
+
+/// Polling this often takes well under a hundredth of a core.
+const LONGEST: Duration = Duration::from_millis(4);
+
+/// Naps that grow with the wait, so that they add only a small share to it.
+#[derive(Default)]
+pub(crate) struct Naps {
+    since: Option<Instant>,
+}
+
+impl Naps {
+    /// After something has moved.
+    #[inline]
+    pub(crate) fn reset(&mut self) {
+        self.since = None;
+    }
+
+    pub(crate) fn next(&mut self) -> Duration {
+        (self.since.get_or_insert_with(Instant::now).elapsed() / 64).clamp(SHORTEST, LONGEST)
+    }
+}

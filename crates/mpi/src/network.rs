@@ -1,0 +1,116 @@
+//! The one communicator that all links share, and the tags that keep them apart.
+
+use std::ffi::c_int;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use iccl_core::link::{Address, Endpoint, LANES, Link, Network};
+use iccl_core::settings::{Simd, Transport};
+use iccl_core::{Delegate, Fault, Result, Topology};
+
+use crate::delegate::MpiDelegate;
+use crate::link::MpiLink;
+use crate::raw::{Communicator, Mpi, Peer};
+
+/// MPI's way between the ranks of `MPI_COMM_WORLD`. The process's first link must be for all of
+/// them.
+pub struct MpiNetwork {
+    mpi: Mpi,
+    allows_background: bool,
+    timeout: Duration,
+}
+
+/// The communicator is never freed and no tag is used twice, so a message that was left behind
+/// cannot reach a later communicator, ours or the program's.
+struct Shared {
+    communicator: Communicator,
+    next_tag: c_int,
+    tag_limit: c_int,
+}
+
+/// What an [`Address`] holds.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Mailbox {
+    rank: c_int,
+    /// Messages to this endpoint have this tag plus the number of their lane.
+    tag: c_int,
+}
+
+struct MpiEndpoint {
+    communicator: Communicator,
+    mailbox: Mailbox,
+}
+
+impl MpiNetwork {
+    /// The network of the process's MPI, which this initialises if nobody has.
+    pub fn new(timeout: Duration) -> Result<Self> {
+        let mpi = Mpi::loaded()?;
+        Ok(Self { mpi, allows_background: mpi.library.allows_background()?, timeout })
+    }
+}
+
+impl Network for MpiNetwork {
+    fn transport(&self) -> Transport {
+        Transport::Mpi
+    }
+
+    fn allows_background(&self) -> bool {
+        self.allows_background
+    }
+
+    fn open(&self) -> Result<Box<dyn Endpoint>> {
+        static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let Shared { communicator, next_tag, tag_limit } = match &mut *shared {
+            Some(shared) => shared,
+            first => {
+                let deadline = Instant::now() + self.timeout;
+                let communicator = Communicator::duplicate_world(self.mpi, deadline)?;
+                let tag_limit = communicator.tag_limit()?;
+                first.insert(Shared { communicator, next_tag: 0, tag_limit })
+            }
+        };
+        if *next_tag > *tag_limit - LANES as c_int {
+            let made = *next_tag / LANES as c_int;
+            let problem =
+                format!("this process has made {made} communicators, and MPI has no tags for more");
+            return Err(Fault::Usage(problem).into());
+        }
+        let mailbox = Mailbox { rank: self.mpi.library.world()?.0 as c_int, tag: *next_tag };
+        *next_tag += LANES as c_int;
+        Ok(Box::new(MpiEndpoint { communicator: *communicator, mailbox }))
+    }
+}
+
+impl Endpoint for MpiEndpoint {
+    fn address(&self) -> Address {
+        let mut address = Address::zeroed();
+        address[..size_of::<Mailbox>()].copy_from_slice(bytemuck::bytes_of(&self.mailbox));
+        address
+    }
+
+    fn delegate(
+        &self,
+        addresses: &[Address],
+        rank: usize,
+        topology: &Topology,
+        simd: Option<Simd>,
+    ) -> Result<Box<dyn Delegate>> {
+        let members: Vec<_> = addresses.iter().map(|address| peer_at(address).rank).collect();
+        // The tag keeps apart the parts that several threads make at once.
+        let communicator = self.communicator.part(&members, peer_at(&addresses[0]).tag)?;
+        Ok(Box::new(MpiDelegate::new(communicator, rank, topology.clone(), simd)))
+    }
+
+    fn connect(self: Box<Self>, addresses: &[Address]) -> Result<Box<dyn Link>> {
+        let peers = addresses.iter().map(peer_at).collect();
+        Ok(Box::new(MpiLink::new(self.communicator, self.mailbox.tag, peers)))
+    }
+}
+
+fn peer_at(address: &Address) -> Peer {
+    let Mailbox { rank, tag } = bytemuck::pod_read_unaligned(&address[..size_of::<Mailbox>()]);
+    Peer { rank, tag }
+}

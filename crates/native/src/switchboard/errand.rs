@@ -1,0 +1,119 @@
+//! A call that this rank makes.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use iccl_bootstrap::{Dial, Socket};
+use iccl_core::link::Lane;
+use rustix::event::PollFd;
+
+use super::talk::Talk;
+
+/// How long any call but one for a line may take.
+pub(super) const CALL_LIMIT: Duration = Duration::from_secs(5);
+
+/// The pause before asking again for a line that was declined or broke off.
+const REDIAL_AFTER: Duration = Duration::from_millis(200);
+
+/// Why one rank calls another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// The reply is one byte if the connection is now the line, and empty if another will be.
+    Line(Lane),
+    /// The reply is a sighting of each rank on the host, and then its failure if it has one.
+    Question,
+    /// The request is a failure, and the reply is empty.
+    Notice,
+}
+
+impl Purpose {
+    /// A caller's claim has the position of its purpose.
+    pub(super) const ALL: [Self; 4] = [
+        Self::Line(Lane::Collective),
+        Self::Line(Lane::PointToPoint),
+        Self::Question,
+        Self::Notice,
+    ];
+}
+
+pub(super) struct Errand {
+    pub peer: usize,
+    pub purpose: Purpose,
+    request: Vec<u8>,
+    stage: Stage,
+    expiry: Option<Instant>,
+}
+
+enum Stage {
+    Resting { until: Instant },
+    Dialing(Dial),
+    Asking(Talk),
+}
+
+pub(super) enum Outcome {
+    Pending(Errand),
+    Answered {
+        reply: Vec<u8>,
+        socket: Socket,
+    },
+    /// The error of [`Dial::advance`].
+    Failed(io::Error),
+    GivenUp,
+}
+
+impl Errand {
+    pub(super) fn new(peer: usize, purpose: Purpose, request: Vec<u8>) -> Self {
+        let now = Instant::now();
+        // The call that needs a line has a deadline of its own.
+        let expiry = (!matches!(purpose, Purpose::Line(_))).then_some(now + CALL_LIMIT);
+        Self { peer, purpose, request, stage: Stage::Resting { until: now }, expiry }
+    }
+
+    /// Goes as far as is possible now.
+    pub(super) fn advance(mut self, dial: impl Fn() -> Dial) -> Outcome {
+        let now = Instant::now();
+        let is_line = self.expiry.is_none();
+        while self.expiry.is_none_or(|expiry| now < expiry) {
+            self.stage = match self.stage {
+                Stage::Resting { until } if now < until => return Outcome::Pending(self),
+                Stage::Resting { .. } => Stage::Dialing(dial()),
+                Stage::Dialing(ref mut dial) => match dial.advance() {
+                    Ok(None) => return Outcome::Pending(self),
+                    Ok(Some(socket)) => Stage::Asking(Talk::new(socket).saying(&self.request)),
+                    Err(error) => return Outcome::Failed(error),
+                },
+                Stage::Asking(mut talk) => match talk.flush().and_then(|_| talk.hear()) {
+                    Ok(None) => {
+                        return Outcome::Pending(Self { stage: Stage::Asking(talk), ..self });
+                    }
+                    Ok(Some([])) | Err(_) if is_line => {
+                        Stage::Resting { until: now + REDIAL_AFTER }
+                    }
+                    Ok(Some(reply)) => {
+                        return Outcome::Answered { reply: reply.to_vec(), socket: talk.socket };
+                    }
+                    Err(_) => break,
+                },
+            };
+        }
+        Outcome::GivenUp
+    }
+
+    pub(super) fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        match &self.stage {
+            Stage::Resting { .. } => Vec::new(),
+            Stage::Dialing(dial) => dial.poll_fds().collect(),
+            Stage::Asking(talk) => vec![talk.poll_fd()],
+        }
+    }
+
+    /// When there is something to do even if no descriptor is ready.
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        let next = match &self.stage {
+            Stage::Resting { until } => Some(*until),
+            Stage::Dialing(dial) => dial.wake_at(),
+            Stage::Asking(_) => None,
+        };
+        next.into_iter().chain(self.expiry).min()
+    }
+}

@@ -1,0 +1,191 @@
+//! The control channel between hosts: a thread on every rank that takes and makes calls over TCP.
+//!
+//! It does three things, none of which needs rank 0 or the rank's own threads:
+//!
+//! - It opens the connections of the TCP link, and wakes the rank when they are ready.
+//! - It answers, for its whole host, the question "where are your ranks?".
+//! - It spreads a failure. The first rank to post one on a host's board tells hosts 1, 2, 4, ...
+//!   further on, so every host hears within a logarithmic number of hops, and by several ways.
+
+mod errand;
+mod operator;
+mod talk;
+
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use iccl_bootstrap::{Addresses, Key, Socket, process};
+use iccl_core::link::Lane;
+use iccl_core::{Context, Result};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+
+use self::errand::Purpose;
+use self::operator::Operator;
+use crate::roster::Roster;
+use crate::shm::{Fate, Sighting};
+use crate::watch::Departure;
+
+/// The longest that a failing rank waits for other hosts.
+const COURTESY: Duration = Duration::from_millis(200);
+
+/// What the rank and its operator share.
+pub(crate) struct Switchboard {
+    roster: Arc<Roster>,
+    /// An event that makes the operator look at the desk.
+    doorbell: OwnedFd,
+    /// An epoll set of the sockets that a sleeping rank is waiting for.
+    alarms: OwnedFd,
+    desk: Mutex<Desk>,
+    has_news: Condvar,
+    has_lines: AtomicBool,
+}
+
+#[derive(Default)]
+struct Desk {
+    orders: Vec<(usize, Purpose)>,
+    /// Connections that the link has not collected yet.
+    lines: Vec<(usize, Lane, Socket)>,
+    sightings: HashMap<usize, (Instant, Sighting)>,
+    /// The ranks of other hosts that have gone.
+    departures: BTreeMap<usize, Departure>,
+    /// What happened to the latest call that a rank refused.
+    troubles: HashMap<usize, String>,
+    has_spread_failure: bool,
+    is_closing: bool,
+}
+
+/// Keeps the operator's thread running.
+pub(crate) struct Service {
+    switchboard: Arc<Switchboard>,
+    thread: Option<JoinHandle<()>>,
+    settle_by: OnceLock<Instant>,
+}
+
+impl Switchboard {
+    /// Takes calls on `listeners`, and calls each rank at its entry in `directory`.
+    pub(crate) fn serve(
+        roster: Arc<Roster>,
+        listeners: Vec<Socket>,
+        directory: Vec<Addresses>,
+        key: Key,
+        carries_data: bool,
+    ) -> Result<Service> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let switchboard = Arc::new(Self {
+            roster,
+            doorbell: eventfd(0, flags).context("create an event")?,
+            alarms: epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll set")?,
+            desk: Mutex::default(),
+            has_news: Condvar::new(),
+            has_lines: AtomicBool::new(false),
+        });
+        let operator =
+            Operator::new(Arc::clone(&switchboard), listeners, directory, key, carries_data);
+        let thread = Some(process::spawn("iccl-operator", move || operator.run())?);
+        Ok(Service { switchboard, thread, settle_by: OnceLock::new() })
+    }
+
+    fn desk(&self) -> MutexGuard<'_, Desk> {
+        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes the operator look for work.
+    pub(crate) fn rouse(&self) {
+        _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
+    }
+
+    fn order(&self, orders: impl Iterator<Item = (usize, Purpose)>) {
+        self.desk().orders.extend(orders);
+        self.rouse();
+    }
+
+    /// Asks for a connection. It turns up in [`Self::collect_lines`], as do those that peers make.
+    pub(crate) fn order_line(&self, peer: usize, lane: Lane) {
+        self.order([(peer, Purpose::Line(lane))].into_iter());
+    }
+
+    #[inline]
+    pub(crate) fn collect_lines(&self) -> Vec<(usize, Lane, Socket)> {
+        if !self.has_lines.load(Relaxed) {
+            return Vec::new();
+        }
+        let mut desk = self.desk();
+        self.has_lines.store(false, Relaxed);
+        mem::take(&mut desk.lines)
+    }
+
+    /// Rings the rank's bell, once, when `socket` has one of `events`. Returns whether it will.
+    pub(crate) fn set_alarm(&self, socket: impl AsFd, events: EventFlags) -> bool {
+        let (data, events) = (EventData::new_u64(0), events | EventFlags::ONESHOT);
+        match epoll::modify(&self.alarms, &socket, data, events) {
+            Err(Errno::NOENT) => epoll::add(&self.alarms, &socket, data, events).is_ok(),
+            modified => modified.is_ok(),
+        }
+    }
+
+    /// Asks each of `ranks` about its host.
+    pub(crate) fn ask(&self, ranks: impl Iterator<Item = usize>) {
+        self.order(ranks.map(|rank| (rank, Purpose::Question)));
+    }
+
+    /// Asks about `rank` if it is on another host, and waits a moment for the answer.
+    pub(crate) fn await_news_of(&self, rank: usize) {
+        if self.roster.seat(rank).is_none() {
+            let asked = Instant::now();
+            self.ask([rank].into_iter());
+            let is_fresh = |(seen, _): &(Instant, _)| *seen > asked;
+            self.wait_until(asked + COURTESY, |desk| {
+                desk.sightings.get(&rank).is_some_and(is_fresh)
+            });
+        }
+    }
+
+    fn wait_until(&self, deadline: Instant, is_over: impl Fn(&Desk) -> bool) {
+        let left = deadline.saturating_duration_since(Instant::now());
+        drop(self.has_news.wait_timeout_while(self.desk(), left, |desk| !is_over(desk)));
+    }
+
+    pub(crate) fn sighting(&self, rank: usize, oldest: Duration) -> Option<Sighting> {
+        let &(seen, sighting) = self.desk().sightings.get(&rank)?;
+        (sighting.fate() != Fate::Present || seen.elapsed() <= oldest).then_some(sighting)
+    }
+
+    pub(crate) fn departures(&self) -> Vec<Departure> {
+        self.desk().departures.values().copied().collect()
+    }
+
+    pub(crate) fn trouble_with(&self, rank: usize) -> String {
+        self.desk().troubles.get(&rank).cloned().unwrap_or_default()
+    }
+}
+
+impl Service {
+    pub(crate) fn switchboard(&self) -> Arc<Switchboard> {
+        Arc::clone(&self.switchboard)
+    }
+
+    /// If this rank has a failure to spread, waits a moment for the other hosts to take it.
+    pub(crate) fn settle(&self) {
+        if self.switchboard.roster.is_herald() {
+            self.switchboard.rouse();
+            let deadline = *self.settle_by.get_or_init(|| Instant::now() + COURTESY);
+            self.switchboard.wait_until(deadline, |desk| desk.has_spread_failure);
+        }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.settle();
+        self.switchboard.desk().is_closing = true;
+        self.switchboard.rouse();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}

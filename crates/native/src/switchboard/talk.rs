@@ -1,0 +1,57 @@
+//! One request and its reply on a connection, without ever blocking.
+
+use std::io;
+
+use iccl_bootstrap::Socket;
+use rustix::event::{PollFd, PollFlags};
+
+/// Above the sightings of a full host.
+const LONGEST: usize = 4 << 20;
+
+const PREFIX: usize = size_of::<u32>();
+
+/// Each side says one thing, behind its length. Whatever follows is left in the socket.
+pub(super) struct Talk {
+    pub socket: Socket,
+    unsent: Vec<u8>,
+    heard: Vec<u8>,
+    received: usize,
+}
+
+impl Talk {
+    pub(super) fn new(socket: Socket) -> Self {
+        Self { socket, unsent: Vec::new(), heard: vec![0; PREFIX], received: 0 }
+    }
+
+    pub(super) fn saying(self, bytes: &[u8]) -> Self {
+        Self { unsent: [&(bytes.len() as u32).to_le_bytes(), bytes].concat(), ..self }
+    }
+
+    /// Whether all that was said has gone out.
+    pub(super) fn flush(&mut self) -> io::Result<bool> {
+        if !self.unsent.is_empty() {
+            self.unsent.drain(..self.socket.try_write(&self.unsent)?);
+        }
+        Ok(self.unsent.is_empty())
+    }
+
+    /// What the other side says, once all of it is there.
+    pub(super) fn hear(&mut self) -> io::Result<Option<&[u8]>> {
+        while self.received < self.heard.len() {
+            match self.socket.try_read(&mut self.heard[self.received..])? {
+                0 => return Ok(None),
+                read => self.received += read,
+            }
+            if let (PREFIX, Some(&prefix)) = (self.received, self.heard.first_chunk()) {
+                let len = Some(u32::from_le_bytes(prefix) as usize).filter(|&len| len <= LONGEST);
+                self.heard.resize(PREFIX + len.ok_or(io::ErrorKind::InvalidData)?, 0);
+            }
+        }
+        Ok(Some(&self.heard[PREFIX..]))
+    }
+
+    pub(super) fn poll_fd(&self) -> PollFd<'_> {
+        let event = if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::OUT };
+        PollFd::new(&self.socket, event)
+    }
+}

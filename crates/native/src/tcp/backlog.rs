@@ -1,0 +1,45 @@
+//! What the kernel had no room for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use iccl_bootstrap::Socket;
+use iccl_core::link::Chunk;
+
+/// The unsent messages of one connection. A message to several peers is kept once.
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// Each with the number of its bytes that have gone out.
+    parcels: VecDeque<(Arc<Chunk>, usize)>,
+    /// Whether the peer takes no more. What is left then stays, so that its call does not succeed.
+    pub is_refused: bool,
+}
+
+impl Backlog {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.parcels.is_empty()
+    }
+
+    pub(super) fn push(&mut self, parcel: Arc<Chunk>, sent: usize) {
+        self.parcels.push_back((parcel, sent));
+    }
+
+    /// Sends what there is room for, and returns whether there was any. `recycle` gets each chunk
+    /// that no connection needs any more.
+    pub(super) fn flush(&mut self, socket: &Socket, mut recycle: impl FnMut(Chunk)) -> bool {
+        let mut has_moved = false;
+        while let Some((parcel, sent)) = self.parcels.front_mut().filter(|_| !self.is_refused) {
+            let written = socket.try_write(&parcel.message()[*sent..]);
+            self.is_refused = written.is_err();
+            let written = written.unwrap_or(0);
+            (*sent, has_moved) = (*sent + written, has_moved || written > 0);
+            if *sent < parcel.message().len() {
+                break;
+            }
+            let parcel = self.parcels.pop_front().and_then(|(parcel, _)| Arc::into_inner(parcel));
+            parcel.into_iter().for_each(&mut recycle);
+        }
+        has_moved
+    }
+}

@@ -1,0 +1,225 @@
+//! The TCP link.
+//!
+//! Two ranks have a connection, a *line*, for each lane that they use. The switchboard makes it when
+//! one of them first sends. A message goes straight from the caller's buffer to the kernel, and is
+//! copied only if the kernel has no room.
+
+mod backlog;
+mod intake;
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use iccl_bootstrap::{Socket, wait};
+use iccl_core::Result;
+use iccl_core::link::{Chunk, Header, LANES, Lane, Limits, Link, Pool, window};
+use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags};
+
+use self::backlog::Backlog;
+use self::intake::{Intake, READ_AHEAD};
+use crate::switchboard::Switchboard;
+
+/// Up to this length, joining the header and the payload is quicker than a vectored write.
+const JOINED_BYTES: usize = 2 << 10;
+
+const FRAGMENT_BYTES: usize = 256 << 10;
+
+pub(crate) const THRESHOLDS: &[usize] =
+    &[JOINED_BYTES, READ_AHEAD - size_of::<Header>(), FRAGMENT_BYTES];
+
+/// How long to sleep if the kernel will not wake us.
+const NAP: Duration = Duration::from_micros(200);
+
+struct Line {
+    socket: Socket,
+    intake: Intake,
+    backlog: Backlog,
+}
+
+#[derive(Default)]
+enum Route {
+    #[default]
+    Unused,
+    Ordered,
+    Open(Box<Line>),
+}
+
+impl Route {
+    #[inline]
+    fn line(&self) -> Option<&Line> {
+        if let Self::Open(line) = self { Some(line) } else { None }
+    }
+
+    #[inline]
+    fn line_mut(&mut self) -> Option<&mut Line> {
+        if let Self::Open(line) = self { Some(line) } else { None }
+    }
+}
+
+pub(crate) struct TcpLink {
+    switchboard: Arc<Switchboard>,
+    routes: Vec<[Route; LANES]>,
+    open: Vec<(usize, Lane)>,
+    backlogged: Vec<(usize, Lane)>,
+    /// In the backlogs of [`Lane::Collective`].
+    held_bytes: usize,
+    pool: Pool,
+    joined: Vec<u8>,
+}
+
+impl TcpLink {
+    pub(crate) fn new(switchboard: Arc<Switchboard>, size: usize) -> Self {
+        Self {
+            switchboard,
+            routes: (0..size).map(|_| Default::default()).collect(),
+            open: Vec::new(),
+            backlogged: Vec::new(),
+            held_bytes: 0,
+            pool: Pool::default(),
+            joined: Vec::new(),
+        }
+    }
+
+    /// Whether the line to `peer` takes a message. One that does not exist yet is ordered: it needs
+    /// no call of the peer's, so waiting for it cannot deadlock.
+    #[inline]
+    fn has_room(&mut self, lane: Lane, peer: usize) -> bool {
+        match &mut self.routes[peer][lane as usize] {
+            Route::Open(line) if line.backlog.is_empty() => true,
+            Route::Open(_) => lane == Lane::Collective && self.held_bytes < 2 * window::BYTES,
+            Route::Ordered => false,
+            unused @ Route::Unused => {
+                *unused = Route::Ordered;
+                self.switchboard.order_line(peer, lane);
+                false
+            }
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn limits(&self, _: usize) -> Limits {
+        Limits { fragment: FRAGMENT_BYTES, eager: FRAGMENT_BYTES }
+    }
+
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        if to.iter().filter(|&&peer| !self.has_room(lane, peer)).count() > 0 {
+            return Ok(false);
+        }
+        let parts = [bytemuck::bytes_of(header), payload];
+        let len = size_of::<Header>() + payload.len();
+        self.joined.clear();
+        if payload.len() <= JOINED_BYTES {
+            parts.iter().for_each(|part| self.joined.extend_from_slice(part));
+        }
+        let mut parcel = None;
+        for &peer in to {
+            let Some(line) = self.routes[peer][lane as usize].line_mut() else { continue };
+            let sent = match (line.backlog.is_empty(), &self.joined[..]) {
+                (false, _) => Ok(0),
+                (true, []) => line.socket.try_write_vectored(&parts.map(IoSlice::new)),
+                (true, joined) => line.socket.try_write(joined),
+            };
+            // A refusal shows again when the backlog is flushed.
+            let sent = sent.unwrap_or(0);
+            if sent < len {
+                let parcel = parcel.get_or_insert_with(|| {
+                    let mut chunk = self.pool.take(payload.len());
+                    chunk.write(header, payload);
+                    self.held_bytes += if lane == Lane::Collective { len } else { 0 };
+                    Arc::new(chunk)
+                });
+                self.backlogged.extend(line.backlog.is_empty().then_some((peer, lane)));
+                line.backlog.push(Arc::clone(parcel), sent);
+            }
+        }
+        Ok(true)
+    }
+
+    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
+        let line = self.routes[peer][lane as usize].line_mut();
+        Ok(line.and_then(|line| line.intake.peek(&line.socket)))
+    }
+
+    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
+        let line = self.routes[peer][lane as usize].line_mut();
+        Ok(line.is_some_and(|line| line.intake.fetch(&line.socket, &mut self.pool)))
+    }
+
+    fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
+        self.routes[peer][lane as usize].line().map_or(&[], |line| line.intake.payload())
+    }
+
+    fn release(&mut self, lane: Lane, peer: usize) {
+        if let Some(line) = self.routes[peer][lane as usize].line_mut() {
+            line.intake.release(&mut self.pool);
+        }
+    }
+
+    fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
+        let line = self.routes[peer][lane as usize].line_mut();
+        Ok(line.is_some_and(|line| line.intake.receive(&line.socket, into, &mut self.pool)))
+    }
+
+    fn flush(&mut self) -> Result<bool> {
+        let mut has_moved = false;
+        for (peer, lane, socket) in self.switchboard.collect_lines() {
+            let line = Line { socket, intake: Intake::new(), backlog: Backlog::default() };
+            self.routes[peer][lane as usize] = Route::Open(Box::new(line));
+            self.open.push((peer, lane));
+            has_moved = true;
+        }
+        self.backlogged.retain(|&(peer, lane)| {
+            let Some(line) = self.routes[peer][lane as usize].line_mut() else { return false };
+            has_moved |= line.backlog.flush(&line.socket, |chunk: Chunk| {
+                self.held_bytes -= if lane == Lane::Collective { chunk.message().len() } else { 0 };
+                self.pool.put(chunk);
+            });
+            !line.backlog.is_empty()
+        });
+        Ok(has_moved)
+    }
+
+    fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
+        let is_it = |&&(to, on): &&(usize, Lane)| on == lane && peer.is_none_or(|peer| peer == to);
+        self.backlogged.iter().find(is_it).map(|&(to, _)| to)
+    }
+
+    fn is_delivering(&self, lane: Lane, peer: usize) -> bool {
+        // The end of the stream arrives after all of its data.
+        self.routes[peer][lane as usize].line().is_some_and(|line| {
+            let end = PollFd::new(&line.socket, PollFlags::RDHUP);
+            wait(&mut [end], Some(Instant::now())).is_ok_and(|has_ended| !has_ended)
+        })
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        let mut will_wake = true;
+        for &(peer, lane) in &self.open {
+            let Some(Line { socket, intake, backlog }) =
+                self.routes[peer][lane as usize].line_mut()
+            else {
+                continue;
+            };
+            let mut events = EventFlags::empty();
+            events.set(EventFlags::IN, std::mem::take(&mut intake.is_starved) && !intake.has_ended);
+            events.set(EventFlags::OUT, !backlog.is_empty() && !backlog.is_refused);
+            will_wake &= events.is_empty() || self.switchboard.set_alarm(socket, events);
+        }
+        (!will_wake).then_some(NAP)
+    }
+}
+
+impl Drop for Line {
+    // Closing with input unread would reset the connection, and lose what is yet to be delivered.
+    fn drop(&mut self) {
+        let mut discard = vec![0; 64 << 10];
+        for _ in 0..256 {
+            if !self.socket.try_read(&mut discard).is_ok_and(|read| read > 0) {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Several hosts on one machine. They need root, util-linux and iproute2.
+//!
+//! Each host has its own name, network, `/etc/hosts` and `/dev/shm`, and shares all other files.
+//! Its `eth0` leads to a bridge in a namespace of its own, and nothing leads out.
+//!
+//! ```no_run
+//! use iccl_tests::{Hosts, Job, as_rank};
+//!
+//! let program = as_rank(|| comm::Communicator::world().unwrap().barrier().unwrap());
+//! Hosts::new(2).start(&Job::new(3, program), &[0, 1, 0]).wait().assert_success();
+//! ```
+
+mod namespace;
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use tempfile::TempDir;
+
+use self::namespace::Namespace;
+use crate::{Job, Running};
+
+/// Hosts on one network, as a slice of [`Host`]. Dropping it kills all that runs on them.
+#[derive(Debug)]
+pub struct Hosts {
+    hosts: Vec<Host>,
+    switch: Namespace,
+    directory: TempDir,
+    next_port: AtomicU16,
+}
+
+/// One of [`Hosts`].
+#[derive(Debug)]
+pub struct Host {
+    /// Its hostname, which every host resolves to `address`.
+    pub name: String,
+    /// The address of its `eth0`.
+    pub address: IpAddr,
+    names: PathBuf,
+    namespace: Namespace,
+}
+
+/// The bytes that have passed a host's `eth0`, headers included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Traffic {
+    /// To other hosts.
+    pub sent: u64,
+    /// From other hosts.
+    pub received: u64,
+}
+
+impl Hosts {
+    /// `count` hosts that have IPv4 only.
+    pub fn new(count: u8) -> Self {
+        Self::with_addresses((1..=count).map(|last| IpAddr::from([10, 77, 0, last])))
+    }
+
+    /// `count` hosts that have IPv6 only, but for loopback.
+    pub fn ipv6(count: u8) -> Self {
+        Self::with_addresses((1..=count).map(|last| [0xfd77, 0, 0, 0, 0, 0, 0, last.into()].into()))
+    }
+
+    fn with_addresses(addresses: impl Iterator<Item = IpAddr>) -> Self {
+        let directory = TempDir::with_prefix("iccl-hosts-").expect("a temporary directory");
+        let (path, switch) = (directory.path(), Namespace::new());
+        switch.shell("ip link add bridge0 up type bridge mcast_snooping 0", &[]);
+        let ssh = concat!(env!("CARGO_MANIFEST_DIR"), "/src/hosts/ssh");
+        symlink(ssh, path.join("ssh")).expect("a link to the stand-in");
+        fs::create_dir(path.join("holders")).expect("a directory");
+        let sources = "passwd: files\ngroup: files\nhosts: files\n";
+        fs::write(path.join("nsswitch.conf"), sources).expect("a file");
+
+        let rig = format!("rig{:08x}", fastrand::u32(..));
+        let add = |(index, address)| Host::new(format!("{rig}-{index}"), address, path, &switch);
+        let hosts: Vec<_> = addresses.enumerate().map(add).collect();
+        let rig = Self { hosts, switch, directory, next_port: AtomicU16::new(19000) };
+        rig.iter().for_each(|host| host.set_names(&rig.names()));
+        rig
+    }
+
+    /// What each host's `/etc/hosts` holds at first.
+    pub fn names(&self) -> String {
+        let lines = self.iter().map(|host| format!("{} {}\n", host.address, host.name));
+        lines.chain(["127.0.0.1 localhost\n".into()]).collect()
+    }
+
+    /// A stand-in for `ssh` that reaches these hosts by name or address. Its file is named `ssh`.
+    pub fn ssh(&self) -> PathBuf {
+        self.directory().join("ssh")
+    }
+
+    /// A directory that all hosts see, and that goes with them.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// A port that is free on every host, and another each time.
+    pub fn port(&self) -> u16 {
+        self.next_port.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Starts `job` with rank `r` on host `placement[r]`, as `RANK`, `WORLD_SIZE` and their kin say.
+    pub fn start(&self, job: &Job, placement: &[usize]) -> Running {
+        let port = self.port();
+        job.start_with(|rank, program| self.rank(placement, rank, port, program))
+    }
+
+    /// The command by which [`Self::start`] runs `rank`, if the ranks are to meet at `port`.
+    pub fn rank(&self, placement: &[usize], rank: usize, port: u16, program: &OsStr) -> Command {
+        let count = |ranks: &[usize]| ranks.iter().filter(|&&host| host == placement[rank]).count();
+        let mut command = self[placement[rank]].command(program);
+        for (name, value) in [
+            ("RANK", rank),
+            ("WORLD_SIZE", placement.len()),
+            ("LOCAL_RANK", count(&placement[..rank])),
+            ("LOCAL_WORLD_SIZE", count(placement)),
+            ("MASTER_PORT", port.into()),
+        ] {
+            command.env(name, value.to_string());
+        }
+        command.env("MASTER_ADDR", &self[placement[0]].name);
+        command.env_remove("INFINICCL_RANK").env_remove("INFINICCL_WORLD_SIZE");
+        command
+    }
+
+    /// Makes the switch drop every packet to and from `host`, and tell nobody.
+    pub fn cut_off(&self, host: usize) {
+        self.switch.shell(r#"ip link set "$1" nomaster"#, &[self[host].name.as_ref()]);
+    }
+
+    /// Undoes [`Self::cut_off`].
+    pub fn reconnect(&self, host: usize) {
+        self.switch.shell(r#"ip link set "$1" master bridge0"#, &[self[host].name.as_ref()]);
+    }
+}
+
+impl Deref for Hosts {
+    type Target = [Host];
+
+    fn deref(&self) -> &[Host] {
+        &self.hosts
+    }
+}
+
+impl Host {
+    fn new(name: String, address: IpAddr, directory: &Path, switch: &Namespace) -> Self {
+        const SET_UP: &str = r#"
+            echo "$1" >/proc/sys/kernel/hostname
+            touch "$2/$1.hosts"
+            mount --bind "$2/$1.hosts" /etc/hosts
+            mount --bind "$2/nsswitch.conf" /etc/nsswitch.conf
+            mount -t tmpfs tmpfs /dev/shm
+            mount -t sysfs sysfs /sys
+            ip link set lo up
+            ip link add eth0 type veth peer name "$1" netns "$3"
+            ip link set eth0 addrgenmode none
+            case $4 in
+                *:*) ip address add "$4/64" dev eth0 nodad ;;
+                *) ip address add "$4/24" dev eth0 ;;
+            esac
+            ip link set eth0 up"#;
+        // The kernel takes up to a second to notice that both ends are up.
+        const AWAIT_CARRIER: &str =
+            "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done";
+        const PLUG_IN: &str = r#"
+            ip link set "$1" master bridge0 up
+            until ip -details link show "$1" | grep -q 'state forwarding'; do sleep 0.01; done"#;
+
+        let (namespace, ip) = (Namespace::new(), address.to_string());
+        let far_end = switch.holder().to_string();
+        namespace
+            .shell(SET_UP, &[name.as_ref(), directory.as_ref(), far_end.as_ref(), ip.as_ref()]);
+        switch.shell(PLUG_IN, &[name.as_ref()]);
+        namespace.shell(AWAIT_CARRIER, &[]);
+        for alias in [&name, &ip] {
+            let holder = namespace.holder().to_string();
+            fs::write(directory.join("holders").join(alias), holder).expect("a file");
+        }
+        Self { names: directory.join(format!("{name}.hosts")), name, address, namespace }
+    }
+
+    /// The words that run the command after them on this host, in the test's working directory and
+    /// as the same process.
+    pub fn prefix(&self) -> Vec<OsString> {
+        self.namespace.prefix()
+    }
+
+    /// A command that runs `program` on this host.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.namespace.command(program)
+    }
+
+    /// Runs `script` on this host and returns what it prints. Panics if it fails.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        self.namespace.shell(script, &[])
+    }
+
+    /// Replaces this host's `/etc/hosts`, which is its only way to resolve a name.
+    pub fn set_names(&self, lines: &str) {
+        fs::write(&self.names, lines).expect("the file is writable");
+    }
+
+    /// The traffic so far.
+    pub fn traffic(&self) -> Traffic {
+        let counters = self.shell("cd /sys/class/net/eth0/statistics && cat tx_bytes rx_bytes");
+        let counters: Vec<_> = counters.lines().map(|n| n.parse().expect("a number")).collect();
+        Traffic { sent: counters[0], received: counters[1] }
+    }
+}

@@ -1,0 +1,49 @@
+//! What a rank finds out about itself and its communicator.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use comm::{Communicator, ReduceOp, op};
+
+/// Panics unless a collective and a ring of messages give the right results.
+#[track_caller]
+pub fn exercise(comm: &Communicator) {
+    let (rank, size) = (comm.rank(), comm.size());
+    for count in [1, 100_000] {
+        let mut sums = vec![rank as u32 + 1; count];
+        comm.all_reduce_in_place(&mut sums, ReduceOp::Sum).unwrap();
+        assert!(sums.iter().all(|&sum| sum as usize == size * (size + 1) / 2));
+    }
+    let (left, mut heard, mut group) = ((rank + size - 1) % size, [u64::MAX], comm.group());
+    group.add(op::send([rank as u64], (rank + 1) % size, 0)).unwrap();
+    group.add(op::recv(&mut heard, left, 0)).unwrap();
+    group.run().unwrap();
+    assert_eq!(heard, [left as u64]);
+}
+
+/// The number of entries in a directory of `/proc/self`, such as `fd` or `task`.
+pub fn count(directory: &str) -> usize {
+    fs::read_dir(format!("/proc/self/{directory}")).unwrap().count()
+}
+
+/// This process's share of the memory that it touches, in bytes.
+pub fn pss() -> usize {
+    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Pss:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+/// The TCP ports on which this process listens.
+pub fn listening_ports() -> Vec<u16> {
+    let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let ours: Vec<_> = links.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/self/net/{table}")));
+    let listener = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let is_ours = ours.contains(&format!("socket:[{}]", fields[9]).into());
+        let port = u16::from_str_radix(fields[1].rsplit(':').next()?, 16).ok();
+        port.filter(|_| fields[3] == "0A" && is_ours)
+    };
+    let lines = tables.iter().flatten().flat_map(|table| table.lines().skip(1));
+    Vec::from_iter(BTreeSet::from_iter(lines.filter_map(listener)))
+}
