@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::{Hosts, Outcome, Running};
 
-const LIMIT: Duration = Duration::from_secs(240);
+const LIMIT: Duration = Duration::from_secs(120);
 
 /// An MPI as Debian installs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +102,8 @@ impl<'a> Slurm<'a> {
         );
         fs::write(hosts.directory().join("slurm.conf"), configuration).expect("a file");
         // Unlike version 2, this asks nothing of the machine's control groups until they are used.
-        fs::write(hosts.directory().join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n").expect("a file");
+        fs::write(hosts.directory().join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n")
+            .expect("a file");
         let daemon = |(host, program)| {
             let mut command = Self::command(hosts, host, program);
             command.arg("-D");

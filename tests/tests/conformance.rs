@@ -113,3 +113,30 @@ fn on_hosts_of_1_and_3() {
 fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
     passes_on_hosts(&[0, 2, 1, 0, 2]);
 }
+
+#[test]
+fn with_the_kernels_copy_and_streaming_stores() {
+    for (size, kernel_copy) in [(2, "0"), (3, "1")] {
+        let job =
+            job(size, &options(200 + size as u64).to_string()).env("INFINICCL_STREAM_BYTES", "0");
+        job.env("INFINICCL_KERNEL_COPY", kernel_copy).run().assert_success();
+    }
+}
+
+#[test]
+fn with_other_algorithms() {
+    let algorithms = "all_reduce=sliced,direct@64K reduce=sliced all_to_all=bruck,paced@40K";
+    job(3, &options(300).to_string())
+        .env("INFINICCL_ALGORITHMS", algorithms)
+        .run()
+        .assert_success();
+}
+
+#[test]
+fn with_counters_that_pass_2_to_the_27_31_and_32() {
+    for (power, transport) in [(27, "shm"), (31, "shm"), (32, "shm"), (32, "tcp")] {
+        let job =
+            job(3, &format!("--seed {power} --cases 200")).env("INFINICCL_TRANSPORT", transport);
+        job.env("INFINICCL_FIRST_CALL", ((1_u64 << power) - 20).to_string()).run().assert_success();
+    }
+}

@@ -1,5 +1,7 @@
 //! The families of plans, and the operations that each has a plan for.
 
+use std::fmt;
+
 use iccl_core::{OpKind, Topology};
 
 use crate::{Plan, all_to_all, direct, hosts, sliced};
@@ -21,6 +23,12 @@ pub enum Algorithm {
     Paced,
     /// An all-to-all that forwards blocks, in a logarithmic number of messages.
     Bruck,
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 impl Algorithm {

@@ -40,6 +40,53 @@ pub struct Span {
     pub count: usize,
 }
 
+/// How a call is divided into rounds, as far as running its plan needs to know.
+pub trait Rounds: Copy {
+    /// The number of ticks in the call.
+    fn ticks(&self, plan: &Plan) -> usize;
+
+    /// The round for which `stage` runs in `tick`, if it runs.
+    fn round(&self, tick: usize, stage: usize) -> Option<usize>;
+
+    /// Where `piece` lies in `round`.
+    fn locate(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Span;
+}
+
+/// A [`Cut`] of even blocks in one round with no scratch, which takes next to no arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub struct Whole {
+    bytes: usize,
+    count: usize,
+}
+
+impl Whole {
+    /// The rounds of `op`, if they are that simple.
+    #[inline]
+    pub fn new(op: &Op, plan: &Plan, chunk_bytes: usize) -> Option<Self> {
+        let whole = Self { bytes: op.count * op.dtype.size(), count: op.count };
+        let is_plain = plan.slices.is_none() && plan.planes.is_none() && !plan.widens;
+        (is_plain && !op.uneven && whole.bytes <= chunk_bytes).then_some(whole)
+    }
+}
+
+impl Rounds for Whole {
+    #[inline]
+    fn ticks(&self, _: &Plan) -> usize {
+        1
+    }
+
+    #[inline]
+    fn round(&self, _: usize, _: usize) -> Option<usize> {
+        Some(0)
+    }
+
+    #[inline]
+    fn locate(&self, _: &Op, _: &Plan, piece: &Piece, _: usize) -> Span {
+        let start = piece.blocks.start * self.bytes;
+        Span { area: piece.area, bytes: start..start + self.bytes, count: self.count }
+    }
+}
+
 impl Cut {
     /// The longest chunk in bytes, up to `longest`, with which two ticks of `plan` fit a link's
     /// window. There is none if the plan is for too many ranks.
@@ -68,22 +115,6 @@ impl Cut {
         Self { chunk, longest, rounds }
     }
 
-    /// The number of ticks in the call.
-    #[inline]
-    pub fn ticks(&self, plan: &Plan) -> usize {
-        // A single round has nothing to overlap with, so one tick runs all of its stages.
-        if self.rounds == 1 { 1 } else { self.rounds + plan.last_stage() }
-    }
-
-    /// The round for which `stage` runs in `tick`, if it runs.
-    #[inline]
-    pub fn round(&self, tick: usize, stage: usize) -> Option<usize> {
-        if self.rounds == 1 {
-            return Some(0);
-        }
-        tick.checked_sub(stage).filter(|&round| round < self.rounds)
-    }
-
     /// The size in bytes of one of `op`'s values in `form`.
     #[inline]
     pub fn width(op: &Op, form: Form) -> usize {
@@ -97,21 +128,6 @@ impl Cut {
     #[inline]
     pub fn scratch_bytes(&self, op: &Op, plan: &Plan) -> usize {
         plan.planes.as_ref().map_or(0, |planes| self.bytes_of(op, planes))
-    }
-
-    /// Where `piece` lies in `round`.
-    #[inline]
-    pub fn locate(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Span {
-        let Piece { area, ref blocks } = *piece;
-        if !matches!(area, Area::Input | Area::Output) {
-            return self.locate_scratch(op, plan, piece, round);
-        }
-        let elements = match plan.slices {
-            Some(slices) => self.slices(op, slices, blocks.clone(), round),
-            None => self.chunk_of(Self::whole_block(op, piece), round),
-        };
-        let size = op.dtype.size();
-        Span { area, bytes: elements.start * size..elements.end * size, count: elements.len() }
     }
 
     /// All elements of the block of the caller's that `piece` is part of, in a plan without slices.
@@ -168,5 +184,35 @@ impl Cut {
 
     fn round_bytes(&self, op: &Op, area: Area, plane: &Plane) -> usize {
         plane.blocks.len() * self.chunk.min(self.longest) * Self::width(op, area.form())
+    }
+}
+
+impl Rounds for Cut {
+    #[inline]
+    fn ticks(&self, plan: &Plan) -> usize {
+        // A single round has nothing to overlap with, so one tick runs all of its stages.
+        if self.rounds == 1 { 1 } else { self.rounds + plan.last_stage() }
+    }
+
+    #[inline]
+    fn round(&self, tick: usize, stage: usize) -> Option<usize> {
+        if self.rounds == 1 {
+            return Some(0);
+        }
+        tick.checked_sub(stage).filter(|&round| round < self.rounds)
+    }
+
+    #[inline]
+    fn locate(&self, op: &Op, plan: &Plan, piece: &Piece, round: usize) -> Span {
+        let Piece { area, ref blocks } = *piece;
+        if !matches!(area, Area::Input | Area::Output) {
+            return self.locate_scratch(op, plan, piece, round);
+        }
+        let elements = match plan.slices {
+            Some(slices) => self.slices(op, slices, blocks.clone(), round),
+            None => self.chunk_of(Self::whole_block(op, piece), round),
+        };
+        let size = op.dtype.size();
+        Span { area, bytes: elements.start * size..elements.end * size, count: elements.len() }
     }
 }

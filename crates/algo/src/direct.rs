@@ -41,5 +41,6 @@ pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> P
     }
     // A root that scatters may as well wait for room, since its readers wait for nobody else.
     let all_scatter = kind.extents(false).0 == Extent::PerRank;
-    plan.finish(if all_scatter { ranks.len() - 1 } else { 1 })
+    let plan = plan.finish(if all_scatter { ranks.len() - 1 } else { 1 });
+    Plan { keeps_what_it_sends: !matches!(kind, OpKind::AllReduce | OpKind::AllToAll), ..plan }
 }

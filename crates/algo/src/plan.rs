@@ -72,6 +72,18 @@ pub enum Step {
 }
 
 impl Step {
+    /// What the step reads of this rank's.
+    pub fn local_source(&self) -> Option<&Piece> {
+        match self {
+            Self::Send { piece, .. } | Self::Copy { from: piece, .. } => Some(piece),
+            Self::Reduce { sources, .. } => sources.iter().find_map(|source| match source {
+                Source::Local(piece) => Some(piece),
+                Source::Peer(_) => None,
+            }),
+            Self::Recv { .. } => None,
+        }
+    }
+
     /// What the step sends or writes. After the first round, a step whose piece is empty is skipped.
     #[inline]
     pub fn piece(&self) -> &Piece {
@@ -108,9 +120,27 @@ pub struct Plan {
     pub load: usize,
     /// Whether any rank sends partials, which may be wider than elements.
     pub widens: bool,
+    /// Whether nothing that is sent from the caller's buffers is overwritten, even in place, before
+    /// its receivers have read it.
+    pub keeps_what_it_sends: bool,
 }
 
 impl Plan {
+    /// Whether the caller's output is read as well as written.
+    pub fn reads_output(&self) -> bool {
+        self.steps
+            .iter()
+            .filter_map(|(_, step)| step.local_source())
+            .any(|it| it.area == Area::Output)
+    }
+
+    /// How many steps at the start are sends, and how many steps it takes to get past the last.
+    pub fn sends(&self) -> (usize, usize) {
+        let is_send = |(_, step): &(usize, Step)| matches!(step, Step::Send { .. });
+        let leading = self.steps.iter().take_while(|step| is_send(step)).count();
+        (leading, self.steps.iter().rposition(is_send).map_or(0, |last| last + 1))
+    }
+
     /// The number of ticks that a round takes beyond its first.
     #[inline]
     pub fn last_stage(&self) -> usize {

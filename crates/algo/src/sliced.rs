@@ -18,5 +18,6 @@ pub(crate) fn plan(rank: usize, ranks: &[usize], readers: &[usize]) -> Plan {
     for (slice, owner) in [(rank, rank)].into_iter().chain(others(ranks, rank).rev()) {
         plan.share(1, (owner, result.block(slice)), (readers, Output.block(slice)));
     }
-    Plan { slices: Some(ranks.len()), ..plan.finish(ranks.len()) }
+    // A slice is overwritten only by its result, which its owner made by reading it.
+    Plan { slices: Some(ranks.len()), keeps_what_it_sends: true, ..plan.finish(ranks.len()) }
 }

@@ -1,5 +1,8 @@
 //! Which algorithm serves which call.
 
+use std::fmt;
+
+use iccl_core::settings::parse_bytes;
 use iccl_core::{Op, OpKind, Topology};
 
 use crate::all_to_all::PACE;
@@ -17,33 +20,105 @@ const NETWORK_STEP_BYTES: usize = 32 << 10;
 /// What a broadcast's chain holds up on each host while it fills.
 const CHAIN_LINK_BYTES: usize = 512 << 10;
 
+/// The algorithms for one kind of call, each with the least bytes in a block for which it is chosen.
+/// The first that fits counts.
+type Rows = Vec<(usize, Algorithm)>;
+
 /// The algorithms of one communicator. It depends only on what all ranks agree on.
+///
+/// It prints as a line for each collective, such as `all_reduce=direct,sliced@8192`: the algorithm
+/// for short blocks, and each later one with the bytes from which it takes over.
 #[derive(Clone, Debug)]
-pub struct Table(Vec<Vec<(usize, Algorithm)>>);
+pub struct Table {
+    even: Vec<Rows>,
+    /// The ranks of an uneven call know different counts, so those cannot decide.
+    uneven: Vec<Algorithm>,
+}
 
 impl Table {
     /// The library's choices for `topology`.
     pub fn new(topology: &Topology) -> Self {
-        Self(OpKind::ALL.iter().map(|&kind| rows(kind, topology)).collect())
+        let even: Vec<_> = OpKind::ALL.iter().map(|&kind| rows(kind, topology)).collect();
+        let for_longest = |rows: &Rows| rows.first().map_or(Algorithm::Direct, |row| row.1);
+        Self { uneven: even.iter().map(for_longest).collect(), even }
     }
 
-    /// The algorithms for `kind`, each with the least bytes in a block for which it is chosen. The
-    /// first row that fits counts; the very first also serves uneven calls.
+    /// Replaces the choices for the collectives that `text` names, in the printed form, separated
+    /// by white space or `;`. Uneven calls keep theirs.
+    ///
+    /// An algorithm that does not suit `topology` is passed over, so that one text can serve a world
+    /// and its parts. The error says what would be accepted.
+    pub fn amend(&mut self, text: &str, topology: &Topology) -> Result<(), String> {
+        for entry in text.split([';', ' ', '\t', '\r', '\n']).filter(|entry| !entry.is_empty()) {
+            let form =
+                || "entries like all_reduce=direct,sliced@8K, with sizes that ascend".to_owned();
+            let (name, choices) = entry.split_once('=').ok_or_else(form)?;
+            let kind = named(name, OpKind::ALL.iter().filter(|kind| kind.is_collective()))?;
+            let suits = |it: &Algorithm, topology| it.plan(kind, 0, 0, topology).is_some();
+            let shapes = [[0, 0], [0, 1]].map(Topology::from_labels);
+            let known =
+                Algorithm::ALL.iter().filter(|it| shapes.iter().any(|shape| suits(it, shape)));
+
+            let mut rows = Rows::new();
+            for choice in choices.split(',') {
+                let (name, least) = choice.split_once('@').unwrap_or((choice, "0"));
+                let ascends = |least: &usize| rows.first().is_none_or(|row| row.0 < *least);
+                let least = parse_bytes(least).filter(ascends).ok_or_else(form)?;
+                let algorithm =
+                    named(name, known.clone()).map_err(|all| format!("for {kind} {all}"))?;
+                rows.insert(0, (least, algorithm));
+            }
+            rows.retain(|(_, algorithm)| suits(algorithm, topology));
+            let lowest = rows.last().map_or(usize::MAX, |row| row.0);
+            let own = &mut self.even[kind as usize];
+            own.retain(|row| row.0 < lowest);
+            own.splice(..0, rows);
+        }
+        Ok(())
+    }
+
+    /// The algorithms for even calls of `kind`, each with the least bytes for which it is chosen.
     pub fn rows(&self, kind: OpKind) -> &[(usize, Algorithm)] {
-        &self.0[kind as usize]
+        &self.even[kind as usize]
     }
 
     /// The algorithm for `op`.
     #[inline]
     pub fn choose(&self, op: &Op) -> Algorithm {
-        // The ranks of an uneven call know different counts, so those cannot decide.
-        let bytes = if op.uneven { usize::MAX } else { op.count * op.dtype.size() };
+        if op.uneven {
+            return self.uneven[op.kind as usize];
+        }
+        let bytes = op.count * op.dtype.size();
         let row = self.rows(op.kind).iter().find(|(least, _)| bytes >= *least);
         row.map_or(Algorithm::Direct, |(_, algorithm)| *algorithm)
     }
 }
 
-fn rows(kind: OpKind, topology: &Topology) -> Vec<(usize, Algorithm)> {
+fn named<'a, T: Copy + fmt::Display + 'a>(
+    name: &str,
+    all: impl Iterator<Item = &'a T> + Clone,
+) -> Result<T, String> {
+    let found = all.clone().find(|it| it.to_string().eq_ignore_ascii_case(name));
+    found
+        .copied()
+        .ok_or_else(|| format!("one of {}", Vec::from_iter(all.map(T::to_string)).join(", ")))
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (kind, rows) in OpKind::ALL.iter().zip(&self.even).filter(|(_, rows)| !rows.is_empty())
+        {
+            let choices = rows.iter().rev().map(|(least, algorithm)| match least {
+                0 => algorithm.to_string(),
+                _ => format!("{algorithm}@{least}"),
+            });
+            writeln!(f, "{kind}={}", Vec::from_iter(choices).join(","))?;
+        }
+        Ok(())
+    }
+}
+
+fn rows(kind: OpKind, topology: &Topology) -> Rows {
     use {Algorithm::*, OpKind::*};
     let (size, hosts) = (topology.size(), topology.hosts().len());
     // Forwarding a block adds its bytes to each of a logarithmic number of steps.
@@ -82,4 +157,52 @@ pub fn thresholds(kind: OpKind, topology: &Topology) -> Vec<usize> {
     thresholds.sort_unstable();
     thresholds.dedup();
     thresholds
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn amended(text: &str, topology: &Topology) -> Result<String, String> {
+        let mut table = Table::new(topology);
+        table.amend(text, topology).map(|()| table.to_string())
+    }
+
+    #[test]
+    fn what_is_printed_can_be_read() {
+        for hosts in [1, 2, 5] {
+            let topology = Topology::from_labels((0..10).map(|rank| rank % hosts));
+            let printed = Table::new(&topology).to_string();
+            assert_eq!(amended(&printed, &topology).unwrap(), printed);
+        }
+    }
+
+    #[test]
+    fn an_entry_replaces_the_sizes_that_it_covers_where_it_suits() {
+        let text = "ALL_REDUCE=Direct@1m; all_to_all=bruck,paced@1K broadcast=chain";
+        let printed = amended(text, &Topology::from_labels([0; 4])).unwrap();
+        for line in [
+            "all_reduce=direct,sliced@8192,direct@1048576",
+            "all_to_all=bruck,paced@1024",
+            "broadcast=direct",
+        ] {
+            assert!(printed.lines().any(|it| it == line), "{line} is not in {printed}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_says_what_is_accepted() {
+        for (text, accepted) in [
+            ("allreduce=direct", "all_reduce, reduce"),
+            ("all_reduce=ring", "direct, sliced, tree, halving"),
+            ("all_reduce", "entries like"),
+            ("all_reduce=direct@2K,sliced@1K", "ascend"),
+            ("all_reduce=direct@lots", "entries like"),
+        ] {
+            assert!(
+                amended(text, &Topology::from_labels([0; 2])).unwrap_err().contains(accepted),
+                "{text}"
+            );
+        }
+    }
 }

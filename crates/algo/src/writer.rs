@@ -69,20 +69,17 @@ impl Writer {
             order: Vec::new(),
             load: load.max(1),
             widens: false,
+            keeps_what_it_sends: false,
         }
     }
 
     fn plane(&self, area: Area) -> Plane {
         let uses = self.steps.iter().flat_map(|(stage, step)| {
-            let read = match step {
-                Step::Copy { from, .. } => Some(from),
-                Step::Reduce { sources, .. } => sources.iter().find_map(|source| match source {
-                    Source::Local(piece) => Some(piece),
-                    Source::Peer(_) => None,
-                }),
-                _ => None,
-            };
-            let pieces = read.into_iter().chain([step.piece()]).filter(|piece| piece.area == area);
+            let pieces = step
+                .local_source()
+                .into_iter()
+                .chain([step.piece()])
+                .filter(|piece| piece.area == area);
             pieces.map(move |piece| (*stage..stage + 1, piece.blocks.clone()))
         });
         let extent = uses.reduce(|(stages, blocks), (later, more)| {

@@ -17,7 +17,7 @@ impl Key {
     }
 
     /// The key of a job whose ranks all know `secret`.
-    pub(crate) fn from_secret(secret: impl AsRef<[u8]>) -> Self {
+    pub fn from_secret(secret: impl AsRef<[u8]>) -> Self {
         Self(HMAC::mac(b"infiniccl", secret))
     }
 
@@ -29,6 +29,11 @@ impl Key {
         mac.update([0]);
         mac.update(detail);
         Self(mac.finalize())
+    }
+
+    /// What ranks can compare without giving the key away.
+    pub fn fingerprint(&self) -> u64 {
+        bytemuck::cast::<_, [u64; 4]>(self.derive("fingerprint", &[]).0)[0]
     }
 
     /// A name that other processes may see.

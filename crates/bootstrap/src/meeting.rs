@@ -6,7 +6,8 @@ use std::time::Instant;
 use bytemuck::{Pod, Zeroable};
 use iccl_core::{Fault, Result};
 
-use crate::Key;
+use crate::rendezvous::{self, Venue, open_venue};
+use crate::{Addresses, Claim, Key};
 
 /// One rank's part of an exchange: a card, or why it has none.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -38,6 +39,23 @@ pub struct Meeting<'a> {
     pub key: Key,
     /// How the ranks hear from each other.
     pub exchange: Box<dyn Exchange + 'a>,
+}
+
+impl Meeting<'static> {
+    /// A meeting of the ranks on this host that hold `key`.
+    pub fn on_this_host(key: Key, rank: usize, size: usize) -> Self {
+        rendezvous::meeting(Venue::Host, key, rank, size)
+    }
+
+    /// As rank 0, prepares for the ranks of any host that hold `key`, and returns where they meet.
+    pub fn open(key: &Key, size: usize, deadline: Instant) -> Result<Addresses> {
+        open_venue(key, Claim::new(0, size), deadline)
+    }
+
+    /// A meeting where [`Self::open`] said.
+    pub fn at(root: Addresses, key: Key, rank: usize, size: usize) -> Self {
+        rendezvous::meeting(Venue::Opened(root), key, rank, size)
+    }
 }
 
 impl Meeting<'_> {

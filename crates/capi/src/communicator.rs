@@ -1,11 +1,11 @@
 //! Making, asking and ending communicators.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
+use std::{ptr, slice};
 
 use comm::{Communicator, Config, UniqueId};
 
-use crate::arguments::{Out, answer, unsigned};
+use crate::arguments::{Out, answer, needed, unsigned};
 use crate::config::{infinicclConfig_t, read_config};
 use crate::failure::{Failure, Outcome, entry};
 use crate::handles::Table;
@@ -21,6 +21,12 @@ pub const INFINICCL_UNIQUE_ID_BYTES: usize = 128;
 
 /// The color of a rank that wants no communicator from `infinicclCommSplit`.
 pub const INFINICCL_SPLIT_NOCOLOR: c_int = -1;
+
+/// For `infinicclCommShrink`: leave the parent as it is.
+pub const INFINICCL_SHRINK_DEFAULT: c_int = 0;
+
+/// For `infinicclCommShrink`: abort the parent first.
+pub const INFINICCL_SHRINK_ABORT: c_int = 1;
 
 /// Names one communicator that is yet to be made, and holds the secret that admits ranks to it.
 #[derive(Clone, Copy)]
@@ -130,16 +136,75 @@ pub unsafe extern "C" fn infinicclCommSplit(
         let parent = COMMUNICATORS.get(comm)?;
         let color = (color != INFINICCL_SPLIT_NOCOLOR).then(|| unsigned("color", color));
         // SAFETY: the header's rule for pointers.
-        let read = || unsafe { infinicclConfig_t::read("config", config) };
-        if !config.is_null() && read()?.timeout_seconds != 0.0 {
-            let message = "`config->timeout_seconds` must be 0: a split has its parent's timeout";
-            return Err(Failure::new(infinicclResult_t::NOT_SUPPORTED, message));
-        }
+        unsafe { refuse_options(config) }?;
         let child = parent.split(color.transpose()?, key.into())?;
         child.map_or(Ok(ptr::null_mut()), |child| COMMUNICATORS.insert(|| Ok(child)))
     };
     // SAFETY: the header's rule for pointers.
     group_entry("infinicclCommSplit", || unsafe { answer("newcomm", newcomm, split) })
+}
+
+/// Makes a communicator of the ranks of `comm` that are not in `excludeRanksList`, in the same
+/// order. Each of them calls this with the same list, and the excluded ones need not be alive. It
+/// works after a failure. With `INFINICCL_SHRINK_ABORT`, `comm` is aborted first, which frees ranks
+/// that still wait in it. `comm` stays valid. Its options carry over, so `config` is null or sets
+/// none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommShrink(
+    comm: infinicclComm_t,
+    excludeRanksList: *const c_int,
+    excludeRanksCount: c_int,
+    newcomm: *mut infinicclComm_t,
+    config: *const infinicclConfig_t,
+    shrinkFlags: c_int,
+) -> infinicclResult_t {
+    let shrink = || {
+        recording::refuse_in_group()?;
+        let parent = COMMUNICATORS.get(comm)?;
+        // SAFETY: the header's rule for pointers.
+        let ranks: &[c_int] = unsafe {
+            refuse_options(config)?;
+            match unsigned("excludeRanksCount", excludeRanksCount)? {
+                0 => &[],
+                count => slice::from_raw_parts(
+                    needed("excludeRanksList", excludeRanksList)?.as_ptr(),
+                    count,
+                ),
+            }
+        };
+        let excluded = ranks.iter().map(|&rank| unsigned("excludeRanksList", rank));
+        let excluded: Vec<usize> = excluded.collect::<Outcome<_>>()?;
+        // A call that `comm` is going to refuse must not have aborted anything.
+        let is_valid = excluded.iter().all(|&rank| rank < parent.size() && rank != parent.rank());
+        match shrinkFlags {
+            INFINICCL_SHRINK_ABORT if is_valid => parent.abort(),
+            INFINICCL_SHRINK_ABORT | INFINICCL_SHRINK_DEFAULT => {}
+            _ => {
+                return Err(Failure::argument(
+                    "shrinkFlags",
+                    format_args!("is {shrinkFlags}, but must be 0 or 1"),
+                ));
+            }
+        }
+        COMMUNICATORS.insert(|| Ok(parent.shrink(&excluded)?))
+    };
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclCommShrink", || unsafe { answer("newcomm", newcomm, shrink) })
+}
+
+/// A communicator that comes from another has that one's options.
+///
+/// # Safety
+///
+/// As for [`Versioned::read`].
+unsafe fn refuse_options(config: *const infinicclConfig_t) -> Outcome {
+    // SAFETY: the caller's promise.
+    let read = || unsafe { infinicclConfig_t::read("config", config) };
+    if !config.is_null() && read()?.timeout_seconds != 0.0 {
+        let message = "`config->timeout_seconds` must be 0: the parent's timeout carries over";
+        return Err(Failure::new(infinicclResult_t::NOT_SUPPORTED, message));
+    }
+    Ok(())
 }
 
 /// The number of ranks in `comm`.

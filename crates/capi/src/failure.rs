@@ -23,6 +23,7 @@ const C_NAMES: &[(&str, &str)] = &[
     ("input_blocks", "sdispls"),
     ("output_blocks", "rdispls"),
     ("size", "nranks"),
+    ("excluded", "excludeRanksList"),
 ];
 
 /// With the closing NUL. A longer message is cut short.

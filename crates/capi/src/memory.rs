@@ -1,20 +1,19 @@
 //! Buffers from the library.
 
-use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use comm::HostBuffer;
+
 use crate::arguments::answer;
 use crate::failure::{Failure, Outcome, entry};
 use crate::infinicclResult_t;
 
-const ALIGNMENT: usize = 4096;
-
 /// Every buffer that has not been freed, by its address.
-fn allocations() -> MutexGuard<'static, BTreeMap<usize, Layout>> {
-    static ALLOCATIONS: Mutex<BTreeMap<usize, Layout>> = Mutex::new(BTreeMap::new());
+fn allocations() -> MutexGuard<'static, BTreeMap<usize, HostBuffer<u8>>> {
+    static ALLOCATIONS: Mutex<BTreeMap<usize, HostBuffer<u8>>> = Mutex::new(BTreeMap::new());
     ALLOCATIONS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -22,20 +21,15 @@ fn allocate(size: usize) -> Outcome<*mut c_void> {
     if size == 0 {
         return Ok(ptr::null_mut());
     }
-    let layout = Layout::from_size_align(size, ALIGNMENT)
-        .map_err(|_| Failure::argument("size", format_args!("is {size}, which overflows")))?;
-    // SAFETY: the size is not zero.
-    let address = unsafe { alloc::alloc(layout) };
-    if address.is_null() {
-        let message = format_args!("cannot allocate {size} bytes: out of memory");
-        return Err(Failure::new(infinicclResult_t::SYSTEM_ERROR, message));
-    }
-    allocations().insert(address.addr(), layout);
+    let mut buffer = HostBuffer::zeroed(size).map_err(|error| Failure::renamed(&error, "size"))?;
+    let address: *mut u8 = buffer.as_mut_ptr();
+    allocations().insert(address.addr(), buffer);
     Ok(address.cast())
 }
 
-/// Allocates `size` bytes for use as buffers, aligned to 4096 and not initialised. A size of 0
-/// gives null. Operations accept any other memory as well.
+/// Allocates `size` bytes of host memory, zeroed and aligned to a page, which the other ranks of the
+/// host read where it lies. That saves a copy of long inputs; operations accept any other memory as
+/// well. A forked child shares it instead of getting a copy. A size of 0 gives null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclMemAlloc(
     ptr: *mut *mut c_void,
@@ -52,12 +46,10 @@ pub unsafe extern "C" fn infinicclMemFree(ptr: *mut c_void) -> infinicclResult_t
         if ptr.is_null() {
             return Ok(());
         }
-        let layout = allocations().remove(&ptr.addr()).ok_or_else(|| {
+        let buffer = allocations().remove(&ptr.addr());
+        buffer.map(drop).ok_or_else(|| {
             let problem = "but must come from infinicclMemAlloc and not have been freed";
             Failure::argument("ptr", format_args!("is {ptr:p}, {problem}"))
-        })?;
-        // SAFETY: `allocate` made it with this layout, and only one caller can take its entry.
-        unsafe { alloc::dealloc(ptr.cast(), layout) };
-        Ok(())
+        })
     })
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use iccl_core::{DataType, Fault, Result};
 
-pub(crate) use sealed::Region;
+pub(crate) use self::sealed::Region;
+use crate::HostBuffer;
 
 /// A type that calls can move and reduce.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Element {
@@ -93,6 +94,7 @@ slices!(write [] [T]);
 slices!(write [const N: usize] [T; N]);
 slices!(write [] Vec<T>);
 slices!(write [] Box<[T]>);
+slices!(write [] HostBuffer<T>);
 slices!(read [] Arc<[T]>);
 
 impl<T, B: Buffer<T> + ?Sized> Buffer<T> for &B {}

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use iccl_core::{Backend, Result};
+use iccl_core::{Backend, Fault, Result};
 
 use crate::call::{Call, Receipt};
 use crate::pinned::Pinned;
-use crate::validate::{Place, describe};
+use crate::validate::{Place, describe, no_such_rank};
 use crate::{Config, Failed, Group, Request, UniqueId};
 
 /// One rank's handle on a set of ranks that communicate.
@@ -140,6 +140,46 @@ impl Communicator {
             backend: backend.into(),
             place: Place { rank, size: members.len() },
         }))
+    }
+
+    /// Makes a new communicator of all ranks but `excluded`, in the same order.
+    ///
+    /// Each of those ranks calls this with the same list, and the excluded ones need not be alive.
+    /// It works after a failure, and leaves this communicator as it is: [`abort`](Self::abort) first
+    /// if other ranks may still be waiting in it.
+    ///
+    /// ```
+    /// # use comm::{Communicator, ErrorKind};
+    /// let mut world = Communicator::world()?;
+    /// while let Err(error) = world.barrier() {
+    ///     let lost = error.culprit().filter(|_| error.kind() == ErrorKind::PeerLost);
+    ///     world = world.shrink(&[lost.ok_or(error)?])?;
+    /// }
+    /// # Ok::<(), comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If `excluded` has this rank or one that does not exist, if the lists differ, or if one of the
+    /// other ranks does not come in time.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        let mut stays = vec![true; self.size()];
+        for &rank in excluded {
+            *stays.get_mut(rank).ok_or_else(|| no_such_rank("excluded", rank, self.size()))? =
+                false;
+        }
+        let members: Vec<_> = (0..self.size()).filter(|&rank| stays[rank]).collect();
+        let rank = members.binary_search(&self.rank()).map_err(|_| {
+            Fault::argument("excluded", format!("has {}, which is this rank", self.rank()))
+        })?;
+        let backend = self.backend.shrink(&members)?.into();
+        Ok(Self { backend, place: Place { rank, size: members.len() } })
+    }
+
+    /// Which algorithm serves each collective at each size, a line each, in the form that
+    /// `INFINICCL_ALGORITHMS` accepts. The choice never changes a result.
+    pub fn algorithms(&self) -> String {
+        self.backend.algorithms()
     }
 
     /// Fails the communicator on every rank, without waiting for any.

@@ -7,9 +7,10 @@ use std::time::Duration;
 use iccl_bootstrap::{Invitation, Launch, Meeting};
 use iccl_core::link::Network;
 use iccl_core::settings::MAX_TIMEOUT;
-use iccl_core::{Context, Error, Fault, MAX_RANKS, Result, Settings};
+use iccl_core::{Backend, Context, Error, Fault, MAX_RANKS, Result, Settings};
 use iccl_native::Native;
 
+use crate::trace::{Trace, Traced};
 use crate::validate::{Place, no_such_rank};
 use crate::{Communicator, UniqueId, networks};
 
@@ -104,6 +105,9 @@ fn connect(
     network: Option<Arc<dyn Network>>,
 ) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let backend = Arc::new(Native::connect(meeting, settings, network)?);
-    Ok(Communicator { backend, place })
+    let mut backend: Box<dyn Backend> = Box::new(Native::connect(meeting, settings, network)?);
+    if let Some(path) = &settings.trace {
+        backend = Traced::wrap(backend, Trace::open(path, place.rank)?);
+    }
+    Ok(Communicator { backend: backend.into(), place })
 }

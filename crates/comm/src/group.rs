@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use iccl_core::{Op, Result};
+use iccl_core::{Fault, MAX_CALLS, Op, Result};
 
 use crate::call::{Call, Receipt};
 use crate::pinned::Pinned;
@@ -45,8 +45,11 @@ impl<'a> Group<'a> {
     ///
     /// # Errors
     ///
-    /// If an argument is wrong. The group is then as it was.
+    /// If an argument is wrong, or the group has 1,048,576 calls. The group is then as it was.
     pub fn add<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
+        if self.ops.len() == MAX_CALLS {
+            return Err(Fault::Usage(format!("a group can hold at most {MAX_CALLS} calls")).into());
+        }
         let (buffers, regions) = Pinned::new(call.buffers, call.locate);
         let op = describe(call.arguments, regions, self.communicator.place)?;
         self.buffers.push(buffers.erase());

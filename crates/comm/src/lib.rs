@@ -34,12 +34,14 @@ mod call;
 mod communicator;
 mod config;
 mod group;
+mod host_buffer;
 #[cfg(feature = "logging")]
 mod logging;
 mod networks;
 pub mod op;
 mod pinned;
 mod request;
+mod trace;
 mod validate;
 mod world;
 
@@ -49,6 +51,7 @@ pub use communicator::Communicator;
 pub use config::Config;
 pub use group::{Group, GroupBuffers};
 pub use half::{bf16, f16};
+pub use host_buffer::HostBuffer;
 pub use iccl_core::{Blocks, DataType, Error, ErrorKind, ReduceOp, Result, Stream};
 #[cfg(feature = "logging")]
 pub use logging::init_logging;

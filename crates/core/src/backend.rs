@@ -53,6 +53,13 @@ pub trait Backend: Send + Sync {
     /// `None`.
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>>;
 
+    /// Makes a communicator of `members`, which ascend and include this rank. Only they call this,
+    /// and it works after a failure.
+    fn shrink(&self, members: &[usize]) -> Result<Box<dyn Backend>>;
+
+    /// Which algorithm serves which call, as `INFINICCL_ALGORITHMS` would spell it.
+    fn algorithms(&self) -> String;
+
     /// Fails the communicator, frees every blocked caller, and tells the peers without waiting.
     fn abort(&self);
 

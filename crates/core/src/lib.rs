@@ -27,3 +27,6 @@ pub use types::{DataType, ReduceOp};
 
 /// The most ranks in one communicator. Sums of 16-bit integers over this many still fit 32 bits.
 pub const MAX_RANKS: usize = 1 << 16;
+
+/// The most calls in a group, and the most that one rank of a communicator has in flight.
+pub const MAX_CALLS: usize = 1 << 20;

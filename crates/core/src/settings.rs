@@ -1,6 +1,7 @@
 //! The `INFINICCL_*` variables that shape a communicator, and the one way to read any variable.
 
 use std::env;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::{Fault, Result};
@@ -76,6 +77,16 @@ pub struct Settings {
     pub simd: Option<Simd>,
     /// `INFINICCL_CHECK`: whether calls are compared before another library runs them.
     pub check: bool,
+    /// `INFINICCL_ALGORITHMS`, which only the table of algorithms can read.
+    pub algorithms: Option<String>,
+    /// `INFINICCL_KERNEL_COPY`: whether peers read long messages with `process_vm_readv`.
+    pub kernel_copy: Option<bool>,
+    /// `INFINICCL_STREAM_BYTES`: the least output that is written past the cache.
+    pub stream_bytes: Option<usize>,
+    /// `INFINICCL_FIRST_CALL`: where the counters start, so that tests can reach their limits.
+    pub first_call: u64,
+    /// `INFINICCL_TRACE`: the file to which every call is added.
+    pub trace: Option<PathBuf>,
 }
 
 impl Settings {
@@ -97,14 +108,35 @@ impl Settings {
             ("avx2", Some(Simd::Avx2)),
             ("avx512", Some(Simd::Avx512)),
         ];
+        let first_call =
+            env.parse("INFINICCL_FIRST_CALL", "a whole number below 2^48", |text| {
+                text.parse().ok().filter(|&number| number < 1_u64 << 48)
+            })?;
         Ok(Self {
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
             backend: env.choice("INFINICCL_BACKEND", BackendChoice::NAMES)?.flatten(),
             transport: env.choice("INFINICCL_TRANSPORT", Transport::NAMES)?.flatten(),
             simd: env.choice("INFINICCL_SIMD", &levels)?.flatten(),
             check: env.switch("INFINICCL_CHECK")?.unwrap_or(false),
+            algorithms: env.get("INFINICCL_ALGORITHMS"),
+            kernel_copy: env.switch("INFINICCL_KERNEL_COPY")?,
+            stream_bytes: env.parse(
+                "INFINICCL_STREAM_BYTES",
+                "bytes, as in 4096 or 8M",
+                parse_bytes,
+            )?,
+            first_call: first_call.unwrap_or(0),
+            trace: env.get("INFINICCL_TRACE").map(PathBuf::from),
         })
     }
+}
+
+/// Reads a whole number of bytes, with K, M or G for powers of 1024.
+pub fn parse_bytes(text: &str) -> Option<usize> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let unit =
+        ["", "K", "M", "G"].iter().position(|it| it.eq_ignore_ascii_case(&text[digits.len()..]))?;
+    digits.parse::<usize>().ok()?.checked_mul(1 << (10 * unit))
 }
 
 /// Environment variables: the process's, or a test's.

@@ -66,6 +66,12 @@ impl Signature {
         Self { kind: OpKind::Recv as u8, ..self }
     }
 
+    /// Whether the call combines elements.
+    #[inline]
+    pub fn is_reduction(&self) -> bool {
+        self.reduce != NO_OPERATOR
+    }
+
     /// The tag of a message.
     #[inline]
     pub fn tag(&self) -> u32 {

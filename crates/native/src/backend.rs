@@ -16,6 +16,7 @@ use crate::connect::{Connection, connect};
 use crate::driver::{Driver, Locked};
 use crate::patience::Patience;
 use crate::split::Subgroup;
+use crate::survivors;
 use crate::switchboard::Service;
 
 /// How many polls a call gets as it is started: enough for a group's short messages to leave.
@@ -38,6 +39,7 @@ struct Inner {
     network: Option<Arc<dyn Network>>,
     key: Key,
     splits: AtomicU64,
+    shrinks: AtomicU64,
 }
 
 impl Native {
@@ -58,6 +60,7 @@ impl Native {
             network,
             key,
             splits: AtomicU64::new(0),
+            shrinks: AtomicU64::new(0),
         };
         Ok(Self { owner: Owner::current(), inner: ManuallyDrop::new(inner) })
     }
@@ -85,7 +88,7 @@ impl Inner {
         Ok(self.background.get())
     }
 
-    #[inline]
+    #[inline(never)]
     fn finish(&self, engine: Locked<'_>, ticket: Ticket) -> Result<Senders> {
         let wait =
             || self.driver().drive(engine, self.patience, |engine| engine.has_outcome(&ticket));
@@ -152,8 +155,21 @@ impl Backend for Native {
         let inner = self.inner()?;
         let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise lasts until `finish` has the outcome.
-        let ticket = unsafe { engine.start(ops) }?;
-        inner.finish(engine, ticket)
+        let started = unsafe {
+            match ops {
+                [op] => engine.attempt(op, inner.patience.spins_at_once()),
+                _ => engine.start(ops).map(Some),
+            }
+        };
+        match started {
+            Ok(None) => Ok(Senders::new()),
+            Ok(Some(ticket)) => inner.finish(engine, ticket),
+            Err(error) => {
+                drop(engine);
+                inner.settle();
+                Err(error)
+            }
+        }
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
@@ -169,6 +185,18 @@ impl Backend for Native {
         });
         subgroup.finish()?;
         Ok(child.transpose()?.map(|child| Box::new(child) as Box<dyn Backend>))
+    }
+
+    fn shrink(&self, members: &[usize]) -> Result<Box<dyn Backend>> {
+        let Inner { connection, settings, network, key, shrinks, .. } = self.inner()?;
+        let number = shrinks.fetch_add(1, Ordering::Relaxed);
+        let key = key.derive("shrink", &number.to_le_bytes());
+        let meeting = survivors::meet(connection, members, (key, number), settings.timeout)?;
+        Ok(Box::new(Self::connect(meeting, settings, network.clone())?))
+    }
+
+    fn algorithms(&self) -> String {
+        self.inner.connection.table.to_string()
     }
 
     fn abort(&self) {

@@ -60,8 +60,8 @@ impl Batches {
     }
 
     #[inline]
-    pub(crate) fn all_finished(&self) -> bool {
-        self.unfinished == 0
+    pub(crate) fn unfinished(&self) -> usize {
+        self.unfinished
     }
 
     /// Forgets a batch that has finished.

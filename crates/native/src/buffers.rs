@@ -4,16 +4,25 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use iccl_algo::{Area, Cut, Span};
-use iccl_core::{Extent, Op, ReduceOp};
-use iccl_reduce::{Form, Kernels};
+use iccl_core::{DataType, Extent, Op, ReduceOp};
+use iccl_reduce::{CACHE_LINE, Form, Kernel, Kernels};
 
-/// An operation whose buffers are ours to use.
-pub(crate) struct Buffers {
+/// An operation in flight, whose buffers are ours to use.
+pub(crate) struct Held {
     op: Op,
-    /// The bytes in the input and in the output.
-    lens: (usize, usize),
-    /// Holds every other [`Area`].
-    pub scratch: Vec<u8>,
+    lens: Lens,
+}
+
+/// The bytes in the input and in the output.
+type Lens = (usize, usize);
+
+/// An operation's buffers, and the scratch memory that holds every other [`Area`].
+pub(crate) struct Buffers<'a> {
+    op: &'a Op,
+    lens: Lens,
+    scratch: &'a mut [u8],
+    /// Whether the output is written past the cache.
+    pub streams: bool,
 }
 
 /// The kernels, and room for the addresses of their operands.
@@ -28,7 +37,7 @@ unsafe impl Send for Reducer {}
 
 impl Reducer {
     pub(crate) fn new(kernels: Kernels, ranks: usize) -> Self {
-        Self { kernels, ranks, addresses: Vec::new() }
+        Self { kernels, ranks, addresses: Vec::with_capacity(2) }
     }
 }
 
@@ -38,25 +47,13 @@ pub(crate) enum Operand<'a> {
     Message(&'a [u8]),
 }
 
-impl Buffers {
+impl Held {
     /// # Safety
     ///
-    /// `op` is valid on `rank` of `size`, and the contract of `Backend::start` covers its buffers
-    /// whenever a method of the result is called.
+    /// As for [`Buffers::new`], whenever the result's buffers are used.
     #[inline]
     pub(crate) unsafe fn new(op: &Op, rank: usize, size: usize) -> Self {
-        let len = |operand: &iccl_core::Operand, extent| {
-            let elements = match (extent, &operand.blocks) {
-                (Extent::Unused, _) => 0,
-                (Extent::One, _) => op.count,
-                (Extent::PerRank, None) => op.count * size,
-                (Extent::PerRank, Some(blocks)) => blocks.span(),
-            };
-            elements * op.dtype.size()
-        };
-        let (input, output) = op.extents(rank);
-        let lens = (len(&op.input, input), len(&op.output, output));
-        Self { op: op.clone(), lens, scratch: Vec::new() }
+        Self { op: op.clone(), lens: lens(op, rank, size) }
     }
 
     #[inline]
@@ -64,8 +61,64 @@ impl Buffers {
         &self.op
     }
 
-    /// The address of `bytes`, which is never null.
     #[inline]
+    pub(crate) fn buffers<'a>(&'a mut self, scratch: &'a mut [u8]) -> Buffers<'a> {
+        Buffers { op: &self.op, lens: self.lens, scratch, streams: false }
+    }
+
+    #[inline]
+    pub(crate) fn output_len(&self) -> usize {
+        self.lens.1
+    }
+
+    /// Whether this operation reads anything that `other` may write.
+    #[inline]
+    pub(crate) fn depends_on(&self, other: &Self) -> bool {
+        overlap((self.op.input.address, self.lens.0), (other.op.output.address, other.lens.1))
+    }
+}
+
+#[inline]
+fn overlap((a, a_len): (*mut u8, usize), (b, b_len): (*mut u8, usize)) -> bool {
+    a.addr() < b.addr() + b_len && b.addr() < a.addr() + a_len
+}
+
+#[inline(always)]
+fn lens(op: &Op, rank: usize, size: usize) -> Lens {
+    let len = |operand: &iccl_core::Operand, extent| {
+        let elements = match (extent, &operand.blocks) {
+            (Extent::Unused, _) => 0,
+            (Extent::One, _) => op.count,
+            (Extent::PerRank, None) => op.count * size,
+            (Extent::PerRank, Some(blocks)) => blocks.span(),
+        };
+        elements * op.dtype.size()
+    };
+    let (input, output) = op.extents(rank);
+    (len(&op.input, input), len(&op.output, output))
+}
+
+impl<'a> Buffers<'a> {
+    /// # Safety
+    ///
+    /// `op` is valid on `rank` of `size`, and the contract of `Backend::start` covers its buffers.
+    #[inline(always)]
+    pub(crate) unsafe fn new(op: &'a Op, rank: usize, size: usize) -> Self {
+        Self { op, lens: lens(op, rank, size), scratch: &mut [], streams: false }
+    }
+
+    #[inline(always)]
+    pub(crate) fn op(&self) -> &'a Op {
+        self.op
+    }
+
+    #[inline]
+    pub(crate) fn is_in_place(&self) -> bool {
+        overlap((self.op.input.address, self.lens.0), (self.op.output.address, self.lens.1))
+    }
+
+    /// The address of `bytes`, which is never null.
+    #[inline(always)]
     fn locate(&self, area: Area, bytes: &Range<usize>) -> *const u8 {
         match area {
             Area::Input => within(self.op.input.address, self.lens.0, bytes),
@@ -74,7 +127,7 @@ impl Buffers {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate_mut(&mut self, area: Area, bytes: &Range<usize>) -> *mut u8 {
         assert!(area != Area::Input);
         match area {
@@ -96,51 +149,98 @@ impl Buffers {
         unsafe { slice::from_raw_parts_mut(self.locate_mut(area, &bytes), bytes.len()) }
     }
 
-    #[inline]
-    pub(crate) fn copy(&mut self, to: &Span, from: &Span) {
+    #[inline(always)]
+    pub(crate) fn copy(&mut self, to: &Span, from: &Span, reducer: &mut Reducer) {
         let len = to.bytes.len();
         assert!(len == from.bytes.len());
-        let (to, from) = (self.locate_mut(to.area, &to.bytes), self.locate(from.area, &from.bytes));
-        if to.cast_const() != from {
-            // SAFETY: both ranges are valid, as in `read` and `write`.
-            unsafe { ptr::copy(from, to, len) };
+        let (start, from) =
+            (self.locate_mut(to.area, &to.bytes), self.locate(from.area, &from.bytes));
+        if start.cast_const() == from {
+            return;
         }
+        assert!(start.addr().abs_diff(from.addr()) >= len);
+        // SAFETY: the source is valid, as in `read`, and apart from what is written.
+        self.store(to, unsafe { slice::from_raw_parts(from, len) }, reducer);
+    }
+
+    /// Copies `bytes` to `into`.
+    #[inline(always)]
+    pub(crate) fn store(&mut self, into: &Span, bytes: &[u8], reducer: &mut Reducer) {
+        let streams = self.streams && into.area == Area::Output;
+        let into = self.write(into.area, into.bytes.clone());
+        if !streams {
+            return into.copy_from_slice(bytes);
+        }
+        assert!(into.len() == bytes.len());
+        let kernel = reducer.kernels.get(DataType::U8, ReduceOp::Sum, Form::Element, Form::Element);
+        // SAFETY: both are slices of this length, and a sum of one operand is a copy.
+        unsafe { stream(kernel, into.as_mut_ptr(), &mut [bytes.as_ptr()], bytes.len(), (1, 1), 1) };
     }
 
     /// Folds the `operand` of each of `sources`, which all have `form`, into `into`.
-    #[inline]
-    pub(crate) fn reduce<'a, S>(
+    #[inline(always)]
+    pub(crate) fn reduce<'b, S>(
         &mut self,
         into: &Span,
         (sources, form): (&[S], Form),
-        operand: impl Fn(&Op, &S) -> Operand<'a>,
+        operand: impl Fn(&S) -> Operand<'b>,
         Reducer { kernels, ranks, addresses }: &mut Reducer,
     ) {
         let (output, output_len) = (self.locate_mut(into.area, &into.bytes), into.bytes.len());
-        let input_len = into.count * Cut::width(&self.op, form);
-        assert!(output_len == into.count * Cut::width(&self.op, into.area.form()));
+        let widths = (Cut::width(self.op, form), Cut::width(self.op, into.area.form()));
+        assert!(output_len == into.count * widths.1 && !sources.is_empty());
         addresses.clear();
         for source in sources {
-            let (start, len) = match operand(&self.op, source) {
+            let (start, len) = match operand(source) {
                 Operand::Own(Span { area, bytes, .. }) => (self.locate(area, &bytes), bytes.len()),
                 Operand::Message(bytes) => (bytes.as_ptr(), bytes.len()),
             };
             let is_output = start == output && len == output_len;
             let is_apart =
                 start.addr() + len <= output.addr() || output.addr() + output_len <= start.addr();
-            assert!(len == input_len && (is_output || is_apart));
+            assert!(len == into.count * widths.0 && (is_output || is_apart));
             addresses.push(start);
         }
-        assert!(!addresses.is_empty());
         let reduce = self.op.reduce.unwrap_or(ReduceOp::Sum);
         let kernel = kernels.get(self.op.dtype, reduce, form, into.area.form());
         // SAFETY: every range is valid, as in `read` and `write` or as a slice, and the assertions
         // above checked the lengths and that each operand is the output or apart from it.
-        unsafe { kernel.run(output, addresses, into.count, *ranks) };
+        unsafe {
+            match self.streams && into.area == Area::Output {
+                true => stream(kernel, output, addresses, into.count, widths, *ranks),
+                false => kernel.run(output, addresses, into.count, *ranks),
+            }
+        }
     }
 }
 
-#[inline]
+/// [`Kernel::run`], past the cache from the first cache line on. `widths` are those of an input's
+/// values and of the output's.
+///
+/// # Safety
+///
+/// As for [`Kernel::run`].
+unsafe fn stream(
+    kernel: Kernel,
+    output: *mut u8,
+    inputs: &mut [*const u8],
+    count: usize,
+    widths: (usize, usize),
+    ranks: usize,
+) {
+    let gap = output.addr().wrapping_neg() % CACHE_LINE;
+    let head = if gap.is_multiple_of(widths.1) { (gap / widths.1).min(count) } else { count };
+    // SAFETY: the two calls divide the caller's range, and the second starts on a cache line.
+    unsafe {
+        kernel.run(output, inputs, head, ranks);
+        if head < count {
+            inputs.iter_mut().for_each(|input| *input = input.add(head * widths.0));
+            kernel.stream(output.add(gap), inputs, count - head, ranks);
+        }
+    }
+}
+
+#[inline(always)]
 fn within(start: *mut u8, len: usize, bytes: &Range<usize>) -> *mut u8 {
     if bytes.is_empty() {
         return ptr::dangling_mut();

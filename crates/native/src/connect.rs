@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
-use iccl_algo::{LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES};
+use iccl_algo::{LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES, Table};
 use iccl_bootstrap::{Addresses, HostMemory, Meeting, Reach, listen};
 use iccl_core::link::{Address, Link, Network};
 use iccl_core::settings::Transport;
-use iccl_core::{Delegate, Result, Settings};
+use iccl_core::{Delegate, Fault, Result, Settings};
 use iccl_reduce::Kernels;
 
 use crate::collectives::{Collectives, Plans};
@@ -17,6 +17,7 @@ use crate::cores::{CpuMask, are_crowded};
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::links::Links;
+use crate::messages::Messages;
 use crate::roster::{Card, Roster};
 use crate::shm::{Board, Presence, ShmLink};
 use crate::switchboard::{Service, Switchboard};
@@ -33,6 +34,7 @@ pub(crate) struct Connection {
     pub driver: Arc<Driver>,
     _presence: Presence,
     pub service: Option<Service>,
+    pub table: Table,
     /// Whether this host's ranks outnumber their cores.
     pub crowded: bool,
     /// Whether threads other than the callers' may drive the engine.
@@ -68,16 +70,26 @@ pub(crate) fn connect(
     let seating = Seating::take(&meeting, Terms::new(settings, network), deadline);
     let card = seating.as_ref().map(|seating| seating.card).map_err(Clone::clone);
     let cards = meeting.swap_cards(card, deadline)?;
-    let Seating { mut memory, board, presence, .. } = seating?;
+    let Seating { mut memory, board, presence, card } = seating?;
     board.close();
+    board.seat(card.seat as usize).start_at(settings.first_call);
     memory.close();
 
     let roster = Arc::new(Roster::new(meeting.rank, cards.clone(), board));
     let agreement = agree(&cards, &roster.topology, settings, network)?;
+    let mut table = Table::new(&roster.topology);
+    if let Some(text) = &settings.algorithms {
+        let (name, value) = ("INFINICCL_ALGORITHMS".into(), text.clone());
+        table.amend(text, &roster.topology).map_err(|accepts| Fault::Setting {
+            name,
+            value,
+            accepts,
+        })?;
+    }
     let report = |error| roster.report(error);
     let Abroad { link, delegate, service } =
         Abroad::reach(&mut meeting, &roster, &agreement, settings).map_err(report)?;
-    let shm = ShmLink::new(memory.file(), Arc::clone(&roster)).map_err(report)?;
+    let shm = ShmLink::new(memory.file(), Arc::clone(&roster), settings).map_err(report)?;
 
     let masks: Vec<_> = roster.neighbours().map(|(_, seat)| seat.cpus()).collect();
     let (crowded, kernels) = (are_crowded(&masks), Kernels::detect(settings.simd));
@@ -90,15 +102,24 @@ pub(crate) fn connect(
     tracing::info!(rank, size, hosts, ?transport, crowded, simd = ?kernels.simd(), "joined");
 
     let longest_chunk = if link.is_some() { NETWORK_CHUNK_BYTES } else { LOCAL_CHUNK_BYTES };
-    let plans = Plans::new(rank, Arc::clone(&roster.topology), longest_chunk);
-    let collectives = Collectives::new(plans, kernels, delegate, settings.check);
-    let links = Links::new(shm, link, agreement.is_forced, Arc::clone(&roster));
+    let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), longest_chunk);
+    let collectives = Collectives::new(plans, kernels, delegate, settings);
+    let messages = Messages::new(rank, size, settings.first_call);
+    let links = Links::new(shm, link, agreement.is_forced, &roster);
     let switchboard = service.as_ref().map(Service::switchboard);
     let watch = Watch::new(Arc::clone(&roster), switchboard, settings.timeout);
-    let engine = Engine::new(Arc::clone(&roster), links, collectives, watch);
+    let engine = Engine::new(Arc::clone(&roster), links, collectives, messages, watch);
     let driver = Arc::new(Driver::new(engine, roster));
     let route = meeting.exchange.route();
-    Ok(Connection { driver, _presence: presence, service, crowded, allows_background, route })
+    Ok(Connection {
+        driver,
+        _presence: presence,
+        service,
+        table,
+        crowded,
+        allows_background,
+        route,
+    })
 }
 
 /// What a rank needs beyond its host's memory.

@@ -1,8 +1,10 @@
-//! Whether the ranks of a host have a core each.
+//! Whether the ranks of a host have a core each, and how much cache.
 
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
+use iccl_core::settings::parse_bytes;
 use rustix::thread::sched_getaffinity;
 
 /// A set of CPUs.
@@ -26,6 +28,18 @@ pub(crate) fn are_crowded(masks: &[CpuMask]) -> bool {
     let union = |word| masks.iter().fold(0, |union, mask: &CpuMask| union | mask.0[word]);
     let cpus: u32 = (0..CpuMask::WORDS).map(|word| u64::count_ones(union(word))).sum();
     masks.len() as f64 > quota().unwrap_or(f64::INFINITY).min(cpus.into())
+}
+
+/// The longest output that is likely to stay in the cache, along with its input and the like of
+/// other ranks. Beyond this, writing through the cache only adds the reading of every line.
+pub(crate) fn cache_share() -> usize {
+    static SHARE: OnceLock<usize> = OnceLock::new();
+    let size = |level| {
+        let text =
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size"));
+        parse_bytes(text.ok()?.trim())
+    };
+    *SHARE.get_or_init(|| (0..5).filter_map(size).max().unwrap_or(32 << 20).min(64 << 20) / 4)
 }
 
 /// The CPUs' worth of time that this process's control groups allow.

@@ -1,15 +1,16 @@
 //! One rank's calls in flight, as a state machine that never blocks.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::link::Link;
-use iccl_core::{Error, Fault, Op, Result, Senders, Ticket};
+use iccl_core::{Error, Fault, MAX_CALLS, Op, Result, Senders, Ticket};
 
 use crate::batches::Batches;
-use crate::buffers::Buffers;
-use crate::collectives::Collectives;
+use crate::buffers::{Buffers, Held};
+use crate::collectives::{Attempt, Collectives, Start};
 use crate::links::Links;
 use crate::messages::Messages;
 use crate::roster::Roster;
@@ -20,6 +21,7 @@ const POLLS_PER_PATROL: u32 = 256;
 
 pub(crate) struct Engine {
     roster: Arc<Roster>,
+    /// Dropped before any buffer, which ends its loans.
     links: Links,
     collectives: Collectives,
     messages: Messages,
@@ -34,9 +36,10 @@ impl Engine {
         roster: Arc<Roster>,
         links: Links,
         collectives: Collectives,
+        messages: Messages,
         watch: Watch,
     ) -> Self {
-        let (messages, batches) = (Messages::new(roster.rank, roster.size()), Batches::default());
+        let batches = Batches::default();
         Self { roster, links, collectives, messages, batches, watch, polls: 0, failure: None }
     }
 
@@ -45,53 +48,117 @@ impl Engine {
     /// # Safety
     ///
     /// As for `Backend::start`.
-    #[inline]
     pub(crate) unsafe fn start(&mut self, ops: &[Op]) -> Result<Ticket> {
-        self.attempt(|engine| {
+        if self.failure.is_none() && self.batches.unfinished() + ops.len() > MAX_CALLS {
+            let limit = format!("at most {MAX_CALLS} calls can be in flight; wait for some first");
+            return Err(Fault::Usage(limit).into());
+        }
+        self.guard(|engine| {
             engine.roster.failure().map_or(Ok(()), Err)?;
-            let Self { roster, links, collectives, messages, batches, .. } = engine;
-            let (ticket, batch) = batches.open(ops.len());
-            for op in ops {
-                // SAFETY: the engine drops `buffers` when the operation finishes, and in `fail`,
-                // and the ticket has no outcome before one of the two.
-                let buffers = unsafe { Buffers::new(op, roster.rank, roster.size()) };
-                match op.kind.is_collective() {
-                    true => collectives.push(buffers, batch),
-                    false => messages.push(buffers, batch, links, batches)?,
-                }
-            }
-            Ok(ticket)
+            // SAFETY: the caller's promise.
+            unsafe { engine.enqueue(ops, None) }
         })
+    }
+
+    /// Runs a short call on an idle engine at once, with up to `spins` of waiting. Returns `None` if
+    /// it has finished, and is otherwise [`Self::start`].
+    ///
+    /// # Safety
+    ///
+    /// As for `Backend::start`.
+    #[inline(always)]
+    pub(crate) unsafe fn attempt(&mut self, op: &Op, spins: u32) -> Result<Option<Ticket>> {
+        if self.batches.unfinished() > 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.start(slice::from_ref(op)) }.map(Some);
+        }
+        // SAFETY: the caller's promise.
+        self.guard(
+            #[inline(always)]
+            |engine| unsafe { engine.attempt_when_idle(op, spins) },
+        )
+    }
+
+    /// # Safety
+    ///
+    /// As for `Backend::start`.
+    #[inline(always)]
+    unsafe fn attempt_when_idle(&mut self, op: &Op, spins: u32) -> Result<Option<Ticket>> {
+        self.roster.failure().map_or(Ok(()), Err)?;
+        self.count_poll()?;
+        let mut start = None;
+        // SAFETY: the caller's promise, and an unfinished call is enqueued next.
+        unsafe {
+            match self.links.only_shm() {
+                Some(shm) if op.kind.is_collective() => {
+                    match self.collectives.attempt(op, shm, &self.watch, spins)? {
+                        Attempt::Finished => return Ok(None),
+                        Attempt::Unfinished(begun) => start = begun,
+                    }
+                }
+                Some(shm) => {
+                    let buffers = Buffers::new(op, self.roster.rank, self.roster.size());
+                    if self.messages.attempt(buffers, shm, spins)? {
+                        return Ok(None);
+                    }
+                }
+                None => {}
+            }
+            self.enqueue(slice::from_ref(op), start).map(Some)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Backend::start`.
+    #[inline(never)]
+    unsafe fn enqueue(&mut self, ops: &[Op], mut start: Option<Start>) -> Result<Ticket> {
+        let Self { roster, links, collectives, messages, batches, .. } = self;
+        let (ticket, batch) = batches.open(ops.len());
+        for op in ops {
+            // SAFETY: the engine drops `held` when the operation finishes, and in `fail`, and the
+            // ticket has no outcome before one of the two.
+            let held = unsafe { Held::new(op, roster.rank, roster.size()) };
+            match op.kind.is_collective() {
+                true => collectives.push(held, batch, start.take())?,
+                false => messages.push(held, batch, links, batches)?,
+            }
+        }
+        Ok(ticket)
+    }
+
+    #[inline(always)]
+    fn count_poll(&mut self) -> Result<()> {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_PATROL) { self.look_for_trouble() } else { Ok(()) }
     }
 
     /// Does a bounded amount of work, and returns whether anything changed.
     #[inline]
     pub(crate) fn poll(&mut self) -> bool {
-        let moved = self.attempt(|engine| {
+        let moved = self.guard(|engine| {
             let Self { links, collectives, messages, batches, watch, .. } = engine;
             let moved = collectives.advance(links, batches, watch)?
                 | messages.advance(links, batches)?
                 | links.flush()?;
             if moved {
-                links.wake_own_threads();
+                // Another thread may be asleep, waiting for just that.
+                engine.roster.wake();
             } else {
                 // A call whose data is all there finishes even if a peer has failed since.
                 engine.roster.failure().map_or(Ok(()), Err)?;
             }
-            engine.polls = engine.polls.wrapping_add(1);
-            if engine.polls.is_multiple_of(POLLS_PER_PATROL) {
-                engine.look_for_trouble()?;
-            }
-            Ok(moved)
+            engine.count_poll().map(|()| moved)
         });
         moved.unwrap_or(true)
     }
 
     /// Checks deadlines and peers. [`Self::poll`] does too, but only when it is called often.
     pub(crate) fn patrol(&mut self) {
-        _ = self.attempt(Self::look_for_trouble);
+        _ = self.guard(Self::look_for_trouble);
     }
 
+    #[inline(never)]
     fn look_for_trouble(&mut self) -> Result<()> {
         self.watch.patrol(&mut self.collectives, &mut self.messages, &self.links)
     }
@@ -102,7 +169,7 @@ impl Engine {
     }
 
     pub(crate) fn status(&mut self) -> Result<()> {
-        self.attempt(|engine| {
+        self.guard(|engine| {
             engine.roster.failure().map_or(Ok(()), Err)?;
             if engine.is_idle() { engine.watch.check_deaths() } else { Ok(()) }
         })
@@ -110,7 +177,7 @@ impl Engine {
 
     /// Whether nothing is left to do.
     pub(crate) fn is_idle(&self) -> bool {
-        self.failure.is_some() || self.batches.all_finished()
+        self.failure.is_some() || self.batches.unfinished() == 0
     }
 
     #[inline]
@@ -134,8 +201,8 @@ impl Engine {
     }
 
     /// Runs `work` unless the engine has failed, and fails it if `work` does, even by a bug.
-    #[inline]
-    fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    #[inline(always)]
+    fn guard<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
@@ -151,10 +218,11 @@ impl Engine {
             return failure.clone();
         }
         iccl_bootstrap::mpi::note_failure();
+        let failure = self.failure.insert(self.watch.report(error)).clone();
+        self.links.revoke();
         self.collectives.clear();
         self.messages.clear();
         self.batches.drop_abandoned();
-        let failure = self.failure.insert(self.watch.report(error)).clone();
         tracing::error!(rank = self.roster.rank, "{failure}");
         failure
     }

@@ -29,14 +29,16 @@ mod patience;
 mod roster;
 mod shm;
 mod split;
+mod survivors;
 mod switchboard;
 mod tcp;
 mod terms;
 mod watch;
 
 pub use backend::Native;
+pub use shm::Allocation;
 
 /// The lengths in bytes around which a link treats a message differently. Tests aim at them.
 pub fn thresholds() -> Vec<usize> {
-    [shm::THRESHOLDS, tcp::THRESHOLDS].concat()
+    [shm::THRESHOLDS, tcp::THRESHOLDS, &[collectives::LONGEST_AHEAD]].concat()
 }

@@ -1,6 +1,5 @@
 //! Which link leads to which rank.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::Result;
@@ -15,7 +14,6 @@ pub(crate) struct Links {
     network: Option<Box<dyn Link>>,
     /// By rank, whether `network` leads there.
     is_remote: Vec<bool>,
-    roster: Arc<Roster>,
 }
 
 /// Calls a method of the link to `$peer`. The tokens in brackets borrow it.
@@ -34,13 +32,13 @@ impl Links {
         shm: ShmLink,
         network: Option<Box<dyn Link>>,
         is_forced: bool,
-        roster: Arc<Roster>,
+        roster: &Roster,
     ) -> Self {
         let is_remote = |rank| match network.is_some() && is_forced {
             true => rank != roster.rank,
             false => roster.seat(rank).is_none(),
         };
-        Self { is_remote: (0..roster.size()).map(is_remote).collect(), shm, network, roster }
+        Self { is_remote: (0..roster.size()).map(is_remote).collect(), shm, network }
     }
 
     /// Whether a message from `peer` takes time to arrive.
@@ -48,13 +46,10 @@ impl Links {
         self.is_remote[peer]
     }
 
-    /// After a poll that moved something: another thread may be asleep, waiting for just that.
+    /// Shared memory, if that is all there is.
     #[inline]
-    pub(crate) fn wake_own_threads(&self) {
-        // Shared memory does this as it wakes the peers.
-        if self.network.is_some() {
-            self.roster.wake();
-        }
+    pub(crate) fn only_shm(&mut self) -> Option<&mut ShmLink> {
+        self.network.is_none().then_some(&mut self.shm)
     }
 }
 
@@ -70,6 +65,27 @@ impl Link for Links {
     }
 
     #[inline]
+    unsafe fn lend(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { route!([&mut] self, to[0], lend(lane, to, header, payload)) }
+    }
+
+    fn revoke(&mut self) {
+        self.shm.revoke();
+        self.network.iter_mut().for_each(|link| link.revoke());
+    }
+
+    fn hold(&mut self) {
+        self.network.iter_mut().for_each(|link| link.hold());
+    }
+
+    #[inline]
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
         route!([&mut] self, peer, peek(lane, peer))
     }
@@ -80,12 +96,17 @@ impl Link for Links {
     }
 
     #[inline]
+    fn is_in_memory(&mut self, lane: Lane, peer: usize) -> bool {
+        route!([&mut] self, peer, is_in_memory(lane, peer))
+    }
+
+    #[inline]
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
         route!([&] self, peer, payload(lane, peer))
     }
 
     #[inline]
-    fn release(&mut self, lane: Lane, peer: usize) {
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
         route!([&mut] self, peer, release(lane, peer))
     }
 

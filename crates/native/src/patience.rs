@@ -39,6 +39,13 @@ impl Patience {
         Self { yield_for: Duration::ZERO, ..Self::new(true) }
     }
 
+    /// How often a short call may look for its peers before it joins the others in flight. Other
+    /// threads wait for the engine meanwhile.
+    #[inline]
+    pub(crate) fn spins_at_once(&self) -> u32 {
+        if self.spin_for.is_zero() { 0 } else { 512 }
+    }
+
     /// After a poll that moved something.
     #[inline]
     pub(crate) fn reset(&mut self) -> Pause {

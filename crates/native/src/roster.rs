@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::{Pod, Zeroable};
 use iccl_core::{Error, Fault, Topology};
 
-use crate::shm::{Bell, Board, Seat};
+use crate::shm::{Board, Mapped, Seat};
 use crate::terms::Terms;
 
 /// What a rank tells all others when they meet.
@@ -39,7 +39,7 @@ pub(crate) struct Roster {
     pub topology: Arc<Topology>,
     cards: Vec<Card>,
     board: Arc<Board>,
-    own_seat: usize,
+    own_seat: Mapped<Seat>,
     /// Set once this rank has posted a failure, to whether that was the first on this host.
     posted: OnceLock<bool>,
 }
@@ -50,7 +50,7 @@ impl Roster {
         Self {
             rank,
             topology,
-            own_seat: cards[rank].seat as usize,
+            own_seat: board.share_seat(cards[rank].seat as usize),
             cards,
             board,
             posted: OnceLock::new(),
@@ -63,7 +63,12 @@ impl Roster {
 
     #[inline]
     pub(crate) fn own_seat(&self) -> &Seat {
-        self.board.seat(self.own_seat)
+        &self.own_seat
+    }
+
+    /// The seat of `rank`, which is on this host.
+    pub(crate) fn share_seat(&self, rank: usize) -> Mapped<Seat> {
+        self.board.share_seat(self.cards[rank].seat as usize)
     }
 
     /// The seat of `rank`, if that is on this host.
@@ -96,10 +101,10 @@ impl Roster {
         let mut is_first = false;
         self.posted.get_or_init(|| {
             let encoded = Fault::encode(&error, Some(self.rank));
-            is_first = self.board.post_failure(self.own_seat, &encoded);
+            is_first = self.board.post_failure(self.cards[self.rank].seat as usize, &encoded);
             is_first
         });
-        Bell::ring(self.neighbours().map(|(_, seat)| &seat.bell));
+        self.neighbours().for_each(|(_, seat)| seat.bell.ring());
         if is_first { error } else { self.failure().unwrap_or(error) }
     }
 
@@ -109,7 +114,8 @@ impl Roster {
     }
 
     /// Wakes this rank's own sleeping threads.
+    #[inline]
     pub(crate) fn wake(&self) {
-        Bell::ring([&self.own_seat().bell]);
+        self.own_seat.bell.ring();
     }
 }

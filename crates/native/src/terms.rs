@@ -1,6 +1,7 @@
 //! The settings that shape the exchange, which all ranks must have alike.
 
 use bytemuck::{Pod, Zeroable};
+use iccl_bootstrap::Key;
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, Transport, name_of};
 use iccl_core::{Fault, Result, Settings, Topology};
@@ -11,11 +12,17 @@ use crate::roster::Card;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    words: [[u8; 8]; SUBJECTS.len()],
+    words: [[u8; 16]; SUBJECTS.len()],
     offers_network: u32,
 }
 
-const SUBJECTS: [&str; 3] = ["INFINICCL_BACKEND", "INFINICCL_TRANSPORT", "INFINICCL_CHECK"];
+const SUBJECTS: [&str; 5] = [
+    "INFINICCL_BACKEND",
+    "INFINICCL_TRANSPORT",
+    "INFINICCL_CHECK",
+    "INFINICCL_FIRST_CALL",
+    "INFINICCL_ALGORITHMS",
+];
 
 /// What carries the bytes that do not go through shared memory.
 #[derive(Clone, Copy)]
@@ -35,11 +42,14 @@ pub(crate) struct Agreement<'a> {
 
 impl Terms {
     pub(crate) fn new(settings: &Settings, network: Option<&dyn Network>) -> Self {
+        let digest = |text| format!("digest {:08x}", Key::from_secret(text).fingerprint() as u32);
         let words = [
             name_of(settings.backend.or(Some(BackendChoice::Native)), BackendChoice::NAMES),
             name_of(settings.transport, Transport::NAMES),
             // Plans always check, so without a delegate the ranks may differ.
             if settings.check && settings.backend == Some(BackendChoice::Mpi) { "1" } else { "0" },
+            &settings.first_call.to_string(),
+            &settings.algorithms.as_ref().map_or("none".into(), digest),
         ];
         let pad = |word: &str| std::array::from_fn(|at| *word.as_bytes().get(at).unwrap_or(&b' '));
         Self { words: words.map(pad), offers_network: network.is_some().into() }

@@ -30,6 +30,15 @@ pub(crate) trait Store<Lane> {
     fn store<const N: usize>(isa: impl Isa, lanes: [Lane; N], ranks: u32) -> [Self::Stored; N];
 }
 
+/// What a kernel does with its results.
+#[derive(Clone, Copy)]
+pub(crate) struct Finish {
+    /// What an average is divided by.
+    pub ranks: u32,
+    /// Whether to write past the cache. The output then starts on a cache line.
+    pub streams: bool,
+}
+
 /// Like [`array::map`], which is not always inlined.
 #[inline(always)]
 pub(crate) fn map<A: Copy, B: Pod, const N: usize>(from: [A; N], f: impl Fn(A) -> B) -> [B; N] {
@@ -47,13 +56,13 @@ pub(crate) unsafe fn fold<I: Isa, L: Load, O: Operator<L::Lane>, S: Store<L::Lan
     output: *mut u8,
     inputs: &[*const u8],
     count: usize,
-    ranks: usize,
+    Finish { ranks, streams }: Finish,
 ) {
     let Some((&first, rest)) = inputs.split_first() else { return };
     let mut at = 0;
     // An array's length cannot be computed from generic types, but it can be picked.
     macro_rules! fold_tiles {
-        ($lanes:expr, one of $($n:literal)*) => {
+        ($is_main:literal, $lanes:expr, one of $($n:literal)*) => {
             match const { $lanes } {
                 $($n => while count - at >= $n {
                     // SAFETY: the tile ends within `count`, for which the caller vouches. It is
@@ -61,7 +70,11 @@ pub(crate) unsafe fn fold<I: Isa, L: Load, O: Operator<L::Lane>, S: Store<L::Lan
                     unsafe {
                         let lanes = fold_tile::<L, O, $n>(isa, first, rest, at);
                         let place = output.cast::<S::Stored>().add(at).cast::<[S::Stored; $n]>();
-                        place.write_unaligned(S::store(isa, lanes, ranks as u32));
+                        let values = S::store(isa, lanes, ranks);
+                        match $is_main && streams {
+                            true => isa.stream(place, values),
+                            false => place.write_unaligned(values),
+                        }
                     }
                     at += $n;
                 })*
@@ -69,9 +82,9 @@ pub(crate) unsafe fn fold<I: Isa, L: Load, O: Operator<L::Lane>, S: Store<L::Lan
             }
         };
     }
-    fold_tiles!(tile_lanes::<L>(I::VECTOR_BYTES), one of 4 8 16 32 64 128 256);
-    fold_tiles!(16 / size_of::<L::Stored>(), one of 1 2 4 8 16);
-    fold_tiles!(1, one of 1);
+    fold_tiles!(true, tile_lanes::<L>(I::VECTOR_BYTES), one of 4 8 16 32 64 128 256);
+    fold_tiles!(false, 16 / size_of::<L::Stored>(), one of 1 2 4 8 16);
+    fold_tiles!(false, 1, one of 1);
 }
 
 /// A full tile reads four vectors from each input, unless widening them would take more than

@@ -30,6 +30,11 @@ use std::fmt;
 use iccl_core::settings::Simd;
 use iccl_core::{DataType, MAX_RANKS, ReduceOp};
 
+use crate::fold::Finish;
+
+/// The alignment that [`Kernel::stream`] needs.
+pub const CACHE_LINE: usize = 64;
+
 /// What a kernel's buffer holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
@@ -87,7 +92,7 @@ impl fmt::Debug for Kernels {
 /// The reduction of one type by one operator, from one [`Form`] to another.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
-    fold: unsafe fn(*mut u8, &[*const u8], usize, usize),
+    fold: unsafe fn(*mut u8, &[*const u8], usize, Finish),
     /// Whether the thread's floating-point mode could affect `fold`.
     uses_floats: bool,
 }
@@ -106,9 +111,27 @@ impl Kernel {
     /// `output` overlaps no input, except that it may equal one if both forms have the same size.
     #[inline]
     pub unsafe fn run(&self, output: *mut u8, inputs: &[*const u8], count: usize, ranks: usize) {
-        debug_assert!(!inputs.is_empty() && (1..=MAX_RANKS).contains(&ranks));
+        // SAFETY: the caller's promise.
+        unsafe { self.fold(output, inputs, count, Finish { ranks: ranks as u32, streams: false }) }
+    }
+
+    /// [`Self::run`], for an output too long to stay in the cache, which is then left alone.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`], and `output` is a multiple of [`CACHE_LINE`].
+    #[inline]
+    pub unsafe fn stream(&self, output: *mut u8, inputs: &[*const u8], count: usize, ranks: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fold(output, inputs, count, Finish { ranks: ranks as u32, streams: true }) };
+        isa::end_stream();
+    }
+
+    #[inline]
+    unsafe fn fold(&self, output: *mut u8, inputs: &[*const u8], count: usize, finish: Finish) {
+        debug_assert!(!inputs.is_empty() && (1..=MAX_RANKS).contains(&(finish.ranks as usize)));
         // SAFETY: the caller vouches for the buffers, and `Kernels::detect` for the CPU.
-        let fold = move || unsafe { (self.fold)(output, inputs, count, ranks) };
+        let fold = move || unsafe { (self.fold)(output, inputs, count, finish) };
         if self.uses_floats && !float_mode::is_default() {
             float_mode::with_default(fold);
         } else {

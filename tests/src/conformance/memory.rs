@@ -1,8 +1,8 @@
 //! A call's buffers between guards, and what all those bytes must be afterwards.
 
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 
-use comm::{DataType, RawBuffer};
+use comm::{DataType, HostBuffer, RawBuffer};
 use fastrand::Rng;
 
 use super::Checked;
@@ -47,7 +47,7 @@ impl Pattern {
 
 pub(super) struct Memory {
     dtype: DataType,
-    bytes: Vec<u8>,
+    bytes: Box<dyn DerefMut<Target = [u8]> + Send>,
     expected: Vec<u8>,
     buffers: [View; 2],
     inexact: Option<(View, Vec<f64>)>,
@@ -57,7 +57,13 @@ impl Memory {
     /// Two buffers of `lens` elements. Each starts on a cache line, on an element or on any byte.
     pub(super) fn new(dtype: DataType, lens: [usize; 2], rng: &mut Rng) -> (Self, [View; 2]) {
         let total = (lens[0] + lens[1]) * dtype.size() + 3 * GUARD_BYTES + 4 * CACHE_LINE;
-        let bytes = vec![rng.u8(..); total];
+        let expected = vec![rng.u8(..); total];
+        // Peers read a `HostBuffer` in place. Each rank makes its own choice.
+        let mut bytes: Box<dyn DerefMut<Target = [u8]> + Send> = match total > 4096 && rng.bool() {
+            true => Box::new(HostBuffer::zeroed(total).expect("there is room")),
+            false => Box::new(vec![0; total]),
+        };
+        bytes.copy_from_slice(&expected);
         let mut end = 0;
         let buffers = lens.map(|len| {
             let line = end + GUARD_BYTES + bytes[end..].as_ptr().align_offset(CACHE_LINE);
@@ -66,7 +72,7 @@ impl Memory {
             end = first_byte + len * dtype.size();
             View { first_byte, len }
         });
-        (Self { dtype, expected: bytes.clone(), bytes, buffers, inexact: None }, buffers)
+        (Self { dtype, expected, bytes, buffers, inexact: None }, buffers)
     }
 
     pub(super) fn part(&self, view: View, elements: Range<usize>) -> View {
@@ -104,7 +110,7 @@ impl Memory {
 
     pub(super) fn check(mut self) -> Checked {
         self.forgive_rounding();
-        if self.bytes == self.expected {
+        if **self.bytes == self.expected {
             return Ok(());
         }
         let mut wrong = (0..self.bytes.len()).filter(|&at| self.bytes[at] != self.expected[at]);
@@ -135,7 +141,7 @@ impl Memory {
         };
         let index = (byte - view.first_byte) / self.dtype.size();
         let element = self.range(self.part(view, index..index + 1));
-        let [found, expected] = [&self.bytes, &self.expected]
+        let [found, expected] = [&self.bytes[..], &self.expected]
             .map(|bytes| show(self.dtype, from_bytes(&bytes[element.clone()])));
         format!("{name} element {index} of {} is {found}, but must be {expected}", view.len)
     }

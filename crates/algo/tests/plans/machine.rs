@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
-use iccl_algo::{Algorithm, Area, Cut, Piece, Plan, Source, Step};
+use iccl_algo::{Algorithm, Area, Cut, Piece, Plan, Rounds, Source, Step};
 use iccl_core::link::window;
 use iccl_core::{Op, OpKind, Topology};
 use iccl_reduce::Form;

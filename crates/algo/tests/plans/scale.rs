@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use iccl_algo::{Algorithm, Cut, NETWORK_CHUNK_BYTES, Step, Table};
+use iccl_algo::{Algorithm, Cut, NETWORK_CHUNK_BYTES, Rounds, Step, Table};
 use iccl_core::{DataType, Extent, Op, OpKind, ReduceOp, Topology};
 
 use crate::call::Call;
@@ -111,7 +111,7 @@ fn the_manual_shows_the_costs_of_1024_ranks() {
             let Cost { steps, connections, .. } = cost;
             let [bytes, rank, host, scratch] =
                 [bytes, cost.rank_bytes, cost.host_bytes, cost.scratch_bytes].map(in_units);
-            let algorithm = format!("{algorithm:?}").to_lowercase();
+            let algorithm = algorithm.to_string();
             let figures = format!("{steps} | {rank} | {host} | {connections} | {scratch}");
             writeln!(table, "| `{kind}` | {bytes} | {algorithm} | {figures} |").unwrap();
         }

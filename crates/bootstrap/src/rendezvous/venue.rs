@@ -79,7 +79,7 @@ impl Venue {
                     Err(error) => return Err(error).context("reach the other ranks"),
                 };
                 let cause = io::Error::other(format!("{advice} ({})", dial.troubles()));
-                Err(cause).context("reach the process that made the unique id")
+                Err(cause).context("reach the process that made the unique id, or rank 0")
             }
             Self::Port { host, ports, inherited } => {
                 let mut verdict = Arc::default();

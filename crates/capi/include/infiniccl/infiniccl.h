@@ -87,6 +87,12 @@ typedef enum {
 // The color of a rank that wants no communicator from `infinicclCommSplit`.
 #define INFINICCL_SPLIT_NOCOLOR -1
 
+// For `infinicclCommShrink`: leave the parent as it is.
+#define INFINICCL_SHRINK_DEFAULT 0
+
+// For `infinicclCommShrink`: abort the parent first.
+#define INFINICCL_SHRINK_ABORT 1
+
 // Exists only so that a request has a type of its own.
 typedef struct infinicclRequest infinicclRequest;
 
@@ -170,6 +176,18 @@ infinicclResult_t infinicclCommSplit(infinicclComm_t comm,
                                      int key,
                                      infinicclComm_t *newcomm,
                                      const infinicclConfig_t *config);
+
+// Makes a communicator of the ranks of `comm` that are not in `excludeRanksList`, in the same
+// order. Each of them calls this with the same list, and the excluded ones need not be alive. It
+// works after a failure. With `INFINICCL_SHRINK_ABORT`, `comm` is aborted first, which frees ranks
+// that still wait in it. `comm` stays valid. Its options carry over, so `config` is null or sets
+// none.
+infinicclResult_t infinicclCommShrink(infinicclComm_t comm,
+                                      const int *excludeRanksList,
+                                      int excludeRanksCount,
+                                      infinicclComm_t *newcomm,
+                                      const infinicclConfig_t *config,
+                                      int shrinkFlags);
 
 // The number of ranks in `comm`.
 infinicclResult_t infinicclCommCount(infinicclComm_t comm, int *count);
@@ -405,8 +423,9 @@ infinicclResult_t infinicclWait(infinicclRequest_t request);
 // to 0. The request stays valid.
 infinicclResult_t infinicclTest(infinicclRequest_t request, int *done);
 
-// Allocates `size` bytes for use as buffers, aligned to 4096 and not initialised. A size of 0
-// gives null. Operations accept any other memory as well.
+// Allocates `size` bytes of host memory, zeroed and aligned to a page, which the other ranks of the
+// host read where it lies. That saves a copy of long inputs; operations accept any other memory as
+// well. A forked child shares it instead of getting a copy. A size of 0 gives null.
 infinicclResult_t infinicclMemAlloc(void **ptr, size_t size);
 
 // Frees what `infinicclMemAlloc` gave. Null does nothing, and any other address is refused.

@@ -59,8 +59,7 @@ pub mod window {
 
 /// Carries messages between this rank and some of its peers, and never blocks.
 ///
-/// Peers are ranks of the communicator. A link keeps no reference to the caller's memory after a
-/// method has returned.
+/// Peers are ranks of the communicator. Only [`Self::lend`] keeps a reference to the caller's memory.
 pub trait Link: Send {
     /// The sizes that suit the way to `peer`.
     fn limits(&self, peer: usize) -> Limits;
@@ -74,17 +73,42 @@ pub trait Link: Send {
         payload: &[u8],
     ) -> Result<bool>;
 
+    /// [`Self::send`], which may leave `payload` where it is for the peers to read. The message then
+    /// counts as [`Self::backlog`] until they have.
+    ///
+    /// # Safety
+    ///
+    /// `payload` stays readable and unchanged until there is no such backlog, or [`Self::revoke`]
+    /// has been called, or the link has been dropped.
+    unsafe fn lend(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        self.send(lane, to, header, payload)
+    }
+
+    /// Ends every loan. A peer that is still reading one gets an error.
+    fn revoke(&mut self) {}
+
     /// The header of the next message from `peer`, once it has arrived.
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>>;
 
     /// Whether the peeked message's payload is ready for [`Self::payload`].
     fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool>;
 
+    /// Whether the peeked message's payload can be fetched without being copied.
+    fn is_in_memory(&mut self, _lane: Lane, _peer: usize) -> bool {
+        false
+    }
+
     /// The fetched payload, where it lies.
     fn payload(&self, lane: Lane, peer: usize) -> &[u8];
 
-    /// Drops the fetched message.
-    fn release(&mut self, lane: Lane, peer: usize);
+    /// Drops the fetched message. After an error, what was read of its payload means nothing.
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()>;
 
     /// Moves the peeked message's payload into `into`, which has its length, and drops the message.
     /// After `false`, call again with the same buffer.
@@ -92,13 +116,16 @@ pub trait Link: Send {
         let ready = self.fetch(lane, peer)?;
         if ready {
             into.copy_from_slice(self.payload(lane, peer));
-            self.release(lane, peer);
+            self.release(lane, peer)?;
         }
         Ok(ready)
     }
 
-    /// Moves what was sent so far on its way, and makes sure that peers notice it and what was
-    /// released. It ends every poll. Returns whether any backlog shrank.
+    /// Says that more short messages are about to follow, so that they may travel together. It
+    /// lasts until [`Self::flush`].
+    fn hold(&mut self) {}
+
+    /// Moves what was sent so far on its way. It ends every poll. Returns whether anything moved.
     fn flush(&mut self) -> Result<bool>;
 
     /// A rank, `peer` if that is given, to which something that was sent on `lane` would not arrive

@@ -75,9 +75,10 @@ impl Link for MpiLink {
         self.inbox.arrived(lane, peer).map_or(&[], Chunk::payload)
     }
 
-    fn release(&mut self, lane: Lane, peer: usize) {
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
         self.inbox.release(lane, peer, &mut self.pool);
         self.naps.reset();
+        Ok(())
     }
 
     fn flush(&mut self) -> Result<bool> {

@@ -1,45 +1,45 @@
 //! The executor: runs one call's plan as far as the links allow.
 
-use iccl_algo::{Cut, Piece, Plan, Source, Span, Step};
+use iccl_algo::{Area, Cut, Piece, Plan, Rounds, Source, Step};
 use iccl_core::link::{Header, Lane::Collective as LANE, Link};
 use iccl_core::{Progress, Result};
 
 use crate::buffers::{Buffers, Operand, Reducer};
-use crate::links::Links;
-use crate::shm::Call;
+use crate::shm::{Call, LEAST_LOAN_BYTES};
 use crate::watch::Watch;
 
 /// How far a plan has come.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Cursor {
-    tick: usize,
-    step: usize,
+    pub tick: usize,
+    pub step: usize,
     /// How many sources of the current reduction have arrived.
     arrived: usize,
     /// The rank that the call last had to wait for.
     pub awaited: Option<usize>,
 }
 
-/// Everything that the steps of one collective need.
-pub(super) struct Executor<'a> {
+/// Everything that the steps of one collective need. Short calls on one host get a copy of this
+/// code in which `R` and `L` are at their simplest.
+pub(super) struct Executor<'a, R, L> {
     pub call: Call,
     pub history: u32,
     pub plan: &'a Plan,
-    pub cut: Cut,
-    pub cursor: &'a mut Cursor,
-    pub buffers: &'a mut Buffers,
+    pub rounds: R,
+    pub cursor: Cursor,
+    pub buffers: Buffers<'a>,
     pub reducer: &'a mut Reducer,
-    pub links: &'a mut Links,
+    pub links: &'a mut L,
     pub watch: &'a Watch,
 }
 
-impl Executor<'_> {
+impl<R: Rounds, L: Link> Executor<'_, R, L> {
     /// Runs at most one tick, so that messages and other threads get their turn.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self) -> Result<Progress> {
-        let (ticks, before) = (self.cut.ticks(self.plan), (self.cursor.tick, self.cursor.step));
-        if self.cursor.tick < ticks {
-            self.tick()?;
+        let (ticks, before) = (self.rounds.ticks(self.plan), (self.cursor.tick, self.cursor.step));
+        if self.cursor.tick < ticks && self.run_up_to(self.plan.steps.len())? {
+            (self.cursor.tick, self.cursor.step) = (self.cursor.tick + 1, 0);
         }
         if self.cursor.tick == ticks {
             self.cursor.awaited = self.links.backlog(LANE, None);
@@ -51,24 +51,27 @@ impl Executor<'_> {
         Ok(if has_moved { Progress::Moved } else { Progress::Stuck })
     }
 
-    #[inline]
-    fn tick(&mut self) -> Result<()> {
-        while let Some((stage, step)) = self.plan.steps.get(self.cursor.step) {
-            if let Some(round) = self.cut.round(self.cursor.tick, *stage)
+    /// Returns whether the first `steps` of the current tick are done.
+    #[inline(always)]
+    pub(super) fn run_up_to(&mut self, steps: usize) -> Result<bool> {
+        while let Some((stage, step)) = self.plan.steps[..steps].get(self.cursor.step) {
+            if let Some(round) = self.rounds.round(self.cursor.tick, *stage)
                 && !self.step(step, round)?
             {
-                return Ok(());
+                return Ok(false);
             }
             self.cursor.step += 1;
         }
-        (self.cursor.tick, self.cursor.step) = (self.cursor.tick + 1, 0);
-        Ok(())
+        Ok(true)
     }
 
     /// Returns `false` if the step has to be tried again.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, step: &Step, round: usize) -> Result<bool> {
-        let span = self.locate(step.piece(), round);
+        let (op, Self { rounds, plan, .. }) = (self.buffers.op(), &*self);
+        let (rounds, plan) = (*rounds, *plan);
+        let locate = |piece| rounds.locate(op, plan, piece, round);
+        let span = locate(step.piece());
         if span.count == 0 && round > 0 {
             return Ok(true);
         }
@@ -76,29 +79,49 @@ impl Executor<'_> {
             Step::Send { piece, to } => {
                 self.cursor.awaited = Some(to[0]);
                 let header = self.header(piece, span.bytes.len());
-                self.links.send(LANE, to, &header, self.buffers.read(span.area, span.bytes))
+                let lends = span.bytes.len() >= LEAST_LOAN_BYTES && self.keeps(span.area);
+                let payload = self.buffers.read(span.area, span.bytes);
+                match lends {
+                    // SAFETY: the plan leaves the payload alone, the call does not finish while
+                    // there is a backlog, and the engine revokes all loans if it fails.
+                    true => unsafe { self.links.lend(LANE, to, &header, payload) },
+                    false => self.links.send(LANE, to, &header, payload),
+                }
             }
-            Step::Recv { piece, from } => Ok(self
-                .has_arrived(*from, &self.header(piece, span.bytes.len()))?
-                && self.links.receive(LANE, *from, self.buffers.write(span.area, span.bytes))?),
+            &Step::Recv { ref piece, from } => {
+                if !self.has_arrived(from, &self.header(piece, span.bytes.len()))? {
+                    return Ok(false);
+                }
+                if !(self.buffers.streams && self.links.is_in_memory(LANE, from)) {
+                    return self.links.receive(
+                        LANE,
+                        from,
+                        self.buffers.write(span.area, span.bytes),
+                    );
+                }
+                if !self.links.fetch(LANE, from)? {
+                    return Ok(false);
+                }
+                self.buffers.store(&span, self.links.payload(LANE, from), self.reducer);
+                self.links.release(LANE, from).map(|()| true)
+            }
             Step::Copy { from, .. } => {
-                self.buffers.copy(&span, &self.locate(from, round));
+                self.buffers.copy(&span, &locate(from), self.reducer);
                 Ok(true)
             }
             Step::Reduce { piece, sources, form } => {
-                let header = self.header(piece, span.count * Cut::width(self.buffers.op(), *form));
-                if !self.gather(sources, &header)? {
+                if !self.gather(sources, &self.header(piece, span.count * Cut::width(op, *form)))? {
                     return Ok(false);
                 }
-                let Self { cut, plan, ref links, .. } = *self;
-                let operand = |op: &_, source: &Source| match source {
-                    Source::Local(piece) => Operand::Own(cut.locate(op, plan, piece, round)),
+                let links = &*self.links;
+                let operand = |source: &Source| match source {
+                    Source::Local(piece) => Operand::Own(rounds.locate(op, plan, piece, round)),
                     Source::Peer(peer) => Operand::Message(links.payload(LANE, *peer)),
                 };
                 self.buffers.reduce(&span, (sources, *form), operand, self.reducer);
                 for source in sources {
                     if let Source::Peer(peer) = *source {
-                        self.links.release(LANE, peer);
+                        self.links.release(LANE, peer)?;
                     }
                 }
                 Ok(true)
@@ -106,8 +129,18 @@ impl Executor<'_> {
         }
     }
 
-    /// Whether the messages among `sources` are all there.
+    /// Whether what is sent from `area` stays as it is until its receivers have read it.
     #[inline]
+    fn keeps(&self, area: Area) -> bool {
+        match area {
+            Area::Input => self.plan.keeps_what_it_sends || !self.buffers.is_in_place(),
+            Area::Output => self.plan.keeps_what_it_sends,
+            _ => false,
+        }
+    }
+
+    /// Whether the messages among `sources` are all there.
+    #[inline(always)]
     fn gather(&mut self, sources: &[Source], header: &Header) -> Result<bool> {
         while let Some(source) = sources.get(self.cursor.arrived) {
             if let Source::Peer(peer) = *source
@@ -121,13 +154,8 @@ impl Executor<'_> {
         Ok(true)
     }
 
-    #[inline]
-    fn locate(&self, piece: &Piece, round: usize) -> Span {
-        self.cut.locate(self.buffers.op(), self.plan, piece, round)
-    }
-
     /// The header of a message with `len` bytes of `piece`, at both of its ends.
-    #[inline]
+    #[inline(always)]
     fn header(&self, piece: &Piece, len: usize) -> Header {
         let (op, Call { seq, mut signature }) = (self.buffers.op(), self.call);
         if op.uneven && signature.has_pairwise_counts() {
@@ -137,11 +165,11 @@ impl Executor<'_> {
     }
 
     /// Whether `peer`'s next message is there. It is an error if that is not the `expected` one.
-    #[inline]
+    #[inline(always)]
     fn has_arrived(&mut self, peer: usize, expected: &Header) -> Result<bool> {
         self.cursor.awaited = Some(peer);
         match self.links.peek(LANE, peer)? {
-            Some(found) if found != *expected => Err(self.watch.mismatch(peer, expected, &found)),
+            Some(found) if found != *expected => Err(self.watch.mismatch(peer, *expected, found)),
             found => Ok(found.is_some()),
         }
     }

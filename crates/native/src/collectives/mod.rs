@@ -1,51 +1,78 @@
-//! The collectives in flight, which run one after the other.
+//! The collectives in flight, which finish in the order in which they were started.
 
 mod executor;
 mod plans;
 
 use std::collections::VecDeque;
-use std::mem;
+use std::hint;
 use std::time::Duration;
 
-use iccl_algo::Cut;
-use iccl_core::{Delegate, Op, OpKind, Progress, Result, Signature};
+use iccl_algo::{Cut, Rounds, Whole};
+use iccl_core::link::{Link, window};
+use iccl_core::{Delegate, Op, OpKind, Progress, Result, Settings, Signature};
 use iccl_reduce::Kernels;
 
 use self::executor::{Cursor, Executor};
 use self::plans::PlanId;
 pub(crate) use self::plans::Plans;
 use crate::batches::{BatchId, Batches};
-use crate::buffers::{Buffers, Reducer};
+use crate::buffers::{Buffers, Held, Reducer};
+use crate::cores;
 use crate::links::Links;
-use crate::shm::Call;
+use crate::shm::{Call, ShmLink};
 use crate::watch::{Stall, Watch};
 
+/// The longest block that is sent before the calls ahead of it have finished. A window of these fits
+/// any network's buffers, so the earlier calls never wait for the later ones.
+pub(crate) const LONGEST_AHEAD: usize = 2 << 10;
+
 pub(crate) struct Collectives {
-    queue: VecDeque<(Buffers, BatchId)>,
-    /// The progress of the first in the queue, once it has begun.
-    current: Option<Run>,
+    queue: VecDeque<Run>,
+    /// How many of the queue have begun. All but the last of them have nothing left to send.
+    begun: usize,
+    stall: Stall,
     next_seq: u64,
     /// A digest of every call so far. It travels with the data, so that a disagreement which left
     /// both ranks sending, and neither receiving, is caught by their next exchange.
     history: u32,
     plans: Plans,
     reducer: Reducer,
-    /// Lent to the call in progress.
+    /// For the first in the queue.
     scratch: Vec<u8>,
+    stream_bytes: usize,
     delegate: Option<Box<dyn Delegate>>,
-    /// Whether a barrier that carries a call's signature goes ahead of the delegate.
-    checks: bool,
+    /// What goes ahead of the delegate's calls, with their signatures, if they are checked.
+    check: Option<Held>,
 }
 
 struct Run {
+    held: Held,
+    batch: BatchId,
+    start: Start,
+    stage: Stage,
+}
+
+/// A call's place in the sequence, and how far it has come.
+#[derive(Clone, Copy)]
+pub(crate) struct Start {
     call: Call,
     history: u32,
-    /// `None` once the delegate has the call.
-    plan: Option<(PlanId, Cut)>,
-    /// The barrier, while the plan is that of a check.
-    check: Option<Box<Buffers>>,
     cursor: Cursor,
-    stall: Stall,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Whole(PlanId, Whole),
+    Cut(PlanId, Cut),
+    Checking(PlanId, Cut),
+    Delegated,
+}
+
+/// What became of a call that was tried at once.
+pub(crate) enum Attempt {
+    Finished,
+    /// It has to join the queue, as this if it has begun.
+    Unfinished(Option<Start>),
 }
 
 impl Collectives {
@@ -53,27 +80,94 @@ impl Collectives {
         plans: Plans,
         kernels: Kernels,
         delegate: Option<Box<dyn Delegate>>,
-        checks: bool,
+        settings: &Settings,
     ) -> Self {
         Self {
             queue: VecDeque::new(),
-            current: None,
-            next_seq: 0,
+            begun: 0,
+            stall: Stall::default(),
+            next_seq: settings.first_call,
             history: 0,
-            reducer: Reducer::new(kernels, plans.size()),
+            reducer: Reducer::new(kernels, plans.place().1),
             plans,
             scratch: Vec::new(),
+            stream_bytes: settings.stream_bytes.unwrap_or_else(cores::cache_share),
             delegate,
-            checks,
+            // SAFETY: a barrier has no buffers.
+            check: settings.check.then(|| unsafe { Held::new(&Op::barrier(), 0, 1) }),
         }
     }
 
-    #[inline]
-    pub(crate) fn push(&mut self, buffers: Buffers, batch: BatchId) {
-        self.queue.push_back((buffers, batch));
+    #[inline(always)]
+    fn number(&mut self, op: &Op) -> Start {
+        let (call, history) =
+            (Call { seq: self.next_seq, signature: Signature::of(op) }, self.history);
+        (self.next_seq, self.history) = (call.seq + 1, call.signature.extend(history));
+        Start { call, history, cursor: Cursor::default() }
     }
 
-    /// Does a bounded part of the oldest call, and returns whether anything moved.
+    /// Runs a short call without the books of the queue, which must be empty, for up to `spins`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffers::new`]. An unfinished call is pushed next.
+    #[inline(always)]
+    pub(crate) unsafe fn attempt(
+        &mut self,
+        op: &Op,
+        links: &mut ShmLink,
+        watch: &Watch,
+        spins: u32,
+    ) -> Result<Attempt> {
+        let id = self.plans.find(op)?;
+        let prepared = self.plans.get(id);
+        let Some(rounds) = Whole::new(op, &prepared.plan, prepared.chunk_bytes) else {
+            return Ok(Attempt::Unfinished(None));
+        };
+        let (Start { call, history, cursor }, (rank, size)) = (self.number(op), self.plans.place());
+        let (plan, reducer) = (&self.plans.get(id).plan, &mut self.reducer);
+        // SAFETY: the caller's promise.
+        let buffers = unsafe { Buffers::new(op, rank, size) };
+        let mut executor =
+            Executor { call, history, plan, rounds, cursor, buffers, reducer, links, watch };
+        watch.own_seat().enter(call);
+        for _ in 0..=spins {
+            if executor.advance()? == Progress::Finished {
+                watch.own_seat().finish(call.seq);
+                return Ok(Attempt::Finished);
+            }
+            if !executor.links.flush()? {
+                hint::spin_loop();
+            }
+        }
+        Ok(Attempt::Unfinished(Some(Start { call, history, cursor: executor.cursor })))
+    }
+
+    /// `start` is what [`Self::attempt`] made of the call.
+    #[inline]
+    pub(crate) fn push(&mut self, held: Held, batch: BatchId, start: Option<Start>) -> Result<()> {
+        self.begun += usize::from(start.is_some());
+        let start = start.unwrap_or_else(|| self.number(held.op()));
+        let is_delegated = self.delegate.is_some() && held.op().kind != OpKind::Barrier;
+        let mut stage = Stage::Delegated;
+        if let Some(op) = if is_delegated { self.check.as_ref() } else { Some(&held) }.map(Held::op)
+        {
+            let id = self.plans.find(op)?;
+            let (plan, chunk_bytes) = (&self.plans.get(id).plan, self.plans.get(id).chunk_bytes);
+            stage = match Whole::new(op, plan, chunk_bytes) {
+                _ if is_delegated => Stage::Checking(id, Cut::new(op, plan, chunk_bytes)),
+                Some(whole) => Stage::Whole(id, whole),
+                None => Stage::Cut(id, Cut::new(op, plan, chunk_bytes)),
+            };
+            if let Stage::Cut(_, cut) | Stage::Checking(_, cut) = stage {
+                self.scratch.resize(self.scratch.len().max(cut.scratch_bytes(op, plan)), 0);
+            }
+        }
+        self.queue.push_back(Run { held, batch, start, stage });
+        Ok(())
+    }
+
+    /// Does a bounded amount of work, and returns whether anything moved.
     #[inline]
     pub(crate) fn advance(
         &mut self,
@@ -81,88 +175,143 @@ impl Collectives {
         batches: &mut Batches,
         watch: &Watch,
     ) -> Result<bool> {
-        if self.current.is_none() && !self.queue.is_empty() {
-            self.begin(watch)?;
-        }
-        let (Some(run), Some((buffers, batch))) = (&mut self.current, self.queue.front_mut())
-        else {
-            return Ok(false);
-        };
-        let progress = match (run.plan, &mut self.delegate) {
-            (Some((plan, cut)), _) => Executor {
-                call: run.call,
-                history: run.history,
-                plan: self.plans.get(plan),
-                cut,
-                cursor: &mut run.cursor,
-                buffers: run.check.as_deref_mut().unwrap_or(buffers),
-                reducer: &mut self.reducer,
-                links,
-                watch,
+        let mut has_moved = false;
+        for _ in 0..window::MESSAGES {
+            let Some(first) = self.queue.front() else { break };
+            if self.begun == 0 {
+                watch.own_seat().enter(first.start.call);
+                self.begun = 1;
             }
-            .advance()?,
-            // SAFETY: `Buffers` vouches for the operation, which stays first until it has finished.
-            (None, Some(delegate)) => unsafe { delegate.advance(buffers.op()) }?,
-            (None, None) => Progress::Finished,
-        };
-        match progress {
-            Progress::Stuck => return Ok(false),
-            Progress::Moved => run.stall = Stall::default(),
-            Progress::Finished if run.check.take().is_some() => run.plan = None,
-            Progress::Finished => {
-                watch.own_seat().finish(run.call.seq);
-                if !buffers.scratch.is_empty() {
-                    self.scratch = mem::take(&mut buffers.scratch);
-                }
-                batches.finish_one(*batch);
-                self.queue.pop_front();
-                self.current = None;
+            // Waiting until half of them have finished lets the next ones leave together.
+            if self.queue.len() > self.begun && self.begun <= window::MESSAGES / 2 {
+                has_moved |= self.send_ahead(links, watch)?;
+            }
+            let progress = self.advance_first(links, watch)?;
+            if progress != Progress::Stuck {
+                (has_moved, self.stall) = (true, Stall::default());
+            }
+            if progress != Progress::Finished {
+                break;
+            }
+            if let Some(Run { batch, start, .. }) = self.queue.pop_front() {
+                watch.own_seat().finish(start.call.seq);
+                batches.finish_one(batch);
+                self.begun -= 1;
             }
         }
-        Ok(true)
+        Ok(has_moved)
     }
 
     #[inline]
-    fn begin(&mut self, watch: &Watch) -> Result<()> {
-        let Some((buffers, _)) = self.queue.front_mut() else { return Ok(()) };
-        let call = Call { seq: self.next_seq, signature: Signature::of(buffers.op()) };
-        let history = self.history;
-        (self.next_seq, self.history) = (call.seq + 1, call.signature.extend(history));
-        watch.own_seat().enter(call);
-
-        let is_delegated = self.delegate.is_some() && buffers.op().kind != OpKind::Barrier;
-        // SAFETY: a barrier has no buffers.
-        let barrier = || Box::new(unsafe { Buffers::new(&Op::barrier(), 0, 1) });
-        let mut check = (is_delegated && self.checks).then(barrier);
-        let planned = check.as_deref_mut().or((!is_delegated).then_some(buffers));
-        let mut plan = None;
-        if let Some(buffers) = planned {
-            let &mut (id, cut) = plan.insert(self.plans.find(buffers.op())?);
-            let needed = cut.scratch_bytes(buffers.op(), self.plans.get(id));
-            if needed > 0 {
-                buffers.scratch = mem::take(&mut self.scratch);
-                buffers.scratch.resize(buffers.scratch.len().max(needed), 0);
+    fn advance_first(&mut self, links: &mut Links, watch: &Watch) -> Result<Progress> {
+        let Some(Run { held, start, stage, .. }) = self.queue.front_mut() else {
+            return Ok(Progress::Stuck);
+        };
+        let Self { plans, reducer, scratch, .. } = self;
+        match (*stage, &mut self.check, &mut self.delegate) {
+            (Stage::Whole(id, whole), ..) => {
+                let parts = (&plans.get(id).plan, whole, held.buffers(&mut []));
+                start.resume(parts, reducer, links, watch, Executor::advance)
             }
+            (Stage::Cut(id, cut), ..) => {
+                let streams = held.output_len() >= self.stream_bytes && !plans.get(id).reads_output;
+                let mut buffers = held.buffers(scratch);
+                buffers.streams = streams && !buffers.is_in_place();
+                start.resume(
+                    (&plans.get(id).plan, cut, buffers),
+                    reducer,
+                    links,
+                    watch,
+                    Executor::advance,
+                )
+            }
+            (Stage::Checking(id, cut), Some(barrier), _) => {
+                let parts = (&plans.get(id).plan, cut, barrier.buffers(scratch));
+                let progress = start.resume(parts, reducer, links, watch, Executor::advance)?;
+                if progress != Progress::Finished {
+                    return Ok(progress);
+                }
+                *stage = Stage::Delegated;
+                Ok(Progress::Moved)
+            }
+            // SAFETY: `Held` vouches for the operation, which stays first until it has finished.
+            (Stage::Delegated, _, Some(delegate)) => unsafe { delegate.advance(held.op()) },
+            _ => unreachable!("`push` chose the stage"),
         }
-        let (cursor, stall) = Default::default();
-        self.current = Some(Run { call, history, plan, check, cursor, stall });
-        Ok(())
     }
 
-    /// The collective in progress, the rank that it last had to wait for, and for how long.
+    /// Sends the opening messages of short calls that are still queued, so that a group waits for
+    /// its peers once and not once for each call. The peers need not have grouped theirs.
+    fn send_ahead(&mut self, links: &mut Links, watch: &Watch) -> Result<bool> {
+        let mut has_moved = false;
+        loop {
+            let Run { held, start, stage, .. } = &mut self.queue[self.begun - 1];
+            let Some((id, whole)) = stage.if_short(held) else { return Ok(has_moved) };
+            let (prepared, before) = (self.plans.get(id), start.cursor.step);
+            if start.cursor.tick == 0 && before < prepared.leading_sends {
+                links.hold();
+                let parts = (&prepared.plan, whole, held.buffers(&mut []));
+                let send = |it: &mut Executor<'_, _, _>| it.run_up_to(prepared.leading_sends);
+                start.resume(parts, &mut self.reducer, links, watch, send)?;
+                has_moved |= start.cursor.step > before;
+            }
+            let has_sent_all = start.cursor.tick > 0 || start.cursor.step >= prepared.end_of_sends;
+            let next = self.queue.get(self.begun).filter(|next| {
+                let mut earlier = self.queue.iter().take(self.begun);
+                has_sent_all
+                    && self.begun < window::MESSAGES
+                    && next.stage.if_short(&next.held).is_some()
+                    && !earlier.any(|earlier| next.held.depends_on(&earlier.held))
+            });
+            let Some(next) = next else { return Ok(has_moved) };
+            watch.own_seat().enter(next.start.call);
+            self.begun += 1;
+        }
+    }
+
+    /// The oldest collective, the rank that it last had to wait for, and for how long.
     pub(crate) fn waiting(&mut self) -> Option<(Call, Option<usize>, &mut Stall)> {
-        self.current.as_mut().map(|run| (run.call, run.cursor.awaited, &mut run.stall))
+        let Run { start, .. } = self.queue.front().filter(|_| self.begun > 0)?;
+        Some((start.call, start.cursor.awaited, &mut self.stall))
     }
 
     /// How long the rank may sleep, if the delegate has a call.
     pub(crate) fn before_sleep(&mut self) -> Option<Duration> {
-        self.current.as_ref().filter(|run| run.plan.is_none())?;
+        self.queue.front().filter(|run| matches!(run.stage, Stage::Delegated))?;
         Some(self.delegate.as_mut()?.before_sleep())
     }
 
     /// Forgets every call, so that no buffer is touched again.
     pub(crate) fn clear(&mut self) {
         self.queue.clear();
-        self.current = None;
+        self.begun = 0;
+    }
+}
+
+impl Stage {
+    #[inline]
+    fn if_short(self, held: &Held) -> Option<(PlanId, Whole)> {
+        let is_short = held.op().count * held.op().dtype.size() <= LONGEST_AHEAD;
+        if let (Self::Whole(id, whole), true) = (self, is_short) { Some((id, whole)) } else { None }
+    }
+}
+
+impl Start {
+    /// Lets `work` go on with the call from where it stopped.
+    #[inline(always)]
+    fn resume<'a, R: Rounds, T>(
+        &mut self,
+        (plan, rounds, buffers): (&'a iccl_algo::Plan, R, Buffers<'a>),
+        reducer: &'a mut Reducer,
+        links: &'a mut Links,
+        watch: &'a Watch,
+        work: impl FnOnce(&mut Executor<'a, R, Links>) -> T,
+    ) -> T {
+        let Self { call, history, cursor } = *self;
+        let mut executor =
+            Executor { call, history, plan, rounds, cursor, buffers, reducer, links, watch };
+        let outcome = work(&mut executor);
+        self.cursor = executor.cursor;
+        outcome
     }
 }

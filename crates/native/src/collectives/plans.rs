@@ -10,10 +10,19 @@ pub(crate) struct Plans {
     topology: Arc<Topology>,
     table: Table,
     longest_chunk: usize,
-    /// Each with the length of its chunks in bytes.
-    made: Vec<(Plan, usize)>,
+    made: Vec<Prepared>,
     /// Positions in `made`, by kind and algorithm, then by root.
     index: Vec<Vec<Option<usize>>>,
+}
+
+/// A plan, and what follows from it.
+pub(super) struct Prepared {
+    pub plan: Plan,
+    pub chunk_bytes: usize,
+    pub reads_output: bool,
+    /// See [`Plan::sends`].
+    pub leading_sends: usize,
+    pub end_of_sends: usize,
 }
 
 /// Names one of [`Plans`].
@@ -21,33 +30,35 @@ pub(crate) struct Plans {
 pub(super) struct PlanId(usize);
 
 impl Plans {
-    pub(crate) fn new(rank: usize, topology: Arc<Topology>, longest_chunk: usize) -> Self {
+    pub(crate) fn new(
+        rank: usize,
+        topology: Arc<Topology>,
+        table: Table,
+        longest_chunk: usize,
+    ) -> Self {
         let index = vec![Vec::new(); OpKind::ALL.len() * Algorithm::ALL.len()];
-        let table = Table::new(&topology);
         Self { rank, topology, table, longest_chunk, made: Vec::new(), index }
     }
 
-    pub(super) fn size(&self) -> usize {
-        self.topology.size()
+    #[inline]
+    pub(super) fn place(&self) -> (usize, usize) {
+        (self.rank, self.topology.size())
     }
 
-    /// The plan for `op`, and how `op` is cut for it.
-    #[inline]
-    pub(super) fn find(&mut self, op: &Op) -> Result<(PlanId, Cut)> {
+    #[inline(always)]
+    pub(super) fn find(&mut self, op: &Op) -> Result<PlanId> {
         let algorithm = self.table.choose(op);
         let (row, root) =
             (op.kind as usize * Algorithm::ALL.len() + algorithm as usize, op.peer.unwrap_or(0));
-        let position = match self.index[row].get(root) {
-            Some(&Some(position)) => position,
-            _ => self.make(op.kind, algorithm, row, root)?,
-        };
-        let (plan, chunk_bytes) = &self.made[position];
-        Ok((PlanId(position), Cut::new(op, plan, *chunk_bytes)))
+        match self.index[row].get(root) {
+            Some(&Some(position)) => Ok(PlanId(position)),
+            _ => self.make(op.kind, algorithm, row, root).map(PlanId),
+        }
     }
 
-    #[inline]
-    pub(super) fn get(&self, PlanId(position): PlanId) -> &Plan {
-        &self.made[position].0
+    #[inline(always)]
+    pub(super) fn get(&self, PlanId(position): PlanId) -> &Prepared {
+        &self.made[position]
     }
 
     #[cold]
@@ -61,13 +72,17 @@ impl Plans {
         let plan = algorithm.plan(kind, root, self.rank, &self.topology);
         let plan = plan.ok_or_else(|| Fault::Internal(format!("{algorithm:?} has no {kind}")))?;
         let chunk_bytes = Cut::chunk_bytes(&plan, self.longest_chunk).ok_or_else(|| {
-            Fault::Unsupported(format!("{} ranks are too many for this {kind}", self.size()))
+            Fault::Unsupported(format!(
+                "{} ranks are too many for this {kind}",
+                self.topology.size()
+            ))
         })?;
         tracing::debug!(rank = self.rank, %kind, root, ?algorithm, chunk_bytes, "made a plan");
         let roots = &mut self.index[row];
         roots.resize(roots.len().max(root + 1), None);
         roots[root] = Some(self.made.len());
-        self.made.push((plan, chunk_bytes));
+        let (reads_output, (leading_sends, end_of_sends)) = (plan.reads_output(), plan.sends());
+        self.made.push(Prepared { plan, chunk_bytes, reads_output, leading_sends, end_of_sends });
         Ok(self.made.len() - 1)
     }
 }

@@ -58,6 +58,16 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
+    pub(super) fn new(next_seq: u64) -> Self {
+        Self { next_seq, ..Self::default() }
+    }
+
+    /// The count of messages, unless one that was set aside comes before those in the link.
+    #[inline]
+    pub(super) fn next_in_link(&mut self) -> Option<&mut u64> {
+        self.set_aside.is_empty().then_some(&mut self.next_seq)
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.posted.is_empty() && self.filling.is_empty() && self.owed.is_empty()
     }
@@ -87,7 +97,11 @@ impl Inbound {
         };
         inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
         self.pair(&mut receive, (early.seq, early.signature), peer, limits, inbox, batches)?;
-        receive.buffers.write(Area::Output, 0..early.bytes.len()).copy_from_slice(&early.bytes);
+        receive
+            .held
+            .buffers(&mut [])
+            .write(Area::Output, 0..early.bytes.len())
+            .copy_from_slice(&early.bytes);
         receive.record_progress(early.bytes.len());
         if receive.done == receive.len() {
             batches.finish_one(receive.batch);
@@ -160,7 +174,8 @@ impl Inbound {
         };
         let receive = &mut self.filling[position];
         let len = header.len as usize;
-        let into = receive.buffers.write(Area::Output, receive.done..receive.done + len);
+        let mut buffers = receive.held.buffers(&mut []);
+        let into = buffers.write(Area::Output, receive.done..receive.done + len);
         if !link.receive(LANE, peer, into)? {
             return Ok(false);
         }
@@ -195,7 +210,7 @@ impl Inbound {
         let payload = link.payload(LANE, peer);
         early.bytes.extend_from_slice(payload);
         inbox.set_aside_bytes += payload.len();
-        link.release(LANE, peer);
+        link.release(LANE, peer)?;
         Ok(true)
     }
 

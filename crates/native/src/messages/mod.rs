@@ -9,15 +9,18 @@ mod inbound;
 mod outbound;
 
 use std::collections::VecDeque;
+use std::hint;
 
+use iccl_algo::Area;
 use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Signature};
 
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
 use crate::batches::{BatchId, Batches};
-use crate::buffers::Buffers;
+use crate::buffers::{Buffers, Held};
 use crate::links::Links;
+use crate::shm::ShmLink;
 use crate::watch::Stall;
 
 /// The [`Header::note`] of a fragment.
@@ -27,7 +30,7 @@ const GO_AHEAD: u32 = 1;
 
 /// A send or a receive in flight.
 struct Transfer {
-    buffers: Buffers,
+    held: Held,
     signature: Signature,
     batch: BatchId,
     /// A send's number among those to its peer. For a receive, its place in the order of posting
@@ -43,7 +46,7 @@ struct Transfer {
 impl Transfer {
     /// In bytes.
     fn len(&self) -> usize {
-        self.buffers.op().count * self.buffers.op().dtype.size()
+        self.held.op().count * self.held.op().dtype.size()
     }
 
     fn record_progress(&mut self, bytes: usize) {
@@ -53,7 +56,6 @@ impl Transfer {
 }
 
 /// The traffic with one rank.
-#[derive(Default)]
 struct Peer {
     outbound: Outbound,
     inbound: Inbound,
@@ -67,6 +69,8 @@ pub(crate) struct Messages {
     /// The ranks with which something is in flight.
     active: VecDeque<usize>,
     inbox: Inbox,
+    /// The number of the first message between two ranks.
+    first_seq: u64,
 }
 
 /// A send or a receive that has not finished.
@@ -79,22 +83,22 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Messages {
-    pub(crate) fn new(rank: usize, size: usize) -> Self {
+    pub(crate) fn new(rank: usize, size: usize, first_seq: u64) -> Self {
         let peers = (0..size).map(|_| None).collect();
-        Self { peers, active: VecDeque::new(), inbox: Inbox::new(rank) }
+        Self { peers, active: VecDeque::new(), inbox: Inbox::new(rank), first_seq }
     }
 
     pub(crate) fn push(
         &mut self,
-        buffers: Buffers,
+        held: Held,
         batch: BatchId,
         links: &mut Links,
         batches: &mut Batches,
     ) -> Result<()> {
-        let (kind, peer) = (buffers.op().kind, buffers.op().peer);
+        let (kind, peer) = (held.op().kind, held.op().peer);
         let transfer = Transfer {
-            signature: Signature::of(buffers.op()),
-            buffers,
+            signature: Signature::of(held.op()),
+            held,
             batch,
             seq: self.inbox.tick(),
             done: 0,
@@ -105,12 +109,48 @@ impl Messages {
             self.inbox.from_any.push_back(transfer);
             return Ok(());
         };
-        let peer = activate(&mut self.peers, &mut self.active, rank);
+        let peer = activate(&mut self.peers, &mut self.active, (rank, self.first_seq));
         if kind == OpKind::Send {
             peer.outbound.push(transfer);
             return Ok(());
         }
         peer.inbound.post(transfer, rank, links.limits(rank), &mut self.inbox, batches)
+    }
+
+    /// Sends or receives a message of one fragment without any books, within `spins`. Returns
+    /// whether it did; if not, nothing has changed. No other message may be in flight.
+    #[inline(always)]
+    pub(crate) fn attempt(
+        &mut self,
+        mut buffers: Buffers<'_>,
+        link: &mut ShmLink,
+        spins: u32,
+    ) -> Result<bool> {
+        let (op, len) = (buffers.op(), buffers.op().count * buffers.op().dtype.size());
+        let Some(rank) = op.peer.filter(|&rank| len <= link.limits(rank).fragment) else {
+            return Ok(false);
+        };
+        let Some(peer) = &mut self.peers[rank] else { return Ok(false) };
+        let header =
+            |seq| Header { seq, signature: Signature::of(op), note: FRAGMENT, len: len as u32 };
+        if op.kind == OpKind::Send {
+            let seq = &mut peer.outbound.next_seq;
+            let is_sent =
+                link.send(LANE, &[rank], &header(*seq), buffers.read(Area::Input, 0..len))?;
+            *seq += u64::from(is_sent);
+            return Ok(is_sent);
+        }
+        let Some(seq) = peer.inbound.next_in_link() else { return Ok(false) };
+        for _ in 0..=spins {
+            if let Some(found) = link.peek(LANE, rank)? {
+                let into = buffers.write(Area::Output, 0..len);
+                let is_received = found == header(*seq) && link.receive(LANE, rank, into)?;
+                *seq += u64::from(is_received);
+                return Ok(is_received);
+            }
+            hint::spin_loop();
+        }
+        Ok(false)
     }
 
     /// Whose message with `tag` was set aside first.
@@ -136,7 +176,7 @@ impl Messages {
             let start = self.inbox.last_sender + 1;
             for rank in (start..self.peers.len()).chain(0..start) {
                 if links.peek(LANE, rank)?.is_some() {
-                    activate(&mut self.peers, &mut self.active, rank);
+                    activate(&mut self.peers, &mut self.active, (rank, self.first_seq));
                 }
             }
         }
@@ -161,7 +201,7 @@ impl Messages {
         });
         let from_any = self.inbox.from_any.iter_mut().map(|transfer| (None, transfer));
         directed.chain(from_any).map(|(peer, transfer)| Waiting {
-            kind: transfer.buffers.op().kind,
+            kind: transfer.held.op().kind,
             signature: transfer.signature,
             peer,
             stall: &mut transfer.stall,
@@ -179,9 +219,12 @@ impl Messages {
 fn activate<'a>(
     peers: &'a mut [Option<Box<Peer>>],
     active: &mut VecDeque<usize>,
-    rank: usize,
+    (rank, first_seq): (usize, u64),
 ) -> &'a mut Peer {
-    let peer = peers[rank].get_or_insert_default();
+    let peer = peers[rank].get_or_insert_with(|| {
+        let (outbound, inbound) = (Outbound::new(first_seq), Inbound::new(first_seq));
+        Box::new(Peer { outbound, inbound, is_active: false })
+    });
     if !std::mem::replace(&mut peer.is_active, true) {
         active.push_back(rank);
     }

@@ -12,7 +12,7 @@ use crate::links::Links;
 
 #[derive(Default)]
 pub(super) struct Outbound {
-    next_seq: u64,
+    pub next_seq: u64,
     /// Sends with eager bytes to go, in order.
     opening: VecDeque<Transfer>,
     /// Whether the first of `opening` already has its go-ahead.
@@ -26,6 +26,10 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
+    pub(super) fn new(next_seq: u64) -> Self {
+        Self { next_seq, ..Self::default() }
+    }
+
     pub(super) fn push(&mut self, transfer: Transfer) {
         self.opening.push_back(Transfer { seq: self.next_seq, ..transfer });
         self.next_seq += 1;
@@ -65,9 +69,20 @@ impl Outbound {
         let Some(transfer) = queue.front_mut() else { return Ok(false) };
         let limits = link.limits(peer);
         let end = transfer.len().min(transfer.done + limits.fragment);
-        let payload = transfer.buffers.read(Area::Input, transfer.done..end);
-        let (seq, signature, len) = (transfer.seq, transfer.signature, payload.len() as u32);
-        if !link.send(LANE, &[peer], &Header { seq, signature, note: FRAGMENT, len }, payload)? {
+        let (seq, signature, len) =
+            (transfer.seq, transfer.signature, (end - transfer.done) as u32);
+        let (header, lends) =
+            (Header { seq, signature, note: FRAGMENT, len }, transfer.len() > limits.eager);
+        let buffers = transfer.held.buffers(&mut []);
+        let payload = buffers.read(Area::Input, transfer.done..end);
+        // A loan waits for its receive, as only a long message has to anyway.
+        let is_sent = match lends {
+            // SAFETY: the send does not finish while there is a backlog, and the engine revokes all
+            // loans if it fails.
+            true => unsafe { link.lend(LANE, &[peer], &header, payload) }?,
+            false => link.send(LANE, &[peer], &header, payload)?,
+        };
+        if !is_sent {
             return Ok(false);
         }
         transfer.record_progress(end - transfer.done);

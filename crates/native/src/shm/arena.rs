@@ -6,7 +6,7 @@ use iccl_core::link::window::GRAIN;
 
 /// A payload that one reader may still be using.
 #[derive(Clone, Copy)]
-pub(super) struct Loan {
+pub(super) struct Lease {
     start: u64,
     /// The reader, and the number of the letter that points to the payload.
     pub reader: usize,
@@ -19,7 +19,7 @@ pub(super) struct Arena {
     size: u64,
     /// Bytes given out or skipped so far.
     head: u64,
-    loans: VecDeque<Loan>,
+    leases: VecDeque<Lease>,
 }
 
 /// Space that [`Arena::reserve`] found.
@@ -31,27 +31,32 @@ pub(super) struct Spot {
 }
 
 impl Arena {
-    pub(super) fn new(size: usize) -> Self {
-        Self { size: size as u64, head: 0, loans: VecDeque::new() }
+    /// `first` is where the count of bytes starts.
+    pub(super) fn new(size: usize, first: u64) -> Self {
+        Self {
+            size: size as u64,
+            head: first.next_multiple_of(GRAIN as u64),
+            leases: VecDeque::new(),
+        }
     }
 
     /// Finds `len` contiguous bytes that nobody is reading, at most half of the buffer.
     ///
-    /// `is_over` tells whether a loan has ended. Its second argument says that the answer matters,
+    /// `is_over` tells whether a lease has ended. Its second argument says that the answer matters,
     /// and is worth asking the reader for.
     #[inline]
     pub(super) fn reserve(
         &mut self,
         len: usize,
-        mut is_over: impl FnMut(Loan, bool) -> bool,
+        mut is_over: impl FnMut(Lease, bool) -> bool,
     ) -> Option<Spot> {
         let len = len.next_multiple_of(GRAIN) as u64;
         let to_end = self.size - (self.head & (self.size - 1));
         let start = if len <= to_end { self.head } else { self.head + to_end };
-        while let Some(&oldest) = self.loans.front() {
+        while let Some(&oldest) = self.leases.front() {
             let in_the_way = start + len - oldest.start > self.size;
             if is_over(oldest, in_the_way) {
-                self.loans.pop_front();
+                self.leases.pop_front();
             } else if in_the_way {
                 return None;
             } else {
@@ -64,8 +69,8 @@ impl Arena {
 
     /// Keeps `spot` from being reused until `reader` has released `letter`.
     #[inline]
-    pub(super) fn lend(&mut self, spot: Spot, reader: usize, letter: u64) {
-        self.loans.push_back(Loan { start: spot.start, reader, letter });
+    pub(super) fn lease(&mut self, spot: Spot, reader: usize, letter: u64) {
+        self.leases.push_back(Lease { start: spot.start, reader, letter });
     }
 }
 
@@ -75,15 +80,15 @@ mod tests {
 
     #[test]
     fn space_comes_back_once_all_its_readers_are_done() {
-        let mut arena = Arena::new(8 * GRAIN);
+        let mut arena = Arena::new(8 * GRAIN, 0);
         for (letter, offset) in [(0, 0), (1, 3 * GRAIN)] {
             let spot = arena.reserve(3 * GRAIN - 1, |_, _| false).unwrap();
             assert_eq!(spot.offset, offset);
-            (0..2).for_each(|reader| arena.lend(spot, reader, letter));
+            (0..2).for_each(|reader| arena.lease(spot, reader, letter));
         }
-        assert!(arena.reserve(3 * GRAIN, |loan, _| loan.reader == 0).is_none());
-        let wrapped = arena.reserve(3 * GRAIN, |loan, _| loan.letter == 0).unwrap();
+        assert!(arena.reserve(3 * GRAIN, |lease, _| lease.reader == 0).is_none());
+        let wrapped = arena.reserve(3 * GRAIN, |lease, _| lease.letter == 0).unwrap();
         assert_eq!(wrapped.offset, 0);
-        assert!(arena.reserve(1, |_, _| false).is_none(), "the second payload is still on loan");
+        assert!(arena.reserve(1, |_, _| false).is_none(), "the second payload is still on lease");
     }
 }

@@ -1,48 +1,61 @@
 //! How a rank sleeps until a peer has something for it.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering, compiler_fence, fence};
 use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
+/// How long the first sleep after arming lasts: far longer than a store stays in a CPU's buffer.
+const FIRST_NAP: Duration = Duration::from_micros(100);
+
 /// A futex whose lowest bit says that somebody may be asleep. The other bits count the rings.
 ///
 /// A sleeper arms the bell and then looks for work; a peer publishes work and then looks at the
-/// bell. With a full fence between the two steps on both sides, at least one sees the other.
+/// bell. A fence between the peer's two steps would stall every message, so there is none, and at
+/// the very moment of arming each may miss the other. That is why the first sleep is short. Every
+/// sleep has an end, so a miss could only ever cost time.
 #[repr(C, align(128))]
 pub(crate) struct Bell(AtomicU32);
 
-/// The state of a bell when it was armed.
+/// The state of a bell before it was armed.
 pub(crate) struct Armed(u32);
 
 impl Bell {
     /// Asks to be woken. Look for work once more before [`Self::sleep`].
     pub(crate) fn arm(&self) -> Armed {
-        let state = self.0.fetch_or(1, Ordering::Relaxed) | 1;
+        let before = self.0.fetch_or(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        Armed(state)
+        Armed(before)
     }
 
     /// Blocks until the bell has rung since it was armed, or a signal comes, or `longest` is over.
-    pub(crate) fn sleep(&self, armed: Armed, longest: Duration) {
-        let longest = Timespec::try_from(longest).ok();
+    pub(crate) fn sleep(&self, Armed(before): Armed, longest: Duration) {
+        let longest = if before & 1 == 0 { longest.min(FIRST_NAP) } else { longest };
         // However the wait ends, the caller looks for work and at its deadline.
-        _ = futex::wait(&self.0, Flags::empty(), armed.0, longest.as_ref());
+        _ = futex::wait(
+            &self.0,
+            Flags::empty(),
+            before | 1,
+            Timespec::try_from(longest).ok().as_ref(),
+        );
     }
 
-    /// Wakes whoever sleeps on one of `bells`, so that they see all that this thread has written.
+    /// Wakes whoever sleeps on this bell.
     #[inline]
-    pub(crate) fn ring<'a>(bells: impl IntoIterator<Item = &'a Self>) {
-        fence(Ordering::SeqCst);
-        for Self(futex) in bells {
-            let state = futex.load(Ordering::Relaxed);
-            let next = state.wrapping_add(1);
-            // If the exchange fails, another peer has rung since the load.
-            if state & 1 == 1
-                && futex.compare_exchange(state, next, Ordering::Relaxed, Ordering::Relaxed).is_ok()
-            {
-                _ = futex::wake(futex, Flags::empty(), i32::MAX as u32);
-            }
+    pub(crate) fn ring(&self) {
+        compiler_fence(Ordering::SeqCst);
+        let state = self.0.load(Ordering::Relaxed);
+        if state & 1 == 1 {
+            self.wake(state);
+        }
+    }
+
+    #[cold]
+    fn wake(&self, state: u32) {
+        // If the exchange fails, another peer has rung since the load.
+        let next = state.wrapping_add(1);
+        if self.0.compare_exchange(state, next, Ordering::Release, Ordering::Relaxed).is_ok() {
+            _ = futex::wake(&self.0, Flags::empty(), i32::MAX as u32);
         }
     }
 }

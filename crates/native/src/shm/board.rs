@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
@@ -10,7 +11,7 @@ use iccl_core::{Error, Fault, Result, Signature};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Bell;
-use super::mapping::{ALIGN, Mapping, Shared};
+use super::mapping::{ALIGN, Mapped, Mapping, Shared};
 use crate::cores::CpuMask;
 
 /// The most ranks of one communicator on one host.
@@ -87,7 +88,7 @@ pub(crate) enum Fate {
     Unreachable,
 }
 
-pub(crate) struct Board(Mapping);
+pub(crate) struct Board(Arc<Mapping>);
 
 impl Board {
     pub(super) const BYTES: usize =
@@ -95,7 +96,7 @@ impl Board {
 
     /// Maps the board in `file` and takes a seat, unless the board's meeting is over.
     pub(crate) fn join(file: BorrowedFd<'_>) -> Result<Option<(Self, usize)>> {
-        let board = Self(Mapping::new(file, 0, Self::BYTES)?);
+        let board = Self(Arc::new(Mapping::new(file, 0, Self::BYTES)?));
         let seat = board.lectern().seats_taken.fetch_add(1, Relaxed);
         if seat & CLOSED != 0 {
             return Ok(None);
@@ -118,7 +119,16 @@ impl Board {
 
     #[inline]
     pub(crate) fn seat(&self, seat: usize) -> &Seat {
-        self.0.get(size_of::<Lectern>() + seat * size_of::<Seat>())
+        self.0.get(Self::offset(seat))
+    }
+
+    pub(crate) fn share_seat(&self, seat: usize) -> Mapped<Seat> {
+        self.0.share(Self::offset(seat))
+    }
+
+    #[inline]
+    fn offset(seat: usize) -> usize {
+        size_of::<Lectern>() + seat * size_of::<Seat>()
     }
 
     /// Shows an encoded error from `seat`, and returns whether it is the first. Call it only once.
@@ -142,6 +152,11 @@ impl Seat {
     fn failure(&self) -> Error {
         let text = self.failure.iter().take(self.failure_len.load(Relaxed) as usize);
         Fault::decode(&text.map(|byte| byte.load(Relaxed)).collect::<Vec<_>>())
+    }
+
+    /// Shows that the first collective will have the number `seq`.
+    pub(crate) fn start_at(&self, seq: u64) {
+        [&self.entered, &self.finished].iter().for_each(|count| count.store(seq, Release));
     }
 
     #[inline]

@@ -5,221 +5,449 @@
 //! outbox, so memory per rank hardly grows with the number of ranks, and a payload for many readers
 //! is written once. Point-to-point traffic has an arena for each receiver, so that a slow one holds
 //! up no other; like everything here it takes memory only once it is used.
+//!
+//! A payload that is lent stays where it is. Its room in the arena is reserved all the same, and is
+//! filled only if a reader turns out to be unable to reach it.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
-use iccl_core::{Result, Topology};
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use iccl_core::link::{Header, LANES, Lane, Limits, Link};
+use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::Arena;
-use super::mapping::{ALIGN, Mapping};
-use super::ring::{INLINE_BYTES, Reader, Ring, Writer};
-use super::{Bell, Board};
+use super::layout::{Layout, OUTBOX_BYTES};
+use super::loan::{Lender, Source, View};
+use super::mapping::{Mapped, Mapping};
+use super::ring::{INLINE_BYTES, Letter, Reader, Ring, Way, Writer};
+use super::{Board, Seat};
 use crate::roster::Roster;
 
-/// The window, and room for what is skipped where the buffer wraps.
-const OUTBOX_BYTES: usize = 2 * window::BYTES;
+/// Short enough for the receiver's copy to overlap the sender's.
+const FRAGMENT_BYTES: usize = 32 << 10;
+const EAGER_BYTES: usize = 256 << 10;
 
-/// What a rank's point-to-point arenas share between them, and the bounds for each.
-const MESSAGE_BYTES: usize = 8 << 20;
-const MESSAGE_ARENA_BYTES: (usize, usize) = (64 << 10, 512 << 10);
+/// A shorter payload is copied sooner than its reader can say that it is done.
+pub(crate) const LEAST_LOAN_BYTES: usize = 8 << 10;
 
-/// Short enough for the receiver's copy to overlap the sender's. Measured with `iccl-bench`.
-const FRAGMENT_BYTES: usize = 16 << 10;
-const EAGER_BYTES: usize = 64 << 10;
+pub(crate) const THRESHOLDS: &[usize] =
+    &[INLINE_BYTES, LEAST_LOAN_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
 
-pub(crate) const THRESHOLDS: &[usize] = &[INLINE_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
-
-/// Where things lie in the mapping. Each rank writes one region: rings, outbox, message arenas.
-#[derive(Clone, Copy)]
-struct Layout {
-    rings: usize,
-    message_arena: usize,
-    region: usize,
+/// The body of a letter whose payload is elsewhere.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Directions {
+    /// The payload's room in the mapping.
+    at: u64,
+    is_lent: u64,
 }
 
-impl Layout {
-    fn new(ranks: usize) -> Self {
-        let rings = (LANES * ranks * size_of::<Ring>()).next_multiple_of(ALIGN);
-        let (least, most) = MESSAGE_ARENA_BYTES;
-        let message_arena = (MESSAGE_BYTES / ranks.next_power_of_two()).clamp(least, most);
-        Self { rings, message_arena, region: rings + OUTBOX_BYTES + ranks * message_arena }
-    }
-
-    #[inline]
-    fn ring(&self, lane: Lane, from: usize, to: usize) -> usize {
-        from * self.region + (to * LANES + lane as usize) * size_of::<Ring>()
-    }
-
-    #[inline]
-    fn arena(&self, lane: Lane, from: usize, to: usize) -> usize {
-        let outbox = from * self.region + self.rings;
-        match lane {
-            Lane::Collective => outbox,
-            Lane::PointToPoint => outbox + OUTBOX_BYTES + to * self.message_arena,
-        }
-    }
+/// This rank's ends of its rings with one other, on one lane.
+struct Channel {
+    outgoing: Mapped<Ring>,
+    writer: Writer,
+    incoming: Mapped<Ring>,
+    reader: Reader,
+    /// Where the arena for `outgoing` starts.
+    arena: usize,
+    /// Where the peeked payload is.
+    place: Place,
 }
 
-/// This rank's ends of its rings with one rank, by lane.
-#[derive(Clone, Default)]
-struct Ends {
-    writers: [Writer; LANES],
-    readers: [Reader; LANES],
-    /// Whether the rank is in `ShmLink::to_wake`.
-    to_wake: bool,
+enum Place {
+    Shared,
+    Mapped(Source),
+    /// The kernel has copied it to [`Neighbour::copies`].
+    Copied,
 }
 
-/// Within this type, ranks are numbered by their position on the host.
+struct Neighbour {
+    channels: [Channel; LANES],
+    seat: Mapped<Seat>,
+    message_arena: Arena,
+    view: View,
+    copies: [Vec<u8>; LANES],
+}
+
+/// A lent payload that one reader may yet need.
+struct Loan {
+    lane: Lane,
+    reader: usize,
+    letter: u64,
+    way: Way,
+    payload: *const [u8],
+    /// Its room in the mapping, until that has been filled.
+    room: Option<usize>,
+}
+
+// SAFETY: the contract of `Link::lend` holds on any thread.
+unsafe impl Send for Loan {}
+
 pub(crate) struct ShmLink {
-    mapping: Mapping,
-    layout: Layout,
+    mapping: Arc<Mapping>,
     roster: Arc<Roster>,
-    topology: Arc<Topology>,
-    me: usize,
-    ends: Vec<Ends>,
+    /// By rank, the position in `neighbours`.
+    positions: Vec<u32>,
+    neighbours: Vec<Neighbour>,
     outbox: Arena,
-    message_arenas: Vec<Arena>,
-    /// The ranks that were given a message or room since the last flush.
-    to_wake: Vec<usize>,
+    limits: Limits,
+    lender: Lender,
+    loans: Vec<Loan>,
 }
 
 impl ShmLink {
     /// Maps the part of `file` that follows the board.
-    pub(crate) fn new(file: BorrowedFd<'_>, roster: Arc<Roster>) -> Result<Self> {
-        let topology = Arc::clone(&roster.topology);
-        let ranks = topology.neighbours(roster.rank).len();
-        let layout = Layout::new(ranks);
+    pub(crate) fn new(
+        file: BorrowedFd<'_>,
+        roster: Arc<Roster>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (topology, first) = (&roster.topology, settings.first_call);
+        let (ranks, me) = (topology.neighbours(roster.rank), topology.local_rank(roster.rank));
+        let layout = Layout::new(ranks.len());
+        let mapping = Arc::new(Mapping::new(file, Board::BYTES, ranks.len() * layout.region)?);
+        let neighbour = |(peer, &rank)| Neighbour {
+            channels: [Lane::Collective, Lane::PointToPoint].map(|lane| Channel {
+                outgoing: mapping.share(layout.ring(lane, me, peer)),
+                writer: Writer::new(first),
+                incoming: mapping.share(layout.ring(lane, peer, me)),
+                reader: Reader::new(first),
+                arena: layout.arena(lane, me, peer),
+                place: Place::Shared,
+            }),
+            seat: roster.share_seat(rank),
+            message_arena: Arena::new(layout.message_arena, first),
+            view: View::default(),
+            copies: Default::default(),
+        };
+        let eager = EAGER_BYTES.min(layout.message_arena / 2);
         Ok(Self {
-            mapping: Mapping::new(file, Board::BYTES, ranks * layout.region)?,
-            layout,
-            me: topology.local_rank(roster.rank),
+            positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
+            neighbours: ranks.iter().enumerate().map(neighbour).collect(),
+            outbox: Arena::new(OUTBOX_BYTES, first),
+            limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
+            lender: Lender::new(
+                u64::from_ne_bytes(iccl_bootstrap::random()?),
+                settings.kernel_copy,
+            ),
+            loans: Vec::new(),
+            mapping,
             roster,
-            topology,
-            ends: vec![Ends::default(); ranks],
-            outbox: Arena::new(OUTBOX_BYTES),
-            message_arenas: (0..ranks).map(|_| Arena::new(layout.message_arena)).collect(),
-            to_wake: Vec::with_capacity(ranks),
         })
     }
 
+    #[inline(always)]
+    fn neighbour(&mut self, rank: usize) -> &mut Neighbour {
+        &mut self.neighbours[self.positions[rank] as usize]
+    }
+
+    #[inline(always)]
+    fn channel(&mut self, lane: Lane, rank: usize) -> &mut Channel {
+        &mut self.neighbour(rank).channels[lane as usize]
+    }
+
+    #[inline(always)]
+    fn has_room(&mut self, lane: Lane, to: &[usize]) -> bool {
+        to.iter().all(|&rank| {
+            let Channel { writer, outgoing, .. } = self.channel(lane, rank);
+            writer.has_room(outgoing)
+        })
+    }
+
+    #[inline(always)]
+    fn post(&mut self, lane: Lane, to: &[usize], header: &Header, body: &[u8]) {
+        for &rank in to {
+            let Neighbour { channels, seat, .. } = self.neighbour(rank);
+            let Channel { writer, outgoing, .. } = &mut channels[lane as usize];
+            writer.post(outgoing, header, body);
+            seat.bell.ring();
+        }
+    }
+
+    /// Finds room in the arena for a payload of the next letter to each of `to`.
     #[inline]
-    fn wake_later(&mut self, peer: usize) {
-        if !std::mem::replace(&mut self.ends[peer].to_wake, true) {
-            self.to_wake.push(peer);
+    fn reserve(&mut self, lane: Lane, to: &[usize], len: usize) -> Option<usize> {
+        let Self { neighbours, positions, outbox, .. } = self;
+        let first = positions[to[0]] as usize;
+        if lane == Lane::PointToPoint {
+            let Neighbour { channels, message_arena, .. } = &mut neighbours[first];
+            let channel = &mut channels[lane as usize];
+            let spot =
+                message_arena.reserve(len, |lease, asks| channel.is_over(lease.letter, asks))?;
+            message_arena.lease(spot, first, channel.writer.next());
+            return Some(channel.arena + spot.offset);
+        }
+        let spot = outbox.reserve(len, |lease, asks| {
+            neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
+        })?;
+        for reader in to.iter().map(|&rank| positions[rank] as usize) {
+            outbox.lease(spot, reader, neighbours[reader].channels[lane as usize].writer.next());
+        }
+        Some(neighbours[first].channels[lane as usize].arena + spot.offset)
+    }
+
+    /// # Safety
+    ///
+    /// `payload` is readable, and [`Self::reserve`] gave `at` for it. Nobody has been told that the
+    /// room is filled.
+    #[inline]
+    unsafe fn fill(&self, at: usize, payload: *const [u8]) {
+        let room = self.mapping.bytes(at, payload.len());
+        // SAFETY: the range is mapped, and `reserve` acquired the release of every earlier letter
+        // that pointed into it.
+        unsafe { ptr::copy_nonoverlapping(payload.cast(), room, payload.len()) };
+    }
+
+    /// Forgets the loans that have been read, and copies those that cannot be.
+    fn settle_loans(&mut self) -> bool {
+        let mut index = 0;
+        let before = self.loans.len();
+        while let Some(&Loan { lane, reader, letter, way, .. }) = self.loans.get(index) {
+            let channel = self.channel(lane, reader);
+            if channel.is_over(letter, true) {
+                self.loans.swap_remove(index);
+            } else if channel.outgoing.is_refused(way) {
+                self.repay(lane, reader, way);
+                index = 0;
+            } else {
+                index += 1;
+            }
+        }
+        self.loans.len() < before
+    }
+
+    #[cold]
+    fn repay(&mut self, lane: Lane, reader: usize, way: Way) {
+        let is_due = |loan: &Loan| (loan.lane, loan.reader, loan.way) == (lane, reader, way);
+        while let Some(index) = self.loans.iter().position(is_due) {
+            let Loan { payload, room, letter, .. } = self.loans.swap_remove(index);
+            // Once a letter has been released, its room may be another's.
+            if let Some(at) = room.filter(|_| !self.channel(lane, reader).is_over(letter, true)) {
+                // SAFETY: `lend`'s caller vouches for the payload. The room is filled only once,
+                // since its other loans forget it below.
+                unsafe { self.fill(at, payload) };
+                let same = self
+                    .loans
+                    .iter_mut()
+                    .filter(|it| it.room == room && ptr::eq(it.payload, payload));
+                same.for_each(|loan| loan.room = None);
+            }
+        }
+        let Neighbour { channels, seat, .. } = self.neighbour(reader);
+        channels[lane as usize].writer.repay(&channels[lane as usize].outgoing, way);
+        seat.bell.ring();
+    }
+
+    /// Gets at a lent payload, which the kernel copies `into` that if it is given.
+    fn borrow(
+        &mut self,
+        lane: Lane,
+        peer: usize,
+        source: Source,
+        len: usize,
+        into: Option<&mut [u8]>,
+    ) -> bool {
+        let Neighbour { channels, seat, view, copies, .. } = self.neighbour(peer);
+        let (Channel { incoming, reader, place, .. }, way) =
+            (&mut channels[lane as usize], source.way());
+        if incoming.is_refused(way) {
+            return reader.is_repaid(incoming, way);
+        }
+        let copy = &mut copies[lane as usize];
+        let found = match way {
+            Way::Mapping => view.reach(&source, len).then_some(Place::Mapped(source)),
+            Way::Kernel => {
+                let into = into.unwrap_or_else(|| {
+                    copy.resize(len, 0);
+                    copy
+                });
+                source.copy(into).then_some(Place::Copied)
+            }
+        };
+        let Some(found) = found else {
+            tracing::debug!(peer, ?way, "cannot read a peer's memory, and will be sent copies");
+            incoming.refuse(way);
+            seat.bell.ring();
+            return false;
+        };
+        *place = found;
+        true
+    }
+
+    /// The peeked message's source and length, if it is a loan that has not been reached yet.
+    #[inline(always)]
+    fn unread_loan(&mut self, lane: Lane, peer: usize) -> Option<(Source, usize)> {
+        let Channel { reader, incoming, place, .. } = self.channel(lane, peer);
+        let Letter { header, body } = reader.peek(incoming)?;
+        let (directions, rest) = body.split_at(size_of::<Directions>());
+        let is_lent = header.len as usize >= LEAST_LOAN_BYTES
+            && pod_read_unaligned::<Directions>(directions).is_lent != 0;
+        (is_lent && matches!(place, Place::Shared))
+            .then(|| (pod_read_unaligned(&rest[..size_of::<Source>()]), header.len as usize))
+    }
+
+    #[cold]
+    fn revoked_by(&self, rank: usize) -> Error {
+        let fate = "gave up a call while its data was being read".into();
+        let lost = || Fault::PeerLost { rank, process: self.roster.process(rank), fate }.into();
+        self.roster.failure().unwrap_or_else(lost)
+    }
+}
+
+impl Channel {
+    /// Whether the reader is done with `letter`. Unless this `asks`, the answer may be stale.
+    #[inline]
+    fn is_over(&mut self, letter: u64, asks: bool) -> bool {
+        if asks {
+            self.writer.is_released(&self.outgoing, letter)
+        } else {
+            self.writer.knows_released(letter)
         }
     }
 }
 
 impl Link for ShmLink {
+    #[inline]
     fn limits(&self, _: usize) -> Limits {
-        Limits { fragment: FRAGMENT_BYTES, eager: EAGER_BYTES.min(self.layout.message_arena / 2) }
+        self.limits
     }
 
-    #[inline]
-    fn send(
+    #[inline(always)]
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        if !self.has_room(lane, to) {
+            return Ok(false);
+        }
+        if payload.len() <= INLINE_BYTES {
+            self.post(lane, to, header, payload);
+            return Ok(true);
+        }
+        let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
+        // SAFETY: the room was just reserved, and its letters are posted below.
+        unsafe { self.fill(at, payload) };
+        self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0 }));
+        Ok(true)
+    }
+
+    unsafe fn lend(
         &mut self,
         lane: Lane,
-        peers: &[usize],
+        to: &[usize],
         header: &Header,
         payload: &[u8],
     ) -> Result<bool> {
-        let Self { mapping, layout, topology, me, ends, .. } = self;
-        let ring = |peer| mapping.get(layout.ring(lane, *me, peer));
-        let locals = peers.iter().map(|&peer| topology.local_rank(peer));
-        let Some(first) = locals.clone().next() else { return Ok(true) };
-        if !locals.clone().all(|peer| ends[peer].writers[lane as usize].has_room(ring(peer))) {
-            return Ok(false);
+        let offer = || self.lender.offer(payload, !header.signature.is_reduction());
+        let source = (payload.len() >= LEAST_LOAN_BYTES).then(offer).flatten();
+        let is_welcome = |it: &Source| {
+            to.iter().all(|&rank| !self.channel(lane, rank).outgoing.is_refused(it.way()))
+        };
+        let Some(source) = source.filter(is_welcome) else {
+            return self.send(lane, to, header, payload);
+        };
+        let room = self.has_room(lane, to).then(|| self.reserve(lane, to, payload.len())).flatten();
+        let Some(at) = room else { return Ok(false) };
+        for &reader in to {
+            let letter = self.channel(lane, reader).writer.next();
+            self.loans.push(Loan { lane, reader, letter, way: source.way(), payload, room });
         }
-
-        let offset;
-        let mut body = payload;
-        if payload.len() > INLINE_BYTES {
-            let arena = match lane {
-                Lane::Collective => &mut self.outbox,
-                Lane::PointToPoint => &mut self.message_arenas[first],
-            };
-            let spot = arena.reserve(payload.len(), |loan, worth_asking| {
-                let writer = &mut ends[loan.reader].writers[lane as usize];
-                match worth_asking {
-                    true => writer.is_released(ring(loan.reader), loan.letter),
-                    false => writer.knows_released(loan.letter),
-                }
-            });
-            let Some(spot) = spot else { return Ok(false) };
-            for peer in locals.clone() {
-                arena.lend(spot, peer, ends[peer].writers[lane as usize].next());
-            }
-            let at = layout.arena(lane, *me, first) + spot.offset;
-            // SAFETY: the range is mapped, and `reserve` acquired the release of every letter that
-            // pointed into it, so nobody reads it until the letters below are posted.
-            unsafe {
-                ptr::copy_nonoverlapping(
-                    payload.as_ptr(),
-                    mapping.bytes(at, payload.len()),
-                    payload.len(),
-                );
-            }
-            offset = (at as u64).to_ne_bytes();
-            body = &offset;
-        }
-        for peer in locals {
-            ends[peer].writers[lane as usize].post(ring(peer), header, body);
-        }
-        for &peer in peers {
-            self.wake_later(self.topology.local_rank(peer));
-        }
+        let mut body = [0; size_of::<Directions>() + size_of::<Source>()];
+        let (directions, rest) = body.split_at_mut(size_of::<Directions>());
+        directions.copy_from_slice(bytes_of(&Directions { at: at as u64, is_lent: 1 }));
+        rest.copy_from_slice(bytes_of(&source));
+        self.post(lane, to, header, &body);
         Ok(true)
     }
 
-    #[inline]
+    fn revoke(&mut self) {
+        while let Some(Loan { lane, reader, .. }) = self.loans.pop() {
+            self.channel(lane, reader).outgoing.revoke();
+        }
+    }
+
+    #[inline(always)]
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
-        let peer = self.topology.local_rank(peer);
-        let ring = self.mapping.get(self.layout.ring(lane, peer, self.me));
-        Ok(self.ends[peer].readers[lane as usize].peek(ring).map(|letter| letter.header))
+        let Channel { reader, incoming, .. } = self.channel(lane, peer);
+        Ok(reader.peek(incoming).map(|letter| letter.header))
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
+        let loan = self.unread_loan(lane, peer);
+        Ok(loan.is_none_or(|(source, len)| self.borrow(lane, peer, source, len, None)))
     }
 
     #[inline]
-    fn fetch(&mut self, _: Lane, _: usize) -> Result<bool> {
-        Ok(true)
+    fn is_in_memory(&mut self, lane: Lane, peer: usize) -> bool {
+        self.unread_loan(lane, peer).is_none_or(|(source, _)| source.way() == Way::Mapping)
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
-        let peer = self.topology.local_rank(peer);
-        let ring = self.mapping.get(self.layout.ring(lane, peer, self.me));
-        let Some(letter) = self.ends[peer].readers[lane as usize].peek(ring) else { return &[] };
-        let len = letter.header.len as usize;
-        if len <= INLINE_BYTES {
-            return &letter.body[..len];
+        let Neighbour { channels, view, copies, .. } =
+            &self.neighbours[self.positions[peer] as usize];
+        let Channel { reader, incoming, place, .. } = &channels[lane as usize];
+        let Some(Letter { header, body }) = reader.peek(incoming) else { return &[] };
+        let len = header.len as usize;
+        match place {
+            _ if len <= INLINE_BYTES => &body[..len],
+            Place::Shared => {
+                let Directions { at, .. } = pod_read_unaligned(&body[..size_of::<Directions>()]);
+                // SAFETY: `bytes` checks that the range is mapped. The sender filled it before it
+                // posted or repaid the letter, and leaves it alone until `release`, which needs
+                // `self` unborrowed.
+                unsafe { slice::from_raw_parts(self.mapping.bytes(at as usize, len), len) }
+            }
+            Place::Mapped(source) => view.bytes(source, len),
+            Place::Copied => &copies[lane as usize],
         }
-        let at: u64 = bytemuck::pod_read_unaligned(&letter.body[..size_of::<u64>()]);
-        // SAFETY: `bytes` checks that the range is mapped. The sender wrote it before it posted the
-        // letter, and leaves it alone until `release`, which needs `self` unborrowed.
-        unsafe { slice::from_raw_parts(self.mapping.bytes(at as usize, len), len) }
     }
 
-    #[inline]
-    fn release(&mut self, lane: Lane, peer: usize) {
-        let peer = self.topology.local_rank(peer);
-        let ring = self.mapping.get(self.layout.ring(lane, peer, self.me));
-        self.ends[peer].readers[lane as usize].release(ring);
-        self.wake_later(peer);
+    #[inline(always)]
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
+        let Neighbour { channels, seat, .. } = self.neighbour(peer);
+        let Channel { reader, incoming, place, .. } = &mut channels[lane as usize];
+        if !matches!(place, Place::Shared) {
+            *place = Place::Shared;
+            if incoming.is_revoked() {
+                return Err(self.revoked_by(peer));
+            }
+        }
+        reader.release(incoming);
+        seat.bell.ring();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
+        if into.len() >= LEAST_LOAN_BYTES
+            && let Some((source, len)) = self.unread_loan(lane, peer)
+        {
+            if !self.borrow(lane, peer, source, len, Some(into)) {
+                return Ok(false);
+            }
+            if matches!(self.channel(lane, peer).place, Place::Copied) {
+                return self.release(lane, peer).map(|()| true);
+            }
+        }
+        into.copy_from_slice(self.payload(lane, peer));
+        self.release(lane, peer).map(|()| true)
     }
 
     #[inline]
     fn flush(&mut self) -> Result<bool> {
-        if !self.to_wake.is_empty() {
-            // Another thread of this rank may be asleep, waiting for a call that this one moved.
-            let ranks = self.to_wake.drain(..).chain([self.me]);
-            let neighbours = self.topology.neighbours(self.roster.rank);
-            Bell::ring(ranks.filter_map(|rank| {
-                self.ends[rank].to_wake = false;
-                Some(&self.roster.seat(neighbours[rank])?.bell)
-            }));
-        }
-        Ok(false)
+        Ok(!self.loans.is_empty() && self.settle_loans())
+    }
+
+    #[inline]
+    fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
+        let is_it = |loan: &&Loan| loan.lane == lane && peer.is_none_or(|peer| peer == loan.reader);
+        self.loans.iter().find(is_it).map(|loan| loan.reader)
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.revoke();
     }
 }

@@ -1,11 +1,16 @@
 //! A shared mapping of part of a file.
 
+use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use iccl_core::{Context, Result};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
+
+use super::ring::Ring;
 
 /// Parts of the file start at multiples of this, which no page size exceeds.
 pub(super) const ALIGN: usize = 64 << 10;
@@ -16,6 +21,30 @@ pub(super) const ALIGN: usize = 64 << 10;
 ///
 /// Every bit pattern is a valid value, and all of the type is inside atomics or `UnsafeCell`s.
 pub(super) unsafe trait Shared: Sync {}
+
+// SAFETY: a ring is integers in atomics and cells.
+unsafe impl Shared for Ring {}
+
+/// A reference into a mapping that keeps it mapped.
+pub(crate) struct Mapped<T> {
+    value: NonNull<T>,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: this is a shared reference and an `Arc`.
+unsafe impl<T: Sync> Send for Mapped<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Mapped<T> {}
+
+impl<T> Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the pointer came from a reference that is good for as long as the mapping.
+        unsafe { self.value.as_ref() }
+    }
+}
 
 /// Pages that start out as zeros, and take memory only once they are touched.
 pub(super) struct Mapping {
@@ -32,25 +61,46 @@ impl Mapping {
     /// Maps `len` bytes from `offset`, growing `file` if it is shorter. It must be sealed against
     /// shrinking.
     pub(super) fn new(file: BorrowedFd<'_>, offset: usize, len: usize) -> Result<Self> {
-        let action = || format!("map {} MiB of shared address space", len >> 20);
-        match rustix::fs::ftruncate(file, (offset + len) as u64) {
-            // The seal's answer when another rank has grown the file further.
-            Err(Errno::PERM) => {}
-            grown => grown.context(action())?,
-        }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let mapping =
+            grow(file, offset + len).and_then(|()| Self::map(file, offset, len, ProtFlags::WRITE));
+        let mapping =
+            mapping.context(format_args!("map {} MiB of shared address space", len >> 20))?;
+        Ok(mapping.hidden())
+    }
+
+    /// Maps a part of `file` for reading, and for `access`.
+    pub(super) fn map(
+        file: BorrowedFd<'_>,
+        offset: usize,
+        len: usize,
+        access: ProtFlags,
+    ) -> Result<Self, Errno> {
+        let access = access | ProtFlags::READ;
         // SAFETY: a fresh mapping aliases nothing of this process's.
         let start =
-            unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset as u64) }
-                .context(action())?;
-        // A core dump would touch, and so allocate, every page. A forked child would keep them all.
+            unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset as u64) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+    }
+
+    /// Keeps the mapping out of core dumps, which would touch and so allocate every page, and out of
+    /// forked children, which would keep them all.
+    pub(super) fn hidden(self) -> Self {
         for advice in [Advice::LinuxDontDump, Advice::LinuxDontFork] {
             // SAFETY: neither advice changes what this process sees, and a child never uses the
             // mapping: see `Native`.
-            _ = unsafe { madvise(start, len, advice) };
+            _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, advice) };
         }
-        let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM).context(action())?;
-        Ok(Self { start, len })
+        self
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// [`Self::get`], as a value of its own.
+    pub(super) fn share<T: Shared>(self: &Arc<Self>, offset: usize) -> Mapped<T> {
+        Mapped { value: self.get::<T>(offset).into(), _mapping: Arc::clone(self) }
     }
 
     /// The address of `len` bytes at `offset`.
@@ -67,6 +117,19 @@ impl Mapping {
         // SAFETY: the range is mapped for as long as `self` is borrowed, and it is aligned because
         // the mapping starts on a page. `Shared` allows for its contents and for other writers.
         unsafe { &*self.bytes(offset, size_of::<T>()).cast() }
+    }
+}
+
+/// Makes `file`, which is sealed against shrinking, at least `len` bytes long.
+pub(super) fn grow(file: BorrowedFd<'_>, len: usize) -> Result<(), Errno> {
+    // Beyond this limit the kernel would raise a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        return Err(Errno::FBIG);
+    }
+    match rustix::fs::ftruncate(file, len as u64) {
+        // The seal's answer when the file is longer already.
+        Err(Errno::PERM) => Ok(()),
+        grown => grown,
     }
 }
 

@@ -3,14 +3,20 @@
 mod arena;
 mod bell;
 mod board;
+mod heap;
+mod layout;
 mod link;
+mod loan;
 mod mapping;
 mod presence;
 mod ring;
 mod sighting;
+mod sync;
 
-pub(crate) use bell::Bell;
+use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
-pub(crate) use link::{ShmLink, THRESHOLDS};
+pub use heap::Allocation;
+pub(crate) use link::{LEAST_LOAN_BYTES, ShmLink, THRESHOLDS};
+pub(crate) use mapping::Mapped;
 pub(crate) use presence::Presence;
 pub(crate) use sighting::Sighting;

@@ -1,16 +1,11 @@
 //! An ordered queue of message headers from one rank to one other.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicU64, Ordering};
+use iccl_core::link::Header;
 
-use iccl_core::link::{Header, window};
-
-use super::mapping::Shared;
+use super::sync::{AtomicU64, CELLS, Ordering, UnsafeCell, fence};
 
 /// The longest payload that travels in its cell. Up to 24 bytes share the stamp's cache line.
 pub(super) const INLINE_BYTES: usize = 88;
-
-const CELLS: u64 = window::MESSAGES as u64;
 
 /// A message: its header, then its payload or where that lies.
 #[repr(C)]
@@ -33,22 +28,62 @@ pub(super) struct Ring {
     cells: [Cell; CELLS as usize],
     /// How many letters the reader is done with.
     released: AtomicU64,
+    /// By [`Way`], whether the reader has found that it cannot read loans.
+    refused: [AtomicU64; WAYS],
+    terms: Terms,
+}
+
+/// How a reader gets at a payload that its writer has only lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    Mapping,
+    Kernel,
+}
+
+const WAYS: usize = 2;
+
+/// What the writer says about its loans. It seldom changes, so it stays in the reader's cache.
+#[repr(C, align(128))]
+struct Terms {
+    /// By [`Way`]: the loans in the letters before this one have been copied to the arena.
+    repaid: [AtomicU64; WAYS],
+    is_revoked: AtomicU64,
 }
 
 // SAFETY: stamps and `released` pass each letter between its one writer and its one reader.
 unsafe impl Sync for Ring {}
-// SAFETY: the ring is integers in atomics and cells.
-unsafe impl Shared for Ring {}
 
 impl Ring {
     #[inline]
     fn cell(&self, number: u64) -> &Cell {
         &self.cells[(number % CELLS) as usize]
     }
+
+    /// For the reader: asks for a copy of every loan of this `way`, none of which it will read again.
+    pub(super) fn refuse(&self, way: Way) {
+        self.refused[way as usize].store(1, Ordering::Release);
+    }
+
+    #[inline]
+    pub(super) fn is_refused(&self, way: Way) -> bool {
+        self.refused[way as usize].load(Ordering::Acquire) != 0
+    }
+
+    /// For the writer, before it reuses memory that is still on loan.
+    pub(super) fn revoke(&self) {
+        self.terms.is_revoked.store(1, Ordering::Relaxed);
+        fence(Ordering::Release);
+    }
+
+    /// For the reader, after it has read a loan: whether any of that may have been overwritten.
+    #[inline]
+    pub(super) fn is_revoked(&self) -> bool {
+        fence(Ordering::Acquire);
+        self.terms.is_revoked.load(Ordering::Relaxed) != 0
+    }
 }
 
 /// The writer's place in a ring. Each ring has one writer, which is only used with that ring.
-#[derive(Clone, Default)]
 pub(super) struct Writer {
     posted: u64,
     /// The reader's count when last read. Reading it costs a cache miss on both sides.
@@ -56,6 +91,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// The writer of an empty ring, whose first letter has the number `first`.
+    pub(super) fn new(first: u64) -> Self {
+        Self { posted: first, released: first }
+    }
+
     /// The number of the next letter.
     #[inline]
     pub(super) fn next(&self) -> u64 {
@@ -72,7 +112,7 @@ impl Writer {
     #[inline]
     pub(super) fn is_released(&mut self, ring: &Ring, number: u64) -> bool {
         if !self.knows_released(number) {
-            self.released = ring.released.load(Ordering::Acquire);
+            self.released = self.released.max(ring.released.load(Ordering::Acquire));
         }
         self.knows_released(number)
     }
@@ -89,29 +129,43 @@ impl Writer {
         let cell = ring.cell(self.posted);
         // SAFETY: `has_room` acquired the release of this cell's last letter, and the reader leaves
         // the cell's letter alone until it sees the stamp stored below.
-        let letter = unsafe { &mut *cell.letter.get() };
+        let letter = cell.letter.with_mut(|letter| unsafe { &mut *letter });
         letter.header = *header;
         letter.body[..body.len()].copy_from_slice(body);
         self.posted += 1;
         cell.stamp.store(self.posted, Ordering::Release);
     }
+
+    /// Publishes that every loan of this `way` so far has been copied to the arena.
+    pub(super) fn repay(&self, ring: &Ring, way: Way) {
+        ring.terms.repaid[way as usize].store(self.posted, Ordering::Release);
+    }
 }
 
 /// The reader's place in a ring. Each ring has one reader, which is only used with that ring.
-#[derive(Clone, Default)]
 pub(super) struct Reader {
     released: u64,
 }
 
 impl Reader {
+    /// The reader for [`Writer::new`].
+    pub(super) fn new(first: u64) -> Self {
+        Self { released: first }
+    }
+
+    /// Whether the peeked letter's loan has been copied to the arena.
+    pub(super) fn is_repaid(&self, ring: &Ring, way: Way) -> bool {
+        ring.terms.repaid[way as usize].load(Ordering::Acquire) > self.released
+    }
+
     /// The oldest letter that has not been released.
     #[inline]
     pub(super) fn peek<'a>(&'a self, ring: &'a Ring) -> Option<&'a Letter> {
         let cell = ring.cell(self.released);
+        let is_posted = cell.stamp.load(Ordering::Acquire) == self.released + 1;
         // SAFETY: the acquire load saw the writer publish this letter. The writer leaves it alone
         // until `release`, which cannot be called while `self` is borrowed.
-        (cell.stamp.load(Ordering::Acquire) == self.released + 1)
-            .then(|| unsafe { &*cell.letter.get() })
+        is_posted.then(|| cell.letter.with(|letter| unsafe { &*letter }))
     }
 
     /// Gives the peeked letter and its payload back to the writer.

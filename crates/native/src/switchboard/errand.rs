@@ -24,15 +24,18 @@ pub(super) enum Purpose {
     Question,
     /// The request is a failure, and the reply is empty.
     Notice,
+    /// The request is the number of a shrink and where its ranks meet, and the reply is empty.
+    Invitation,
 }
 
 impl Purpose {
     /// A caller's claim has the position of its purpose.
-    pub(super) const ALL: [Self; 4] = [
+    pub(super) const ALL: [Self; 5] = [
         Self::Line(Lane::Collective),
         Self::Line(Lane::PointToPoint),
         Self::Question,
         Self::Notice,
+        Self::Invitation,
     ];
 }
 

@@ -1,11 +1,12 @@
 //! The control channel between hosts: a thread on every rank that takes and makes calls over TCP.
 //!
-//! It does three things, none of which needs rank 0 or the rank's own threads:
+//! It does four things, none of which needs rank 0 or the rank's own threads:
 //!
 //! - It opens the connections of the TCP link, and wakes the rank when they are ready.
 //! - It answers, for its whole host, the question "where are your ranks?".
 //! - It spreads a failure. The first rank to post one on a host's board tells hosts 1, 2, 4, ...
 //!   further on, so every host hears within a logarithmic number of hops, and by several ways.
+//! - It tells the survivors of a failure where to meet.
 
 mod errand;
 mod operator;
@@ -26,7 +27,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-use self::errand::Purpose;
+use self::errand::{Errand, Purpose};
 use self::operator::Operator;
 use crate::roster::Roster;
 use crate::shm::{Fate, Sighting};
@@ -49,7 +50,7 @@ pub(crate) struct Switchboard {
 
 #[derive(Default)]
 struct Desk {
-    orders: Vec<(usize, Purpose)>,
+    orders: Vec<Errand>,
     /// Connections that the link has not collected yet.
     lines: Vec<(usize, Lane, Socket)>,
     sightings: HashMap<usize, (Instant, Sighting)>,
@@ -57,6 +58,8 @@ struct Desk {
     departures: BTreeMap<usize, Departure>,
     /// What happened to the latest call that a rank refused.
     troubles: HashMap<usize, String>,
+    /// Where the ranks of each shrink meet.
+    invitations: HashMap<u64, Addresses>,
     has_spread_failure: bool,
     is_closing: bool,
 }
@@ -101,14 +104,14 @@ impl Switchboard {
         _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
     }
 
-    fn order(&self, orders: impl Iterator<Item = (usize, Purpose)>) {
-        self.desk().orders.extend(orders);
+    fn order(&self, peers: impl Iterator<Item = usize>, purpose: Purpose, request: &[u8]) {
+        self.desk().orders.extend(peers.map(|peer| Errand::new(peer, purpose, request.into())));
         self.rouse();
     }
 
     /// Asks for a connection. It turns up in [`Self::collect_lines`], as do those that peers make.
     pub(crate) fn order_line(&self, peer: usize, lane: Lane) {
-        self.order([(peer, Purpose::Line(lane))].into_iter());
+        self.order([peer].into_iter(), Purpose::Line(lane), &[]);
     }
 
     #[inline]
@@ -132,7 +135,18 @@ impl Switchboard {
 
     /// Asks each of `ranks` about its host.
     pub(crate) fn ask(&self, ranks: impl Iterator<Item = usize>) {
-        self.order(ranks.map(|rank| (rank, Purpose::Question)));
+        self.order(ranks, Purpose::Question, &[]);
+    }
+
+    /// Tells `ranks` that those of shrink `number` meet at `root`.
+    pub(crate) fn invite(&self, ranks: &[usize], number: u64, root: Addresses) {
+        let request = [&number.to_le_bytes(), bytemuck::bytes_of(&root)].concat();
+        self.order(ranks.iter().copied(), Purpose::Invitation, &request);
+    }
+
+    pub(crate) fn await_invitation(&self, number: u64, deadline: Instant) -> Option<Addresses> {
+        self.wait_until(deadline, |desk| desk.invitations.contains_key(&number));
+        self.desk().invitations.remove(&number)
     }
 
     /// Asks about `rank` if it is on another host, and waits a moment for the answer.

@@ -97,11 +97,11 @@ impl Operator {
         let mut desk = self.switchboard.desk();
         let (orders, is_closing) = (mem::take(&mut desk.orders), desk.is_closing);
         drop(desk);
-        for (peer, purpose) in orders {
+        for errand @ Errand { peer, purpose, .. } in orders {
             let is_connected =
                 matches!(purpose, Purpose::Line(lane) if self.connected.contains(&(peer, lane)));
             if !is_connected && !self.is_calling(peer, purpose) {
-                self.errands.push(Errand::new(peer, purpose, Vec::new()));
+                self.errands.push(errand);
             }
         }
         !is_closing
@@ -161,6 +161,15 @@ impl Operator {
                 let failure = self.roster.failure().map(|failure| Fault::encode(&failure, None));
                 [bytemuck::cast_slice(&sightings), &failure.unwrap_or_default()[..]].concat()
             }
+            Purpose::Invitation => {
+                if let Some((number, root)) = request.split_first_chunk()
+                    && let Ok(root) = bytemuck::try_pod_read_unaligned(root)
+                {
+                    self.switchboard.desk().invitations.insert(u64::from_le_bytes(*number), root);
+                    self.switchboard.has_news.notify_all();
+                }
+                vec![]
+            }
             Purpose::Notice => {
                 self.roster.report(Fault::decode(request));
                 vec![]
@@ -190,6 +199,7 @@ impl Operator {
                 Outcome::Answered { reply, socket } => match purpose {
                     Purpose::Line(lane) => self.hand_over(peer, lane, socket),
                     Purpose::Question => self.note_answer(peer, &reply),
+                    Purpose::Invitation => {}
                     Purpose::Notice => told.push(self.roster.topology.host_of(peer)),
                 },
                 Outcome::Failed(error) if error.kind() == ErrorKind::ConnectionRefused => {

@@ -1,10 +1,13 @@
-//! What the kernel had no room for.
+//! What the kernel had no room for, or has not been given yet.
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
 use std::sync::Arc;
 
 use iccl_bootstrap::Socket;
 use iccl_core::link::Chunk;
+
+const PARCELS_PER_WRITE: usize = 64;
 
 /// The unsent messages of one connection. A message to several peers is kept once.
 #[derive(Default)]
@@ -28,18 +31,27 @@ impl Backlog {
     /// Sends what there is room for, and returns whether there was any. `recycle` gets each chunk
     /// that no connection needs any more.
     pub(super) fn flush(&mut self, socket: &Socket, mut recycle: impl FnMut(Chunk)) -> bool {
-        let mut has_moved = false;
-        while let Some((parcel, sent)) = self.parcels.front_mut().filter(|_| !self.is_refused) {
-            let written = socket.try_write(&parcel.message()[*sent..]);
-            self.is_refused = written.is_err();
-            let written = written.unwrap_or(0);
-            (*sent, has_moved) = (*sent + written, has_moved || written > 0);
-            if *sent < parcel.message().len() {
-                break;
-            }
-            let parcel = self.parcels.pop_front().and_then(|(parcel, _)| Arc::into_inner(parcel));
-            parcel.into_iter().for_each(&mut recycle);
+        if self.is_refused {
+            return false;
         }
-        has_moved
+        let mut parts = [IoSlice::new(&[]); PARCELS_PER_WRITE];
+        let unsent =
+            self.parcels.iter().map(|(parcel, sent)| IoSlice::new(&parcel.message()[*sent..]));
+        let count = parts.iter_mut().zip(unsent).map(|(part, unsent)| *part = unsent).count();
+        let written = socket.try_write_vectored(&parts[..count]);
+        self.is_refused = written.is_err();
+
+        let written = written.unwrap_or(0);
+        let mut left = written;
+        while let Some((parcel, sent)) = self.parcels.front_mut().filter(|_| left > 0) {
+            let taken = left.min(parcel.message().len() - *sent);
+            (*sent, left) = (*sent + taken, left - taken);
+            if *sent == parcel.message().len() {
+                let parcel =
+                    self.parcels.pop_front().and_then(|(parcel, _)| Arc::into_inner(parcel));
+                parcel.into_iter().for_each(&mut recycle);
+            }
+        }
+        written > 0
     }
 }

@@ -67,6 +67,8 @@ pub(crate) struct TcpLink {
     held_bytes: usize,
     pool: Pool,
     joined: Vec<u8>,
+    /// Whether messages go to the backlogs, to be written together.
+    is_holding: bool,
 }
 
 impl TcpLink {
@@ -79,6 +81,7 @@ impl TcpLink {
             held_bytes: 0,
             pool: Pool::default(),
             joined: Vec::new(),
+            is_holding: false,
         }
     }
 
@@ -117,7 +120,7 @@ impl Link for TcpLink {
         let mut parcel = None;
         for &peer in to {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { continue };
-            let sent = match (line.backlog.is_empty(), &self.joined[..]) {
+            let sent = match (line.backlog.is_empty() && !self.is_holding, &self.joined[..]) {
                 (false, _) => Ok(0),
                 (true, []) => line.socket.try_write_vectored(&parts.map(IoSlice::new)),
                 (true, joined) => line.socket.try_write(joined),
@@ -152,10 +155,11 @@ impl Link for TcpLink {
         self.routes[peer][lane as usize].line().map_or(&[], |line| line.intake.payload())
     }
 
-    fn release(&mut self, lane: Lane, peer: usize) {
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
         if let Some(line) = self.routes[peer][lane as usize].line_mut() {
             line.intake.release(&mut self.pool);
         }
+        Ok(())
     }
 
     fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
@@ -163,7 +167,12 @@ impl Link for TcpLink {
         Ok(line.is_some_and(|line| line.intake.receive(&line.socket, into, &mut self.pool)))
     }
 
+    fn hold(&mut self) {
+        self.is_holding = true;
+    }
+
     fn flush(&mut self) -> Result<bool> {
+        self.is_holding = false;
         let mut has_moved = false;
         for (peer, lane, socket) in self.switchboard.collect_lines() {
             let line = Line { socket, intake: Intake::new(), backlog: Backlog::default() };

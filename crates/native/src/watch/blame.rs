@@ -136,7 +136,7 @@ impl Witness {
 
 /// Continues "rank 3" or "ranks 0-2". `{s}` stands for the ending of a verb in the singular.
 fn whereabouts(sighting: &Sighting, is_silent: bool) -> String {
-    let Some(latest) = sighting.calls().next_back() else {
+    let Some(latest) = sighting.call(sighting.finished).or(sighting.calls().next_back()) else {
         return "made no collective call".into();
     };
     let call = format!("{} #{}", latest.signature.name(), latest.seq);

@@ -83,8 +83,8 @@ impl Watch {
 
     /// Why `peer`'s message has the header `found` instead of `expected`.
     #[cold]
-    pub(crate) fn mismatch(&self, peer: usize, expected: &Header, found: &Header) -> Error {
-        self.witness.mismatch(peer, expected, found)
+    pub(crate) fn mismatch(&self, peer: usize, expected: Header, found: Header) -> Error {
+        self.witness.mismatch(peer, &expected, &found)
     }
 
     /// Fails if a rank has died. For a communicator with no call in flight.
@@ -115,6 +115,11 @@ impl Watch {
             self.check_collective(call, peer, waited, gap)?;
             awaited.extend(peer);
             (longest, in_collective) = (waited, true);
+        }
+        // Without a collective to ask who is needed, any death counts.
+        let death = self.gone.values().find(|gone| gone.departure.fate == Fate::Died);
+        if let Some(death) = death.filter(|_| collectives.waiting().is_none()) {
+            return Err(self.witness.lost(death.departure, ""));
         }
         for message in messages.waiting() {
             let (peer, stalled) = (message.peer, message.stall.extend(gap));
@@ -185,14 +190,11 @@ impl Watch {
             |gone: &Gone| stalled.is_some() && gone.is_drained[Lane::PointToPoint as usize];
         let nobody_is_left =
             self.gone.len() + 1 == roster.size() && self.gone.values().all(is_spent);
-        let fatal = self.gone.values().filter(|&gone| match (peer, gone.departure) {
-            (Some(peer), Departure { rank, .. }) if peer == rank => is_spent(gone),
-            (Some(_), Departure { fate, .. }) => fate == Fate::Died,
-            (None, Departure { fate, .. }) => {
-                is_spent(gone) && (fate == Fate::Died || nobody_is_left)
-            }
-        });
-        if let Some(gone) = fatal.min_by_key(|gone| gone.departure.fate != Fate::Died) {
+        let is_fatal = |gone: &&Gone| match peer {
+            Some(peer) => peer == gone.departure.rank && is_spent(gone),
+            None => nobody_is_left,
+        };
+        if let Some(gone) = self.gone.values().find(is_fatal) {
             let when = format!(" while rank {} was in {call}", roster.rank);
             return Err(self.witness.lost(gone.departure, &when));
         }

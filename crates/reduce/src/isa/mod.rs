@@ -6,10 +6,11 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use bytemuck::Pod;
 use iccl_core::settings::Simd;
 
 use crate::Kernels;
-use crate::fold::{Load, Operator, Store};
+use crate::fold::{Finish, Load, Operator, Store};
 use crate::table::table;
 
 /// An instruction set. A value of the type is proof that the CPU has it.
@@ -21,13 +22,35 @@ pub(crate) trait Isa: Copy {
         output: *mut u8,
         inputs: &[*const u8],
         count: usize,
-        ranks: usize,
+        finish: Finish,
     );
+
+    /// Writes `value` past the cache, if the instruction set can.
+    ///
+    /// # Safety
+    ///
+    /// `place` is writable, and a multiple of its size away from the start of a cache line. Call
+    /// [`end_stream`] before the memory is used again.
+    #[inline(always)]
+    unsafe fn stream<T: Pod>(self, place: *mut T, value: T) {
+        // SAFETY: the caller's promise.
+        unsafe { place.write_unaligned(value) }
+    }
 
     fn widen_f16<const N: usize>(self, halves: [u16; N]) -> [f32; N];
 
     /// Rounds to nearest even. A NaN must be the canonical one, and stays so.
     fn narrow_f16<const N: usize>(self, floats: [f32; N]) -> [u16; N];
+}
+
+/// Orders what [`Isa::stream`] wrote before whatever follows.
+#[inline]
+pub(crate) fn end_stream() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
 }
 
 /// Implements [`Isa::fold`] under the given attributes.
@@ -38,10 +61,10 @@ macro_rules! compile_fold {
             output: *mut u8,
             inputs: &[*const u8],
             count: usize,
-            ranks: usize,
+            finish: $crate::fold::Finish,
         ) {
             // SAFETY: the caller vouches for the buffers and the CPU.
-            unsafe { $crate::fold::fold::<_, L, O, S>(Self(()), output, inputs, count, ranks) }
+            unsafe { $crate::fold::fold::<_, L, O, S>(Self(()), output, inputs, count, finish) }
         }
     };
 }

@@ -1,17 +1,17 @@
 //! AVX2 and AVX-512.
 
 use std::arch::x86_64::{
-    _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm512_cvtph_ps,
-    _mm512_cvtps_ph,
+    _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_stream_ps,
+    _mm512_cvtph_ps, _mm512_cvtps_ph, _mm512_stream_ps,
 };
 
-use bytemuck::cast;
+use bytemuck::{Pod, bytes_of, cast, pod_read_unaligned};
 
 use super::{Isa, by_vectors, compile_fold};
 use crate::fold::{Load, Operator, Store};
 
 macro_rules! instruction_set {
-    ($name:ident, $lanes:literal lanes, [$($feature:tt),*], $widen:ident, $narrow:ident) => {
+    ($name:ident, $lanes:literal lanes, [$($feature:tt),*], $widen:ident, $narrow:ident, $stream:ident) => {
         #[derive(Clone, Copy)]
         pub(super) struct $name(());
 
@@ -25,6 +25,20 @@ macro_rules! instruction_set {
             const VECTOR_BYTES: usize = $lanes * size_of::<f32>();
 
             compile_fold!($(#[target_feature(enable = $feature)])*);
+
+            #[inline(always)]
+            unsafe fn stream<T: Pod>(self, place: *mut T, value: T) {
+                // SAFETY: `self` proves that the CPU has the instruction. A size of whole vectors
+                // means that the caller's alignment is a vector's.
+                unsafe {
+                    if !size_of::<T>().is_multiple_of(Self::VECTOR_BYTES) {
+                        return place.write_unaligned(value);
+                    }
+                    for (index, bytes) in bytes_of(&value).chunks_exact(Self::VECTOR_BYTES).enumerate() {
+                        $stream(place.cast::<f32>().add(index * $lanes), pod_read_unaligned(bytes));
+                    }
+                }
+            }
 
             #[inline(always)]
             fn widen_f16<const N: usize>(self, halves: [u16; N]) -> [f32; N] {
@@ -41,7 +55,8 @@ macro_rules! instruction_set {
     };
 }
 
-instruction_set!(Avx2, 8 lanes, ["avx2", "f16c"], _mm256_cvtph_ps, _mm256_cvtps_ph);
+instruction_set!(Avx2, 8 lanes, ["avx2", "f16c"], _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_stream_ps);
 instruction_set!(
-    Avx512, 16 lanes, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], _mm512_cvtph_ps, _mm512_cvtps_ph
+    Avx512, 16 lanes, ["avx512f", "avx512bw", "avx512dq", "avx512vl"], _mm512_cvtph_ps, _mm512_cvtps_ph,
+    _mm512_stream_ps
 );

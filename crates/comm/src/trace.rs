@@ -1,0 +1,173 @@
+//! `INFINICCL_TRACE`: every rank's calls in one file, in the trace event format that Perfetto reads.
+//!
+//! The format allows the closing bracket to be missing. So each event is appended as it happens, and
+//! the file is whole however the job ends.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use iccl_core::{Backend, Context, Op, Result, Senders, Signature, Ticket};
+
+/// One rank's way to the file. The communicators that come from one share it, and its rank.
+pub(crate) struct Trace {
+    file: File,
+    rank: usize,
+}
+
+/// A backend whose calls are written to a [`Trace`].
+pub(crate) struct Traced {
+    inner: Box<dyn Backend>,
+    trace: Arc<Trace>,
+    track: u64,
+    collectives: AtomicU64,
+    /// The name and the id of each batch in flight, by its ticket.
+    open: Mutex<HashMap<usize, (String, u64)>>,
+}
+
+/// Numbers this process's tracks and batches.
+static NUMBERS: AtomicU64 = AtomicU64::new(1);
+
+impl Trace {
+    pub(crate) fn open(path: &Path, rank: usize) -> Result<Arc<Self>> {
+        let action = format!("write INFINICCL_TRACE to {}", path.display());
+        let file = OpenOptions::new().append(true).create(true).open(path).context(&action)?;
+        let is_locked = file.lock().is_ok();
+        if file.metadata().context(&action)?.len() == 0 && (is_locked || rank == 0) {
+            (&file).write_all(b"[\n").context(action)?;
+        }
+        _ = file.unlock();
+        let trace = Self { file, rank };
+        trace.write(
+            0,
+            &format!(r#""ph":"M","name":"process_name","args":{{"name":"rank {rank}"}}"#),
+        );
+        Ok(Arc::new(trace))
+    }
+
+    fn write(&self, track: u64, fields: &str) {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        // Perfetto keeps process 0 for the kernel.
+        let (process, micros, nanos) = (self.rank + 1, now.as_micros(), now.subsec_nanos() % 1000);
+        let line =
+            format!("{{{fields},\"pid\":{process},\"tid\":{track},\"ts\":{micros}.{nanos:03}}},\n");
+        // A full disk is no reason to fail a call.
+        _ = (&self.file).write(line.as_bytes());
+    }
+}
+
+impl Traced {
+    pub(crate) fn wrap(inner: Box<dyn Backend>, trace: Arc<Trace>) -> Box<dyn Backend> {
+        let track = NUMBERS.fetch_add(1, Relaxed);
+        Box::new(Self {
+            inner,
+            trace,
+            track,
+            collectives: AtomicU64::new(0),
+            open: Mutex::default(),
+        })
+    }
+
+    /// Writes that `ops` begin, and returns what [`Self::end`] needs.
+    fn begin(&self, ops: &[Op]) -> (String, u64) {
+        let collectives = ops.iter().filter(|op| op.kind.is_collective()).count() as u64;
+        let seq = self.collectives.fetch_add(collectives, Relaxed);
+        let (name, call) = match ops {
+            [op] if collectives == 1 => {
+                (format!("{} #{seq}", op.kind), Signature::of(op).to_string())
+            }
+            [op] => {
+                let peer = op.peer.map_or("any rank".into(), |peer| format!("rank {peer}"));
+                (
+                    op.kind.to_string(),
+                    format!("{} x {}, tag {}, {peer}", op.count, op.dtype, op.tag),
+                )
+            }
+            _ => ("group".into(), format!("{} calls from #{seq}", ops.len())),
+        };
+        let batch = (name, NUMBERS.fetch_add(1, Relaxed));
+        self.write('b', &batch, &format!(r#""call":"{call}""#));
+        batch
+    }
+
+    fn end<T>(&self, batch: &(String, u64), outcome: Result<T>) -> Result<T> {
+        let failure =
+            outcome.as_ref().err().map(|error| format!(r#""error":"{:?}""#, error.kind()));
+        self.write('e', batch, &failure.unwrap_or_default());
+        outcome
+    }
+
+    /// The events are asynchronous ones, since calls may overlap without nesting.
+    fn write(&self, phase: char, (name, id): &(String, u64), arguments: &str) {
+        let event =
+            format!(r#""ph":"{phase}","cat":"comm","name":"{name}","id2":{{"local":"{id}"}}"#);
+        self.trace.write(self.track, &format!(r#"{event},"args":{{{arguments}}}"#));
+    }
+
+    fn open(&self) -> MutexGuard<'_, HashMap<usize, (String, u64)>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Backend for Traced {
+    fn name(&self) -> &'static str {
+        self.inner.name()
+    }
+
+    unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {
+        let batch = self.begin(ops);
+        // SAFETY: the caller's promise.
+        match unsafe { self.inner.start(ops) } {
+            Ok(ticket) => {
+                self.open().insert(ticket.0, batch);
+                Ok(ticket)
+            }
+            refused => self.end(&batch, refused),
+        }
+    }
+
+    fn is_done(&self, ticket: &Ticket) -> bool {
+        self.inner.is_done(ticket)
+    }
+
+    fn wait(&self, ticket: Ticket) -> Result<Senders> {
+        let batch = self.open().remove(&ticket.0).unwrap_or_default();
+        self.end(&batch, self.inner.wait(ticket))
+    }
+
+    fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>) {
+        let batch = self.open().remove(&ticket.0).unwrap_or_default();
+        self.inner.abandon(ticket, buffers);
+        self.write('e', &batch, r#""abandoned":true"#);
+    }
+
+    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+        let batch = self.begin(ops);
+        // SAFETY: the caller's promise.
+        self.end(&batch, unsafe { self.inner.run(ops) })
+    }
+
+    fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
+        Ok(self.inner.split(members)?.map(|part| Self::wrap(part, Arc::clone(&self.trace))))
+    }
+
+    fn shrink(&self, members: &[usize]) -> Result<Box<dyn Backend>> {
+        Ok(Self::wrap(self.inner.shrink(members)?, Arc::clone(&self.trace)))
+    }
+
+    fn algorithms(&self) -> String {
+        self.inner.algorithms()
+    }
+
+    fn abort(&self) {
+        self.inner.abort();
+    }
+
+    fn status(&self) -> Result<()> {
+        self.inner.status()
+    }
+}

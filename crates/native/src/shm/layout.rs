@@ -1,0 +1,42 @@
+//! Where things lie in the memory of a host's links.
+
+use iccl_core::link::{LANES, Lane, window};
+
+use super::mapping::ALIGN;
+use super::ring::Ring;
+
+/// The window, and room for what is skipped where the buffer wraps.
+pub(super) const OUTBOX_BYTES: usize = 2 * window::BYTES;
+
+/// What a rank's point-to-point arenas share between them, and the bounds for each.
+const MESSAGE_BYTES: usize = 8 << 20;
+const MESSAGE_ARENA_BYTES: (usize, usize) = (64 << 10, 512 << 10);
+
+/// Each rank writes one region: rings, outbox, message arenas. Ranks are positions on the host.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    rings: usize,
+    pub message_arena: usize,
+    pub region: usize,
+}
+
+impl Layout {
+    pub(super) fn new(ranks: usize) -> Self {
+        let rings = (LANES * ranks * size_of::<Ring>()).next_multiple_of(ALIGN);
+        let (least, most) = MESSAGE_ARENA_BYTES;
+        let message_arena = (MESSAGE_BYTES / ranks.next_power_of_two()).clamp(least, most);
+        Self { rings, message_arena, region: rings + OUTBOX_BYTES + ranks * message_arena }
+    }
+
+    pub(super) fn ring(&self, lane: Lane, from: usize, to: usize) -> usize {
+        from * self.region + (to * LANES + lane as usize) * size_of::<Ring>()
+    }
+
+    pub(super) fn arena(&self, lane: Lane, from: usize, to: usize) -> usize {
+        let outbox = from * self.region + self.rings;
+        match lane {
+            Lane::Collective => outbox,
+            Lane::PointToPoint => outbox + OUTBOX_BYTES + to * self.message_arena,
+        }
+    }
+}
