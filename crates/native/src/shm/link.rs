@@ -9,6 +9,7 @@
 //! A payload that is lent stays where it is. Its room in the arena is reserved all the same, and is
 //! filled only if a reader turns out to be unable to reach it.
 
+use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{ptr, slice};
@@ -95,6 +96,9 @@ pub(crate) struct ShmLink {
     limits: Limits,
     lender: Lender,
     loans: Vec<Loan>,
+    /// Whether a call has asked for its loans since the last flush. Until one does, it is not worth
+    /// a cache miss to find out that they have been read.
+    awaits_loans: Cell<bool>,
 }
 
 impl ShmLink {
@@ -133,6 +137,7 @@ impl ShmLink {
                 settings.kernel_copy,
             ),
             loans: Vec::new(),
+            awaits_loans: Cell::new(false),
             mapping,
             roster,
         })
@@ -203,10 +208,10 @@ impl ShmLink {
     /// Forgets the loans that have been read, and copies those that cannot be.
     fn settle_loans(&mut self) -> bool {
         let mut index = 0;
-        let before = self.loans.len();
+        let (before, asks) = (self.loans.len(), self.awaits_loans.take());
         while let Some(&Loan { lane, reader, letter, way, .. }) = self.loans.get(index) {
             let channel = self.channel(lane, reader);
-            if channel.is_over(letter, true) {
+            if channel.is_over(letter, asks) {
                 self.loans.swap_remove(index);
             } else if channel.outgoing.is_refused(way) {
                 self.repay(lane, reader, way);
@@ -442,7 +447,7 @@ impl Link for ShmLink {
     #[inline]
     fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
         let is_it = |loan: &&Loan| loan.lane == lane && peer.is_none_or(|peer| peer == loan.reader);
-        self.loans.iter().find(is_it).map(|loan| loan.reader)
+        self.loans.iter().find(is_it).map(|loan| loan.reader).inspect(|_| self.awaits_loans.set(true))
     }
 }
 

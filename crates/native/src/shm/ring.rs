@@ -28,8 +28,6 @@ pub(super) struct Ring {
     cells: [Cell; CELLS as usize],
     /// How many letters the reader is done with.
     released: AtomicU64,
-    /// By [`Way`], whether the reader has found that it cannot read loans.
-    refused: [AtomicU64; WAYS],
     terms: Terms,
 }
 
@@ -42,9 +40,11 @@ pub(super) enum Way {
 
 const WAYS: usize = 2;
 
-/// What the writer says about its loans. It seldom changes, so it stays in the reader's cache.
+/// What the two sides say about loans. It seldom changes, so it stays in both their caches.
 #[repr(C, align(128))]
 struct Terms {
+    /// By [`Way`], whether the reader has found that it cannot read loans.
+    refused: [AtomicU64; WAYS],
     /// By [`Way`]: the loans in the letters before this one have been copied to the arena.
     repaid: [AtomicU64; WAYS],
     is_revoked: AtomicU64,
@@ -61,12 +61,12 @@ impl Ring {
 
     /// For the reader: asks for a copy of every loan of this `way`, none of which it will read again.
     pub(super) fn refuse(&self, way: Way) {
-        self.refused[way as usize].store(1, Ordering::Release);
+        self.terms.refused[way as usize].store(1, Ordering::Release);
     }
 
     #[inline]
     pub(super) fn is_refused(&self, way: Way) -> bool {
-        self.refused[way as usize].load(Ordering::Acquire) != 0
+        self.terms.refused[way as usize].load(Ordering::Acquire) != 0
     }
 
     /// For the writer, before it reuses memory that is still on loan.
