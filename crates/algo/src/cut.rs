@@ -3,17 +3,22 @@
 use std::ops::Range;
 
 use iccl_core::link::window;
-use iccl_core::{Op, ReduceOp};
+use iccl_core::{Op, OpKind, ReduceOp};
 use iccl_reduce::{Form, MAX_PARTIAL_SIZE, partial_size};
 
 use crate::{Area, Piece, Plan, Plane};
 
-/// The longest chunk in shared memory. It is still in its writer's cache when its reader comes for
-/// it, yet long enough to hide the signalling.
-pub const LOCAL_CHUNK_BYTES: usize = 32 << 10;
-
 /// The longest chunk where a network takes part, and each message costs a system call or the like.
 pub const NETWORK_CHUNK_BYTES: usize = 256 << 10;
+
+/// The longest chunk in shared memory, where each core has `cache` bytes to itself.
+///
+/// A chunk is still in that cache when its reader comes for it, yet long enough to hide the
+/// signalling. With a root, data flows one way and readers wait for the first chunk, so it is shorter.
+pub fn local_chunk_bytes(kind: OpKind, cache: usize) -> usize {
+    let share = cache.next_power_of_two() / if kind.is_rooted() { 16 } else { 4 };
+    share.clamp(32 << 10, NETWORK_CHUNK_BYTES)
+}
 
 /// Slices start at multiples of this many elements, so that most start on a cache line.
 const SLICE_ALIGN: usize = 16;

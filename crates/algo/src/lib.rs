@@ -25,6 +25,6 @@ mod table;
 mod writer;
 
 pub use algorithm::Algorithm;
-pub use cut::{Cut, LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES, Rounds, Span, Whole};
+pub use cut::{Cut, NETWORK_CHUNK_BYTES, Rounds, Span, Whole, local_chunk_bytes};
 pub use plan::{Area, Piece, Plan, Plane, Source, Step};
 pub use table::{Table, thresholds};

@@ -1,5 +1,6 @@
 //! What a plan is made of.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use iccl_reduce::Form;
@@ -126,12 +127,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Whether the caller's output is read as well as written.
-    pub fn reads_output(&self) -> bool {
-        self.steps
-            .iter()
-            .filter_map(|(_, step)| step.local_source())
-            .any(|it| it.area == Area::Output)
+    /// For each step, whether it writes a part of the caller's output that the plan does not read.
+    pub fn final_steps(&self) -> Vec<bool> {
+        let sources = self.steps.iter().filter_map(|(_, step)| step.local_source());
+        let sources = sources.filter(|piece| piece.area == Area::Output);
+        let read: HashSet<_> = sources.flat_map(|piece| piece.blocks.clone()).collect();
+        let is_final = |Piece { area, blocks }: &Piece| {
+            *area == Area::Output && !blocks.clone().any(|block| read.contains(&block))
+        };
+        self.steps.iter().map(|(_, step)| is_final(step.piece())).collect()
     }
 
     /// How many steps at the start are sends, and how many steps it takes to get past the last.

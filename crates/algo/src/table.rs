@@ -6,12 +6,16 @@ use iccl_core::settings::parse_bytes;
 use iccl_core::{Op, OpKind, Topology};
 
 use crate::all_to_all::PACE;
-use crate::cut::{LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES};
+use crate::cut::{NETWORK_CHUNK_BYTES, local_chunk_bytes};
 use crate::{Algorithm, Cut};
 
 /// A reduction on one host is sliced once a rank would otherwise read this many bytes too many:
 /// about what a second step costs.
 const SLICING_SAVES: usize = 16 << 10;
+
+/// Between two ranks slices move no fewer bytes, but halve the arithmetic, and an input can be lent
+/// even in place. From here on that makes up for the second step.
+const PAIR_SLICING_BYTES: usize = 512 << 10;
 
 /// The bytes that a network moves in the time that it takes to deliver a message at all. This is an
 /// estimate, from 10 µs and 25 Gbit/s; the choices between hosts follow from it.
@@ -128,6 +132,7 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
         AllReduce | Reduce if hosts == 1 && size > 2 => {
             vec![(SLICING_SAVES / (size - 2), Sliced), (0, Direct)]
         }
+        AllReduce if hosts == 1 && size == 2 => vec![(PAIR_SLICING_BYTES, Sliced), (0, Direct)],
         _ if hosts == 1 => vec![(0, Direct)],
         Barrier => vec![(0, Tree)],
         AllReduce | Reduce => vec![(NETWORK_STEP_BYTES, Halving), (0, Tree)],
@@ -143,13 +148,13 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
 }
 
 /// The block lengths in bytes around which a collective changes its algorithm or needs another
-/// round. Tests aim at them.
-pub fn thresholds(kind: OpKind, topology: &Topology) -> Vec<usize> {
+/// round. Tests aim at them. `cache` is as for [`local_chunk_bytes`].
+pub fn thresholds(kind: OpKind, topology: &Topology, cache: usize) -> Vec<usize> {
     let mut thresholds = Vec::new();
     for (least, algorithm) in rows(kind, topology) {
         thresholds.extend(Some(least).filter(|&least| least > 0));
         let Some(plan) = algorithm.plan(kind, 0, 0, topology) else { continue };
-        for longest in [LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES] {
+        for longest in [local_chunk_bytes(kind, cache), NETWORK_CHUNK_BYTES] {
             let chunk_bytes = Cut::chunk_bytes(&plan, longest);
             thresholds.extend(chunk_bytes.map(|bytes| bytes * plan.slices.unwrap_or(1)));
         }

@@ -9,10 +9,17 @@ use crate::{DataType, Op, OpKind, ReduceOp};
 const NO_OPERATOR: u8 = u8::MAX;
 
 /// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
+// It is two whole words, since reading a word that was written byte by byte stalls a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Signature {
     count: u64,
+    /// Packed [`Fields`].
+    rest: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Fields {
     /// The root, the tag, or a digest of the counts where every rank knows them all.
     detail: u32,
     kind: u8,
@@ -21,38 +28,52 @@ pub struct Signature {
     reduce: u8,
 }
 
+impl Fields {
+    #[inline(always)]
+    fn pack(self) -> u64 {
+        let bytes = [self.kind, self.uneven, self.dtype, self.reduce];
+        u64::from(self.detail) << 32 | u64::from(u32::from_le_bytes(bytes))
+    }
+}
+
 impl Signature {
     /// The signature that every rank's form of `op` has. A receive has its send's.
-    #[inline]
+    #[inline(always)]
     pub fn of(op: &Op) -> Self {
-        let mut signature = Self {
-            count: op.count as u64,
+        let fields = Fields {
             detail: if op.kind.is_collective() { op.peer.unwrap_or(0) as u32 } else { op.tag },
             kind: if op.kind.is_collective() { op.kind } else { OpKind::Send } as u8,
             uneven: op.uneven.into(),
             dtype: op.dtype as u8,
             reduce: op.reduce.map_or(NO_OPERATOR, |reduce| reduce as u8),
         };
-        if op.uneven {
-            signature.count = 0;
-            if !signature.has_pairwise_counts() {
-                let blocks = op.input.blocks.iter().chain(&op.output.blocks);
-                for count in blocks.flat_map(|blocks| blocks.ranges()).map(|range| range.len()) {
-                    signature.count = signature.count.wrapping_add(count as u64);
-                    signature.detail = mix(signature.detail, count as u64);
-                }
+        let signature = Self { count: op.count as u64, rest: fields.pack() };
+        if op.uneven { signature.with_blocks(op) } else { signature }
+    }
+
+    fn with_blocks(self, op: &Op) -> Self {
+        let (mut total, mut fields) = (0_u64, self.fields());
+        if !self.has_pairwise_counts() {
+            let blocks = op.input.blocks.iter().chain(&op.output.blocks);
+            for count in blocks.flat_map(|blocks| blocks.ranges()).map(|range| range.len() as u64) {
+                (total, fields.detail) = (total.wrapping_add(count), mix(fields.detail, count));
             }
         }
-        signature
+        Self { count: total, rest: fields.pack() }
+    }
+
+    #[inline(always)]
+    fn fields(&self) -> Fields {
+        let [kind, uneven, dtype, reduce] = (self.rest as u32).to_le_bytes();
+        Fields { detail: (self.rest >> 32) as u32, kind, uneven, dtype, reduce }
     }
 
     /// Whether a block's length is known only to its sender and its receiver. Each message of such
     /// a call then carries its block's: see [`Self::with_count`].
     #[inline]
     pub fn has_pairwise_counts(&self) -> bool {
-        self.uneven != 0
-            && self.kind != OpKind::AllGather as u8
-            && self.kind != OpKind::ReduceScatter as u8
+        let Fields { uneven, kind, .. } = self.fields();
+        uneven != 0 && kind != OpKind::AllGather as u8 && kind != OpKind::ReduceScatter as u8
     }
 
     /// This signature, for a block of `count` elements.
@@ -63,36 +84,35 @@ impl Signature {
 
     /// A message's signature, to print as its receiver's call.
     pub fn as_receive(self) -> Self {
-        Self { kind: OpKind::Recv as u8, ..self }
+        Self { rest: Fields { kind: OpKind::Recv as u8, ..self.fields() }.pack(), ..self }
     }
 
     /// Whether the call combines elements.
     #[inline]
     pub fn is_reduction(&self) -> bool {
-        self.reduce != NO_OPERATOR
+        self.fields().reduce != NO_OPERATOR
     }
 
     /// The tag of a message.
     #[inline]
     pub fn tag(&self) -> u32 {
-        self.detail
+        self.fields().detail
     }
 
     /// Adds this call to `history`, a digest of the calls before it.
     #[inline]
     pub fn extend(&self, history: u32) -> u32 {
-        let [count, rest]: [u64; 2] = bytemuck::cast(*self);
-        mix(mix(history, count), rest)
+        mix(mix(history, self.count), self.rest)
     }
 
     /// The operation's name, such as `all_to_all_v`.
     pub fn name(&self) -> String {
-        let suffix = if self.uneven == 0 { "" } else { "_v" };
+        let suffix = if self.fields().uneven == 0 { "" } else { "_v" };
         self.kind().map_or("an unknown call".into(), |kind| format!("{kind}{suffix}"))
     }
 
     fn kind(&self) -> Option<OpKind> {
-        OpKind::ALL.get(usize::from(self.kind)).copied()
+        OpKind::ALL.get(usize::from(self.fields().kind)).copied()
     }
 }
 
@@ -108,21 +128,20 @@ fn mix(digest: u32, word: u64) -> u32 {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())?;
-        let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(self.dtype)))
-        else {
+        let (count, Fields { detail, uneven, dtype, reduce, .. }) = (self.count, self.fields());
+        let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(dtype))) else {
             return Ok(());
         };
         if kind == OpKind::Barrier {
             return Ok(());
         }
-        let Self { count, detail, .. } = self;
-        match (self.uneven != 0, self.has_pairwise_counts()) {
+        match (uneven != 0, self.has_pairwise_counts()) {
             (false, _) => write!(f, "({count} x {dtype}")?,
-            (true, true) if *count == 0 => write!(f, "({dtype}")?,
+            (true, true) if count == 0 => write!(f, "({dtype}")?,
             (true, true) => write!(f, "({count} x {dtype} between the two")?,
             (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
         }
-        if let Some(reduce) = ReduceOp::ALL.get(usize::from(self.reduce)) {
+        if let Some(reduce) = ReduceOp::ALL.get(usize::from(reduce)) {
             write!(f, ", {reduce}")?;
         }
         if kind.is_rooted() {

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use iccl_algo::{Area, Cut, Span};
-use iccl_core::{DataType, Extent, Op, ReduceOp};
+use iccl_core::link::{Lane, Link};
+use iccl_core::{DataType, Extent, Op, ReduceOp, Result};
 use iccl_reduce::{CACHE_LINE, Form, Kernel, Kernels};
 
 /// An operation in flight, whose buffers are ours to use.
@@ -21,13 +22,13 @@ pub(crate) struct Buffers<'a> {
     op: &'a Op,
     lens: Lens,
     scratch: &'a mut [u8],
-    /// Whether the output is written past the cache.
-    pub streams: bool,
+    /// The kernels with which to write past the cache, if that is wanted.
+    pub streams: Option<Kernels>,
 }
 
 /// The kernels, and room for the addresses of their operands.
 pub(crate) struct Reducer {
-    kernels: Kernels,
+    pub kernels: Kernels,
     ranks: usize,
     addresses: Vec<*const u8>,
 }
@@ -63,7 +64,7 @@ impl Held {
 
     #[inline]
     pub(crate) fn buffers<'a>(&'a mut self, scratch: &'a mut [u8]) -> Buffers<'a> {
-        Buffers { op: &self.op, lens: self.lens, scratch, streams: false }
+        Buffers { op: &self.op, lens: self.lens, scratch, streams: None }
     }
 
     #[inline]
@@ -104,7 +105,7 @@ impl<'a> Buffers<'a> {
     /// `op` is valid on `rank` of `size`, and the contract of `Backend::start` covers its buffers.
     #[inline(always)]
     pub(crate) unsafe fn new(op: &'a Op, rank: usize, size: usize) -> Self {
-        Self { op, lens: lens(op, rank, size), scratch: &mut [], streams: false }
+        Self { op, lens: lens(op, rank, size), scratch: &mut [], streams: None }
     }
 
     #[inline(always)]
@@ -150,7 +151,7 @@ impl<'a> Buffers<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn copy(&mut self, to: &Span, from: &Span, reducer: &mut Reducer) {
+    pub(crate) fn copy(&mut self, to: &Span, from: &Span) {
         let len = to.bytes.len();
         assert!(len == from.bytes.len());
         let (start, from) =
@@ -160,19 +161,34 @@ impl<'a> Buffers<'a> {
         }
         assert!(start.addr().abs_diff(from.addr()) >= len);
         // SAFETY: the source is valid, as in `read`, and apart from what is written.
-        self.store(to, unsafe { slice::from_raw_parts(from, len) }, reducer);
+        self.store(to, unsafe { slice::from_raw_parts(from, len) });
     }
 
-    /// Copies `bytes` to `into`.
+    /// [`Link::receive`], into `span`.
     #[inline(always)]
-    pub(crate) fn store(&mut self, into: &Span, bytes: &[u8], reducer: &mut Reducer) {
-        let streams = self.streams && into.area == Area::Output;
-        let into = self.write(into.area, into.bytes.clone());
-        if !streams {
-            return into.copy_from_slice(bytes);
+    pub(crate) fn receive(
+        &mut self,
+        span: &Span,
+        link: &mut impl Link,
+        lane: Lane,
+        peer: usize,
+    ) -> Result<bool> {
+        if self.streams.is_none() || !link.is_in_memory(lane, peer) {
+            return link.receive(lane, peer, self.write(span.area, span.bytes.clone()));
         }
+        if !link.fetch(lane, peer)? {
+            return Ok(false);
+        }
+        self.store(span, link.payload(lane, peer));
+        link.release(lane, peer).map(|()| true)
+    }
+
+    #[inline(always)]
+    fn store(&mut self, into: &Span, bytes: &[u8]) {
+        let (streams, into) = (self.streams, self.write(into.area, into.bytes.clone()));
+        let Some(kernels) = streams else { return into.copy_from_slice(bytes) };
         assert!(into.len() == bytes.len());
-        let kernel = reducer.kernels.get(DataType::U8, ReduceOp::Sum, Form::Element, Form::Element);
+        let kernel = kernels.get(DataType::U8, ReduceOp::Sum, Form::Element, Form::Element);
         // SAFETY: both are slices of this length, and a sum of one operand is a copy.
         unsafe { stream(kernel, into.as_mut_ptr(), &mut [bytes.as_ptr()], bytes.len(), (1, 1), 1) };
     }
@@ -206,7 +222,7 @@ impl<'a> Buffers<'a> {
         // SAFETY: every range is valid, as in `read` and `write` or as a slice, and the assertions
         // above checked the lengths and that each operand is the output or apart from it.
         unsafe {
-            match self.streams && into.area == Area::Output {
+            match self.streams.is_some() {
                 true => stream(kernel, output, addresses, into.count, widths, *ranks),
                 false => kernel.run(output, addresses, into.count, *ranks),
             }

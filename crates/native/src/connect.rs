@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
-use iccl_algo::{LOCAL_CHUNK_BYTES, NETWORK_CHUNK_BYTES, Table};
+use iccl_algo::Table;
 use iccl_bootstrap::{Addresses, HostMemory, Meeting, Reach, listen};
 use iccl_core::link::{Address, Link, Network};
 use iccl_core::settings::Transport;
@@ -101,10 +101,10 @@ pub(crate) fn connect(
     };
     tracing::info!(rank, size, hosts, ?transport, crowded, simd = ?kernels.simd(), "joined");
 
-    let longest_chunk = if link.is_some() { NETWORK_CHUNK_BYTES } else { LOCAL_CHUNK_BYTES };
-    let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), longest_chunk);
+    let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| link.is_none());
+    let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), cache);
     let collectives = Collectives::new(plans, kernels, delegate, settings);
-    let messages = Messages::new(rank, size, settings.first_call);
+    let messages = Messages::new(rank, size, kernels, settings);
     let links = Links::new(shm, link, agreement.is_forced, &roster);
     let switchboard = service.as_ref().map(Service::switchboard);
     let watch = Watch::new(Arc::clone(&roster), switchboard, settings.timeout);

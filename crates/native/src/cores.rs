@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use iccl_core::Settings;
 use iccl_core::settings::parse_bytes;
 use rustix::thread::sched_getaffinity;
 
@@ -30,16 +31,26 @@ pub(crate) fn are_crowded(masks: &[CpuMask]) -> bool {
     masks.len() as f64 > quota().unwrap_or(f64::INFINITY).min(cpus.into())
 }
 
+/// The bytes in the cache that a core has to itself, and in the last one.
+fn caches() -> (usize, usize) {
+    static CACHES: OnceLock<(usize, usize)> = OnceLock::new();
+    let size = |index| {
+        let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size");
+        parse_bytes(fs::read_to_string(path).ok()?.trim())
+    };
+    // The first two are the first level's, for data and for code.
+    *CACHES.get_or_init(|| (size(2).unwrap_or(512 << 10), size(3).unwrap_or(32 << 20)))
+}
+
+/// The bytes of cache that a core has to itself.
+pub fn core_cache() -> usize {
+    caches().0
+}
+
 /// The longest output that is likely to stay in the cache, along with its input and the like of
 /// other ranks. Beyond this, writing through the cache only adds the reading of every line.
-pub(crate) fn cache_share() -> usize {
-    static SHARE: OnceLock<usize> = OnceLock::new();
-    let size = |level| {
-        let text =
-            fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size"));
-        parse_bytes(text.ok()?.trim())
-    };
-    *SHARE.get_or_init(|| (0..5).filter_map(size).max().unwrap_or(32 << 20).min(64 << 20) / 4)
+pub(crate) fn stream_bytes(settings: &Settings) -> usize {
+    settings.stream_bytes.unwrap_or(caches().1.min(64 << 20) / 4)
 }
 
 /// The CPUs' worth of time that this process's control groups allow.

@@ -36,6 +36,7 @@ mod terms;
 mod watch;
 
 pub use backend::Native;
+pub use cores::core_cache;
 pub use shm::Allocation;
 
 /// The lengths in bytes around which a link treats a message differently. Tests aim at them.

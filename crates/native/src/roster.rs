@@ -16,6 +16,7 @@ pub(crate) struct Card {
     pub token: [u8; 16],
     pub seat: u32,
     pub terms: Terms,
+    pub core_cache: u32,
     /// These two are for people to read; neither identifies anybody.
     pid: u32,
     hostname: [u8; 64],
@@ -23,8 +24,14 @@ pub(crate) struct Card {
 
 impl Card {
     pub(crate) fn new(token: [u8; 16], seat: usize, terms: Terms) -> Self {
-        let mut card =
-            Self { token, seat: seat as u32, terms, pid: std::process::id(), hostname: [0; 64] };
+        let mut card = Self {
+            token,
+            seat: seat as u32,
+            terms,
+            core_cache: crate::core_cache() as u32,
+            pid: std::process::id(),
+            hostname: [0; 64],
+        };
         let system = rustix::system::uname();
         card.hostname
             .iter_mut()

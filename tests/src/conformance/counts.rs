@@ -23,7 +23,11 @@ impl Count {
 pub(super) fn interesting(kind: OpKind, hosts: &Hosts) -> Vec<Count> {
     let mut thresholds = iccl_native::thresholds();
     if kind.is_collective() {
-        thresholds.extend(iccl_algo::thresholds(kind, &Topology::from_labels(&hosts.labels)));
+        thresholds.extend(iccl_algo::thresholds(
+            kind,
+            &Topology::from_labels(&hosts.labels),
+            iccl_native::core_cache(),
+        ));
     }
     let ranks = hosts.labels.len() as isize;
     let few = [0, 1, ranks - 1, ranks + 1, 333].map(|elements| (0, elements));

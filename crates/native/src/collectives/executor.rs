@@ -26,6 +26,8 @@ pub(super) struct Executor<'a, R, L> {
     pub history: u32,
     pub plan: &'a Plan,
     pub rounds: R,
+    /// By step, whether it writes past the cache. It is empty if none does.
+    pub streaming: &'a [bool],
     pub cursor: Cursor,
     pub buffers: Buffers<'a>,
     pub reducer: &'a mut Reducer,
@@ -75,6 +77,9 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
         if span.count == 0 && round > 0 {
             return Ok(true);
         }
+        if let Some(streams) = self.streaming.get(self.cursor.step) {
+            self.buffers.streams = streams.then_some(self.reducer.kernels);
+        }
         match step {
             Step::Send { piece, to } => {
                 self.cursor.awaited = Some(to[0]);
@@ -88,25 +93,11 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
                     false => self.links.send(LANE, to, &header, payload),
                 }
             }
-            &Step::Recv { ref piece, from } => {
-                if !self.has_arrived(from, &self.header(piece, span.bytes.len()))? {
-                    return Ok(false);
-                }
-                if !(self.buffers.streams && self.links.is_in_memory(LANE, from)) {
-                    return self.links.receive(
-                        LANE,
-                        from,
-                        self.buffers.write(span.area, span.bytes),
-                    );
-                }
-                if !self.links.fetch(LANE, from)? {
-                    return Ok(false);
-                }
-                self.buffers.store(&span, self.links.payload(LANE, from), self.reducer);
-                self.links.release(LANE, from).map(|()| true)
-            }
+            &Step::Recv { ref piece, from } => Ok(self
+                .has_arrived(from, &self.header(piece, span.bytes.len()))?
+                && self.buffers.receive(&span, self.links, LANE, from)?),
             Step::Copy { from, .. } => {
-                self.buffers.copy(&span, &locate(from), self.reducer);
+                self.buffers.copy(&span, &locate(from));
                 Ok(true)
             }
             Step::Reduce { piece, sources, form } => {

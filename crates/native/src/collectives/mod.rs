@@ -91,7 +91,7 @@ impl Collectives {
             reducer: Reducer::new(kernels, plans.place().1),
             plans,
             scratch: Vec::new(),
-            stream_bytes: settings.stream_bytes.unwrap_or_else(cores::cache_share),
+            stream_bytes: cores::stream_bytes(settings),
             delegate,
             // SAFETY: a barrier has no buffers.
             check: settings.check.then(|| unsafe { Held::new(&Op::barrier(), 0, 1) }),
@@ -128,8 +128,18 @@ impl Collectives {
         let (plan, reducer) = (&self.plans.get(id).plan, &mut self.reducer);
         // SAFETY: the caller's promise.
         let buffers = unsafe { Buffers::new(op, rank, size) };
-        let mut executor =
-            Executor { call, history, plan, rounds, cursor, buffers, reducer, links, watch };
+        let mut executor = Executor {
+            call,
+            history,
+            plan,
+            rounds,
+            streaming: &[],
+            cursor,
+            buffers,
+            reducer,
+            links,
+            watch,
+        };
         watch.own_seat().enter(call);
         for _ in 0..=spins {
             if executor.advance()? == Progress::Finished {
@@ -214,16 +224,14 @@ impl Collectives {
                 start.resume(parts, reducer, links, watch, Executor::advance)
             }
             (Stage::Cut(id, cut), ..) => {
-                let streams = held.output_len() >= self.stream_bytes && !plans.get(id).reads_output;
-                let mut buffers = held.buffers(scratch);
-                buffers.streams = streams && !buffers.is_in_place();
-                start.resume(
-                    (&plans.get(id).plan, cut, buffers),
-                    reducer,
-                    links,
-                    watch,
-                    Executor::advance,
-                )
+                let (is_long, prepared) = (held.output_len() >= self.stream_bytes, plans.get(id));
+                let buffers = held.buffers(scratch);
+                // In place, each line has just been read anyway.
+                let streams = is_long && !buffers.is_in_place();
+                start.resume((&prepared.plan, cut, buffers), reducer, links, watch, |executor| {
+                    executor.streaming = if streams { &prepared.final_steps } else { &[] };
+                    executor.advance()
+                })
             }
             (Stage::Checking(id, cut), Some(barrier), _) => {
                 let parts = (&plans.get(id).plan, cut, barrier.buffers(scratch));
@@ -308,8 +316,18 @@ impl Start {
         work: impl FnOnce(&mut Executor<'a, R, Links>) -> T,
     ) -> T {
         let Self { call, history, cursor } = *self;
-        let mut executor =
-            Executor { call, history, plan, rounds, cursor, buffers, reducer, links, watch };
+        let mut executor = Executor {
+            call,
+            history,
+            plan,
+            rounds,
+            streaming: &[],
+            cursor,
+            buffers,
+            reducer,
+            links,
+            watch,
+        };
         let outcome = work(&mut executor);
         self.cursor = executor.cursor;
         outcome

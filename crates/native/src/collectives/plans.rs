@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use iccl_algo::{Algorithm, Cut, Plan, Table};
+use iccl_algo::{Algorithm, Cut, NETWORK_CHUNK_BYTES, Plan, Table, local_chunk_bytes};
 use iccl_core::{Fault, Op, OpKind, Result, Topology};
 
 pub(crate) struct Plans {
     rank: usize,
     topology: Arc<Topology>,
     table: Table,
-    longest_chunk: usize,
+    /// The least cache of any rank's core, if shared memory is the only link.
+    cache: Option<usize>,
     made: Vec<Prepared>,
     /// Positions in `made`, by kind and algorithm, then by root.
     index: Vec<Vec<Option<usize>>>,
@@ -19,7 +20,8 @@ pub(crate) struct Plans {
 pub(super) struct Prepared {
     pub plan: Plan,
     pub chunk_bytes: usize,
-    pub reads_output: bool,
+    /// See [`Plan::final_steps`].
+    pub final_steps: Vec<bool>,
     /// See [`Plan::sends`].
     pub leading_sends: usize,
     pub end_of_sends: usize,
@@ -34,10 +36,10 @@ impl Plans {
         rank: usize,
         topology: Arc<Topology>,
         table: Table,
-        longest_chunk: usize,
+        cache: Option<usize>,
     ) -> Self {
         let index = vec![Vec::new(); OpKind::ALL.len() * Algorithm::ALL.len()];
-        Self { rank, topology, table, longest_chunk, made: Vec::new(), index }
+        Self { rank, topology, table, cache, made: Vec::new(), index }
     }
 
     #[inline]
@@ -71,7 +73,11 @@ impl Plans {
     ) -> Result<usize> {
         let plan = algorithm.plan(kind, root, self.rank, &self.topology);
         let plan = plan.ok_or_else(|| Fault::Internal(format!("{algorithm:?} has no {kind}")))?;
-        let chunk_bytes = Cut::chunk_bytes(&plan, self.longest_chunk).ok_or_else(|| {
+        let chunk_bytes = Cut::chunk_bytes(
+            &plan,
+            self.cache.map_or(NETWORK_CHUNK_BYTES, |cache| local_chunk_bytes(kind, cache)),
+        )
+        .ok_or_else(|| {
             Fault::Unsupported(format!(
                 "{} ranks are too many for this {kind}",
                 self.topology.size()
@@ -81,8 +87,8 @@ impl Plans {
         let roots = &mut self.index[row];
         roots.resize(roots.len().max(root + 1), None);
         roots[root] = Some(self.made.len());
-        let (reads_output, (leading_sends, end_of_sends)) = (plan.reads_output(), plan.sends());
-        self.made.push(Prepared { plan, chunk_bytes, reads_output, leading_sends, end_of_sends });
+        let (final_steps, (leading_sends, end_of_sends)) = (plan.final_steps(), plan.sends());
+        self.made.push(Prepared { plan, chunk_bytes, final_steps, leading_sends, end_of_sends });
         Ok(self.made.len() - 1)
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 
 use bytemuck::Zeroable;
-use iccl_algo::Area;
+use iccl_algo::{Area, Span};
 use iccl_core::link::{Header, Limits, Link};
 use iccl_core::{Fault, Result, Signature};
+use iccl_reduce::Kernels;
 
 use super::{GO_AHEAD, LANE, Transfer};
 use crate::batches::Batches;
@@ -23,11 +24,22 @@ pub(super) struct Inbox {
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
     clock: u64,
     set_aside_bytes: usize,
+    /// Receives of at least this many bytes are written past the cache.
+    stream_bytes: usize,
+    kernels: Kernels,
 }
 
 impl Inbox {
-    pub(super) fn new(rank: usize) -> Self {
-        Self { rank, from_any: VecDeque::new(), last_sender: rank, clock: 0, set_aside_bytes: 0 }
+    pub(super) fn new(rank: usize, kernels: Kernels, stream_bytes: usize) -> Self {
+        Self {
+            rank,
+            from_any: VecDeque::new(),
+            last_sender: rank,
+            clock: 0,
+            set_aside_bytes: 0,
+            stream_bytes,
+            kernels,
+        }
     }
 
     pub(super) fn tick(&mut self) -> u64 {
@@ -174,9 +186,11 @@ impl Inbound {
         };
         let receive = &mut self.filling[position];
         let len = header.len as usize;
+        let span = Span { area: Area::Output, bytes: receive.done..receive.done + len, count: len };
+        let is_long = receive.len() >= inbox.stream_bytes;
         let mut buffers = receive.held.buffers(&mut []);
-        let into = buffers.write(Area::Output, receive.done..receive.done + len);
-        if !link.receive(LANE, peer, into)? {
+        buffers.streams = is_long.then_some(inbox.kernels);
+        if !buffers.receive(&span, link, LANE, peer)? {
             return Ok(false);
         }
         receive.record_progress(len);

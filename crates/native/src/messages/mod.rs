@@ -13,12 +13,14 @@ use std::hint;
 
 use iccl_algo::Area;
 use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
-use iccl_core::{OpKind, Result, Signature};
+use iccl_core::{OpKind, Result, Settings, Signature};
+use iccl_reduce::Kernels;
 
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
 use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, Held};
+use crate::cores;
 use crate::links::Links;
 use crate::shm::ShmLink;
 use crate::watch::Stall;
@@ -83,9 +85,14 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Messages {
-    pub(crate) fn new(rank: usize, size: usize, first_seq: u64) -> Self {
+    pub(crate) fn new(rank: usize, size: usize, kernels: Kernels, settings: &Settings) -> Self {
         let peers = (0..size).map(|_| None).collect();
-        Self { peers, active: VecDeque::new(), inbox: Inbox::new(rank), first_seq }
+        Self {
+            peers,
+            active: VecDeque::new(),
+            inbox: Inbox::new(rank, kernels, cores::stream_bytes(settings)),
+            first_seq: settings.first_call,
+        }
     }
 
     pub(crate) fn push(

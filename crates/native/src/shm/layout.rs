@@ -5,8 +5,12 @@ use iccl_core::link::{LANES, Lane, window};
 use super::mapping::ALIGN;
 use super::ring::Ring;
 
-/// The window, and room for what is skipped where the buffer wraps.
-pub(super) const OUTBOX_BYTES: usize = 2 * window::BYTES;
+/// The outbox's arenas. A payload takes the first that has room, so that traffic which its readers
+/// keep up with stays in a few cached pages. The last holds the window, and what is skipped where
+/// the buffer wraps.
+pub(super) const OUTBOX_TIERS: [usize; 3] = [64 << 10, 512 << 10, 2 * window::BYTES];
+
+const OUTBOX_BYTES: usize = OUTBOX_TIERS[0] + OUTBOX_TIERS[1] + OUTBOX_TIERS[2];
 
 /// What a rank's point-to-point arenas share between them, and the bounds for each.
 const MESSAGE_BYTES: usize = 8 << 20;

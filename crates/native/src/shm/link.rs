@@ -18,8 +18,8 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use iccl_core::link::{Header, LANES, Lane, Limits, Link};
 use iccl_core::{Error, Fault, Result, Settings};
 
-use super::arena::Arena;
-use super::layout::{Layout, OUTBOX_BYTES};
+use super::arena::{Arena, Lease};
+use super::layout::{Layout, OUTBOX_TIERS};
 use super::loan::{Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
 use super::ring::{INLINE_BYTES, Letter, Reader, Ring, Way, Writer};
@@ -92,7 +92,7 @@ pub(crate) struct ShmLink {
     /// By rank, the position in `neighbours`.
     positions: Vec<u32>,
     neighbours: Vec<Neighbour>,
-    outbox: Arena,
+    outbox: [Arena; OUTBOX_TIERS.len()],
     limits: Limits,
     lender: Lender,
     loans: Vec<Loan>,
@@ -130,7 +130,7 @@ impl ShmLink {
         Ok(Self {
             positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             neighbours: ranks.iter().enumerate().map(neighbour).collect(),
-            outbox: Arena::new(OUTBOX_BYTES, first),
+            outbox: OUTBOX_TIERS.map(|size| Arena::new(size, first)),
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
             lender: Lender::new(
                 u64::from_ne_bytes(iccl_bootstrap::random()?),
@@ -184,13 +184,24 @@ impl ShmLink {
             message_arena.lease(spot, first, channel.writer.next());
             return Some(channel.arena + spot.offset);
         }
-        let spot = outbox.reserve(len, |lease, asks| {
-            neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
-        })?;
-        for reader in to.iter().map(|&rank| positions[rank] as usize) {
-            outbox.lease(spot, reader, neighbours[reader].channels[lane as usize].writer.next());
+        let mut start = neighbours[first].channels[lane as usize].arena;
+        for (arena, size) in outbox.iter_mut().zip(OUTBOX_TIERS) {
+            let is_over = |lease: Lease, asks| {
+                neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
+            };
+            if let Some(spot) = (len <= size / 2).then(|| arena.reserve(len, is_over)).flatten() {
+                for reader in to.iter().map(|&rank| positions[rank] as usize) {
+                    arena.lease(
+                        spot,
+                        reader,
+                        neighbours[reader].channels[lane as usize].writer.next(),
+                    );
+                }
+                return Some(start + spot.offset);
+            }
+            start += size;
         }
-        Some(neighbours[first].channels[lane as usize].arena + spot.offset)
+        None
     }
 
     /// # Safety
@@ -447,7 +458,11 @@ impl Link for ShmLink {
     #[inline]
     fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
         let is_it = |loan: &&Loan| loan.lane == lane && peer.is_none_or(|peer| peer == loan.reader);
-        self.loans.iter().find(is_it).map(|loan| loan.reader).inspect(|_| self.awaits_loans.set(true))
+        self.loans
+            .iter()
+            .find(is_it)
+            .map(|loan| loan.reader)
+            .inspect(|_| self.awaits_loans.set(true))
     }
 }
 

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
-use iccl_algo::LOCAL_CHUNK_BYTES;
 use rustix::fs::{self, Mode, OFlags, Stat};
 use rustix::mm::ProtFlags;
 
@@ -18,9 +17,9 @@ use super::heap::{self, HeapName};
 use super::mapping::Mapping;
 use super::ring::Way;
 
-/// About what it costs to write a chunk to lines that another core has cached, which is the copy
+/// About what it costs to write this much to lines that another core has cached, which is the copy
 /// that the kernel would save.
-const STAGING_TIME: Duration = Duration::from_micros(3);
+const STAGING: (usize, Duration) = (64 << 10, Duration::from_micros(5));
 
 /// Where a lent payload is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -75,14 +74,14 @@ impl Lender {
     fn is_kernel_quick(&self) -> bool {
         static IS_QUICK: OnceLock<bool> = OnceLock::new();
         *IS_QUICK.get_or_init(|| {
-            let (from, mut to) = (vec![1; LOCAL_CHUNK_BYTES], vec![2; LOCAL_CHUNK_BYTES]);
+            let (from, mut to) = (vec![1; STAGING.0], vec![2; STAGING.0]);
             let attempt = |_| {
                 let start = Instant::now();
                 self.by_address(black_box(&from)).copy(&mut to).then(|| start.elapsed())
             };
             let quickest = (0..5).map_while(attempt).min();
             tracing::debug!(?quickest, "timed the kernel's copy of a chunk");
-            quickest.is_some_and(|time| time < STAGING_TIME)
+            quickest.is_some_and(|time| time < STAGING.1)
         })
     }
 }
