@@ -71,3 +71,12 @@ fn the_readme_lists_every_example() {
         assert!(include_str!("../README.md").contains(&format!("(src/bin/{name}.rs)")), "{name}");
     }
 }
+
+#[test]
+fn training_goes_on_without_a_killed_rank() {
+    for victim in [0, 2] {
+        let outcome = Job::new(4, [program("recover"), victim.to_string().into()]).run();
+        outcome.assert_success_but(&[victim]).assert_printed(1, &format!("rank {victim} (pid "));
+        outcome.assert_printed(3, "rank 2 of 3: loss 0.00").assert_printed(3, "after 100 steps");
+    }
+}

@@ -38,6 +38,11 @@ impl Job {
         }
     }
 
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// Sets a variable on every rank. No `INFINICCL_*` variable is inherited but `INFINICCL_LOG`.
     #[must_use]
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {

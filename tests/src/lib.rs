@@ -16,11 +16,13 @@ pub mod launchers;
 mod outcome;
 pub mod probe;
 mod rank;
+mod rig;
 
 pub use hosts::{Host, Hosts, Traffic};
 pub use job::{Job, Running};
 pub use outcome::{Ending, Outcome};
 pub use rank::as_rank;
+pub use rig::Rig;
 
 /// Whether `ICCL_TEST_FULL=1` asks for everything instead of a seeded sample.
 pub fn is_full() -> bool {

@@ -21,6 +21,20 @@ pub fn exercise(comm: &Communicator) {
     assert_eq!(heard, [left as u64]);
 }
 
+/// Panics unless a broadcast and an all-reduce of 2^31 + 5 bytes are right on two ranks.
+pub fn exercise_beyond_2_to_the_31(comm: &Communicator) {
+    let period: Vec<_> = (0..1021 * 64).map(|at| (at % 1021 % 101) as u8).collect();
+    let mut bytes = vec![0; (1 << 31) + 5];
+    if comm.rank() == 1 {
+        bytes.chunks_mut(period.len()).for_each(|part| part.copy_from_slice(&period[..part.len()]));
+    }
+    comm.broadcast_in_place(&mut bytes, 1).unwrap();
+    assert!(bytes.chunks(period.len()).all(|part| period.starts_with(part)));
+    comm.all_reduce_in_place(&mut bytes, ReduceOp::Sum).unwrap();
+    let doubled: Vec<_> = period.iter().map(|byte| 2 * byte).collect();
+    assert!(bytes.chunks(period.len()).all(|part| doubled.starts_with(part)));
+}
+
 /// The number of entries in a directory of `/proc/self`, such as `fd` or `task`.
 pub fn count(directory: &str) -> usize {
     fs::read_dir(format!("/proc/self/{directory}")).unwrap().count()

@@ -130,3 +130,16 @@ fn the_backend_keeps_our_deadline_and_names_the_late_rank() {
         launch(built_for(), &[1, 2], "INFINICCL_BACKEND=mpi INFINICCL_TIMEOUT=4", &program);
     outcome.assert_printed(0, "Timeout Some(2)");
 }
+
+mod full {
+    use super::*;
+
+    #[test]
+    fn more_than_2_to_the_31_bytes() {
+        let program =
+            as_rank(|| probe::exercise_beyond_2_to_the_31(&Communicator::world().unwrap()));
+        for settings in ["INFINICCL_TRANSPORT=mpi", "INFINICCL_BACKEND=mpi"] {
+            launch(built_for(), &[2], settings, &program).assert_success();
+        }
+    }
+}

@@ -10,6 +10,7 @@
 
 mod addresses;
 mod dial;
+mod fork;
 mod greeting;
 mod host;
 mod interfaces;

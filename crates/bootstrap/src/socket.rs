@@ -14,6 +14,7 @@ use rustix::net::{
 };
 
 use crate::Key;
+use crate::fork::Private;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -45,7 +46,13 @@ impl fmt::Display for Endpoint {
 
 /// A non-blocking listener or connection. Over TCP it sends at once, and keeps itself alive.
 #[derive(Debug)]
-pub struct Socket(pub(crate) OwnedFd);
+pub struct Socket(Private);
+
+impl From<OwnedFd> for Socket {
+    fn from(fd: OwnedFd) -> Self {
+        Self(Private::new(fd))
+    }
+}
 
 impl Socket {
     /// Listens at [`Endpoint::local`], unless another socket already does.
@@ -97,7 +104,7 @@ impl Socket {
     /// A copy of a socket that the launcher has left open as descriptor `number`.
     pub(crate) fn inherited(number: RawFd) -> io::Result<Self> {
         // SAFETY: `fcntl` takes any number, and what it returns is a new descriptor or -1.
-        let socket = Self(unsafe {
+        let socket = Self::from(unsafe {
             match libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) {
                 -1 => return Err(io::Error::last_os_error()),
                 copy => OwnedFd::from_raw_fd(copy),
@@ -125,7 +132,7 @@ impl Socket {
     }
 
     fn new(family: AddressFamily) -> io::Result<Self> {
-        Ok(Self(net::socket_with(family, SocketType::STREAM, FLAGS, None)?))
+        Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?.into())
     }
 
     // The connections that a listener accepts inherit its options.
@@ -147,7 +154,7 @@ impl Socket {
         match net::accept_with(self, FLAGS).map_err(io::Error::from) {
             Err(error) if is_shortage(&error) => Err(error),
             // Any other error belongs to a connection that has already gone.
-            accepted => Ok(accepted.ok().map(Self)),
+            accepted => Ok(accepted.ok().map(Self::from)),
         }
     }
 
@@ -173,7 +180,7 @@ impl Socket {
     pub(crate) fn peer(&self) -> Option<libc::ucred> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, into) = (self.0.as_raw_fd(), (&raw mut peer).cast());
+        let (fd, into) = (self.as_fd().as_raw_fd(), (&raw mut peer).cast());
         // SAFETY: the kernel writes at most `len` bytes to `peer`, for which any bytes are valid.
         let status =
             unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };

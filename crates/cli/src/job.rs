@@ -27,11 +27,14 @@ pub struct Options {
     pub pin: bool,
     /// Whether each line of output starts with its rank. Off by default.
     pub label: bool,
+    /// Whether the other ranks go on when one fails. The job then succeeds if the last rank to end
+    /// does. Off by default.
+    pub keep_going: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { pin: true, label: false }
+        Self { pin: true, label: false, keep_going: false }
     }
 }
 

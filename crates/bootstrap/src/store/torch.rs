@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use crate::socket::retry;
@@ -58,5 +59,5 @@ fn connect(address: (&str, u16), deadline: Instant) -> io::Result<Socket> {
         )
     };
     let unreachable = || io::Error::other(format!("{}:{} does not answer", address.0, address.1));
-    Ok(Socket(retry(deadline, attempt)?.ok_or_else(unreachable)?.into()))
+    Ok(OwnedFd::from(retry(deadline, attempt)?.ok_or_else(unreachable)?).into())
 }

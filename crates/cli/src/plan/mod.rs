@@ -79,6 +79,10 @@ impl ClusterJob {
     pub fn plan(&self) -> Result<Plan> {
         let (sites, remote) = (reach::locate(&self.cluster), RemoteShell::from_env()?);
         let mut notes = Vec::new();
+        if self.options.keep_going && self.launcher != Launcher::Ssh {
+            let problem = "--keep-going needs --launcher ssh: mpirun ends a job when a rank fails";
+            return Err(Fault::Usage(problem.into()).into());
+        }
         let builds = self.build.then(|| build::plan(self, &sites, &remote, &mut notes));
         let builds = builds.transpose()?.unwrap_or_default();
         for kind in self.cluster.nodes.iter().map(|node| node.kind) {

@@ -79,6 +79,8 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         output,
         root,
         relay_input,
+        keep_going: options.keep_going,
+        last_succeeded: false,
         wants_input: false,
         running: (0..size).collect(),
         failures: Vec::new(),
@@ -89,7 +91,8 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     };
     let outcome = supervisor.run().context("look after the job");
     hosts::disconnect(supervisor.hosts);
-    outcome.map(|()| ExitCode::from(supervisor.status.unwrap_or(0)))
+    let has_recovered = supervisor.keep_going && supervisor.last_succeeded && !supervisor.ending;
+    outcome.map(|()| ExitCode::from(supervisor.status.filter(|_| !has_recovered).unwrap_or(0)))
 }
 
 struct Supervisor {
@@ -100,6 +103,9 @@ struct Supervisor {
     /// Whether all agents have said that they are ready. No rank starts before then.
     started: bool,
     relay_input: bool,
+    keep_going: bool,
+    /// Whether the rank that ended last did so with success.
+    last_succeeded: bool,
     wants_input: bool,
     running: BTreeSet<usize>,
     /// The failures that have not been mentioned yet.
@@ -269,7 +275,9 @@ impl Supervisor {
                 tracing::debug!(rank, pid, status, "a rank has ended");
                 self.running.remove(&rank);
                 let node = self.hosts[index].name.as_deref();
-                if let Some(failure) = Failure::of_rank(rank, pid, node, status) {
+                let failure = Failure::of_rank(rank, pid, node, status);
+                self.last_succeeded = failure.is_none();
+                if let Some(failure) = failure {
                     self.fail(failure);
                 }
             }
@@ -289,7 +297,10 @@ impl Supervisor {
     }
 
     fn fail(&mut self, failure: Failure) {
-        if !self.ending {
+        if self.keep_going && self.started && !self.ending {
+            self.output.say(&failure.message);
+            self.status = Some(failure.status);
+        } else if !self.ending {
             self.failures.push(failure);
             self.set(Timer::NameFailure, SETTLE);
             self.set(Timer::EndRanks, GRACE);

@@ -39,6 +39,8 @@ pub(crate) struct Seat {
     finished: AtomicU64,
     /// When the rank was last seen at work in a call, in milliseconds of the host's clock.
     heartbeat: AtomicU64,
+    /// One more than the rank that it was then waiting for, or 0.
+    pub(super) awaited: AtomicU64,
     records: [Record; RECORDS as usize],
     /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
     pub(super) pulse: AtomicU32,
@@ -184,7 +186,8 @@ impl Seat {
         self.finished.load(Acquire)
     }
 
-    pub(crate) fn beat(&self) {
+    pub(crate) fn beat(&self, awaited: Option<usize>) {
+        self.awaited.store(awaited.map_or(0, |rank| rank as u64 + 1), Relaxed);
         self.heartbeat.store(host_clock(), Relaxed);
     }
 

@@ -1,5 +1,6 @@
 //! A copy of what a seat shows, which can travel to other hosts.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -16,6 +17,7 @@ pub(crate) struct Sighting {
     pub finished: u64,
     silence_ms: u64,
     fate: u64,
+    awaited: u64,
     records: [Record; RECORDS as usize],
 }
 
@@ -31,8 +33,8 @@ impl Sighting {
     pub(crate) fn of(seat: &Seat) -> Self {
         // The fate comes first, so that the counts of a rank that has gone are its last.
         let (fate, finished, entered) = (seat.fate() as u64, seat.finished(), seat.entered());
-        let silence_ms = seat.silence();
-        let mut sighting = Self { entered, finished, silence_ms, fate, ..Self::zeroed() };
+        let (silence_ms, awaited) = (seat.silence(), seat.awaited.load(Relaxed));
+        let mut sighting = Self { entered, finished, silence_ms, fate, awaited, ..Self::zeroed() };
         let calls = (entered.saturating_sub(RECORDS)..entered).filter_map(|seq| seat.call(seq));
         for Call { seq, signature } in calls {
             sighting.records[(seq % RECORDS) as usize] = Record { stamp: seq + 1, signature };
@@ -48,6 +50,11 @@ impl Sighting {
     /// How long the rank had not been at work in any call.
     pub(crate) fn silence(&self) -> Duration {
         Duration::from_millis(self.silence_ms)
+    }
+
+    /// Whom the rank's longest wait was for.
+    pub(crate) fn awaited(&self) -> Option<usize> {
+        (self.awaited as usize).checked_sub(1)
     }
 
     /// Collective `seq` as the rank called it, if that is on record.

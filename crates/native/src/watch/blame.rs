@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::iter;
 use std::time::Duration;
 
 use iccl_core::link::Header;
-use iccl_core::{Error, Fault, RankList, Result};
+use iccl_core::{Error, Fault, RankList, Result, Signature};
 
 use super::witness::{Departure, Witness};
 use crate::shm::{Call, Fate, Sighting};
@@ -120,7 +121,36 @@ impl Witness {
         self.timeout(waited, culprit, call.to_string(), advice.join("; "))
     }
 
-    pub(super) fn timeout(
+    /// The error of a message that has reached its deadline. If its peer is itself waiting, the
+    /// rank at the end of that chain is to blame.
+    pub(super) fn message_timeout(
+        &self,
+        call: Signature,
+        peer: Option<usize>,
+        advice: &str,
+        waited: Duration,
+        oldest: Duration,
+    ) -> Error {
+        let awaited_by = |&rank: &usize| {
+            let at_work = self.sighting(rank, oldest).filter(|it| it.silence() <= waited / 2);
+            at_work?.awaited().filter(|&next| next < self.roster.size())
+        };
+        // A chain that is longer than the ranks are many is a circle.
+        let chain: Vec<_> = iter::successors(peer, awaited_by).take(self.roster.size()).collect();
+        match chain[..] {
+            [first, .., last]
+                if chain.len() < self.roster.size() && !chain.contains(&self.roster.rank) =>
+            {
+                let advice = format!(
+                    "its peer, rank {first}, is held up by rank {last}; check that that is running"
+                );
+                self.timeout(waited, Some(last), call.to_string(), advice)
+            }
+            _ => self.timeout(waited, peer, call.to_string(), advice.into()),
+        }
+    }
+
+    fn timeout(
         &self,
         waited: Duration,
         culprit: Option<usize>,

@@ -106,26 +106,30 @@ impl Watch {
             return Ok(());
         }
         self.last_patrol = now;
-        self.own_seat().beat();
 
-        let (mut awaited, mut longest, mut in_collective) = (Vec::new(), Duration::ZERO, false);
+        let mut waits = Vec::new();
         if let Some((call, peer, stall)) = collectives.waiting()
             && let Some(waited) = stall.extend(gap)
         {
-            self.check_collective(call, peer, waited, gap)?;
-            awaited.extend(peer);
-            (longest, in_collective) = (waited, true);
+            self.check_collective(call, peer, waited)?;
+            waits.push((waited, peer));
         }
+        let in_collective = !waits.is_empty();
         // Without a collective to ask who is needed, any death counts.
         let death = self.gone.values().find(|gone| gone.departure.fate == Fate::Died);
         if let Some(death) = death.filter(|_| collectives.waiting().is_none()) {
             return Err(self.witness.lost(death.departure, ""));
         }
         for message in messages.waiting() {
-            let (peer, stalled) = (message.peer, message.stall.extend(gap));
+            let stalled = message.stall.extend(gap);
             self.check_message(&message, stalled)?;
-            awaited.extend(stalled.and(peer));
-            longest = longest.max(stalled.unwrap_or_default());
+            waits.extend(stalled.map(|waited| (waited, message.peer)));
+        }
+        let (longest, awaited_longest) = waits.iter().copied().max().unwrap_or_default();
+        let awaited: Vec<_> = waits.into_iter().filter_map(|(_, peer)| peer).collect();
+        self.own_seat().beat(awaited_longest);
+        if (longest.saturating_sub(gap)..longest).contains(&(self.timeout - self.canvass_ahead())) {
+            self.witness.canvass();
         }
         // Ranks that disagree may all be waiting, with no message to show it.
         if self.witness.inquire(&awaited, longest) && in_collective {
@@ -133,6 +137,10 @@ impl Watch {
         }
         self.note_departures(links, now);
         Ok(())
+    }
+
+    fn canvass_ahead(&self) -> Duration {
+        CANVASS_AHEAD.min(self.timeout / 4)
     }
 
     fn note_departures(&mut self, links: &Links, now: Instant) {
@@ -146,13 +154,7 @@ impl Watch {
         }
     }
 
-    fn check_collective(
-        &self,
-        call: Call,
-        awaited: Option<usize>,
-        waited: Duration,
-        gap: Duration,
-    ) -> Result<()> {
+    fn check_collective(&self, call: Call, awaited: Option<usize>, waited: Duration) -> Result<()> {
         let needed = self.gone.values().filter(|Gone { departure, is_drained, .. }| {
             let is_awaited = awaited == Some(departure.rank);
             departure.finished <= call.seq
@@ -164,15 +166,11 @@ impl Watch {
             self.witness.compare_calls(0..self.witness.roster.size())?;
             return Err(self.witness.lost(gone.departure, &format!(" before it finished {call}")));
         }
-        let ahead = CANVASS_AHEAD.min(self.timeout / 4);
-        if (waited - gap..waited).contains(&(self.timeout - ahead)) {
-            self.witness.canvass();
-        }
         if waited < self.timeout {
             return Ok(());
         }
         self.witness.compare_calls(0..self.witness.roster.size())?;
-        Err(self.witness.collective_timeout(call, awaited, waited, 2 * ahead))
+        Err(self.witness.collective_timeout(call, awaited, waited, 2 * self.canvass_ahead()))
     }
 
     fn check_message(&self, message: &Waiting<'_>, stalled: Option<Duration>) -> Result<()> {
@@ -199,9 +197,13 @@ impl Watch {
             return Err(self.witness.lost(gone.departure, &when));
         }
         match stalled.filter(|&waited| waited >= self.timeout) {
-            Some(waited) => {
-                Err(self.witness.timeout(waited, peer, call.to_string(), advice.into()))
-            }
+            Some(waited) => Err(self.witness.message_timeout(
+                call,
+                peer,
+                advice,
+                waited,
+                2 * self.canvass_ahead(),
+            )),
             None => Ok(()),
         }
     }

@@ -83,6 +83,27 @@ CASE(calls_that_disagree) {
   FAILS(status_of(comm), infinicclInvalidUsage, "disagree");
 }
 
+CASE(shrink_after_an_abort) {
+  infinicclComm_t old = another_world(), left_over;
+  int out[] = {1}, own[] = {rank}, stray[] = {RANKS}, sum = rank;
+  REFUSED(infinicclCommShrink(old, own, 1, &left_over, NULL, INFINICCL_SHRINK_ABORT), "this rank");
+  REFUSED(infinicclCommShrink(old, stray, 1, &left_over, NULL, 0), "`excludeRanksList` is 3");
+  REFUSED(infinicclCommShrink(old, NULL, 1, &left_over, NULL, 0), "`excludeRanksList` is null");
+  REFUSED(infinicclCommShrink(old, NULL, 0, &left_over, NULL, 2), "`shrinkFlags` is 2");
+  in_step(old);
+  in_step(comm);
+  if (rank == 1) {
+    FAILS(infinicclBarrier(old, NULL), infinicclRemoteError, "aborted");
+    return;
+  }
+  OK(infinicclCommShrink(old, out, 1, &left_over, NULL, INFINICCL_SHRINK_ABORT));
+  EXPECT(is_place(left_over, rank / 2, 2));
+  OK(infinicclAllReduce(&sum, &sum, 1, I32, infinicclSum, left_over, NULL));
+  EXPECT(sum == 2);
+  OK(infinicclCommDestroy(left_over));
+  OK(infinicclCommDestroy(old));
+}
+
 CASE(a_rank_that_left) {
   infinicclComm_t other = another_world();
   in_step(comm);

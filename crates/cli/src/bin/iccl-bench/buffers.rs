@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use comm::Result;
+use comm::{HostBuffer, Result};
 use iccl_core::Context;
 
 const PAGE: usize = 4096;
@@ -14,25 +14,30 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(bytes: usize) -> Result<Self> {
-        Ok(Self { input: Aligned::new(bytes)?, output: Aligned::new(bytes)? })
+    pub(crate) fn new(bytes: usize, is_shared: bool) -> Result<Self> {
+        Ok(Self { input: Aligned::new(bytes, is_shared)?, output: Aligned::new(bytes, is_shared)? })
     }
 }
 
 /// Bytes that start on a page, so that times do not depend on the allocator's whim.
-pub(crate) struct Aligned {
-    storage: Vec<u8>,
-    start: usize,
+pub(crate) enum Aligned {
+    Private { storage: Vec<u8>, start: usize },
+    Shared(HostBuffer<u8>),
 }
 
 impl Aligned {
-    fn new(bytes: usize) -> Result<Self> {
+    // Not zeros: every page must be real before anything is timed.
+    fn new(bytes: usize, is_shared: bool) -> Result<Self> {
+        if is_shared {
+            let mut buffer = HostBuffer::zeroed(bytes)?;
+            buffer.fill(1);
+            return Ok(Self::Shared(buffer));
+        }
         let mut storage = Vec::<u8>::new();
         storage.try_reserve_exact(bytes + PAGE).context(format_args!("allocate {bytes} bytes"))?;
         let start = storage.as_ptr().addr().wrapping_neg() % PAGE;
-        // Not zeros: every page must be real before anything is timed.
         storage.resize(start + bytes, 1);
-        Ok(Self { storage, start })
+        Ok(Self::Private { storage, start })
     }
 }
 
@@ -41,13 +46,19 @@ impl Deref for Aligned {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.storage[self.start..]
+        match self {
+            Self::Private { storage, start } => &storage[*start..],
+            Self::Shared(buffer) => buffer,
+        }
     }
 }
 
 impl DerefMut for Aligned {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.storage[self.start..]
+        match self {
+            Self::Private { storage, start } => &mut storage[*start..],
+            Self::Shared(buffer) => buffer,
+        }
     }
 }

@@ -11,6 +11,7 @@ mod sweep;
 mod timing;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::{env, iter, thread};
 
@@ -42,7 +43,15 @@ fn run(options: &Options) -> Result<ExitCode> {
     options.check(world.size())?;
 
     let config = options.timeout.into_iter().fold(Config::new(), Config::timeout);
-    let wrong = sweep::run(&config.world()?, options)?;
+    let comm = config.world()?;
+    if options.algorithms {
+        let table = if comm.rank() == 0 { comm.algorithms() } else { String::new() };
+        return io::stdout()
+            .write_all(table.as_bytes())
+            .context("print")
+            .map(|()| ExitCode::SUCCESS);
+    }
+    let wrong = sweep::run(&comm, options)?;
     Ok(if wrong == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -110,7 +110,16 @@ pub(crate) struct Options {
     #[arg(short = 'J', long = "output_file", visible_alias = "json", value_name = "FILE")]
     pub output_file: Option<PathBuf>,
 
-    // These four are accepted at their usual values, so that habitual command lines work.
+    /// With 1, take the buffers from the library's allocator, so that peers read them in place
+    #[arg(short = 'R', long = "local_register", value_name = "0|1", default_value = "0")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    pub local_register: bool,
+
+    /// Print which algorithm serves which size, instead of measuring
+    #[arg(long)]
+    pub algorithms: bool,
+
+    // These three are accepted at their usual values, so that habitual command lines work.
     #[arg(short = 'g', long, hide = true)]
     #[arg(value_parser = only("1", "each rank is a process with buffers in host memory; see --ranks"))]
     ngpus: Option<()>,
@@ -122,10 +131,6 @@ pub(crate) struct Options {
     #[arg(short = 'G', long, hide = true)]
     #[arg(value_parser = only("0", "calls on host memory cannot be captured in a graph"))]
     cudagraph: Option<()>,
-
-    #[arg(short = 'R', long = "local_register", hide = true)]
-    #[arg(value_parser = only("0", "host memory needs no registration"))]
-    local_register: Option<()>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

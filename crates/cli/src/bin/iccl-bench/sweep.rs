@@ -13,7 +13,9 @@ use crate::{check, timing};
 /// Measures everything, with rank 0 reporting. Returns the wrong elements of all ranks.
 pub(crate) fn run(comm: &Communicator, options: &Options) -> Result<u64> {
     let largest = options.size_range().1;
-    let buffers = (0..options.agg_iters).map(|_| Buffers::new(largest)).collect::<Result<_>>()?;
+    let buffers = (0..options.agg_iters)
+        .map(|_| Buffers::new(largest, options.local_register))
+        .collect::<Result<_>>()?;
     let mut sweep = Sweep { comm, options, buffers, wrong: 0, checks: 0 };
     let mut report = (comm.rank() == 0).then(|| Report::open(comm, options)).transpose()?;
 

@@ -2,6 +2,8 @@
 
 #![allow(clippy::print_stderr, reason = "this is a program")]
 
+mod info;
+
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -47,13 +49,21 @@ struct Arguments {
     #[arg(long)]
     no_pin: bool,
 
+    /// Let the other ranks go on when one fails; the job succeeds if the last rank to end does
+    #[arg(long)]
+    keep_going: bool,
+
+    /// Print what this build has and finds here, for a bug report
+    #[arg(long, exclusive = true)]
+    info: bool,
+
     /// Look after one node's ranks for the icclrun at the other end of the standard streams
     #[arg(long, hide = true, exclusive = true)]
     agent: bool,
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
-    #[arg(required_unless_present_any = ["build", "agent"])]
+    #[arg(required_unless_present_any = ["build", "agent", "info"])]
     command: Vec<OsString>,
 }
 
@@ -63,9 +73,17 @@ fn parse_ranks(text: &str) -> Result<usize, String> {
 }
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
-    comm::init_logging()?;
-    let options = Options { pin: !arguments.no_pin, label: arguments.label };
-    if arguments.agent {
+    if !arguments.info {
+        comm::init_logging()?;
+    }
+    let options = Options {
+        pin: !arguments.no_pin,
+        label: arguments.label,
+        keep_going: arguments.keep_going,
+    };
+    if arguments.info {
+        print(&info::report())
+    } else if arguments.agent {
         iccl_cli::serve_as_agent().map(|()| ExitCode::SUCCESS)
     } else if let Some(ranks) = arguments.ranks {
         Job { ranks, command: arguments.command, options }.run()

@@ -1,0 +1,239 @@
+//! Living in containers, and in somebody else's process.
+
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use comm::{Communicator, Config, ErrorKind, HostBuffer, ReduceOp, op};
+use iccl_tests::{Hosts, Job, Rig, as_rank, on_every_rig, probe};
+
+on_every_rig! {
+    a_late_peer_is_awaited_with_next_to_no_cpu,
+    a_profilers_timer_moves_no_deadline,
+    a_fast_sender_is_held_back,
+}
+
+fn cpu_time() -> Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn a_late_peer_is_awaited_with_next_to_no_cpu(rig: &Rig) {
+    let program = as_rank(|| {
+        let is_late = comm::World::detect().unwrap().rank() == 2;
+        let timed = |what: &str, wait: &mut dyn FnMut()| {
+            let (start, used) = (Instant::now(), cpu_time());
+            thread::sleep(Duration::from_secs(2) * u32::from(is_late));
+            wait();
+            let share = (cpu_time() - used).as_secs_f64() / start.elapsed().as_secs_f64();
+            println!("{what}: {:.2}% of a core", 100.0 * share);
+            assert!(share < 0.05);
+        };
+        let mut world = None;
+        timed("joining", &mut || world = Some(Communicator::world().unwrap()));
+        timed("a barrier", &mut || world.as_ref().unwrap().barrier().unwrap());
+    });
+    print!("{}", rig.start(&Job::new(3, program)).wait().assert_success().ranks[1].output);
+}
+
+fn a_profilers_timer_moves_no_deadline(rig: &Rig) {
+    static TICKS: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn tick(_: i32) {
+        TICKS.fetch_add(1, Relaxed);
+    }
+    let handled = || {
+        fs::read_to_string("/proc/self/status")
+            .unwrap()
+            .lines()
+            .find(|it| it.starts_with("SigCgt"))
+            .map(String::from)
+    };
+    let program = as_rank(|| {
+        // SAFETY: the handler only counts, and the thread outlives the timer. Without `SA_RESTART`
+        // every system call is interrupted.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = tick as *const () as usize;
+            libc::sigaction(libc::SIGPROF, &action, std::ptr::null_mut());
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            let us = libc::pthread_self();
+            thread::spawn(move || {
+                while libc::pthread_kill(us, libc::SIGPROF) == 0 {
+                    thread::sleep(Duration::from_micros(500));
+                }
+            });
+        }
+        let before = handled();
+        probe::exercise(&Communicator::world().unwrap());
+        let world = Config::new().timeout(Duration::from_secs(2)).world().unwrap();
+        let error = world.recv(&mut [0_u8], 1 - world.rank(), 0).unwrap_err();
+        assert_eq!((error.kind(), handled()), (ErrorKind::Timeout, before));
+        assert!(TICKS.load(Relaxed) > 100);
+
+        // Writing to a peer that has closed its end raises no signal.
+        let world = Communicator::world().unwrap();
+        world.send(&[0_u8], 1 - world.rank(), 0).ok();
+        while world.rank() == 0 && world.send(&[0_u8; 9000], 1, 0).is_ok() {}
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+fn a_fast_sender_is_held_back(rig: &Rig) {
+    let program = as_rank(|| {
+        let (world, mut message) = (Communicator::world().unwrap(), vec![0_u32; 4096]);
+        let before = probe::pss();
+        for number in 0..20_000 {
+            if world.rank() == 0 {
+                message[0] = number;
+                world.send(&message, 1, 0).unwrap();
+            } else {
+                thread::sleep(Duration::from_millis(500) * u32::from(number == 0));
+                world.recv(&mut message, 0, 0).unwrap();
+                assert_eq!(message[0], number);
+            }
+            assert!(number % 1000 != 0 || probe::pss() < before + (16 << 20));
+        }
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+/// Makes `call` fail with `EPERM` on this thread.
+fn forbid(call: libc::c_long) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the kernel copies the filter.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+    }
+}
+
+/// Gathers and passes on long inputs of both kinds of memory.
+fn move_long_buffers(world: &Communicator, round: u8) {
+    const LEN: usize = 3 << 20;
+    let value = |rank: usize, at: usize| (at / 1021 + 7 * rank) as u8 ^ round;
+    let (rank, size, mut shared) = (world.rank(), world.size(), HostBuffer::zeroed(LEN).unwrap());
+    shared.iter_mut().enumerate().for_each(|(at, byte)| *byte = value(rank, at));
+    for mine in [&shared[..], &Vec::from(&shared[..])] {
+        let (mut all, mut passed, mut group) = (vec![0; size * LEN], vec![0; LEN], world.group());
+        group.add(op::all_gather(mine, &mut all)).unwrap();
+        group.add(op::send(mine, (rank + size - 1) % size, 0)).unwrap();
+        group.add(op::recv(&mut passed, (rank + 1) % size, 0)).unwrap();
+        group.run().unwrap();
+        assert!(all.iter().enumerate().all(|(at, &byte)| byte == value(at / LEN, at % LEN)));
+        assert!(passed == all[(rank + 1) % size * LEN..][..LEN]);
+    }
+}
+
+const REFUSAL: &str = "cannot read a peer's memory";
+
+#[test]
+fn the_kernels_copy_may_be_forbidden_from_the_start_or_later() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        let world = Communicator::world().unwrap();
+        for round in 0..3 {
+            if world.rank() == usize::from(round) && round < 2 {
+                forbid(libc::SYS_process_vm_readv);
+            }
+            move_long_buffers(&world, round);
+        }
+    });
+    let job = Job::new(3, program).env("INFINICCL_KERNEL_COPY", "1").env("INFINICCL_LOG", "debug");
+    job.run().assert_success().assert_printed(0, REFUSAL).assert_printed(1, REFUSAL);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ranks_may_each_have_their_own_pids_and_no_dev_shm() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        move_long_buffers(&Communicator::world().unwrap(), 0);
+    });
+    let job = Job::new(3, program).env("INFINICCL_KERNEL_COPY", "1").env("INFINICCL_LOG", "debug");
+    let contained = |rank: usize, program: &_| {
+        let mount = ["-o size=4k", "-o ro", ""][rank];
+        let script = format!(r#"mount -t tmpfs {mount} tmpfs /dev/shm && exec "$@""#);
+        let mut command = Command::new("unshare");
+        command
+            .args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", &script, "sh"])
+            .arg(program);
+        command
+    };
+    let outcome = job.start_with(contained).wait();
+    outcome.assert_success().assert_printed(0, "hosts=1").assert_printed(0, "way=Mapping");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_hostname_identifies_nobody() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        probe::exercise(&Communicator::world().unwrap());
+    });
+    let hosts = Hosts::new(2);
+    hosts.iter().for_each(|host| _ = host.shell("echo twin >/proc/sys/kernel/hostname"));
+    let outcome =
+        hosts.start(&Job::new(3, program).env("INFINICCL_LOG", "info"), &[0, 1, 1]).wait();
+    outcome.assert_success().assert_printed(0, "hosts=2");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn sixty_four_ranks_run_as_an_ordinary_user_with_1024_descriptors() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        probe::exercise(&world);
+        world.all_to_all_in_place(&mut vec![0_u8; 64 << 10]).unwrap();
+    });
+    // The test program may lie where only root can read.
+    let directory = tempfile::tempdir().unwrap();
+    let copy = directory.path().join("rank");
+    fs::copy(&program[0], &copy).unwrap();
+    fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let as_nobody = |_, _: &_| {
+        let mut command = Command::new("prlimit");
+        command.arg("--nofile=1024").arg(&copy).uid(65534).gid(65534).current_dir(&directory);
+        command
+    };
+    for transport in ["shm", "tcp"] {
+        let job = Job::new(64, &program).env("INFINICCL_TRANSPORT", transport);
+        job.start_with(as_nobody).wait().assert_success();
+    }
+}
+
+#[test]
+fn the_trace_has_every_ranks_calls_in_the_order_of_their_arrival() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        let request = (world.rank() == 0).then(|| world.start(op::barrier()).unwrap());
+        match request {
+            Some(request) => world.send(&[0_u8], 1, 0).and_then(|()| Ok(request.wait()?)).unwrap(),
+            None => world.recv(&mut [0_u8], 0, 0).and_then(|()| world.barrier()).unwrap(),
+        }
+        world.all_reduce_in_place(&mut [1.0_f32], ReduceOp::Max).unwrap();
+    });
+    let mut file = tempfile::NamedTempFile::new_in(env::temp_dir()).unwrap();
+    Job::new(2, program).env("INFINICCL_TRACE", file.path()).run().assert_success();
+    let mut text = String::new();
+    file.read_to_string(&mut text).unwrap();
+    let events: Vec<serde_json::Value> =
+        serde_json::from_str(&format!("{}]", text.trim_end_matches([',', '\n']))).unwrap();
+    let of = |phase: &str, name: &str| {
+        Vec::from_iter(events.iter().filter(|it| it["ph"] == phase && it["name"] == name))
+    };
+    let arrivals = of("b", "barrier #0");
+    assert_eq!([&arrivals[0]["pid"], &arrivals[1]["pid"]], [1, 2]);
+    assert!(arrivals[0]["ts"].as_f64() < arrivals[1]["ts"].as_f64());
+    assert_eq!(of("e", "all_reduce #1").len(), 2);
+    assert_eq!(of("b", "all_reduce #1")[0]["args"]["call"], "all_reduce(1 x f32, max)");
+}
