@@ -17,5 +17,15 @@ case ${1-} in
 esac
 
 cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
-cargo test --locked --workspace --all-targets --no-fail-fast -- "${selection[@]}"
-cargo test --locked --workspace --doc
+cargo test --locked --workspace --no-fail-fast -- "${selection[@]}"
+if [[ $# == 0 ]]; then
+    echo "Skipped: the feature mpi, which needs --rigs."
+    exit
+fi
+
+for mpi in openmpi mpich; do
+    # rsmpi does not notice that another MPI is asked for.
+    cargo clean --quiet -p mpi-sys -p iccl-mpi
+    MPICC=mpicc.$mpi cargo test --locked --workspace --features mpi --test mpi -- "${selection[@]}"
+done
+cargo clean --quiet -p mpi-sys -p iccl-mpi

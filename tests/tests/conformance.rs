@@ -140,3 +140,16 @@ fn with_counters_that_pass_2_to_the_27_31_and_32() {
         job.env("INFINICCL_FIRST_CALL", ((1_u64 << power) - 20).to_string()).run().assert_success();
     }
 }
+
+#[test]
+#[ignore = "needs valgrind"]
+fn under_valgrind() {
+    let cases = if is_full() { "600" } else { "25" };
+    for transport in ["shm", "tcp"] {
+        let known = concat!("--suppressions=", env!("CARGO_MANIFEST_DIR"), "/valgrind.supp");
+        let valgrind = ["valgrind", known, "--quiet", "--error-exitcode=9", "--fair-sched=yes"];
+        let job = Job::new(2, valgrind.into_iter().chain([SUITE, "--cases", cases]));
+        let job = job.env("INFINICCL_TRANSPORT", transport).env("INFINICCL_STREAM_BYTES", "64K");
+        job.limit(Duration::from_secs(1200)).run().assert_success();
+    }
+}

@@ -82,6 +82,8 @@ fn a_program_may_start_mpi_for_one_thread_and_end_it() {
         assert!(request.unwrap().wait().unwrap().iter().all(|&sum| sum == 2));
         world.barrier().unwrap();
         drop(world);
+        // MPICH over TCP needs every rank to be out of MPI before one finalizes it.
+        thread::sleep(std::time::Duration::from_millis(300));
         // SAFETY: MPI is running, and this thread started it.
         assert_eq!(unsafe { MPI_Finalize() }, 0);
         let error = other.all_reduce_in_place(&mut [1_i32], ReduceOp::Sum).unwrap_err();

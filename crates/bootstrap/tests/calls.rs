@@ -136,3 +136,56 @@ fn strangers_are_dropped_and_delay_nobody() {
     assert!(callee.lobby.poll_fds().count() < 200);
     assert_eq!(http.read(&mut [0]).unwrap_or(0), 0);
 }
+
+/// Passes bytes between a dial and its lobby. `damage` gets each piece, and its place in its stream.
+fn relay(callee: &mut Callee, mut damage: impl FnMut(bool, usize, &mut Vec<u8>)) -> bool {
+    let middle = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addresses = Addresses::new(middle.local_addr().unwrap().port(), [loopback(1)]);
+    let mut dial = Dial::new(&addresses, callee.key, Claim::new(0, 2), CALLEE);
+    assert!(dial.advance().unwrap().is_none());
+    let ends = [middle.accept().unwrap().0, TcpStream::connect(callee.address).unwrap()];
+    for end in &ends {
+        end.set_nonblocking(true).and_then(|()| end.set_nodelay(true)).unwrap();
+    }
+    let (mut passed, mut line) = ([0; 2], None);
+    // Loopback delivers at once, and a greeting has three turns.
+    for from in [0, 1].repeat(6) {
+        line = line.or_else(|| dial.advance().ok().flatten());
+        let mut piece = vec![0; 256];
+        let len = (&ends[from]).read(&mut piece).unwrap_or(0);
+        piece.truncate(len);
+        damage(from == 0, passed[from], &mut piece);
+        passed[from] += len;
+        _ = (&ends[1 - from]).write_all(&piece);
+        callee.admit();
+    }
+    callee.admitted.drain(..).count() > 0
+}
+
+/// `ICCL_FUZZ_CASES` asks for more than the sample.
+#[test]
+fn no_damaged_or_replayed_handshake_is_admitted() {
+    let (mut callee, mut genuine) = (Callee::new(), [Vec::new(), Vec::new()]);
+    let record =
+        |is_call: bool, _, piece: &mut Vec<u8>| genuine[usize::from(is_call)].extend(&*piece);
+    assert!(relay(&mut callee, record));
+    let cases = std::env::var("ICCL_FUZZ_CASES").map_or(1500, |cases| cases.parse().unwrap());
+    for seed in 0..cases {
+        let mut rng = fastrand::Rng::with_seed(seed).fork();
+        let (on_call, kind) = (rng.bool(), rng.u8(..4));
+        let genuine = &genuine[usize::from(on_call)];
+        let target = rng.usize(..genuine.len());
+        let is_admitted = relay(&mut callee, |is_call, start, piece| {
+            let (at, len) = (target.wrapping_sub(start), piece.len());
+            match kind {
+                _ if is_call != on_call || at >= len => {}
+                0 => piece[at] ^= rng.u8(1..),
+                1 => piece.truncate(at),
+                2 => _ = piece.splice(at..at, [!piece[at]].repeat(rng.usize(1..500))),
+                _ => piece.copy_from_slice(&genuine[start..start + len]),
+            }
+        });
+        assert!(!is_admitted, "seed {seed}");
+    }
+    assert!(relay(&mut callee, |_, _, _| {}));
+}

@@ -1,15 +1,18 @@
 //! Who initialises MPI and who finalizes it, and which threads may call it in between.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
+use bytemuck::Zeroable;
+use iccl_core::settings::MAX_TIMEOUT;
 use iccl_core::{Error, Fault, Result};
 
-use super::Library;
-use crate::loader;
+use super::{Family, Library};
 use crate::process::{self, Owner};
+use crate::{Slot, loader};
 
 // Both families number the thread levels alike.
 const THREAD_SERIALIZED: c_int = 2;
@@ -136,6 +139,12 @@ fn finalized() -> Error {
 fn finalize() {
     let Some(Lifetime { library, owner, .. }) = LIFETIME.get() else { return };
     if owner.is_current() && !HAS_FAILED.load(Relaxed) && library.is_running() {
+        // MPICH over UCX's TCP hangs in `MPI_Finalize` if one rank gets through its start while
+        // another is still in an earlier call. So all ranks first end their calls.
+        if library.family() == Family::Mpich {
+            _ = library.exchange().all_gather(&Slot::zeroed(), Instant::now() + MAX_TIMEOUT);
+            thread::sleep(Duration::from_millis(100));
+        }
         // SAFETY: MPI is running, and `end` keeps our other threads out of it.
         unsafe { (library.0.api.finalize)() };
     }

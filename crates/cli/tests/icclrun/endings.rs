@@ -111,3 +111,12 @@ fn an_idle_job_never_wakes_us() {
         before == activity() && before.iter().all(|task| task[0].starts_with('S'))
     });
 }
+
+#[test]
+fn with_keep_going_the_last_rank_to_end_decides() {
+    let script = |status| format!("[ $RANK = 1 ] || exit 3; sleep 2.5; echo late; exit {status}");
+    let outcome = run(&mut icclrun("-n 2 --keep-going", &script(0)));
+    assert_eq!(outcome.lines(), ["late"]);
+    assert!(outcome.stderr.contains("exited with status 3"), "{outcome:?}");
+    run(&mut icclrun("-n 2 --keep-going", &script(4))).assert_failed(4, &["rank 1"]);
+}

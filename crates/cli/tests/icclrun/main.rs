@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
+mod cluster_file;
+mod clusters;
 mod endings;
 mod harness;
 mod start;

@@ -29,12 +29,14 @@ fn every_job_has_a_fresh_name_and_secret() {
 
 #[test]
 fn a_given_secret_is_kept_and_an_outer_jobs_root_is_not() {
-    let mut command =
-        icclrun("-n 1", "echo $INFINICCL_SECRET ${INFINICCL_ROOT-no} ${INFINICCL_ROOT_FD-no}");
+    let mut command = icclrun(
+        "-n 1",
+        "echo $INFINICCL_SECRET ${INFINICCL_RENDEZVOUS-no} ${INFINICCL_RENDEZVOUS_FD-no}",
+    );
     command.envs([
         ("INFINICCL_SECRET", "s3"),
-        ("INFINICCL_ROOT", "[::1]:1"),
-        ("INFINICCL_ROOT_FD", "7"),
+        ("INFINICCL_RENDEZVOUS", "[::1]:1"),
+        ("INFINICCL_RENDEZVOUS_FD", "7"),
     ]);
     assert_eq!(run(&mut command).lines(), ["s3 no no"]);
 }
@@ -92,4 +94,23 @@ fn the_soft_limit_on_descriptors_binds_only_the_ranks() {
     };
     assert_eq!(limited("-Sn").lines(), ["40"; 30]);
     limited("-n").assert_failed(1, &["30 ranks need 110 descriptors", "is 40"]);
+}
+
+#[test]
+fn info_shows_the_launcher_and_a_bad_setting_but_no_secret() {
+    let info = |variables: &[(&str, &str)]| {
+        let mut command = std::process::Command::new(crate::harness::ICCLRUN);
+        run(command.arg("--info").envs(variables.iter().copied())).lines().join("\n")
+    };
+    let launched = info(&[
+        ("OMPI_COMM_WORLD_RANK", "1"),
+        ("OMPI_COMM_WORLD_SIZE", "4"),
+        ("INFINICCL_SECRET", "hush"),
+    ]);
+    for part in
+        ["rank 1 of 4 under Open MPI", "lo (127.0.0.1)", "features", "INFINICCL_SECRET is set"]
+    {
+        assert!(launched.contains(part) && !launched.contains("hush"), "{launched}");
+    }
+    assert!(info(&[("INFINICCL_TIMEOUT", "soon")]).contains("error: INFINICCL_TIMEOUT"));
 }

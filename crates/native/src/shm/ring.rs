@@ -54,6 +54,17 @@ struct Terms {
 unsafe impl Sync for Ring {}
 
 impl Ring {
+    /// An empty ring for the model checker, whose atomics cannot start out as zeroed memory.
+    #[cfg(test)]
+    #[allow(dead_code, reason = "only the model checker's test calls it")]
+    pub(super) fn new() -> Self {
+        let letter = || Letter { header: bytemuck::Zeroable::zeroed(), body: [0; INLINE_BYTES] };
+        let cell = |_| Cell { stamp: 0.into(), letter: UnsafeCell::from(letter()) };
+        let [refused, repaid] = [(); 2].map(|()| [0.into(), 0.into()]);
+        let terms = Terms { refused, repaid, is_revoked: 0.into() };
+        Self { cells: std::array::from_fn(cell), released: 0.into(), terms }
+    }
+
     #[inline]
     fn cell(&self, number: u64) -> &Cell {
         &self.cells[(number % CELLS) as usize]

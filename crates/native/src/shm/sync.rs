@@ -19,3 +19,10 @@ impl<T> UnsafeCell<T> {
 }
 
 pub(super) const CELLS: u64 = iccl_core::link::window::MESSAGES as u64;
+
+#[cfg(test)]
+impl<T> From<T> for UnsafeCell<T> {
+    fn from(value: T) -> Self {
+        Self(value.into())
+    }
+}

@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Times this library beside installed MPIs, and prints how many times faster it is.
+
+The contestants take turns, since a machine's speed drifts. A ratio is the fastest MPI's time over
+ours within one turn, and the median over the turns is reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from chart import Cell, draw, size_name
+
+ROOT = Path(__file__).resolve().parent.parent
+OPERATIONS = (
+    "all_reduce,reduce,reduce_scatter,all_gather,gather,scatter,all_to_all,broadcast,ping_pong"
+)
+
+
+@dataclass
+class Contestant:
+    name: str
+    command: list[str]
+
+    def time(self, operation: str, sizes: list[int]) -> list[float]:
+        command = [*self.command, operation, *map(str, sizes)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=900)
+        return [float(line) for line in done.stdout.split()]
+
+
+@dataclass
+class Mpi:
+    mpirun: Path
+
+    def tool(self, name: str) -> str:
+        """The path of another of this MPI's programs, such as mpicc.mpich for mpirun.mpich."""
+        return str(self.mpirun.with_name(name + self.mpirun.suffix))
+
+    def version(self) -> str:
+        done = subprocess.run(
+            [self.mpirun, "--version"], capture_output=True, text=True, check=True
+        )
+        return done.stdout
+
+    def launch(self, ranks: int, tcp: bool) -> list[str]:
+        """Pins the ranks if the cores suffice, and lets them yield if not."""
+        crowded, version = ranks > len(os.sched_getaffinity(0)), self.version()
+        variables, flags = [], ["-n", str(ranks)]
+        if "Open MPI" in version or "OpenRTE" in version:
+            # Version 5 still knows its shared memory by version 4's name.
+            flags += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp" if tcp else "self,vader"]
+            flags += ["--allow-run-as-root"]
+            flags += ["--mca", "btl_tcp_if_include", "lo", *["--oversubscribe"] * crowded]
+        elif "Intel" in version:
+            if tcp:
+                sys.exit("compare.py: --tcp works with Open MPI and MPICH only")
+            variables += ["I_MPI_FABRICS=shm", f"I_MPI_ROOT={self.mpirun.parent.parent}"]
+            variables += ["I_MPI_THREAD_YIELD=2", "I_MPI_SPIN_COUNT=1"] * crowded
+        else:
+            variables += ["UCX_NET_DEVICES=lo", "FI_TCP_IFACE=lo"]
+            variables += ["MPIR_CVAR_NOLOCAL=1", "UCX_TLS=self,tcp"] * tcp
+            flags += [] if crowded else ["-bind-to", "core"]
+        path = f"PATH={self.mpirun.parent}:{os.environ['PATH']}"
+        return ["env", path, *variables, str(self.mpirun), *flags]
+
+    def compiler(self) -> list[str]:
+        prefix = self.mpirun.parent.parent
+        if not (prefix / "include/mpi.h").exists():
+            return [self.tool("mpicc")]
+        # The wrappers of relocated installations often name a compiler that is not there.
+        return [*compiler_for(prefix), "-lmpi"]
+
+
+def compiler_for(prefix: Path) -> list[str]:
+    places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
+    return ["cc", *places, "-Wl,--no-as-needed"]
+
+
+def build(compiler: list[str], program: Path, flags: list[str]) -> str:
+    source = ROOT / "benchmarks/timing.c"
+    subprocess.run([*compiler, "-O2", source, "-o", program, *flags], check=True)
+    return str(program)
+
+
+def contestants(arguments: argparse.Namespace, scratch: Path) -> list[Contestant]:
+    """The MPIs, then us."""
+    paths = [shutil.which(name) for name in arguments.mpi or ["mpirun"]]
+    mpis = [Mpi(Path(path).absolute()) for path in paths if path]
+    if len(mpis) < len(paths):
+        sys.exit(f"compare.py: cannot find all of {arguments.mpi or ['mpirun']}")
+    everybody = []
+    for index, mpi in enumerate(mpis):
+        flags = ["-DWITH_MPI", *["-DSTAGED"] * arguments.staged]
+        program = build(mpi.compiler(), scratch / f"mpi{index}", flags)
+        launch = mpi.launch(arguments.ranks, arguments.tcp)
+        everybody.append(Contestant(f"MPI {index + 1}", [*launch, program]))
+        print(f"MPI {index + 1}: {' '.join(mpi.version().split()[:12])}")
+
+    prefix = (arguments.prefix or scratch).resolve()
+    if not arguments.prefix:
+        install = [str(ROOT / "scripts/install.sh"), str(prefix)]
+        if arguments.backend:
+            install = ["env", f"MPICC={mpis[0].tool('mpicc')}", *install, "--features", "mpi"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+    flags = ["-linfiniccl", *["-DMEM_ALLOC"] * arguments.mem_alloc]
+    launch = [str(prefix / "bin/icclrun"), "-n", str(arguments.ranks)]
+    launch += ["env", "INFINICCL_TRANSPORT=tcp"] * arguments.tcp
+    if arguments.backend:
+        launch = [*mpis[0].launch(arguments.ranks, arguments.tcp), "env", "INFINICCL_BACKEND=mpi"]
+    ours = Contestant("ours", [*launch, build(compiler_for(prefix), scratch / "ours", flags)])
+    return [*everybody, ours]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mpi", action="append", metavar="MPIRUN", help="may be repeated")
+    parser.add_argument("--prefix", type=Path, help="our installation (default: build one)")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--operations", default=OPERATIONS)
+    parser.add_argument("--sizes", default="8,1024,32768,262144,4194304,67108864")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--tcp", action="store_true", help="over loopback, not shared memory")
+    parser.add_argument("--mem-alloc", action="store_true", help="ours use infinicclMemAlloc")
+    parser.add_argument("--backend", action="store_true", help="ours is the backend on the MPI")
+    parser.add_argument("--staged", action="store_true", help="MPI is non-blocking, with copies")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios too")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    sizes = [int(size) for size in arguments.sizes.split(",")]
+    ratios: dict[Cell, float] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        everybody = contestants(arguments, Path(scratch))
+        print(f"{'microseconds':24}", *(f"{it.name:>10}" for it in everybody), "  ratio")
+        for operation in arguments.operations.split(","):
+            turns = [
+                [it.time(operation, sizes) for it in everybody] for _ in range(arguments.turns)
+            ]
+            for index, size in enumerate(sizes):
+                cell = [[times[index] for times in turn] for turn in turns]
+                ratio = ratios[operation, size] = median(min(turn[:-1]) / turn[-1] for turn in cell)
+                times = (f"{median(column):10.2f}" for column in zip(*cell))
+                print(f"{operation:16}{size_name(size):>8}", *times, f"{ratio:7.2f}", flush=True)
+    operation, size = min(ratios, key=ratios.__getitem__)
+    worst = f"{ratios[operation, size]:.2f} ({operation}, {size_name(size)})"
+    print(f"geometric mean {geometric_mean(ratios.values()):.2f}, worst {worst}")
+    if arguments.chart:
+        arguments.chart.write_text(draw(ratios))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, subprocess.SubprocessError) as error:
+        sys.exit(f"compare.py: {error}")

@@ -1,0 +1,71 @@
+//! `iccl-bench`, with ranks of its own.
+
+#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn bench(arguments: &str) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_iccl-bench")).args(arguments.split(' ')).output().unwrap()
+}
+
+fn results(arguments: &str) -> Vec<Value> {
+    let output = bench(&format!("{arguments} -n 1 -J -"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["wrong"], 0);
+    report["results"].as_array().unwrap().clone()
+}
+
+#[test]
+fn every_operation_type_and_operator_is_checked() {
+    let rows = results("all --ranks 3 -b 1K -e 1K -d all -o all");
+    assert!(
+        rows.len() == 4 * 12 * 5 + 11 * 12 + 1
+            && rows
+                .iter()
+                .all(|row| row["out_of_place"]["wrong"] == 0 || row["operation"] == "barrier")
+    );
+    assert_eq!(results("all_reduce,sendrecv --ranks 2 -b 1M -e 1M -R 1 -m 3").len(), 2);
+}
+
+#[test]
+fn bus_bandwidth_has_the_factors_of_nccl_tests() {
+    let rows = results("all_reduce,all_gather,broadcast --ranks 4 -b 4K -e 4K");
+    for (row, factor) in rows.iter().zip([1.5, 0.75, 1.0]) {
+        let [time, algbw, busbw] =
+            ["time_us", "algbw", "busbw"].map(|it| row["in_place"][it].as_f64().unwrap());
+        assert!(
+            (algbw * time / 4.096 - 1.0).abs() < 1e-9 && (busbw / algbw - factor).abs() < 1e-9,
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn the_table_has_a_row_for_each_size_and_comments_besides() {
+    let table =
+        String::from_utf8(bench("all_reduce --ranks 2 -b 8 -e 128 -f 4 -n 2").stdout).unwrap();
+    let rows = table.lines().filter(|line| !line.starts_with('#'));
+    let starts: Vec<_> =
+        rows.map(|row| Vec::from_iter(row.split_whitespace().take(5)).join(" ")).collect();
+    assert_eq!(starts, ["8 2 float sum -1", "32 8 float sum -1", "128 32 float sum -1"]);
+}
+
+#[test]
+fn the_algorithms_are_printed_once() {
+    let table = String::from_utf8(bench("--algorithms --ranks 4").stdout).unwrap();
+    assert_eq!(table.matches("all_reduce=direct,sliced@8192\n").count(), 1, "{table}");
+}
+
+#[test]
+fn a_mistake_is_named() {
+    for (arguments, phrase) in
+        [("reduce --ranks 2 -r 2", "root"), ("-b 2K -e 1K", "-b"), ("-d fp4", "bfloat16")]
+    {
+        let output = bench(arguments);
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && error.contains(phrase), "{error}");
+    }
+}

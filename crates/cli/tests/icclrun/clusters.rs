@@ -1,0 +1,136 @@
+//! Jobs from a cluster file, on hosts that are network namespaces.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use iccl_tests::launchers::{Mpi, run};
+use iccl_tests::{Hosts, Outcome};
+
+use crate::harness::ICCLRUN;
+
+const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+const LAUNCHERS: [&str; 3] = ["ssh", "ompi", "mpich"];
+
+/// Writes a cluster file of `slots` ranks on every host, and returns `program` on the first host.
+fn on_cluster(hosts: &Hosts, program: &str, slots: usize, keys: &str) -> Command {
+    let nodes =
+        hosts.iter().map(|host| format!("  - {{ip: {}, type: cpu, slots: {slots}}}\n", host.name));
+    let file = hosts.directory().join("cluster.yaml");
+    fs::write(&file, format!("{keys}\nnodes:\n{}", String::from_iter(nodes))).unwrap();
+    let mut command = hosts[0].command(program);
+    command.envs([Mpi::Open, Mpi::Mpich].into_iter().flat_map(|mpi| mpi.environment(hosts)));
+    command.env("INFINICCL_REMOTE_SHELL", hosts.ssh()).arg("--config").arg(file);
+    command
+}
+
+fn icclrun(hosts: &Hosts, slots: usize, keys: &str, arguments: &[&str]) -> Outcome {
+    let mut command = on_cluster(hosts, ICCLRUN, slots, keys);
+    command.args(arguments);
+    run([command])
+}
+
+/// The examples are built with the workspace, beside `icclrun`.
+fn example(name: &str) -> String {
+    let path = Path::new(ICCLRUN).with_file_name(name);
+    assert!(path.exists(), "build the examples first: cargo build --workspace");
+    path.display().to_string()
+}
+
+#[test]
+#[ignore = "needs root, Open MPI and MPICH"]
+fn sixteen_ranks_gather_4_mib_each_on_two_hosts() {
+    let hosts = Hosts::new(2);
+    for launcher in LAUNCHERS {
+        let outcome =
+            icclrun(&hosts, 8, "common_dir: /srv", &["--launcher", launcher, &example("gather")]);
+        outcome.assert_success().assert_printed(0, "rank 0 of 16: gathered 4 MiB");
+    }
+    assert!(hosts[1].traffic().sent > 3 * 8 * (4 << 20));
+}
+
+#[test]
+#[ignore = "needs root, Open MPI and MPICH"]
+fn text_stays_text_on_every_node() {
+    const TEXT: &str = r#"a  'b' "c" $(touch oops) `id` $HOME \ ; * : -n"#;
+    let hosts = Hosts::new(2);
+    let directory = hosts.directory().join("it's $(odd) here");
+    let program = directory.join("build/cpu/show me");
+    fs::create_dir_all(program.parent().unwrap()).unwrap();
+    fs::write(&program, "#!/bin/sh\nprintf '<%s|%s|%s|%s>\\n' \"$(uname -n)\" \"$VALUE\" \"$@\"\n")
+        .unwrap();
+    fs::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let keys = format!("common_dir: {directory:?}\nbackend_env: {{VALUE: {TEXT:?}}}");
+    for launcher in LAUNCHERS {
+        let outcome = icclrun(&hosts, 1, &keys, &["--launcher", launcher, "show me", TEXT, ":"]);
+        for host in hosts.iter() {
+            outcome.assert_success().assert_printed(0, &format!("<{}|{TEXT}|{TEXT}|:>", host.name));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_may_go_on_without_its_rank_0() {
+    let arguments = ["--launcher", "ssh", "--keep-going", &example("recover"), "0"];
+    let outcome = icclrun(&Hosts::new(2), 2, "common_dir: /srv", &arguments);
+    outcome
+        .assert_success()
+        .assert_printed(0, "killed by SIGKILL")
+        .assert_printed(0, "rank 2 of 3: loss");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_node_that_cannot_be_reached_is_named() {
+    let hosts = Hosts::new(2);
+    fs::remove_file(hosts.directory().join("holders").join(&hosts[1].name)).unwrap();
+    let outcome = icclrun(&hosts, 1, "common_dir: /srv", &["--launcher", "ssh", "true"]);
+    outcome
+        .assert_success_but(&[0])
+        .assert_printed(0, &format!("node {}: cannot start", hosts[1].name));
+}
+
+#[test]
+#[ignore = "needs root and Python"]
+fn the_script_runs_examples_and_tells_which_failed() {
+    let (hosts, script) = (Hosts::new(2), format!("{REPOSITORY}/scripts/run_examples.py"));
+    let run_examples = |names: &[&str]| {
+        let mut command = on_cluster(&hosts, &script, 2, "common_dir: /srv");
+        command.args(["--launcher", "ssh", "--programs"]).arg(Path::new(ICCLRUN).parent().unwrap());
+        command.arg("--logs").arg(hosts.directory()).args(names);
+        run([command])
+    };
+    run_examples(&[]).assert_success().assert_printed(0, "0 failed").assert_printed(0, "train.log");
+    let outcome = run_examples(&["reduce", "nonesuch"]);
+    outcome.assert_success_but(&[0]).assert_printed(0, "1 passed, 1 failed");
+    assert!(fs::read_to_string(hosts.directory().join("reduce.log")).unwrap().contains("of 4"));
+}
+
+mod full {
+    use super::*;
+
+    #[test]
+    fn a_cmake_project_is_built_on_the_nodes_and_run() {
+        let hosts = Hosts::new(2);
+        let project = hosts.directory().join("my project");
+        fs::create_dir(&project).unwrap();
+        for file in ["CMakeLists.txt", "all_reduce.c"] {
+            fs::copy(format!("{REPOSITORY}/examples/c/{file}"), project.join(file)).unwrap();
+        }
+        // The nodes have no network, and their login shells may not know where Cargo is.
+        let path = env::var("PATH").unwrap();
+        let keys = format!(
+            "common_dir: {project:?}\ncmake_flags: -DWITH_OMPI=ON\n\
+             backend_env: {{PATH: {path:?}, CARGO_NET_OFFLINE: true, INFINICCL_LOG: info}}"
+        );
+        let mut command = on_cluster(&hosts, ICCLRUN, 2, &keys);
+        command.args(["--build", "all_reduce"]);
+        let outcome =
+            iccl_tests::Running::start([command], std::time::Duration::from_secs(900)).wait();
+        outcome
+            .assert_success()
+            .assert_printed(0, "rank 3 of 4")
+            .assert_printed(0, "transport=Mpi");
+    }
+}

@@ -1,0 +1,156 @@
+//! Model-checks the shared-memory protocol: the library's own rings and arenas, on loom's atomics.
+//!
+//! Loom tries every interleaving and every reordering that the orderings allow, as on Arm, and
+//! fails on any access to a cell that is not ordered after the last write.
+
+#![allow(clippy::unwrap_used, dead_code, reason = "a test, which uses only parts of the modules")]
+
+#[path = "../src/shm/arena.rs"]
+mod arena;
+#[path = "../src/shm/ring.rs"]
+mod ring;
+
+mod sync {
+    pub(crate) use loom::cell::UnsafeCell;
+    pub(crate) use loom::sync::atomic::{AtomicU64, Ordering, fence};
+
+    /// Few enough for a short run to use each cell twice.
+    pub(crate) const CELLS: u64 = 2;
+}
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use iccl_core::link::{Header, window::GRAIN};
+use loom::thread::{spawn, yield_now};
+
+use self::arena::{Arena, Lease};
+use self::ring::{Reader, Ring, Way, Writer};
+use self::sync::{AtomicU64, Ordering::Relaxed, UnsafeCell};
+
+/// Two payloads' worth of an arena.
+struct Slots([UnsafeCell<u64>; 2]);
+
+// SAFETY: loom checks every access.
+unsafe impl Sync for Slots {}
+
+impl Slots {
+    fn new() -> Arc<Self> {
+        Arc::new(Self([0.into(), 0.into()]))
+    }
+
+    fn write(&self, slot: usize, value: u64) {
+        // SAFETY: as above.
+        self.0[slot].with_mut(|cell| unsafe { *cell = value });
+    }
+
+    fn read(&self, slot: usize) -> u64 {
+        // SAFETY: as above.
+        self.0[slot].with(|cell| unsafe { *cell })
+    }
+}
+
+fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(found) => return found,
+            None => yield_now(),
+        }
+    }
+}
+
+fn post(writer: &mut Writer, ring: &Ring, seq: u64, body: u8) {
+    until(|| writer.has_room(ring).then_some(()));
+    writer.post(ring, &Header { seq, ..Header::zeroed() }, &[body]);
+}
+
+fn peek(reader: &Reader, ring: &Ring) -> (u64, u8) {
+    until(|| reader.peek(ring).map(|letter| (letter.header.seq, letter.body[0])))
+}
+
+#[test]
+fn letters_arrive_whole_and_in_order_as_the_ring_wraps() {
+    loom::model(|| {
+        let (ring, first) = (Arc::new(Ring::new()), u64::from(u32::MAX) - 1);
+        let (theirs, mut reader) = (Arc::clone(&ring), Reader::new(first));
+        spawn(move || {
+            let mut writer = Writer::new(first);
+            (0..4).for_each(|seq| post(&mut writer, &theirs, seq, seq as u8 + 7));
+        });
+        for seq in 0..4 {
+            assert_eq!(peek(&reader, &ring), (seq, seq as u8 + 7));
+            reader.release(&ring);
+        }
+    });
+}
+
+#[test]
+fn room_in_the_arena_is_reused_only_after_all_its_readers() {
+    loom::model(|| {
+        let (rings, slots) = ([(); 2].map(|()| Arc::new(Ring::new())), Slots::new());
+        let (mut writers, mut arena) = ([0; 2].map(Writer::new), Arena::new(2 * GRAIN, 0));
+        // The last payload goes to the first reader alone, in the room that both were reading.
+        let mut send = |seq, readers: std::ops::Range<usize>| {
+            let mut is_over =
+                |it: Lease, _| writers[it.reader].is_released(&rings[it.reader], it.letter);
+            let spot = until(|| arena.reserve(GRAIN, &mut is_over));
+            slots.write(spot.offset / GRAIN, seq + 7);
+            for reader in readers {
+                arena.lease(spot, reader, writers[reader].next());
+                post(&mut writers[reader], &rings[reader], seq, (spot.offset / GRAIN) as u8);
+            }
+        };
+        let read = |index: usize, letters| {
+            let (ring, slots, mut reader) =
+                (Arc::clone(&rings[index]), Arc::clone(&slots), Reader::new(0));
+            move || {
+                for _ in 0..letters {
+                    let (seq, slot) = peek(&reader, &ring);
+                    assert_eq!(slots.read(slot.into()), seq + 7);
+                    reader.release(&ring);
+                }
+            }
+        };
+        send(0, 0..2);
+        send(1, 0..1);
+        spawn(read(0, 2));
+        spawn(read(1, 1));
+        send(2, 0..1);
+    });
+}
+
+#[test]
+fn a_refused_loan_is_read_from_its_copy() {
+    loom::model(|| {
+        let (ring, slots) = (Arc::new(Ring::new()), Slots::new());
+        let (theirs, room, reader) = (Arc::clone(&ring), Arc::clone(&slots), Reader::new(0));
+        spawn(move || {
+            let mut writer = Writer::new(0);
+            post(&mut writer, &theirs, 0, 0);
+            until(|| theirs.is_refused(Way::Kernel).then_some(()));
+            room.write(0, 7);
+            writer.repay(&theirs, Way::Kernel);
+        });
+        peek(&reader, &ring);
+        ring.refuse(Way::Kernel);
+        until(|| reader.is_repaid(&ring, Way::Kernel).then_some(()));
+        assert_eq!(slots.read(0), 7);
+    });
+}
+
+#[test]
+fn a_reader_that_saw_a_reused_buffer_sees_that_its_loan_was_revoked() {
+    loom::model(|| {
+        // The two accesses to the buffer race on purpose, so it is an atomic with no ordering.
+        let (ring, buffer) = (Arc::new(Ring::new()), Arc::new(AtomicU64::new(7)));
+        let (theirs, reused) = (Arc::clone(&ring), Arc::clone(&buffer));
+        spawn(move || {
+            post(&mut Writer::new(0), &theirs, 0, 0);
+            theirs.revoke();
+            reused.store(0, Relaxed);
+        });
+        peek(&Reader::new(0), &ring);
+        let seen = buffer.load(Relaxed);
+        assert!(ring.is_revoked() || seen == 7);
+    });
+}
