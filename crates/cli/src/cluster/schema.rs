@@ -183,7 +183,8 @@ fn slots(entry: &Entry) -> Result<usize> {
 fn phrases(entry: &Entry) -> Result<Vec<Vec<String>>> {
     let split = |value: &Value| match &*value.kind {
         Kind::Null => Some(Vec::new()),
-        _ => shlex::split(text(value)?),
+        // Flags that were copied from a web page often have no-break spaces between them.
+        _ => shlex::split(&text(value)?.replace('\u{a0}', " ")),
     };
     let phrases = match &*entry.value.kind {
         Kind::List(items) => items.iter().map(split).collect(),
