@@ -14,6 +14,8 @@ on_every_rig! {
     a_late_peer_is_awaited_with_next_to_no_cpu,
     a_profilers_timer_moves_no_deadline,
     a_fast_sender_is_held_back,
+    a_long_queue_of_sends_gets_through_to_a_slow_receiver,
+    a_short_send_does_not_wait_for_a_long_one,
 }
 
 fn cpu_time() -> Duration {
@@ -98,6 +100,67 @@ fn a_fast_sender_is_held_back(rig: &Rig) {
         }
     });
     rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+/// The queue holds more than a receiver may set aside, and outlasts the timeout.
+fn a_long_queue_of_sends_gets_through_to_a_slow_receiver(rig: &Rig) {
+    let program = as_rank(|| {
+        Communicator::world().unwrap().barrier().unwrap();
+        let world = Config::new().timeout(Duration::from_secs(2)).world().unwrap();
+        let (mut buffer, lens) = (vec![0_u8; 1 << 20], [1 << 20, 200 << 10].repeat(500));
+        if world.rank() == 0 {
+            let mut group = world.group();
+            lens.iter().for_each(|&len| group.add(op::send(&buffer[..len], 1, 0)).unwrap());
+            return group.run().map(drop).unwrap();
+        }
+        for len in lens {
+            world.recv(&mut buffer[..len], 0, 0).unwrap();
+            thread::sleep(Duration::from_micros(2500));
+        }
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+fn a_short_send_does_not_wait_for_a_long_one(rig: &Rig) {
+    let program = as_rank(|| {
+        let (world, mut long) =
+            (Communicator::world().unwrap(), HostBuffer::<u8>::zeroed(1 << 20).unwrap());
+        if world.rank() == 0 {
+            let request = world.start(op::send(long, 1, 1)).unwrap();
+            world.send(&[7_u8], 1, 2).and_then(|()| world.barrier()).unwrap();
+            return request.wait().map(drop).unwrap();
+        }
+        world.barrier().and_then(|()| world.recv(&mut long[..1], 0, 2)).unwrap();
+        assert_eq!(long[0], 7);
+        world.recv(&mut long, 0, 1).unwrap();
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+#[test]
+fn a_forked_child_cannot_write_to_its_parents_later_buffers() {
+    let program = as_rank(|| {
+        let mut inherited = HostBuffer::<u8>::zeroed(4096).unwrap();
+        let (mut from_parent, to_child) = std::io::pipe().unwrap();
+        // SAFETY: the child only reads a pipe, allocates, writes to memory and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(to_child);
+            _ = from_parent.read(&mut [0]);
+            inherited.fill(1);
+            HostBuffer::<u8>::zeroed(4096).unwrap().fill(2);
+            // SAFETY: this only ends the process.
+            unsafe { libc::_exit(0) };
+        }
+        drop(inherited);
+        let later = [(); 2].map(|()| HostBuffer::<u8>::zeroed(4096).unwrap());
+        drop(to_child);
+        let pid = rustix::process::Pid::from_raw(child);
+        let ended = rustix::process::waitpid(pid, rustix::process::WaitOptions::empty()).unwrap();
+        assert_eq!(ended.unwrap().1.exit_status(), Some(0));
+        assert!(later.iter().all(|buffer| buffer.iter().all(|&byte| byte == 0)));
+    });
+    Job::new(1, program).run().assert_success();
 }
 
 /// Makes `call` fail with `EPERM` on this thread.

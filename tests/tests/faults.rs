@@ -22,7 +22,7 @@ on_every_rig! {
     what_a_rank_sent_before_it_exited_is_delivered,
     two_long_sends_time_out_and_suggest_a_group,
     survivors_shrink_and_go_on,
-    survivors_that_leave_out_different_ranks_are_told,
+    different_sets_of_ranks_may_shrink_one_communicator,
 }
 
 /// With this timeout, a test that passes has not waited for it: the job's limit comes first.
@@ -270,14 +270,15 @@ fn survivors_shrink_and_go_on(rig: &Rig) {
     with_each_victim(rig, program);
 }
 
-fn survivors_that_leave_out_different_ranks_are_told(rig: &Rig) {
+fn different_sets_of_ranks_may_shrink_one_communicator(rig: &Rig) {
     let program = as_rank(|| {
-        let world = impatient_world();
-        let excluded = [vec![3], vec![2], vec![3], vec![]].into_iter().nth(world.rank()).unwrap();
-        if !excluded.is_empty() {
-            let error = world.shrink(&excluded).unwrap_err();
-            assert_error(&error, ErrorKind::Mismatch, Some(1), &["which ranks are left"]);
+        let world = world();
+        let (rank, other_pair) = (world.rank(), [[2, 3], [0, 1]][world.rank() / 2]);
+        probe::exercise(&world.shrink(&other_pair).unwrap());
+        if rank < 2 {
+            probe::exercise(&world.shrink(&other_pair).unwrap());
         }
+        probe::exercise(&world.shrink(&[1 - rank % 2, 3 - rank % 2]).unwrap());
     });
     rig.start(&Job::new(4, program)).wait().assert_success();
 }

@@ -203,8 +203,12 @@ impl Dial {
             | ErrorKind::WouldBlock
             | ErrorKind::TimedOut => true,
             // For the best address this is an outage; for the others, a dead end.
-            ErrorKind::HostUnreachable => index == 0,
-            _ => false,
+            ErrorKind::HostUnreachable
+            | ErrorKind::NetworkUnreachable
+            | ErrorKind::NetworkDown
+            | ErrorKind::AddrNotAvailable => index == 0,
+            // A local firewall, unlike our own refusals of this kind.
+            _ => index == 0 && error.raw_os_error() == Some(libc::EPERM),
         };
         let is_fatal = is_shortage(&error);
         let candidate = &mut self.candidates[index];

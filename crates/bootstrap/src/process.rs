@@ -51,6 +51,14 @@ pub fn at_successful_exit(handler: fn()) {
 /// How many forks lie between the process that loaded this library and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
+/// How many forks this process and those before it have begun.
+static FORKS_BEGUN: AtomicU32 = AtomicU32::new(0);
+
+/// A number that changes whenever this process forks, once it has had an [`Owner`].
+pub fn forks_begun() -> u32 {
+    FORKS_BEGUN.load(Ordering::Relaxed)
+}
+
 /// Tells the process that made it from its forked children, with no system call.
 #[derive(Clone, Copy, Debug)]
 pub struct Owner(u32);
@@ -61,9 +69,14 @@ impl Owner {
         extern "C" fn count_fork() {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
+        extern "C" fn begin_fork() {
+            FORKS_BEGUN.fetch_add(1, Ordering::Relaxed);
+        }
         static REGISTER: Once = Once::new();
-        // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
-        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        REGISTER.call_once(|| {
+            // SAFETY: the handlers only touch atomics, which is allowed in a forked child.
+            _ = unsafe { libc::pthread_atfork(Some(begin_fork), None, Some(count_fork)) }
+        });
         Self(FORKS.load(Ordering::Relaxed))
     }
 

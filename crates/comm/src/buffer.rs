@@ -51,6 +51,12 @@ impl Region {
     /// Stands for the side that an operation does not have.
     pub(crate) const NONE: Self =
         Self { address: std::ptr::null_mut(), len: 0, dtype: DataType::U8 };
+
+    /// Whether the elements are a part of `holder` itself, as an array's are.
+    #[inline]
+    pub(crate) fn lies_in<B>(&self, holder: &B) -> bool {
+        self.address.addr().wrapping_sub(std::ptr::from_ref(holder).addr()) < size_of::<B>()
+    }
 }
 
 macro_rules! elements {

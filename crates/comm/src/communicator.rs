@@ -160,8 +160,8 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// If `excluded` has this rank or one that does not exist, if the lists differ, or if one of the
-    /// other ranks does not come in time.
+    /// If `excluded` has this rank or one that does not exist, or if one of the other ranks does
+    /// not come in time with the same list.
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         let mut stays = vec![true; self.size()];
         for &rank in excluded {

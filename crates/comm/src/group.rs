@@ -1,6 +1,6 @@
 //! Calls that run together.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use iccl_core::{Fault, MAX_CALLS, Op, Result};
 
@@ -46,9 +46,18 @@ impl<'a> Group<'a> {
     /// # Errors
     ///
     /// If an argument is wrong, or the group has 1,048,576 calls. The group is then as it was.
-    pub fn add<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
+    #[inline]
+    pub fn add<B: Send + 'a>(&mut self, mut call: Call<B>) -> Result<()> {
         if self.ops.len() == MAX_CALLS {
             return Err(Fault::Usage(format!("a group can hold at most {MAX_CALLS} calls")).into());
+        }
+        if !mem::needs_drop::<B>() {
+            let regions = (call.locate)(&mut call.buffers);
+            // References need no keeping: `'a` holds their borrows.
+            if ![regions.0, regions.1].iter().any(|region| region.lies_in(&call.buffers)) {
+                self.ops.push(describe(call.arguments, regions, self.communicator.place)?);
+                return Ok(());
+            }
         }
         let (buffers, regions) = Pinned::new(call.buffers, call.locate);
         let op = describe(call.arguments, regions, self.communicator.place)?;
@@ -59,7 +68,7 @@ impl<'a> Group<'a> {
 
     /// Runs the recorded calls, and blocks until all have finished.
     pub fn run(self) -> Result<Receipt> {
-        // SAFETY: `add` validated each operation, and `self.buffers` keeps its buffers alive and
+        // SAFETY: `add` validated each operation, and `self.buffers` or `'a` keeps its buffers alive and
         // out of everybody else's reach until this returns.
         unsafe { self.communicator.backend.run(&self.ops) }.map(Receipt)
     }

@@ -12,7 +12,8 @@ use crate::Element;
 /// A slice that the other ranks of this host read in place, which saves a copy of long inputs.
 ///
 /// It serves wherever a slice does, with any communicator, and each rank may use one or not. A
-/// forked child shares the memory with its parent instead of getting a copy.
+/// forked child shares the memory with its parent instead of getting a copy, and finds zeros there
+/// once the parent has dropped it.
 ///
 /// ```
 /// use comm::{Communicator, HostBuffer, ReduceOp};

@@ -26,7 +26,9 @@ pub fn init_logging() -> Result<()> {
     if let Some(level) = Env::process().choice("INFINICCL_LOG", &levels)? {
         let log = tracing_subscriber::fmt().with_max_level(level).log_internal_errors(false);
         // An earlier subscriber is the only way for this to fail.
-        _ = tracing::subscriber::set_global_default(log.with_writer(io::stderr).finish());
+        _ = tracing::subscriber::set_global_default(
+            log.with_ansi(false).with_writer(io::stderr).finish(),
+        );
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! The native backend as `comm` sees it.
 
+use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use iccl_bootstrap::process::Owner;
@@ -39,7 +40,8 @@ struct Inner {
     network: Option<Arc<dyn Network>>,
     key: Key,
     splits: AtomicU64,
-    shrinks: AtomicU64,
+    /// How often each set of ranks has been the survivors. The other ranks do not count along.
+    shrinks: Mutex<HashMap<Vec<usize>, u64>>,
 }
 
 impl Native {
@@ -60,7 +62,7 @@ impl Native {
             network,
             key,
             splits: AtomicU64::new(0),
-            shrinks: AtomicU64::new(0),
+            shrinks: Mutex::default(),
         };
         Ok(Self { owner: Owner::current(), inner: ManuallyDrop::new(inner) })
     }
@@ -189,9 +191,12 @@ impl Backend for Native {
 
     fn shrink(&self, members: &[usize]) -> Result<Box<dyn Backend>> {
         let Inner { connection, settings, network, key, shrinks, .. } = self.inner()?;
-        let number = shrinks.fetch_add(1, Ordering::Relaxed);
-        let key = key.derive("shrink", &number.to_le_bytes());
-        let meeting = survivors::meet(connection, members, (key, number), settings.timeout)?;
+        let mut counts = shrinks.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = *counts.entry(members.into()).and_modify(|count| *count += 1).or_default();
+        drop(counts);
+        let key =
+            key.derive("shrink", &[&number.to_le_bytes(), bytemuck::cast_slice(members)].concat());
+        let meeting = survivors::meet(connection, members, key, settings.timeout)?;
         Ok(Box::new(Self::connect(meeting, settings, network.clone())?))
     }
 

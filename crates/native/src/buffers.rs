@@ -72,16 +72,17 @@ impl Held {
         self.lens.1
     }
 
-    /// Whether this operation reads anything that `other` may write.
+    /// The addresses of the output.
     #[inline]
-    pub(crate) fn depends_on(&self, other: &Self) -> bool {
-        overlap((self.op.input.address, self.lens.0), (other.op.output.address, other.lens.1))
+    pub(crate) fn written(&self) -> Range<usize> {
+        self.op.output.address.addr()..self.op.output.address.addr() + self.lens.1
     }
-}
 
-#[inline]
-fn overlap((a, a_len): (*mut u8, usize), (b, b_len): (*mut u8, usize)) -> bool {
-    a.addr() < b.addr() + b_len && b.addr() < a.addr() + a_len
+    #[inline]
+    pub(crate) fn reads(&self, addresses: &Range<usize>) -> bool {
+        let start = self.op.input.address.addr();
+        (start < addresses.end) & (addresses.start < start + self.lens.0)
+    }
 }
 
 #[inline(always)]
@@ -115,7 +116,8 @@ impl<'a> Buffers<'a> {
 
     #[inline]
     pub(crate) fn is_in_place(&self) -> bool {
-        overlap((self.op.input.address, self.lens.0), (self.op.output.address, self.lens.1))
+        let (input, output) = (self.op.input.address.addr(), self.op.output.address.addr());
+        input < output + self.lens.1 && output < input + self.lens.0
     }
 
     /// The address of `bytes`, which is never null.

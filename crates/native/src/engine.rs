@@ -113,7 +113,7 @@ impl Engine {
     /// As for `Backend::start`.
     #[inline(never)]
     unsafe fn enqueue(&mut self, ops: &[Op], mut start: Option<Start>) -> Result<Ticket> {
-        let Self { roster, links, collectives, messages, batches, .. } = self;
+        let Self { roster, collectives, messages, batches, .. } = self;
         let (ticket, batch) = batches.open(ops.len());
         for op in ops {
             // SAFETY: the engine drops `held` when the operation finishes, and in `fail`, and the
@@ -121,7 +121,7 @@ impl Engine {
             let held = unsafe { Held::new(op, roster.rank, roster.size()) };
             match op.kind.is_collective() {
                 true => collectives.push(held, batch, start.take())?,
-                false => messages.push(held, batch, links, batches)?,
+                false => messages.push(held, batch, batches)?,
             }
         }
         Ok(ticket)
@@ -138,9 +138,13 @@ impl Engine {
     pub(crate) fn poll(&mut self) -> bool {
         let moved = self.guard(|engine| {
             let Self { links, collectives, messages, batches, watch, .. } = engine;
-            let moved = collectives.advance(links, batches, watch)?
-                | messages.advance(links, batches)?
-                | links.flush()?;
+            let mut moved =
+                collectives.advance(links, batches, watch)? | messages.advance(links, batches)?;
+            // A send whose backlog has gone must finish before a patrol sees that its peer has too.
+            if links.flush()? {
+                messages.advance(links, batches)?;
+                moved = true;
+            }
             if moved {
                 // Another thread may be asleep, waiting for just that.
                 engine.roster.wake();

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Neg;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast, cast_slice, pod_read_unaligned};
 
 use crate::fold::{Load, Store, map};
 use crate::isa::Isa;
@@ -79,6 +79,55 @@ store!(Bf16, floats: true, |lane: f32, _| -> u16 {
     let bits = canonical(lane).to_bits();
     (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 });
+
+/// [`Bf16`] with the even values in the first half of the lanes and the odd ones in the second. That
+/// takes no shuffles, and suits a kernel that both loads and stores this way.
+pub(crate) struct Bf16Pairs;
+
+impl Load for Bf16Pairs {
+    type Stored = u16;
+    type Lane = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(isa: impl Isa, values: [u16; N]) -> [f32; N] {
+        if N == 1 {
+            return Bf16::load(isa, values);
+        }
+        let mut lanes = [0.0; N];
+        for pair in 0..N / 2 {
+            let both: u32 = pod_read_unaligned(cast_slice(&values[2 * pair..][..2]));
+            (lanes[pair], lanes[N / 2 + pair]) =
+                (f32::from_bits(both << 16), f32::from_bits(both & !0xffff));
+        }
+        lanes
+    }
+}
+
+impl Store<f32> for Bf16Pairs {
+    type Stored = u16;
+    const USES_FLOATS: bool = true;
+
+    #[inline(always)]
+    fn store<const N: usize>(isa: impl Isa, lanes: [f32; N], ranks: u32) -> [u16; N] {
+        if N == 1 {
+            return Bf16::store(isa, lanes, ranks);
+        }
+        let (mut kept, mut dropped) = ([0_u16; N], [0_u16; N]);
+        for pair in 0..N / 2 {
+            let (even, odd) = (lanes[pair].to_bits(), lanes[N / 2 + pair].to_bits());
+            kept[2 * pair..][..2]
+                .copy_from_slice(&cast::<u32, [u16; 2]>(even >> 16 | odd & !0xffff));
+            dropped[2 * pair..][..2]
+                .copy_from_slice(&cast::<u32, [u16; 2]>(even & 0xffff | odd << 16));
+        }
+        // A NaN that came from `bf16` or from arithmetic shows in the half that is kept.
+        for (kept, dropped) in kept.iter_mut().zip(dropped) {
+            let rounded = kept.wrapping_add(u16::from(dropped | *kept & 1 > 0x8000));
+            *kept = if *kept & 0x7fff > 0x7f80 { 0x7fc0 } else { rounded };
+        }
+        kept
+    }
+}
 
 /// `f16` as `f32`.
 pub(crate) struct F16;

@@ -8,7 +8,7 @@ use iccl_core::{DataType, ReduceOp};
 
 use crate::Kernel;
 use crate::fold::{Load, Operator, Store};
-use crate::format::{Bf16, F16, Negated, SortKey};
+use crate::format::{Bf16, Bf16Pairs, F16, Negated, SortKey};
 use crate::isa::Isa;
 use crate::mean::{Divided, Mean, WideSum};
 use crate::operator::{Max, Min, Prod, Sum};
@@ -50,7 +50,13 @@ pub(crate) const fn table<I: Isa>() -> Table {
         integer!(u32, wraps as u32, sums in u64, divides as i32),
         integer!(u64, wraps as u64, sums in WideSum, divides as i64),
         float!(F16, in f32, max: SortKey<10, true>, Max, min: SortKey<10, false>),
-        float!(Bf16, in f32, max: SortKey<7, true>, Max, min: SortKey<7, false>),
+        {
+            let mut bf16 = float!(Bf16, in f32, max: SortKey<7, true>, Max, min: SortKey<7, false>);
+            bf16[ReduceOp::Sum as usize][0][0] = kernel::<I, Bf16Pairs, Sum, Bf16Pairs>();
+            bf16[ReduceOp::Prod as usize][0][0] = kernel::<I, Bf16Pairs, Prod, Bf16Pairs>();
+            bf16[ReduceOp::Avg as usize][0][0] = kernel::<I, Bf16Pairs, Sum, Divided<Bf16Pairs>>();
+            bf16
+        },
         float!(f32, in f32, max: Negated<f32>, Min, min: f32),
         float!(f64, in f64, max: Negated<f64>, Min, min: f64),
     ]

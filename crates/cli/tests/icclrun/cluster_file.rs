@@ -56,7 +56,8 @@ fn other_ways_to_save_a_file_mean_the_same() {
         [0xfeff].into_iter().chain(crlf.encode_utf16()).flat_map(u16::to_le_bytes).collect();
     let texts = [
         format!("\u{feff}{crlf}"),
-        FORMAT_1.replace("cpu", "CPU"), FORMAT_1.replace("ON \"", "ON\u{a0}\""),
+        FORMAT_1.replace("cpu", "CPU"),
+        FORMAT_1.replace("ON \"", "ON\u{a0}\""),
         format!("---\n{FORMAT_1}...\n"),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {

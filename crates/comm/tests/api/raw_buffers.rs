@@ -166,3 +166,17 @@ fn uneven_buffers_may_interleave() {
         assert_eq!(memory.0[..6], [kept, got, kept + 2, got + 10, kept + 4, got + 20]);
     });
 }
+
+#[test]
+fn a_collective_in_a_group_may_read_what_an_earlier_one_wrote() {
+    on_ranks(2, |comm| {
+        let mut value = [1_u64];
+        // SAFETY: `value` outlives the group, whose collectives run in order.
+        let raw = unsafe { RawBuffer::new(value.as_mut_ptr().cast(), 1, comm::DataType::U64) };
+        let mut group = comm.group();
+        (0..40)
+            .for_each(|_| group.add(comm::op::all_reduce(raw, raw, comm::ReduceOp::Sum)).unwrap());
+        group.run().unwrap();
+        assert_eq!(value, [1 << 40]);
+    });
+}

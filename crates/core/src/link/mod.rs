@@ -41,7 +41,7 @@ pub struct Header {
 pub struct Limits {
     /// The longest payload on [`Lane::PointToPoint`].
     pub fragment: usize,
-    /// How much of a send goes out before its receive is posted. A multiple of `fragment`.
+    /// The longest send that goes out before its receive is posted.
     pub eager: usize,
 }
 

@@ -5,6 +5,7 @@ mod plans;
 
 use std::collections::VecDeque;
 use std::hint;
+use std::ops::Range;
 use std::time::Duration;
 
 use iccl_algo::{Cut, Rounds, Whole};
@@ -30,6 +31,8 @@ pub(crate) struct Collectives {
     queue: VecDeque<Run>,
     /// How many of the queue have begun. All but the last of them have nothing left to send.
     begun: usize,
+    /// The addresses that those write, while later calls are being sent ahead.
+    written: Vec<Range<usize>>,
     stall: Stall,
     next_seq: u64,
     /// A digest of every call so far. It travels with the data, so that a disagreement which left
@@ -85,6 +88,7 @@ impl Collectives {
         Self {
             queue: VecDeque::new(),
             begun: 0,
+            written: Vec::new(),
             stall: Stall::default(),
             next_seq: settings.first_call,
             history: 0,
@@ -192,8 +196,8 @@ impl Collectives {
                 watch.own_seat().enter(first.start.call);
                 self.begun = 1;
             }
-            // Waiting until half of them have finished lets the next ones leave together.
-            if self.queue.len() > self.begun && self.begun <= window::MESSAGES / 2 {
+            // Doing this once a poll, and only when half have finished, lets many leave together.
+            if self.queue.len() > self.begun && self.begun <= window::MESSAGES / 2 && !has_moved {
                 has_moved |= self.send_ahead(links, watch)?;
             }
             let progress = self.advance_first(links, watch)?;
@@ -252,6 +256,8 @@ impl Collectives {
     /// its peers once and not once for each call. The peers need not have grouped theirs.
     fn send_ahead(&mut self, links: &mut Links, watch: &Watch) -> Result<bool> {
         let mut has_moved = false;
+        self.written.clear();
+        self.written.extend(self.queue.iter().take(self.begun).map(|run| run.held.written()));
         loop {
             let Run { held, start, stage, .. } = &mut self.queue[self.begun - 1];
             let Some((id, whole)) = stage.if_short(held) else { return Ok(has_moved) };
@@ -265,14 +271,17 @@ impl Collectives {
             }
             let has_sent_all = start.cursor.tick > 0 || start.cursor.step >= prepared.end_of_sends;
             let next = self.queue.get(self.begun).filter(|next| {
-                let mut earlier = self.queue.iter().take(self.begun);
                 has_sent_all
                     && self.begun < window::MESSAGES
                     && next.stage.if_short(&next.held).is_some()
-                    && !earlier.any(|earlier| next.held.depends_on(&earlier.held))
+                    && !self
+                        .written
+                        .iter()
+                        .fold(false, |reads, range| reads | next.held.reads(range))
             });
             let Some(next) = next else { return Ok(has_moved) };
             watch.own_seat().enter(next.start.call);
+            self.written.push(next.held.written());
             self.begun += 1;
         }
     }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use bytemuck::Zeroable;
 use iccl_algo::{Area, Span};
-use iccl_core::link::{Header, Limits, Link};
-use iccl_core::{Fault, Result, Signature};
+use iccl_core::link::{Header, Link};
+use iccl_core::{Fault, Result};
 use iccl_reduce::Kernels;
 
-use super::{GO_AHEAD, LANE, Transfer};
+use super::{GO_AHEAD, LANE, OFFER, Transfer, unless_moved};
 use crate::batches::Batches;
 use crate::links::Links;
 
@@ -20,6 +20,7 @@ pub(super) struct Inbox {
     rank: usize,
     /// Receives from any rank that have no message yet, in order.
     pub from_any: VecDeque<Transfer>,
+    pub has_matched_any: bool,
     pub last_sender: usize,
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
     clock: u64,
@@ -34,6 +35,7 @@ impl Inbox {
         Self {
             rank,
             from_any: VecDeque::new(),
+            has_matched_any: false,
             last_sender: rank,
             clock: 0,
             set_aside_bytes: 0,
@@ -50,8 +52,8 @@ impl Inbox {
 
 /// As much as has come of a message that has no receive yet.
 struct SetAside {
-    seq: u64,
-    signature: Signature,
+    /// That of its first fragment.
+    header: Header,
     arrival: u64,
     bytes: Vec<u8>,
 }
@@ -67,6 +69,7 @@ pub(super) struct Inbound {
     set_aside: VecDeque<SetAside>,
     /// The messages whose senders are yet to be told to go ahead.
     owed: VecDeque<u64>,
+    has_moved: bool,
 }
 
 impl Inbound {
@@ -90,31 +93,33 @@ impl Inbound {
 
     /// When the oldest message with `tag` was set aside.
     pub(super) fn first_set_aside(&self, tag: u32) -> Option<u64> {
-        self.set_aside.iter().find(|early| early.signature.tag() == tag).map(|early| early.arrival)
+        self.set_aside
+            .iter()
+            .find(|early| early.header.signature.tag() == tag)
+            .map(|early| early.arrival)
     }
 
     pub(super) fn post(
         &mut self,
         mut receive: Transfer,
         peer: usize,
-        limits: Limits,
         inbox: &mut Inbox,
         batches: &mut Batches,
     ) -> Result<()> {
         let tag = receive.signature.tag();
-        let position = self.set_aside.iter().position(|early| early.signature.tag() == tag);
+        let position = self.set_aside.iter().position(|early| early.header.signature.tag() == tag);
         let Some(early) = position.and_then(|position| self.set_aside.remove(position)) else {
             self.posted.push_back(receive);
             return Ok(());
         };
         inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
-        self.pair(&mut receive, (early.seq, early.signature), peer, limits, inbox, batches)?;
+        self.pair(&mut receive, &early.header, peer, inbox, batches)?;
         receive
             .held
             .buffers(&mut [])
             .write(Area::Output, 0..early.bytes.len())
             .copy_from_slice(&early.bytes);
-        receive.record_progress(early.bytes.len());
+        (receive.done, self.has_moved) = (early.bytes.len(), true);
         if receive.done == receive.len() {
             batches.finish_one(receive.batch);
         } else {
@@ -127,9 +132,8 @@ impl Inbound {
     fn pair(
         &mut self,
         receive: &mut Transfer,
-        (seq, signature): (u64, Signature),
+        &Header { seq, signature, note, .. }: &Header,
         peer: usize,
-        limits: Limits,
         inbox: &mut Inbox,
         batches: &mut Batches,
     ) -> Result<()> {
@@ -142,9 +146,9 @@ impl Inbound {
         receive.seq = seq;
         if let Some(place) = receive.sender_place {
             batches.set_sender(receive.batch, place, peer);
-            inbox.last_sender = peer;
+            (inbox.last_sender, inbox.has_matched_any) = (peer, true);
         }
-        if receive.len() > limits.eager {
+        if note == OFFER {
             self.owed.push_back(seq);
         }
         Ok(())
@@ -177,7 +181,7 @@ impl Inbound {
         if seq == self.next_seq
             && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
         {
-            self.pair(&mut receive, (seq, signature), peer, link.limits(peer), inbox, batches)?;
+            self.pair(&mut receive, header, peer, inbox, batches)?;
             self.filling.push_back(receive);
             self.next_seq += 1;
         }
@@ -193,7 +197,7 @@ impl Inbound {
         if !buffers.receive(&span, link, LANE, peer)? {
             return Ok(false);
         }
-        receive.record_progress(len);
+        (receive.done, self.has_moved) = (receive.done + len, true);
         if receive.done == receive.len() {
             batches.finish_one(receive.batch);
             self.filling.remove(position);
@@ -203,22 +207,23 @@ impl Inbound {
 
     fn set_fragment_aside(
         &mut self,
-        &Header { seq, signature, .. }: &Header,
+        &header: &Header,
         peer: usize,
         link: &mut Links,
         inbox: &mut Inbox,
     ) -> Result<bool> {
-        if inbox.set_aside_bytes >= MOST_SET_ASIDE || !link.fetch(LANE, peer)? {
+        let Header { seq, len, .. } = header;
+        if (len > 0 && inbox.set_aside_bytes >= MOST_SET_ASIDE) || !link.fetch(LANE, peer)? {
             return Ok(false);
         }
         if seq == self.next_seq {
             self.next_seq += 1;
             inbox.set_aside_bytes += size_of::<SetAside>();
             let arrival = inbox.tick();
-            self.set_aside.push_back(SetAside { seq, signature, arrival, bytes: Vec::new() });
+            self.set_aside.push_back(SetAside { header, arrival, bytes: Vec::new() });
         }
-        // A sender finishes one message's eager part before it begins the next.
-        let early = self.set_aside.back_mut().filter(|early| early.seq == seq);
+        // A sender finishes one unasked message before it begins the next.
+        let early = self.set_aside.back_mut().filter(|early| early.header.seq == seq);
         let early =
             early.ok_or_else(|| Fault::Internal(format!("rank {peer} sent a stray fragment")))?;
         let payload = link.payload(LANE, peer);
@@ -239,6 +244,6 @@ impl Inbound {
     }
 
     pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
-        self.filling.iter_mut().chain(&mut self.posted)
+        unless_moved(&mut self.has_moved, self.filling.iter_mut().chain(&mut self.posted))
     }
 }

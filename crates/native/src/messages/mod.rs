@@ -1,9 +1,9 @@
 //! Sends and receives.
 //!
-//! A message travels in fragments, each of which repeats its number and its signature. The first
-//! [`eager`](iccl_core::link::Limits::eager) bytes go out at once; the rest wait until the receiver
-//! has matched the message and says so. A message that nobody has asked for stays in the link,
-//! unless it is in the way of one that somebody has: then its eager part is set aside.
+//! A message travels in fragments, each of which repeats its number and its signature. One of up to
+//! [`eager`](iccl_core::link::Limits::eager) bytes goes out at once. A longer one is only offered,
+//! and follows when the receiver has matched it and says so. A message that nobody has asked for
+//! stays in the link, unless it is in the way of one that somebody has: then it is set aside.
 
 mod inbound;
 mod outbound;
@@ -27,8 +27,10 @@ use crate::watch::Stall;
 
 /// The [`Header::note`] of a fragment.
 const FRAGMENT: u32 = 0;
-/// The [`Header::note`] by which a receiver asks for the rest of a message.
-const GO_AHEAD: u32 = 1;
+/// The [`Header::note`] by which a sender announces a message without any of its payload.
+const OFFER: u32 = 1;
+/// The [`Header::note`] by which a receiver asks for an offered message.
+const GO_AHEAD: u32 = 2;
 
 /// A send or a receive in flight.
 struct Transfer {
@@ -49,11 +51,6 @@ impl Transfer {
     /// In bytes.
     fn len(&self) -> usize {
         self.held.op().count * self.held.op().dtype.size()
-    }
-
-    fn record_progress(&mut self, bytes: usize) {
-        self.done += bytes;
-        self.stall = Stall::default();
     }
 }
 
@@ -95,13 +92,7 @@ impl Messages {
         }
     }
 
-    pub(crate) fn push(
-        &mut self,
-        held: Held,
-        batch: BatchId,
-        links: &mut Links,
-        batches: &mut Batches,
-    ) -> Result<()> {
+    pub(crate) fn push(&mut self, held: Held, batch: BatchId, batches: &mut Batches) -> Result<()> {
         let (kind, peer) = (held.op().kind, held.op().peer);
         let transfer = Transfer {
             signature: Signature::of(held.op()),
@@ -121,7 +112,7 @@ impl Messages {
             peer.outbound.push(transfer);
             return Ok(());
         }
-        peer.inbound.post(transfer, rank, links.limits(rank), &mut self.inbox, batches)
+        peer.inbound.post(transfer, rank, &mut self.inbox, batches)
     }
 
     /// Sends or receives a message of one fragment without any books, within `spins`. Returns
@@ -206,7 +197,9 @@ impl Messages {
         let directed = peers.flat_map(|(rank, Peer { outbound, inbound, .. })| {
             outbound.transfers().chain(inbound.transfers()).map(move |transfer| (rank, transfer))
         });
-        let from_any = self.inbox.from_any.iter_mut().map(|transfer| (None, transfer));
+        let Inbox { from_any, has_matched_any, .. } = &mut self.inbox;
+        let from_any =
+            unless_moved(has_matched_any, from_any.iter_mut()).map(|transfer| (None, transfer));
         directed.chain(from_any).map(|(peer, transfer)| Waiting {
             kind: transfer.held.op().kind,
             signature: transfer.signature,
@@ -221,6 +214,20 @@ impl Messages {
         self.active.clear();
         self.inbox.from_any.clear();
     }
+}
+
+/// A transfer has not stalled while those ahead of it move. This takes the flag that says they have.
+fn unless_moved<'a, I: Iterator<Item = &'a mut Transfer>>(
+    has_moved: &mut bool,
+    transfers: I,
+) -> impl Iterator<Item = &'a mut Transfer> + use<'a, I> {
+    let has_moved = std::mem::take(has_moved);
+    let reset = move |transfer: &'a mut Transfer| {
+        transfer.stall =
+            if has_moved { Stall::default() } else { std::mem::take(&mut transfer.stall) };
+        transfer
+    };
+    transfers.map(reset)
 }
 
 fn activate<'a>(

@@ -6,23 +6,25 @@ use iccl_algo::Area;
 use iccl_core::Result;
 use iccl_core::link::{Header, Link};
 
-use super::{FRAGMENT, LANE, Transfer};
+use super::{FRAGMENT, LANE, OFFER, Transfer, unless_moved};
 use crate::batches::Batches;
 use crate::links::Links;
 
 #[derive(Default)]
 pub(super) struct Outbound {
     pub next_seq: u64,
-    /// Sends with eager bytes to go, in order.
+    /// Sends that have not been offered or sent in full, in order.
     opening: VecDeque<Transfer>,
-    /// Whether the first of `opening` already has its go-ahead.
-    early_go_ahead: bool,
     /// Sends that wait for their go-ahead, by number.
     offered: BTreeMap<u64, Transfer>,
-    /// Sends that have it.
+    /// The bytes that have gone out at once since nothing was on offer. The receiver has to set them
+    /// aside to get at an offered message, so beyond a limit short ones are offered too.
+    overtaking: usize,
+    /// Sends that have their go-ahead.
     streaming: VecDeque<Transfer>,
     /// A send whose last fragment is still in the link's backlog. No other follows meanwhile.
     draining: Option<Transfer>,
+    has_moved: bool,
 }
 
 impl Outbound {
@@ -45,15 +47,13 @@ impl Outbound {
     }
 
     pub(super) fn go_ahead(&mut self, seq: u64) {
-        match self.offered.remove(&seq) {
-            Some(transfer) => self.streaming.push_back(transfer),
-            None => {
-                self.early_go_ahead |= self.opening.front().is_some_and(|first| first.seq == seq)
-            }
+        self.streaming.extend(self.offered.remove(&seq));
+        if self.offered.is_empty() {
+            self.overtaking = 0;
         }
     }
 
-    /// Sends one fragment, if there is one and the link has room.
+    /// Sends one fragment or offer, if there is one and the link has room.
     pub(super) fn send_fragment(
         &mut self,
         peer: usize,
@@ -64,19 +64,21 @@ impl Outbound {
             return Ok(self.drain(peer, link, batches));
         }
         // What a receiver has asked for goes first, since it is sure to be taken.
-        let is_opening = self.streaming.is_empty();
-        let queue = if is_opening { &mut self.opening } else { &mut self.streaming };
+        let is_asked_for = !self.streaming.is_empty();
+        let queue = if is_asked_for { &mut self.streaming } else { &mut self.opening };
         let Some(transfer) = queue.front_mut() else { return Ok(false) };
-        let limits = link.limits(peer);
-        let end = transfer.len().min(transfer.done + limits.fragment);
-        let (seq, signature, len) =
-            (transfer.seq, transfer.signature, (end - transfer.done) as u32);
-        let (header, lends) =
-            (Header { seq, signature, note: FRAGMENT, len }, transfer.len() > limits.eager);
+        let (limits, Transfer { seq, signature, done, .. }) = (link.limits(peer), &*transfer);
+        let (seq, signature, done, len) = (*seq, *signature, *done, transfer.len());
+
+        let is_offer =
+            !is_asked_for && done == 0 && len > limits.eager.saturating_sub(self.overtaking);
+        let end = if is_offer { 0 } else { len.min(done + limits.fragment) };
+        let note = if is_offer { OFFER } else { FRAGMENT };
+        let header = Header { seq, signature, note, len: (end - done) as u32 };
         let buffers = transfer.held.buffers(&mut []);
-        let payload = buffers.read(Area::Input, transfer.done..end);
-        // A loan waits for its receive, as only a long message has to anyway.
-        let is_sent = match lends {
+        let payload = buffers.read(Area::Input, done..end);
+        // A loan waits for its receive, so it is only for a message that has one.
+        let is_sent = match is_asked_for {
             // SAFETY: the send does not finish while there is a backlog, and the engine revokes all
             // loans if it fails.
             true => unsafe { link.lend(LANE, &[peer], &header, payload) }?,
@@ -85,19 +87,13 @@ impl Outbound {
         if !is_sent {
             return Ok(false);
         }
-        transfer.record_progress(end - transfer.done);
-
-        if end == transfer.len() {
+        (transfer.done, self.has_moved) = (end, true);
+        if is_offer {
+            self.offered.extend(queue.pop_front().map(|transfer| (seq, transfer)));
+        } else if end == len {
+            self.overtaking += if is_asked_for || self.offered.is_empty() { 0 } else { len };
             self.draining = queue.pop_front();
             self.drain(peer, link, batches);
-        } else if is_opening
-            && end >= limits.eager
-            && let Some(transfer) = queue.pop_front()
-        {
-            self.offered.insert(seq, transfer);
-            if std::mem::take(&mut self.early_go_ahead) {
-                self.go_ahead(seq);
-            }
         }
         Ok(true)
     }
@@ -109,6 +105,9 @@ impl Outbound {
 
     pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
         let unsent = self.opening.iter_mut().chain(self.offered.values_mut());
-        unsent.chain(&mut self.streaming).chain(&mut self.draining)
+        unless_moved(
+            &mut self.has_moved,
+            unsent.chain(&mut self.streaming).chain(&mut self.draining),
+        )
     }
 }

@@ -4,22 +4,43 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{PoisonError, RwLock};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
-use iccl_bootstrap::process::Owner;
+use iccl_bootstrap::process::{Owner, forks_begun};
 use iccl_core::{Context, Fault, Result};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::ProtFlags;
 
 use super::mapping::{Mapping, grow};
 
-static HEAP: RwLock<Option<Heap>> = RwLock::new(None);
+/// One process's heap. A forked child adds its own, since it shares its parent's file and may have
+/// been left with the lock taken.
+struct Generation {
+    owner: Owner,
+    heap: RwLock<Option<Heap>>,
+    next: OnceLock<Box<Generation>>,
+}
+
+fn own_heap() -> &'static RwLock<Option<Heap>> {
+    static FIRST: OnceLock<Box<Generation>> = OnceLock::new();
+    let new = || {
+        Box::new(Generation {
+            owner: Owner::current(),
+            heap: RwLock::default(),
+            next: OnceLock::new(),
+        })
+    };
+    let mut generation = FIRST.get_or_init(new);
+    while !generation.owner.is_current() {
+        generation = generation.next.get_or_init(new);
+    }
+    &generation.heap
+}
 
 struct Heap {
     file: OwnedFd,
     name: HeapName,
-    owner: Owner,
     /// Each allocation's offset and length, by its address.
     by_address: BTreeMap<usize, (usize, usize)>,
     /// The gaps in the file, by offset. The last has no end.
@@ -39,6 +60,7 @@ pub(super) struct HeapName {
 pub struct Allocation {
     mapping: Mapping,
     owner: Owner,
+    forks_before: u32,
 }
 
 impl Heap {
@@ -50,7 +72,6 @@ impl Heap {
         Ok(Self {
             file,
             name: HeapName { device: status.st_dev, inode: status.st_ino, descriptor },
-            owner: Owner::current(),
             by_address: BTreeMap::new(),
             gaps: BTreeMap::from([(0, usize::MAX)]),
         })
@@ -67,11 +88,11 @@ impl Heap {
         Ok(mapping)
     }
 
-    fn free(&mut self, address: usize) {
+    /// A forked child may still write to a part that `was_inherited`, so that is not used again.
+    fn free(&mut self, address: usize, was_inherited: bool) {
         let Some((mut offset, mut len)) = self.by_address.remove(&address) else { return };
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // A part that could not be cleared is never used again.
-        if fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok() {
+        if fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok() && !was_inherited {
             len += self.gaps.remove(&(offset + len)).unwrap_or(0);
             let before = self.gaps.range(..offset).next_back();
             if let Some((&start, &room)) = before.filter(|&(start, room)| start + room == offset) {
@@ -90,14 +111,14 @@ impl Allocation {
         if len as u64 / u64::from(system.mem_unit.max(1)) > system.totalram + system.totalswap {
             return Err(Fault::System { action, cause: "out of memory".into() }.into());
         }
-        let mut heap = HEAP.write().unwrap_or_else(PoisonError::into_inner);
-        // A forked child shares its parent's file, and must leave the gaps in it alone.
-        let heap = match heap.take().filter(|heap| heap.owner.is_current()) {
+        let mut heap = own_heap().write().unwrap_or_else(PoisonError::into_inner);
+        let (owner, forks_before) = (Owner::current(), forks_begun());
+        let heap = match heap.take() {
             Some(own) => heap.insert(own),
             None => heap.insert(Heap::new().context(&action)?),
         };
         let pages = len.max(1).next_multiple_of(rustix::param::page_size());
-        Ok(Self { mapping: heap.allocate(pages).context(action)?, owner: heap.owner })
+        Ok(Self { mapping: heap.allocate(pages).context(action)?, owner, forks_before })
     }
 
     /// The first byte, which starts a page.
@@ -110,9 +131,9 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         if self.owner.is_current()
-            && let Some(heap) = &mut *HEAP.write().unwrap_or_else(PoisonError::into_inner)
+            && let Some(heap) = &mut *own_heap().write().unwrap_or_else(PoisonError::into_inner)
         {
-            heap.free(self.as_ptr().addr());
+            heap.free(self.as_ptr().addr(), forks_begun() != self.forks_before);
         }
     }
 }
@@ -121,9 +142,8 @@ impl Drop for Allocation {
 #[inline]
 pub(super) fn locate(bytes: &[u8]) -> Option<(HeapName, usize)> {
     // Waiting for another thread's allocation would take longer than a copy.
-    let heap = HEAP.try_read().ok()?;
-    let (heap, address) =
-        (heap.as_ref().filter(|it| it.owner.is_current())?, bytes.as_ptr().addr());
+    let heap = own_heap().try_read().ok()?;
+    let (heap, address) = (heap.as_ref()?, bytes.as_ptr().addr());
     let (start, (offset, len)) = heap.by_address.range(..=address).next_back()?;
     (address + bytes.len() <= start + len).then_some((heap.name, offset + address - start))
 }
@@ -138,7 +158,7 @@ mod tests {
         let parts = [1, 2, 1, 1].map(|pages| heap.allocate(pages * page).unwrap());
         // SAFETY: the byte is mapped, and only this thread knows of it.
         unsafe { parts[1].bytes(0, 1).write(7) };
-        [0, 2, 1].into_iter().for_each(|index| heap.free(parts[index].bytes(0, 0).addr()));
+        [0, 2, 1].into_iter().for_each(|index| heap.free(parts[index].bytes(0, 0).addr(), false));
         assert_eq!(Vec::from_iter(heap.gaps.keys().copied()), [0, 5 * page]);
         let whole = heap.allocate(4 * page).unwrap();
         assert_eq!(heap.by_address[&whole.bytes(0, 0).addr()], (0, 4 * page));

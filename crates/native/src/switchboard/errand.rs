@@ -24,7 +24,7 @@ pub(super) enum Purpose {
     Question,
     /// The request is a failure, and the reply is empty.
     Notice,
-    /// The request is the number of a shrink and where its ranks meet, and the reply is empty.
+    /// The request is the fingerprint of a shrink and where its ranks meet, and the reply is empty.
     Invitation,
 }
 
@@ -70,6 +70,10 @@ impl Errand {
         // The call that needs a line has a deadline of its own.
         let expiry = (!matches!(purpose, Purpose::Line(_))).then_some(now + CALL_LIMIT);
         Self { peer, purpose, request, stage: Stage::Resting { until: now }, expiry }
+    }
+
+    pub(super) fn later(self) -> Self {
+        Self { stage: Stage::Resting { until: Instant::now() + REDIAL_AFTER }, ..self }
     }
 
     /// Goes as far as is possible now.

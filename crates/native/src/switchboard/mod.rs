@@ -138,15 +138,19 @@ impl Switchboard {
         self.order(ranks, Purpose::Question, &[]);
     }
 
-    /// Tells `ranks` that those of shrink `number` meet at `root`.
-    pub(crate) fn invite(&self, ranks: &[usize], number: u64, root: Addresses) {
-        let request = [&number.to_le_bytes(), bytemuck::bytes_of(&root)].concat();
+    /// Tells `ranks` that those of the shrink with `fingerprint` meet at `root`.
+    pub(crate) fn invite(&self, ranks: &[usize], fingerprint: u64, root: Addresses) {
+        let request = [&fingerprint.to_le_bytes(), bytemuck::bytes_of(&root)].concat();
         self.order(ranks.iter().copied(), Purpose::Invitation, &request);
     }
 
-    pub(crate) fn await_invitation(&self, number: u64, deadline: Instant) -> Option<Addresses> {
-        self.wait_until(deadline, |desk| desk.invitations.contains_key(&number));
-        self.desk().invitations.remove(&number)
+    pub(crate) fn await_invitation(
+        &self,
+        fingerprint: u64,
+        deadline: Instant,
+    ) -> Option<Addresses> {
+        self.wait_until(deadline, |desk| desk.invitations.contains_key(&fingerprint));
+        self.desk().invitations.remove(&fingerprint)
     }
 
     /// Asks about `rank` if it is on another host, and waits a moment for the answer.

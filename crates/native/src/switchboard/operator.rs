@@ -33,9 +33,9 @@ pub(super) struct Operator {
     visits: Vec<Visit>,
     /// The lines that this rank has, or has granted.
     connected: HashSet<(usize, Lane)>,
-    /// Whether a refused call means that a rank has gone. Where another library carries the data,
-    /// TCP between the hosts may be barred, so it has to have worked once.
-    trusts_refusals: bool,
+    /// By host, whether a refused call means that a rank has gone. Where another library carries the
+    /// data, TCP to that host may be barred, so it has to have worked once.
+    trusts_refusals: Vec<bool>,
     has_sent_notices: bool,
 }
 
@@ -65,6 +65,7 @@ impl Operator {
         }
         Self {
             lobby: Some(Lobby::new(listeners, key, Claim::new(roster.rank, roster.size()))),
+            trusts_refusals: vec![carries_data; roster.topology.hosts().len()],
             switchboard,
             roster,
             directory,
@@ -72,7 +73,6 @@ impl Operator {
             errands: Vec::new(),
             visits: Vec::new(),
             connected: HashSet::new(),
-            trusts_refusals: carries_data,
             has_sent_notices: false,
         }
     }
@@ -100,7 +100,7 @@ impl Operator {
         for errand @ Errand { peer, purpose, .. } in orders {
             let is_connected =
                 matches!(purpose, Purpose::Line(lane) if self.connected.contains(&(peer, lane)));
-            if !is_connected && !self.is_calling(peer, purpose) {
+            if purpose == Purpose::Invitation || !(is_connected || self.is_calling(peer, purpose)) {
                 self.errands.push(errand);
             }
         }
@@ -204,6 +204,11 @@ impl Operator {
                 },
                 Outcome::Failed(error) if error.kind() == ErrorKind::ConnectionRefused => {
                     self.note_refusal(peer, &error);
+                    // Unless the watch finds that the peer has gone, the line is still wanted.
+                    let is_wanted =
+                        matches!(purpose, Purpose::Line(_)) && self.roster.failure().is_none();
+                    self.errands
+                        .extend(is_wanted.then(|| Errand::new(peer, purpose, Vec::new()).later()));
                 }
                 Outcome::Failed(error) if matches!(purpose, Purpose::Line(_)) => {
                     self.fail(&format!("connect to rank {peer}"), error);
@@ -230,7 +235,7 @@ impl Operator {
     }
 
     fn note_answer(&mut self, peer: usize, reply: &[u8]) {
-        self.trusts_refusals = true;
+        self.trusts_refusals[self.roster.topology.host_of(peer)] = true;
         let (ranks, each) = (self.roster.topology.neighbours(peer), size_of::<Sighting>());
         let Some((sightings, failure)) = reply.split_at_checked(ranks.len() * each) else { return };
         // The failure goes first, since it may be why ranks have left.
@@ -243,15 +248,19 @@ impl Operator {
             let sighting: Sighting = bytemuck::pod_read_unaligned(bytes);
             desk.sightings.insert(rank, (Instant::now(), sighting));
             let (fate, finished) = (sighting.fate(), sighting.finished);
-            if fate != Fate::Present {
-                desk.departures.insert(rank, Departure { rank, fate, finished });
+            match fate {
+                Fate::Present if rank == peer => _ = desk.departures.remove(&rank),
+                Fate::Present => {}
+                _ => _ = desk.departures.insert(rank, Departure { rank, fate, finished }),
             }
         }
         self.switchboard.has_news.notify_all();
     }
 
     fn note_refusal(&mut self, rank: usize, error: &io::Error) {
-        if !self.trusts_refusals || self.roster.seat(rank).is_some() {
+        if !self.trusts_refusals[self.roster.topology.host_of(rank)]
+            || self.roster.seat(rank).is_some()
+        {
             return;
         }
         let mut desk = self.switchboard.desk();

@@ -144,8 +144,9 @@ impl Watch {
     }
 
     fn note_departures(&mut self, links: &Links, now: Instant) {
+        let before = std::mem::take(&mut self.gone);
         for departure @ Departure { rank, .. } in self.witness.departures() {
-            let since = self.gone.get(&rank).map_or(now, |gone| gone.since);
+            let since = before.get(&rank).map_or(now, |gone| gone.since);
             let is_drained = [Lane::Collective, Lane::PointToPoint].map(|lane| {
                 !links.is_remote(rank)
                     || (now - since >= LAST_WORDS && !links.is_delivering(lane, rank))

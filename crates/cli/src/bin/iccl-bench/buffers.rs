@@ -5,6 +5,8 @@ use std::ops::{Deref, DerefMut};
 use comm::{HostBuffer, Result};
 use iccl_core::Context;
 
+use crate::options::Options;
+
 const PAGE: usize = 4096;
 
 /// One call's buffers. In place, the call uses only `output`.
@@ -14,30 +16,37 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(bytes: usize, is_shared: bool) -> Result<Self> {
-        Ok(Self { input: Aligned::new(bytes, is_shared)?, output: Aligned::new(bytes, is_shared)? })
+    pub(crate) fn new(bytes: usize, options: &Options) -> Result<Self> {
+        Ok(Self { input: Aligned::new(bytes, options)?, output: Aligned::new(bytes, options)? })
     }
 }
 
-/// Bytes that start on a page, so that times do not depend on the allocator's whim.
-pub(crate) enum Aligned {
-    Private { storage: Vec<u8>, start: usize },
+/// Bytes at a fixed place in a page, so that times do not depend on the allocator's whim.
+pub(crate) struct Aligned {
+    storage: Storage,
+    start: usize,
+}
+
+enum Storage {
+    Private(Vec<u8>),
     Shared(HostBuffer<u8>),
 }
 
 impl Aligned {
-    // Not zeros: every page must be real before anything is timed.
-    fn new(bytes: usize, is_shared: bool) -> Result<Self> {
-        if is_shared {
-            let mut buffer = HostBuffer::zeroed(bytes)?;
-            buffer.fill(1);
-            return Ok(Self::Shared(buffer));
-        }
-        let mut storage = Vec::<u8>::new();
-        storage.try_reserve_exact(bytes + PAGE).context(format_args!("allocate {bytes} bytes"))?;
-        let start = storage.as_ptr().addr().wrapping_neg() % PAGE;
-        storage.resize(start + bytes, 1);
-        Ok(Self::Private { storage, start })
+    fn new(bytes: usize, options: &Options) -> Result<Self> {
+        let (room, skew) = (bytes + PAGE + 1, usize::from(options.awkward));
+        let mut buffer = if options.local_register {
+            Self { storage: Storage::Shared(HostBuffer::zeroed(room)?), start: skew }
+        } else {
+            let mut storage = Vec::<u8>::new();
+            storage.try_reserve_exact(room).context(format_args!("allocate {bytes} bytes"))?;
+            storage.resize(room, 0);
+            let start = storage.as_ptr().addr().wrapping_neg() % PAGE + skew;
+            Self { storage: Storage::Private(storage), start }
+        };
+        // Not zeros: every page must be real before anything is timed.
+        buffer.fill(1);
+        Ok(buffer)
     }
 }
 
@@ -46,9 +55,9 @@ impl Deref for Aligned {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match self {
-            Self::Private { storage, start } => &storage[*start..],
-            Self::Shared(buffer) => buffer,
+        match &self.storage {
+            Storage::Private(bytes) => &bytes[self.start..],
+            Storage::Shared(bytes) => &bytes[self.start..],
         }
     }
 }
@@ -56,9 +65,9 @@ impl Deref for Aligned {
 impl DerefMut for Aligned {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Private { storage, start } => &mut storage[*start..],
-            Self::Shared(buffer) => buffer,
+        match &mut self.storage {
+            Storage::Private(bytes) => &mut bytes[self.start..],
+            Storage::Shared(bytes) => &mut bytes[self.start..],
         }
     }
 }

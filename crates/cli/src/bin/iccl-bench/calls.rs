@@ -34,6 +34,19 @@ impl Workload<'_> {
         }
     }
 
+    /// Leaves the inputs modified in this core's cache, as a program that has computed them would.
+    pub(crate) fn rewrite_inputs(&mut self) {
+        for Buffers { input, output } in &mut *self.buffers {
+            // In every floating-point type these bytes are near 1.
+            if self.in_place {
+                &mut output[self.case.input.clone()]
+            } else {
+                &mut input[..self.case.input.len()]
+            }
+            .fill(0x3f);
+        }
+    }
+
     /// How many calls' time an iteration is. A ping-pong's is that of one way.
     pub(crate) fn calls(&self) -> usize {
         self.buffers.len() * if self.case.operation.kind == Kind::PingPong { 2 } else { 1 }

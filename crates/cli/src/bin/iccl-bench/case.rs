@@ -40,6 +40,7 @@ impl Case {
         operation: Operation,
         (dtype, op, root): (DataType, ReduceOp, Root),
         bytes: usize,
+        is_odd: bool,
     ) -> Result<Self> {
         let (rank, ranks, kind) = (comm.rank(), comm.size(), operation.kind);
         let block_bytes = match bytes / ranks {
@@ -49,6 +50,7 @@ impl Case {
             share => share - share % BLOCK_ALIGNMENT,
         };
         let count = block_bytes / dtype.size();
+        let count = count - usize::from(is_odd && count > 0 && count.is_multiple_of(2));
         let (blocks, whole) = (Blocks::default(), 0..count * dtype.size());
         let (input, output) = (whole.clone(), whole);
         let mut case =

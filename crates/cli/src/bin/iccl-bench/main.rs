@@ -13,10 +13,11 @@ mod timing;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Instant;
 use std::{env, iter, thread};
 
 use clap::Parser;
-use comm::{Config, ErrorKind, Result, World};
+use comm::{Config, ErrorKind, ReduceOp, Result, World};
 use iccl_cli::Job;
 use iccl_core::{Context, Fault};
 
@@ -43,7 +44,10 @@ fn run(options: &Options) -> Result<ExitCode> {
     options.check(world.size())?;
 
     let config = options.timeout.into_iter().fold(Config::new(), Config::timeout);
+    let start = Instant::now();
     let comm = config.world()?;
+    let mut join_ms = [1e3 * start.elapsed().as_secs_f64()];
+    comm.all_reduce_in_place(&mut join_ms, ReduceOp::Max)?;
     if options.algorithms {
         let table = if comm.rank() == 0 { comm.algorithms() } else { String::new() };
         return io::stdout()
@@ -51,7 +55,7 @@ fn run(options: &Options) -> Result<ExitCode> {
             .context("print")
             .map(|()| ExitCode::SUCCESS);
     }
-    let wrong = sweep::run(&comm, options)?;
+    let wrong = sweep::run(&comm, options, join_ms[0])?;
     Ok(if wrong == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -115,6 +115,14 @@ pub(crate) struct Options {
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     pub local_register: bool,
 
+    /// Make every count odd, and start the buffers one byte into a page
+    #[arg(long)]
+    pub awkward: bool,
+
+    /// Write the input again before each iteration, which is then timed by itself after a barrier
+    #[arg(long, conflicts_with = "blocking")]
+    pub fresh: bool,
+
     /// Print which algorithm serves which size, instead of measuring
     #[arg(long)]
     pub algorithms: bool,
@@ -151,6 +159,9 @@ pub(crate) enum Pacing {
     /// A barrier, whose time is not counted
     #[value(name = "3")]
     UntimedBarrier,
+    /// The same, after the input has been written.
+    #[value(skip)]
+    Fresh,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -11,13 +11,13 @@ use crate::report::{Measurement, Report, Row};
 use crate::{check, timing};
 
 /// Measures everything, with rank 0 reporting. Returns the wrong elements of all ranks.
-pub(crate) fn run(comm: &Communicator, options: &Options) -> Result<u64> {
+pub(crate) fn run(comm: &Communicator, options: &Options, join_ms: f64) -> Result<u64> {
     let largest = options.size_range().1;
-    let buffers = (0..options.agg_iters)
-        .map(|_| Buffers::new(largest, options.local_register))
-        .collect::<Result<_>>()?;
+    let buffers =
+        (0..options.agg_iters).map(|_| Buffers::new(largest, options)).collect::<Result<_>>()?;
     let mut sweep = Sweep { comm, options, buffers, wrong: 0, checks: 0 };
-    let mut report = (comm.rank() == 0).then(|| Report::open(comm, options)).transpose()?;
+    let mut report =
+        (comm.rank() == 0).then(|| Report::open(comm, options, join_ms)).transpose()?;
 
     let outcome = sweep.run(|row| report.as_mut().map_or(Ok(()), |report| report.add(row)));
     let closed = report.map_or(Ok(()), |report| report.close(sweep.wrong, outcome.as_ref().err()));
@@ -46,7 +46,13 @@ impl Sweep<'_> {
                 for arguments in self.arguments(operation).into_iter().take(limit) {
                     for bytes in options.sizes().take(limit) {
                         let bytes = if is_barrier { 0 } else { bytes };
-                        report(self.row(&Case::new(comm, operation, arguments, bytes)?)?)?;
+                        report(self.row(&Case::new(
+                            comm,
+                            operation,
+                            arguments,
+                            bytes,
+                            options.awkward,
+                        )?)?)?;
                     }
                 }
             }

@@ -32,7 +32,11 @@ pub(crate) struct Spread {
 }
 
 pub(crate) fn measure(workload: &mut Workload<'_>, options: &Options) -> Result<Timing> {
-    let (comm, case, pacing) = (workload.comm, workload.case, options.blocking);
+    let (comm, case, pacing) = (
+        workload.comm,
+        workload.case,
+        if options.fresh { Pacing::Fresh } else { options.blocking },
+    );
     round(workload, options.warmup_iters, pacing)?;
     let iterations = options.iters.map_or_else(|| calibrate(workload, pacing), Ok)?;
     let micros_per_second = 1e6 / workload.calls() as f64;
@@ -86,6 +90,10 @@ fn time_each(
     mut record: impl FnMut(Duration),
 ) -> Result<()> {
     for root in workload.case.roots().take(iterations) {
+        if pacing == Pacing::Fresh {
+            workload.rewrite_inputs();
+            workload.comm.barrier()?;
+        }
         let start = Instant::now();
         workload.iterate(root)?;
         if pacing == Pacing::TimedBarrier {

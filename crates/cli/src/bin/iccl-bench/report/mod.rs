@@ -21,6 +21,8 @@ struct Run {
     version: &'static str,
     backend: String,
     ranks: usize,
+    /// The longest that a rank took to get its communicator.
+    join_ms: f64,
     arguments: Vec<String>,
     results: Vec<Row>,
     wrong: u64,
@@ -97,7 +99,7 @@ pub(crate) struct Report {
 
 impl Report {
     /// Opens the JSON file now, so that a wrong path does not cost a whole run.
-    pub(crate) fn open(comm: &Communicator, options: &Options) -> Result<Self> {
+    pub(crate) fn open(comm: &Communicator, options: &Options, join_ms: f64) -> Result<Self> {
         let is_json_only = options.output_file.as_ref().is_some_and(|path| path.as_os_str() == "-");
         let json: Option<(Box<dyn Write>, _)> = match &options.output_file {
             None => None,
@@ -111,6 +113,7 @@ impl Report {
             version: env!("CARGO_PKG_VERSION"),
             backend: comm.backend().into(),
             ranks: comm.size(),
+            join_ms,
             arguments: std::env::args_os().skip(1).map(|it| it.display().to_string()).collect(),
             results: Vec::new(),
             wrong: 0,

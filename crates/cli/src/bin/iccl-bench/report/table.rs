@@ -40,13 +40,13 @@ pub(super) struct Table {
 
 impl Table {
     pub(super) fn open(run: &Run, options: &Options) -> Result<Self> {
-        let Run { version, backend, ranks, .. } = run;
+        let Run { version, backend, ranks, join_ms, .. } = run;
         let (first, last) = options.size_range();
         let iters = options.iters.map_or("auto".into(), |iters| iters.to_string());
         let Options { warmup_iters, agg_iters, check, .. } = options;
         let rounds = options.rounds();
         print(&format!(
-            "# iccl-bench {version} ranks: {ranks} backend: {backend}\n\
+            "# iccl-bench {version} ranks: {ranks} backend: {backend} joined in {join_ms:.1} ms\n\
              # minBytes {first} maxBytes {last} warmup iters: {warmup_iters} iters: {iters} \
              rounds: {rounds} agg iters: {agg_iters} validation: {check}"
         ))?;
