@@ -38,7 +38,7 @@ pub struct Group<'a> {
 
 impl<'a> Group<'a> {
     pub(crate) fn new(communicator: Communicator) -> Self {
-        Self { communicator, ops: Vec::new(), buffers: Vec::new() }
+        Self { communicator, ops: Vec::with_capacity(8), buffers: Vec::new() }
     }
 
     /// Checks `call` and records it. Nothing is sent yet.

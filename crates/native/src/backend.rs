@@ -157,13 +157,7 @@ impl Backend for Native {
         let inner = self.inner()?;
         let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise lasts until `finish` has the outcome.
-        let started = unsafe {
-            match ops {
-                [op] => engine.attempt(op, inner.patience.spins_at_once()),
-                _ => engine.start(ops).map(Some),
-            }
-        };
-        match started {
+        match unsafe { engine.attempt(ops, inner.patience.spins_at_once()) } {
             Ok(None) => Ok(Senders::new()),
             Ok(Some(ticket)) => inner.finish(engine, ticket),
             Err(error) => {

@@ -71,18 +71,6 @@ impl Held {
     pub(crate) fn output_len(&self) -> usize {
         self.lens.1
     }
-
-    /// The addresses of the output.
-    #[inline]
-    pub(crate) fn written(&self) -> Range<usize> {
-        self.op.output.address.addr()..self.op.output.address.addr() + self.lens.1
-    }
-
-    #[inline]
-    pub(crate) fn reads(&self, addresses: &Range<usize>) -> bool {
-        let start = self.op.input.address.addr();
-        (start < addresses.end) & (addresses.start < start + self.lens.0)
-    }
 }
 
 #[inline(always)]
@@ -114,10 +102,22 @@ impl<'a> Buffers<'a> {
         self.op
     }
 
+    /// The addresses of the output.
+    #[inline]
+    pub(crate) fn written(&self) -> Range<usize> {
+        self.op.output.address.addr()..self.op.output.address.addr() + self.lens.1
+    }
+
+    /// Whether the input overlaps any of `addresses`.
+    #[inline]
+    pub(crate) fn reads_any(&self, addresses: &[Range<usize>]) -> bool {
+        let start = self.op.input.address.addr();
+        addresses.iter().any(|range| start < range.end && range.start < start + self.lens.0)
+    }
+
     #[inline]
     pub(crate) fn is_in_place(&self) -> bool {
-        let (input, output) = (self.op.input.address.addr(), self.op.output.address.addr());
-        input < output + self.lens.1 && output < input + self.lens.0
+        self.reads_any(&[self.written()])
     }
 
     /// The address of `bytes`, which is never null.

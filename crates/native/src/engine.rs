@@ -1,7 +1,6 @@
 //! One rank's calls in flight, as a state machine that never blocks.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use iccl_core::{Error, Fault, MAX_CALLS, Op, Result, Senders, Ticket};
 
 use crate::batches::Batches;
 use crate::buffers::{Buffers, Held};
-use crate::collectives::{Attempt, Collectives, Start};
+use crate::collectives::Collectives;
 use crate::links::Links;
 use crate::messages::Messages;
 use crate::roster::Roster;
@@ -56,26 +55,26 @@ impl Engine {
         self.guard(|engine| {
             engine.roster.failure().map_or(Ok(()), Err)?;
             // SAFETY: the caller's promise.
-            unsafe { engine.enqueue(ops, None) }
+            unsafe { engine.enqueue(ops) }
         })
     }
 
-    /// Runs a short call on an idle engine at once, with up to `spins` of waiting. Returns `None` if
-    /// it has finished, and is otherwise [`Self::start`].
+    /// Runs short calls on an idle engine at once, with up to `spins` of waiting for each. Returns
+    /// `None` if they have finished, and is otherwise [`Self::start`].
     ///
     /// # Safety
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    pub(crate) unsafe fn attempt(&mut self, op: &Op, spins: u32) -> Result<Option<Ticket>> {
+    pub(crate) unsafe fn attempt(&mut self, ops: &[Op], spins: u32) -> Result<Option<Ticket>> {
         if self.batches.unfinished() > 0 {
             // SAFETY: the caller's promise.
-            return unsafe { self.start(slice::from_ref(op)) }.map(Some);
+            return unsafe { self.start(ops) }.map(Some);
         }
         // SAFETY: the caller's promise.
         self.guard(
             #[inline(always)]
-            |engine| unsafe { engine.attempt_when_idle(op, spins) },
+            |engine| unsafe { engine.attempt_when_idle(ops, spins) },
         )
     }
 
@@ -83,28 +82,26 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    unsafe fn attempt_when_idle(&mut self, op: &Op, spins: u32) -> Result<Option<Ticket>> {
+    unsafe fn attempt_when_idle(&mut self, ops: &[Op], spins: u32) -> Result<Option<Ticket>> {
         self.roster.failure().map_or(Ok(()), Err)?;
         self.count_poll()?;
-        let mut start = None;
-        // SAFETY: the caller's promise, and an unfinished call is enqueued next.
+        let Self { roster, links, collectives, messages, watch, .. } = self;
+        // SAFETY: the caller's promise, and the unfinished calls are enqueued next.
         unsafe {
-            match self.links.only_shm() {
-                Some(shm) if op.kind.is_collective() => {
-                    match self.collectives.attempt(op, shm, &self.watch, spins)? {
-                        Attempt::Finished => return Ok(None),
-                        Attempt::Unfinished(begun) => start = begun,
-                    }
+            let finished = match (links.only_shm(), ops) {
+                (None, _) => 0,
+                (Some(shm), [op]) if op.kind.is_collective() => {
+                    collectives.attempt(op, shm, watch, spins)?.into()
                 }
-                Some(shm) => {
-                    let buffers = Buffers::new(op, self.roster.rank, self.roster.size());
-                    if self.messages.attempt(buffers, shm, spins)? {
-                        return Ok(None);
-                    }
+                (Some(shm), [op]) => messages
+                    .attempt(Buffers::new(op, roster.rank, roster.size()), shm, spins)?
+                    .into(),
+                (Some(shm), _) if ops.iter().all(|op| op.kind.is_collective()) => {
+                    collectives.attempt_group(ops, shm, watch, spins)?
                 }
-                None => {}
-            }
-            self.enqueue(slice::from_ref(op), start).map(Some)
+                _ => 0,
+            };
+            (finished < ops.len()).then(|| self.enqueue(&ops[finished..])).transpose()
         }
     }
 
@@ -112,7 +109,7 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     #[inline(never)]
-    unsafe fn enqueue(&mut self, ops: &[Op], mut start: Option<Start>) -> Result<Ticket> {
+    unsafe fn enqueue(&mut self, ops: &[Op]) -> Result<Ticket> {
         let Self { roster, collectives, messages, batches, .. } = self;
         let (ticket, batch) = batches.open(ops.len());
         for op in ops {
@@ -120,7 +117,7 @@ impl Engine {
             // ticket has no outcome before one of the two.
             let held = unsafe { Held::new(op, roster.rank, roster.size()) };
             match op.kind.is_collective() {
-                true => collectives.push(held, batch, start.take())?,
+                true => collectives.push(held, batch)?,
                 false => messages.push(held, batch, batches)?,
             }
         }

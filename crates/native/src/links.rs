@@ -59,7 +59,7 @@ impl Link for Links {
         route!([&] self, peer, limits(peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
         route!([&mut] self, to[0], send(lane, to, header, payload))
     }
@@ -81,16 +81,18 @@ impl Link for Links {
         self.network.iter_mut().for_each(|link| link.revoke());
     }
 
+    #[inline]
     fn hold(&mut self) {
+        self.shm.hold();
         self.network.iter_mut().for_each(|link| link.hold());
     }
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
         route!([&mut] self, peer, peek(lane, peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
         route!([&mut] self, peer, fetch(lane, peer))
     }
@@ -100,17 +102,17 @@ impl Link for Links {
         route!([&mut] self, peer, is_in_memory(lane, peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
         route!([&] self, peer, payload(lane, peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
         route!([&mut] self, peer, release(lane, peer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
         route!([&mut] self, peer, receive(lane, peer, into))
     }

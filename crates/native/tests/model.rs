@@ -14,6 +14,8 @@ mod sync {
     pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::atomic::{AtomicU64, Ordering, fence};
 
+    pub(crate) fn prefetch<T>(_: &T, _: bool) {}
+
     /// Few enough for a short run to use each cell twice.
     pub(crate) const CELLS: u64 = 2;
 }

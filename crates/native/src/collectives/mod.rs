@@ -1,10 +1,10 @@
 //! The collectives in flight, which finish in the order in which they were started.
 
+mod at_once;
 mod executor;
 mod plans;
 
 use std::collections::VecDeque;
-use std::hint;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, Held, Reducer};
 use crate::cores;
 use crate::links::Links;
-use crate::shm::{Call, ShmLink};
+use crate::shm::Call;
 use crate::watch::{Stall, Watch};
 
 /// The longest block that is sent before the calls ahead of it have finished. A window of these fits
@@ -31,8 +31,10 @@ pub(crate) struct Collectives {
     queue: VecDeque<Run>,
     /// How many of the queue have begun. All but the last of them have nothing left to send.
     begun: usize,
-    /// The addresses that those write, while later calls are being sent ahead.
+    /// The addresses that the calls which have begun write, while later ones are being sent ahead.
     written: Vec<Range<usize>>,
+    /// The calls that were begun at once, and have neither finished nor joined the queue.
+    at_once: VecDeque<(Start, PlanId, Whole)>,
     stall: Stall,
     next_seq: u64,
     /// A digest of every call so far. It travels with the data, so that a disagreement which left
@@ -57,7 +59,7 @@ struct Run {
 
 /// A call's place in the sequence, and how far it has come.
 #[derive(Clone, Copy)]
-pub(crate) struct Start {
+struct Start {
     call: Call,
     history: u32,
     cursor: Cursor,
@@ -71,13 +73,6 @@ enum Stage {
     Delegated,
 }
 
-/// What became of a call that was tried at once.
-pub(crate) enum Attempt {
-    Finished,
-    /// It has to join the queue, as this if it has begun.
-    Unfinished(Option<Start>),
-}
-
 impl Collectives {
     pub(crate) fn new(
         plans: Plans,
@@ -88,6 +83,7 @@ impl Collectives {
         Self {
             queue: VecDeque::new(),
             begun: 0,
+            at_once: VecDeque::new(),
             written: Vec::new(),
             stall: Stall::default(),
             next_seq: settings.first_call,
@@ -110,56 +106,10 @@ impl Collectives {
         Start { call, history, cursor: Cursor::default() }
     }
 
-    /// Runs a short call without the books of the queue, which must be empty, for up to `spins`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Buffers::new`]. An unfinished call is pushed next.
-    #[inline(always)]
-    pub(crate) unsafe fn attempt(
-        &mut self,
-        op: &Op,
-        links: &mut ShmLink,
-        watch: &Watch,
-        spins: u32,
-    ) -> Result<Attempt> {
-        let id = self.plans.find(op)?;
-        let prepared = self.plans.get(id);
-        let Some(rounds) = Whole::new(op, &prepared.plan, prepared.chunk_bytes) else {
-            return Ok(Attempt::Unfinished(None));
-        };
-        let (Start { call, history, cursor }, (rank, size)) = (self.number(op), self.plans.place());
-        let (plan, reducer) = (&self.plans.get(id).plan, &mut self.reducer);
-        // SAFETY: the caller's promise.
-        let buffers = unsafe { Buffers::new(op, rank, size) };
-        let mut executor = Executor {
-            call,
-            history,
-            plan,
-            rounds,
-            streaming: &[],
-            cursor,
-            buffers,
-            reducer,
-            links,
-            watch,
-        };
-        watch.own_seat().enter(call);
-        for _ in 0..=spins {
-            if executor.advance()? == Progress::Finished {
-                watch.own_seat().finish(call.seq);
-                return Ok(Attempt::Finished);
-            }
-            if !executor.links.flush()? {
-                hint::spin_loop();
-            }
-        }
-        Ok(Attempt::Unfinished(Some(Start { call, history, cursor: executor.cursor })))
-    }
-
-    /// `start` is what [`Self::attempt`] made of the call.
+    /// Calls that were begun at once must be the first to be pushed.
     #[inline]
-    pub(crate) fn push(&mut self, held: Held, batch: BatchId, start: Option<Start>) -> Result<()> {
+    pub(crate) fn push(&mut self, held: Held, batch: BatchId) -> Result<()> {
+        let start = self.at_once.pop_front().map(|(start, ..)| start);
         self.begun += usize::from(start.is_some());
         let start = start.unwrap_or_else(|| self.number(held.op()));
         let is_delegated = self.delegate.is_some() && held.op().kind != OpKind::Barrier;
@@ -257,7 +207,9 @@ impl Collectives {
     fn send_ahead(&mut self, links: &mut Links, watch: &Watch) -> Result<bool> {
         let mut has_moved = false;
         self.written.clear();
-        self.written.extend(self.queue.iter().take(self.begun).map(|run| run.held.written()));
+        self.written.extend(
+            self.queue.iter_mut().take(self.begun).map(|run| run.held.buffers(&mut []).written()),
+        );
         loop {
             let Run { held, start, stage, .. } = &mut self.queue[self.begun - 1];
             let Some((id, whole)) = stage.if_short(held) else { return Ok(has_moved) };
@@ -270,18 +222,17 @@ impl Collectives {
                 has_moved |= start.cursor.step > before;
             }
             let has_sent_all = start.cursor.tick > 0 || start.cursor.step >= prepared.end_of_sends;
-            let next = self.queue.get(self.begun).filter(|next| {
-                has_sent_all
-                    && self.begun < window::MESSAGES
-                    && next.stage.if_short(&next.held).is_some()
-                    && !self
-                        .written
-                        .iter()
-                        .fold(false, |reads, range| reads | next.held.reads(range))
-            });
-            let Some(next) = next else { return Ok(has_moved) };
+            let has_room = has_sent_all && self.begun < window::MESSAGES;
+            let Some(next) = self.queue.get_mut(self.begun).filter(|_| has_room) else {
+                return Ok(has_moved);
+            };
+            if next.stage.if_short(&next.held).is_none()
+                || next.held.buffers(&mut []).reads_any(&self.written)
+            {
+                return Ok(has_moved);
+            }
             watch.own_seat().enter(next.start.call);
-            self.written.push(next.held.written());
+            self.written.push(next.held.buffers(&mut []).written());
             self.begun += 1;
         }
     }
@@ -301,28 +252,37 @@ impl Collectives {
     /// Forgets every call, so that no buffer is touched again.
     pub(crate) fn clear(&mut self) {
         self.queue.clear();
+        self.at_once.clear();
         self.begun = 0;
     }
+}
+
+#[inline(always)]
+fn is_short(op: &Op) -> bool {
+    op.count * op.dtype.size() <= LONGEST_AHEAD
 }
 
 impl Stage {
     #[inline]
     fn if_short(self, held: &Held) -> Option<(PlanId, Whole)> {
-        let is_short = held.op().count * held.op().dtype.size() <= LONGEST_AHEAD;
-        if let (Self::Whole(id, whole), true) = (self, is_short) { Some((id, whole)) } else { None }
+        if let (Self::Whole(id, whole), true) = (self, is_short(held.op())) {
+            Some((id, whole))
+        } else {
+            None
+        }
     }
 }
 
 impl Start {
     /// Lets `work` go on with the call from where it stopped.
     #[inline(always)]
-    fn resume<'a, R: Rounds, T>(
+    fn resume<'a, R: Rounds, L: Link, T>(
         &mut self,
         (plan, rounds, buffers): (&'a iccl_algo::Plan, R, Buffers<'a>),
         reducer: &'a mut Reducer,
-        links: &'a mut Links,
+        links: &'a mut L,
         watch: &'a Watch,
-        work: impl FnOnce(&mut Executor<'a, R, Links>) -> T,
+        work: impl FnOnce(&mut Executor<'a, R, L>) -> T,
     ) -> T {
         let Self { call, history, cursor } = *self;
         let mut executor = Executor {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
-use iccl_core::link::{Header, LANES, Lane, Limits, Link};
+use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
@@ -95,6 +95,8 @@ pub(crate) struct ShmLink {
     outbox: [Arena; OUTBOX_TIERS.len()],
     limits: Limits,
     lender: Lender,
+    /// How many more letters are taken to belong to a burst.
+    burst: usize,
     loans: Vec<Loan>,
     /// Whether a call has asked for its loans since the last flush. Until one does, it is not worth
     /// a cache miss to find out that they have been read.
@@ -136,6 +138,7 @@ impl ShmLink {
                 u64::from_ne_bytes(iccl_bootstrap::random()?),
                 settings.kernel_copy,
             ),
+            burst: 0,
             loans: Vec::new(),
             awaits_loans: Cell::new(false),
             mapping,
@@ -163,11 +166,15 @@ impl ShmLink {
 
     #[inline(always)]
     fn post(&mut self, lane: Lane, to: &[usize], header: &Header, body: &[u8]) {
+        let is_burst = self.burst > 0;
         for &rank in to {
             let Neighbour { channels, seat, .. } = self.neighbour(rank);
             let Channel { writer, outgoing, .. } = &mut channels[lane as usize];
             writer.post(outgoing, header, body);
             seat.bell.ring();
+            if is_burst {
+                writer.look_ahead(outgoing);
+            }
         }
     }
 
@@ -375,6 +382,10 @@ impl Link for ShmLink {
         Ok(true)
     }
 
+    fn hold(&mut self) {
+        self.burst = window::MESSAGES;
+    }
+
     fn revoke(&mut self) {
         while let Some(Loan { lane, reader, .. }) = self.loans.pop() {
             self.channel(lane, reader).outgoing.revoke();
@@ -421,6 +432,11 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
+        if self.burst > 0 {
+            self.burst -= 1;
+            let Channel { reader, incoming, .. } = self.channel(lane, peer);
+            reader.look_ahead(incoming);
+        }
         let Neighbour { channels, seat, .. } = self.neighbour(peer);
         let Channel { reader, incoming, place, .. } = &mut channels[lane as usize];
         if !matches!(place, Place::Shared) {

@@ -2,10 +2,13 @@
 
 use iccl_core::link::Header;
 
-use super::sync::{AtomicU64, CELLS, Ordering, UnsafeCell, fence};
+use super::sync::{AtomicU64, CELLS, Ordering, UnsafeCell, fence, prefetch};
 
 /// The longest payload that travels in its cell. Up to 24 bytes share the stamp's cache line.
 pub(super) const INLINE_BYTES: usize = 88;
+
+/// In a burst of letters, each side asks for the cell this far ahead, so that cache misses overlap.
+const LOOKAHEAD: u64 = 4;
 
 /// A message: its header, then its payload or where that lies.
 #[repr(C)]
@@ -147,6 +150,13 @@ impl Writer {
         cell.stamp.store(self.posted, Ordering::Release);
     }
 
+    #[inline]
+    pub(super) fn look_ahead(&self, ring: &Ring) {
+        if self.posted + LOOKAHEAD < self.released + CELLS {
+            prefetch(ring.cell(self.posted + LOOKAHEAD), true);
+        }
+    }
+
     /// Publishes that every loan of this `way` so far has been copied to the arena.
     pub(super) fn repay(&self, ring: &Ring, way: Way) {
         ring.terms.repaid[way as usize].store(self.posted, Ordering::Release);
@@ -162,6 +172,11 @@ impl Reader {
     /// The reader for [`Writer::new`].
     pub(super) fn new(first: u64) -> Self {
         Self { released: first }
+    }
+
+    #[inline]
+    pub(super) fn look_ahead(&self, ring: &Ring) {
+        (1..=LOOKAHEAD).for_each(|ahead| prefetch(ring.cell(self.released + ahead), false));
     }
 
     /// Whether the peeked letter's loan has been copied to the arena.

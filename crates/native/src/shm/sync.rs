@@ -18,6 +18,24 @@ impl<T> UnsafeCell<T> {
     }
 }
 
+/// Asks for the cache line of `value`, to read it or to write it.
+#[inline(always)]
+pub(super) fn prefetch<T>(_value: &T, _is_for_writing: bool) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        use std::arch::asm;
+        match _is_for_writing {
+            true => {
+                asm!("prefetchw [{}]", in(reg) _value, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                asm!("prefetcht0 [{}]", in(reg) _value, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+}
+
 pub(super) const CELLS: u64 = iccl_core::link::window::MESSAGES as u64;
 
 #[cfg(test)]

@@ -1,0 +1,148 @@
+//! Short calls on one host, run while their caller waits and without the books of the queue.
+//!
+//! The queue must be empty. A call that does not finish within a few spins is left as it is, and
+//! joins the queue with those after it.
+
+use std::hint;
+
+use iccl_algo::Whole;
+use iccl_core::link::{Link, window};
+use iccl_core::{Op, Progress, Result};
+
+use super::executor::Executor;
+use super::plans::PlanId;
+use super::{Collectives, Start, is_short};
+use crate::buffers::Buffers;
+use crate::shm::ShmLink;
+use crate::watch::Watch;
+
+/// How many calls of a group send together. Two such bursts fit a ring.
+const BURST: usize = window::MESSAGES / 2;
+
+impl Collectives {
+    /// Returns whether `op` has finished.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffers::new`].
+    #[inline(always)]
+    pub(crate) unsafe fn attempt(
+        &mut self,
+        op: &Op,
+        link: &mut ShmLink,
+        watch: &Watch,
+        spins: u32,
+    ) -> Result<bool> {
+        let Some((id, whole)) = self.find_whole(op)? else { return Ok(false) };
+        let mut call = (self.number(op), id, whole);
+        watch.own_seat().enter(call.0.call);
+        // SAFETY: the caller's promise.
+        let is_finished = unsafe { self.finish(op, &mut call, link, watch, spins) }?;
+        if !is_finished {
+            self.at_once.push_back(call);
+        }
+        Ok(is_finished)
+    }
+
+    /// Returns how many of `ops` have finished. They send in bursts, as in [`Self::send_ahead`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffers::new`], for each of `ops`.
+    pub(crate) unsafe fn attempt_group(
+        &mut self,
+        ops: &[Op],
+        link: &mut ShmLink,
+        watch: &Watch,
+        spins: u32,
+    ) -> Result<usize> {
+        let mut finished = 0;
+        loop {
+            // SAFETY: the caller's promise.
+            unsafe { self.begin_burst(&ops[finished..], link, watch) }?;
+            if self.at_once.is_empty() {
+                return Ok(finished);
+            }
+            while let Some(mut call) = self.at_once.pop_front() {
+                // SAFETY: the caller's promise.
+                if !unsafe { self.finish(&ops[finished], &mut call, link, watch, spins) }? {
+                    self.at_once.push_front(call);
+                    return Ok(finished);
+                }
+                finished += 1;
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::attempt_group`].
+    #[inline(always)]
+    unsafe fn begin_burst(&mut self, ops: &[Op], link: &mut ShmLink, watch: &Watch) -> Result<()> {
+        let (rank, size) = self.plans.place();
+        self.written.clear();
+        link.hold();
+        for op in ops.iter().take(BURST).take_while(|op| op.kind.is_collective() && is_short(op)) {
+            // SAFETY: the caller's promise.
+            let buffers = unsafe { Buffers::new(op, rank, size) };
+            let Some((id, whole)) =
+                self.find_whole(op)?.filter(|_| !buffers.reads_any(&self.written))
+            else {
+                break;
+            };
+            self.written.push(buffers.written());
+            let (mut start, prepared) = (self.number(op), self.plans.get(id));
+            watch.own_seat().enter(start.call);
+            let send = |it: &mut Executor<'_, _, _>| it.run_up_to(prepared.leading_sends);
+            start.resume((&prepared.plan, whole, buffers), &mut self.reducer, link, watch, send)?;
+            self.at_once.push_back((start, id, whole));
+            if start.cursor.step < prepared.end_of_sends {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn find_whole(&mut self, op: &Op) -> Result<Option<(PlanId, Whole)>> {
+        let id = self.plans.find(op)?;
+        let prepared = self.plans.get(id);
+        Ok(Whole::new(op, &prepared.plan, prepared.chunk_bytes).map(|whole| (id, whole)))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Buffers::new`].
+    #[inline(always)]
+    unsafe fn finish(
+        &mut self,
+        op: &Op,
+        (start, id, whole): &mut (Start, PlanId, Whole),
+        link: &mut ShmLink,
+        watch: &Watch,
+        spins: u32,
+    ) -> Result<bool> {
+        let ((rank, size), seq) = (self.plans.place(), start.call.seq);
+        // SAFETY: the caller's promise.
+        let parts = (&self.plans.get(*id).plan, *whole, unsafe { Buffers::new(op, rank, size) });
+        start.resume(
+            parts,
+            &mut self.reducer,
+            link,
+            watch,
+            #[inline(always)]
+            |executor| {
+                for _ in 0..=spins {
+                    if executor.advance()? == Progress::Finished {
+                        watch.own_seat().finish(seq);
+                        return Ok(true);
+                    }
+                    if !executor.links.flush()? {
+                        hint::spin_loop();
+                    }
+                }
+                Ok(false)
+            },
+        )
+    }
+}
