@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use crate::{Hosts, Outcome, Running};
 
-const LIMIT: Duration = Duration::from_secs(120);
+fn limit() -> Duration {
+    Duration::from_secs(if crate::is_full() { 1800 } else { 120 })
+}
 
 /// An MPI as Debian installs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +65,7 @@ impl Mpi {
 /// Runs `launchers` together, and waits for them.
 #[track_caller]
 pub fn run(launchers: impl IntoIterator<Item = Command>) -> Outcome {
-    Running::start(launchers, LIMIT).wait()
+    Running::start(launchers, limit()).wait()
 }
 
 /// The `torchrun` of host `node`, where each of the first `nodes` starts `per_node` ranks.
@@ -112,7 +114,7 @@ impl<'a> Slurm<'a> {
         let daemons = (0..hosts.len()).map(|host| (host, "/usr/sbin/slurmd"));
         let daemons = Running::start(
             [(0, "/usr/sbin/slurmctld")].into_iter().chain(daemons).map(daemon),
-            LIMIT,
+            limit(),
         );
         let mut ready = Self::command(hosts, 0, "sh");
         ready.args(["-c", r#"until [ "$(sinfo -ho %t)" = idle ]; do sleep 0.1; done"#]);
