@@ -118,3 +118,25 @@ impl Drop for Line {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_of_different_protocol_versions_are_both_told_both() {
+        let key = Key::from_secret(format!("versions {}", std::process::id()));
+        let deadline = Instant::now() + Duration::from_secs(30);
+        let ranks = [(0, 7), (1, 8)].map(|(rank, version)| {
+            let me = Claim { version, ..Claim::new(rank, 2) };
+            let mut guest = Guest { venue: Venue::Host, key, me, line: None };
+            std::thread::spawn(move || guest.all_gather(&Slot::zeroed(), deadline).err())
+        });
+        for rank in ranks {
+            let error = rank.join().unwrap().expect("the ranks met").to_string();
+            for phrase in ["protocol version", "rank 0 has 7", "rank 1 has 8"] {
+                assert!(error.contains(phrase), "{error}");
+            }
+        }
+    }
+}
