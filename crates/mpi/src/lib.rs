@@ -1,6 +1,6 @@
 //! MPI in its two roles, through rsmpi's raw bindings.
 //!
-//! [`MpiNetwork`] gives the native engine both:
+//! `MpiNetwork` gives the native engine both:
 //!
 //! - a `link` that is made of MPI's sends and receives;
 //! - a `delegate` that runs MPI's own collectives, through `iccl-compose`.
