@@ -12,6 +12,7 @@ use crate::mpi::Library;
 use crate::process::{self, Owner};
 
 const GLOBAL: u8 = 3;
+const BOOL: u16 = 1;
 const BYTE_OBJECT: u16 = 27;
 
 /// `pmix_proc_t`.
@@ -31,13 +32,32 @@ struct Value {
     rest: usize,
 }
 
+/// `pmix_info_t`, holding a `bool`.
+#[repr(C)]
+struct Flag {
+    key: [u8; 512],
+    directives: [u32; 2],
+    kind: u16,
+    alignment: [usize; 0],
+    value: [bool; 24],
+}
+
+impl Flag {
+    /// Makes a fence carry the data. Fetched afterwards, it may be reported as not found.
+    fn collect_data() -> Self {
+        let (name, mut key) = (b"pmix.collect", [0; 512]);
+        key[..name.len()].copy_from_slice(name);
+        Self { key, directives: [0; 2], kind: BOOL, alignment: [], value: [true; 24] }
+    }
+}
+
 type Unused = *const c_void;
 
 struct Api {
     init: unsafe extern "C" fn(*mut Process, Unused, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
-    fence: unsafe extern "C" fn(Unused, usize, Unused, usize) -> c_int,
+    fence: unsafe extern "C" fn(Unused, usize, *const Flag, usize) -> c_int,
     get: unsafe extern "C" fn(
         *const Process,
         *const c_char,
@@ -114,7 +134,7 @@ fn exchange(api: &Api, key: &CString, value: Option<Vec<u8>>) -> io::Result<Vec<
             check("PMIx_Put", (api.put)(GLOBAL, key.as_ptr(), &mut value))?;
         }
         check("PMIx_Commit", (api.commit)())?;
-        check("PMIx_Fence", (api.fence)(ptr::null(), 0, ptr::null(), 0))?;
+        check("PMIx_Fence", (api.fence)(ptr::null(), 0, &Flag::collect_data(), 1))?;
         let (root, mut found) = (Process { rank: 0, ..me }, ptr::null_mut());
         check("PMIx_Get", (api.get)(&root, key.as_ptr(), ptr::null(), 0, &mut found))?;
         let value = found.as_ref().filter(|value| value.kind == BYTE_OBJECT && value.len > 0);
