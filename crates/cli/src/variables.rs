@@ -3,9 +3,8 @@
 use std::env;
 use std::ffi::OsString;
 
+use iccl_core::Result;
 use iccl_core::settings::Env;
-use iccl_core::{Context, Result};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 /// What ranks prove to each other that they know. It is never put on a command line.
 pub(crate) const SECRET: &str = "INFINICCL_SECRET";
@@ -49,7 +48,5 @@ pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsStr
 }
 
 fn random_word() -> Result<String> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty()).context("get random bytes")?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+    Ok(format!("{:032x}", u128::from_le_bytes(iccl_bootstrap::random()?)))
 }
