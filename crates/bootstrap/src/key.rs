@@ -1,7 +1,5 @@
 //! The secret that the ranks of one communicator share.
 
-use std::fmt::Write;
-
 use hmac_sha256::HMAC;
 use iccl_core::{Context, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -38,11 +36,12 @@ impl Key {
 
     /// A name that other processes may see.
     pub(crate) fn public_name(&self) -> String {
-        self.derive("name", &[]).0[..16].iter().fold("infiniccl-".into(), |mut name, byte| {
-            _ = write!(name, "{byte:02x}");
-            name
-        })
+        format!("infiniccl-{}", hex(&self.derive("name", &[]).0[..16]))
     }
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Random bytes from the kernel.

@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::Socket;
+use crate::key::hex;
 use crate::process::{self, Owner};
 
 const LONGEST_LINE: usize = 8192;
@@ -29,8 +30,8 @@ pub(super) fn share(
     let client = slot.take().map_or_else(|| Client::connect(descriptor, deadline), Ok)?;
     let Client { socket, space, .. } = &client;
     if let Some(value) = value {
-        let hex: String = value.iter().map(|byte| format!("{byte:02x}")).collect();
-        ask(socket, &format!("cmd=put kvsname={space} key={key} value={hex}"), deadline)?;
+        let value = hex(&value);
+        ask(socket, &format!("cmd=put kvsname={space} key={key} value={value}"), deadline)?;
     }
     ask(socket, "cmd=barrier_in", deadline)?;
     let reply = ask(socket, &format!("cmd=get kvsname={space} key={key}"), deadline)?;
