@@ -1,0 +1,80 @@
+//! One call that moves data, and how it is put to the library.
+
+use std::ffi::c_int;
+
+use iccl_core::{DataType, Error, Fault, OpKind, ReduceOp, Result, Stream};
+
+use crate::Collectives;
+use crate::control::check;
+
+/// An operation that every library has.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// `AllReduce`, `Reduce`, `ReduceScatter`, `AllGather`, `Broadcast`, `Send` or `Recv`.
+    pub kind: OpKind,
+    /// For a reduction, one that [`Collectives::reduces`]. `None` moves bytes.
+    pub reduction: Option<(DataType, ReduceOp)>,
+    /// The root, or the other end of a message.
+    pub peer: usize,
+    /// The elements in one rank's block, or its bytes if there is no `reduction`.
+    pub count: usize,
+    /// What is read, or null if this rank reads nothing.
+    pub input: *mut u8,
+    /// What is written, or null if this rank writes nothing.
+    pub output: *mut u8,
+}
+
+impl Call {
+    /// # Safety
+    ///
+    /// As for [`Comm::submit`](crate::Comm::submit), and `comm` is a live one of `library`'s.
+    #[inline]
+    pub(crate) unsafe fn issue(
+        &self,
+        library: &Collectives,
+        comm: nccl_sys::Comm,
+        stream: Stream,
+    ) -> Result<()> {
+        let numbers = match self.reduction {
+            Some((dtype, op)) => library.row.reduction(library.version(), dtype, op),
+            None if self.kind.is_reduction() => None,
+            None => library.row.shape.dtype(DataType::U8).map(|bytes| (bytes, nccl_sys::SUM)),
+        };
+        let Some((dtype, op)) = numbers else { return Err(self.unsupported(library)) };
+        // Some libraries refuse null even for a side that they do not touch.
+        let input = if self.input.is_null() { self.output } else { self.input };
+        let output = if self.output.is_null() { self.input } else { self.output };
+        let (api, stream) = (&library.transfers, stream.as_raw());
+        let (count, peer) = (self.count, self.peer as c_int);
+        // SAFETY: the caller vouches for the communicator, the buffers and the stream.
+        let (function, code) = unsafe {
+            match self.kind {
+                OpKind::AllReduce => {
+                    ("AllReduce", (api.all_reduce)(input, output, count, dtype, op, comm, stream))
+                }
+                OpKind::Reduce => {
+                    ("Reduce", (api.reduce)(input, output, count, dtype, op, peer, comm, stream))
+                }
+                OpKind::ReduceScatter => (
+                    "ReduceScatter",
+                    (api.reduce_scatter)(input, output, count, dtype, op, comm, stream),
+                ),
+                OpKind::AllGather => {
+                    ("AllGather", (api.all_gather)(input, output, count, dtype, comm, stream))
+                }
+                OpKind::Broadcast => {
+                    ("Broadcast", (api.broadcast)(input, output, count, dtype, peer, comm, stream))
+                }
+                OpKind::Send => ("Send", (api.send)(input, count, dtype, peer, comm, stream)),
+                OpKind::Recv => ("Recv", (api.recv)(output, count, dtype, peer, comm, stream)),
+                _ => return Err(self.unsupported(library)),
+            }
+        };
+        check(function, code).map_err(|failure| library.error(failure))
+    }
+
+    #[cold]
+    fn unsupported(&self, library: &Collectives) -> Error {
+        Fault::Internal(format!("{} cannot be given {self:?}", library.name())).into()
+    }
+}

@@ -1,0 +1,92 @@
+//! A loaded library.
+
+use std::ffi::c_int;
+
+use iccl_core::{DataType, Error, Fault, ReduceOp, Result};
+use libloading::Library;
+use nccl_sys::{Symbols, Transfers};
+
+use crate::control::{Control, Failure};
+use crate::dialect::Row;
+use crate::{Comm, Dialect, Id};
+
+/// One vendor's collective library.
+pub struct Collectives {
+    pub(crate) row: Row,
+    pub(crate) control: Control,
+    pub(crate) transfers: Transfers,
+    version: u32,
+}
+
+impl Collectives {
+    /// Looks up the functions of `dialect` in `library`.
+    ///
+    /// # Errors
+    ///
+    /// The rest of a sentence that starts with the file's name, such as "lacks mcclCommMcDevice".
+    pub fn load(library: &'static Library, dialect: Dialect) -> Result<Self, String> {
+        let row = dialect.row();
+        let symbols = Symbols { library, prefix: row.prefix };
+        let tables = row.proof.map_or(Ok(()), |proof| symbols.require(proof)).and_then(|()| {
+            // SAFETY: whoever opened the library trusts it, and functions of these names have one
+            // signature in every release of every vendor's.
+            unsafe { Ok((Control::load(symbols, row.shape)?, Transfers::load(symbols)?)) }
+        });
+        let (control, transfers) = tables.map_err(|missing| missing.to_string())?;
+        let mut loaded = Self { row, control, transfers, version: 0 };
+        let version = loaded.control.version();
+        loaded.version =
+            version.map_err(|failure| format!("tells no version: {}", loaded.error(failure)))?;
+        Ok(loaded)
+    }
+
+    /// Such as "NCCL 2.28.3".
+    pub fn name(&self) -> String {
+        let version = self.version;
+        format!("{} {}.{}.{}", self.row.name, version / 10000, version / 100 % 100, version % 100)
+    }
+
+    /// As major × 10000 + minor × 100 + patch, however the library counts.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// Whether a [`Call`](crate::Call) may ask for this reduction. Floats are combined in the
+    /// library's own order and precision.
+    #[inline]
+    pub fn reduces(&self, dtype: DataType, op: ReduceOp) -> bool {
+        self.row.reduction(self.version, dtype, op).is_some()
+    }
+
+    /// Whether [`Comm::split`] works.
+    pub fn can_split(&self) -> bool {
+        self.control.can_split()
+    }
+
+    /// A new id, which every rank passes to [`Self::join`].
+    pub fn unique_id(&self) -> Result<Id> {
+        self.control.unique_id().map_err(|failure| self.error(failure))
+    }
+
+    /// Waits for all `size` ranks to join `id`. The caller has made `device` current.
+    pub fn join(&'static self, id: &Id, rank: usize, size: usize, device: usize) -> Result<Comm> {
+        let (rank, size, device) = (int("rank", rank)?, int("size", size)?, int("device", device)?);
+        let joined = self.control.join(id, rank, size, device);
+        let handle = joined.map_err(|failure| self.error(failure))?;
+        // SAFETY: this library has just made it.
+        Ok(unsafe { Comm::new(self, handle) })
+    }
+
+    #[cold]
+    pub(crate) fn error(&self, Failure { function, code }: Failure) -> Error {
+        let call = format!("{}{function}", self.row.prefix);
+        Fault::Vendor { call, code, text: self.control.explain(code) }.into()
+    }
+}
+
+/// The argument `name` as the library takes it.
+pub(crate) fn int(name: &'static str, value: usize) -> Result<c_int> {
+    c_int::try_from(value).map_err(|_| {
+        Fault::argument(name, format!("is {value}, but the vendor's limit is {}", c_int::MAX))
+    })
+}

@@ -1,0 +1,215 @@
+//! One face for NCCL's and CNCL's ways to make, watch and end a communicator.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+
+use bytemuck::{Pod, Zeroable};
+use nccl_sys::{Code, Comm, Missing, SUCCESS, Symbols, cncl, nccl};
+
+use crate::dialect::Shape;
+
+/// What the ranks of a new communicator find each other by. One rank makes it for all, for one use.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Id {
+    data: [u8; 128],
+    /// Only CNCL has it. As bytes, it lets an id be read from any address.
+    hash: [u8; 8],
+}
+
+/// A call that failed, by its name after the prefix.
+#[derive(Clone, Copy)]
+pub(crate) struct Failure {
+    pub function: &'static str,
+    pub code: Code,
+}
+
+#[inline]
+pub(crate) fn check(function: &'static str, code: Code) -> Result<(), Failure> {
+    if code == SUCCESS { Ok(()) } else { Err(Failure { function, code }) }
+}
+
+pub(crate) enum Control {
+    Nccl(nccl::Control),
+    Cncl(cncl::Control),
+}
+
+impl Control {
+    /// # Safety
+    ///
+    /// Those functions of `shape` that the library has are as `nccl_sys` declares them.
+    pub(crate) unsafe fn load(symbols: Symbols<'_>, shape: Shape) -> Result<Self, Missing> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match shape {
+                Shape::Nccl => nccl::Control::load(symbols).map(Self::Nccl),
+                Shape::Cncl => cncl::Control::load(symbols).map(Self::Cncl),
+            }
+        }
+    }
+
+    /// As major × 10000 + minor × 100 + patch.
+    pub(crate) fn version(&self) -> Result<u32, Failure> {
+        match self {
+            Self::Nccl(api) => {
+                let mut code = 0;
+                // SAFETY: it only writes the local.
+                check("GetVersion", unsafe { (api.get_version)(&mut code) })?;
+                Ok(widen_version(code as u32))
+            }
+            Self::Cncl(api) => {
+                let (mut major, mut minor, mut patch) = (0, 0, 0);
+                // SAFETY: it only writes the locals.
+                let code = unsafe { (api.get_lib_version)(&mut major, &mut minor, &mut patch) };
+                check("GetLibVersion", code)?;
+                Ok((major * 10000 + minor * 100 + patch) as u32)
+            }
+        }
+    }
+
+    pub(crate) fn unique_id(&self) -> Result<Id, Failure> {
+        match self {
+            Self::Nccl(api) => {
+                let mut id = nccl::UniqueId([0; _]);
+                // SAFETY: it only writes the local.
+                check("GetUniqueId", unsafe { (api.get_unique_id)(&mut id) })?;
+                Ok(Id { data: id.0, hash: [0; _] })
+            }
+            Self::Cncl(api) => {
+                let mut id = cncl::CliqueId { data: [0; _], hash: 0 };
+                // SAFETY: it only writes the local.
+                check("GetCliqueId", unsafe { (api.get_clique_id)(&mut id) })?;
+                Ok(Id { data: id.data, hash: id.hash.to_ne_bytes() })
+            }
+        }
+    }
+
+    pub(crate) fn join(
+        &self,
+        id: &Id,
+        rank: c_int,
+        size: c_int,
+        device: c_int,
+    ) -> Result<Comm, Failure> {
+        let mut comm = ptr::null_mut();
+        match self {
+            Self::Nccl(api) => {
+                let id = nccl::UniqueId(id.data);
+                // SAFETY: it only writes the local, and checks the other arguments.
+                check("CommInitRank", unsafe { (api.comm_init_rank)(&mut comm, size, id, rank) })?;
+            }
+            Self::Cncl(api) => {
+                let mut id = cncl::CliqueId { data: id.data, hash: u64::from_ne_bytes(id.hash) };
+                // SAFETY: the three lists are locals, and have the one entry that the count says.
+                let code = unsafe { (api.init_comms)(&mut comm, 1, &device, &rank, size, &mut id) };
+                check("InitComms", code)?;
+            }
+        }
+        Ok(comm)
+    }
+
+    pub(crate) fn can_split(&self) -> bool {
+        matches!(self, Self::Nccl(nccl::Control { comm_split: Some(_), .. }))
+    }
+
+    /// `None` if the library cannot split. The part is null if there is no `color`.
+    ///
+    /// # Safety
+    ///
+    /// `comm` is live, and no other thread submits to it or splits it.
+    pub(crate) unsafe fn split(
+        &self,
+        comm: Comm,
+        color: Option<c_int>,
+        key: c_int,
+    ) -> Option<Result<Comm, Failure>> {
+        let Self::Nccl(nccl::Control { comm_split: Some(split), .. }) = self else { return None };
+        let (color, mut part) = (color.unwrap_or(nccl::NO_COLOR), ptr::null_mut());
+        // SAFETY: the caller's promise. A null configuration is the parent's.
+        let code = unsafe { split(comm, color, key, &mut part, ptr::null_mut()) };
+        Some(check("CommSplit", code).map(|()| part))
+    }
+
+    /// # Safety
+    ///
+    /// `comm` is live.
+    pub(crate) unsafe fn status(&self, comm: Comm) -> Result<(), Failure> {
+        let (function, state, in_progress) = match self {
+            Self::Nccl(api) => {
+                let mut state = SUCCESS;
+                // SAFETY: the caller's promise.
+                let code = unsafe { (api.comm_get_async_error)(comm, &mut state) };
+                ("CommGetAsyncError", if code == SUCCESS { state } else { code }, nccl::IN_PROGRESS)
+            }
+            Self::Cncl(api) => {
+                // SAFETY: the caller's promise.
+                let state = unsafe { (api.get_comm_async_error)(comm) };
+                ("GetCommAsyncError", state, cncl::IN_PROGRESS)
+            }
+        };
+        if state == in_progress { Ok(()) } else { check(function, state) }
+    }
+
+    /// Ends `comm` at once. Nothing could be done about a failure, so none is reported.
+    ///
+    /// # Safety
+    ///
+    /// `comm` is live, and no later call is given it.
+    pub(crate) unsafe fn abort(&self, comm: Comm) {
+        let (Self::Nccl(nccl::Control { comm_abort: abort, .. })
+        | Self::Cncl(cncl::Control { abort_comm: abort, .. })) = self;
+        // SAFETY: the caller's promise.
+        unsafe { abort(comm) };
+    }
+
+    /// Ends `comm` once its calls have finished.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::abort`], and no thread is in a call on `comm`.
+    pub(crate) unsafe fn destroy(&self, comm: Comm) {
+        let (Self::Nccl(nccl::Control { comm_destroy: destroy, .. })
+        | Self::Cncl(cncl::Control { free_comm: destroy, .. })) = self;
+        // SAFETY: the caller's promise.
+        unsafe { destroy(comm) };
+    }
+
+    /// The library's words for `code`, and for its latest error if it keeps any.
+    pub(crate) fn explain(&self, code: Code) -> String {
+        let (meaning, latest) = match self {
+            Self::Nccl(api) => (api.get_error_string, api.get_last_error),
+            Self::Cncl(api) => (api.get_error_str, None),
+        };
+        // SAFETY: one takes any code and the other a null communicator, and both return strings
+        // that the library keeps.
+        let (meaning, latest) =
+            unsafe { (text(meaning(code)), latest.and_then(|get| text(get(ptr::null_mut())))) };
+        let meaning = meaning.unwrap_or_else(|| "unknown error".into());
+        match latest {
+            Some(latest) => format!("{meaning}: {latest}"),
+            None => meaning,
+        }
+    }
+}
+
+/// # Safety
+///
+/// `string` is null or a C string.
+unsafe fn text(string: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise, and it is not null.
+    let string = (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) })?;
+    Some(string.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// Up to 2.8, NCCL gave the minor version one digit.
+fn widen_version(code: u32) -> u32 {
+    if code < 10000 { code / 1000 * 10000 + code % 1000 } else { code }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn old_and_new_versions_compare() {
+        assert_eq!([2708, 22803].map(super::widen_version), [2_07_08, 2_28_03]);
+    }
+}

@@ -1,0 +1,20 @@
+//! Checked calls into a vendor's collective library: NCCL, one of its relatives, or CNCL.
+//!
+//! [`Collectives`] is a loaded library and [`Comm`] one of its communicators. What vendors differ
+//! in is a row of the table in `dialect`. Finding the library's file and making a device current
+//! are left to the caller.
+//!
+//! This crate is internal. Only what `comm` re-exports is public API.
+
+mod call;
+mod collectives;
+mod comm;
+mod control;
+mod dialect;
+mod gate;
+
+pub use call::Call;
+pub use collectives::Collectives;
+pub use comm::Comm;
+pub use control::Id;
+pub use dialect::Dialect;

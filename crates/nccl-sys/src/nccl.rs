@@ -1,0 +1,56 @@
+//! What NCCL shares with the libraries of AMD, MetaX, Moore Threads and Iluvatar.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use crate::symbols::table;
+use crate::{Code, Comm};
+
+/// The state of a communicator that is busy, which is no error.
+pub const IN_PROGRESS: Code = 7;
+/// The colour of a rank that joins no part of a split.
+pub const NO_COLOR: c_int = -1;
+/// The operator that averages, from 2.10.
+pub const AVG: c_int = 4;
+
+/// The element types. `BF16` is from 2.10.
+#[allow(missing_docs, reason = "each is its Rust type's name")]
+pub mod dtype {
+    use std::ffi::c_int;
+
+    pub const I8: c_int = 0;
+    pub const U8: c_int = 1;
+    pub const I32: c_int = 2;
+    pub const U32: c_int = 3;
+    pub const I64: c_int = 4;
+    pub const U64: c_int = 5;
+    pub const F16: c_int = 6;
+    pub const F32: c_int = 7;
+    pub const F64: c_int = 8;
+    pub const BF16: c_int = 9;
+}
+
+/// What the ranks of a new communicator find each other by.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+table! {
+    /// Making, watching and ending communicators.
+    Control {
+        get_version = "GetVersion"(version: *mut c_int) -> Code;
+        get_unique_id = "GetUniqueId"(id: *mut UniqueId) -> Code;
+        comm_init_rank = "CommInitRank"(
+            comm: *mut Comm, size: c_int, id: UniqueId, rank: c_int,
+        ) -> Code;
+        comm_destroy = "CommDestroy"(comm: Comm) -> Code;
+        comm_abort = "CommAbort"(comm: Comm) -> Code;
+        comm_get_async_error = "CommGetAsyncError"(comm: Comm, state: *mut Code) -> Code;
+        get_error_string = "GetErrorString"(code: Code) -> *const c_char;
+    }
+    optional {
+        get_last_error = "GetLastError"(comm: Comm) -> *const c_char;
+        comm_split = "CommSplit"(
+            comm: Comm, color: c_int, key: c_int, part: *mut Comm, config: *mut c_void,
+        ) -> Code;
+    }
+}
