@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks formatting, lints and documentation.
+# Checks formatting, lints and documentation, and that the committed PTX is current.
 set -euo pipefail
 cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 
@@ -11,3 +11,4 @@ shellcheck .ci/* scripts/*.sh crates/cli/src/plan/build.sh tests/src/hosts/ssh
 ruff format --check
 ruff check
 mypy --strict scripts benchmarks
+scripts/compile_kernels.py --check

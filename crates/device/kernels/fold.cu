@@ -1,0 +1,357 @@
+// Folds the ranks' parts of a reduction on a CUDA device, to the same bits as `crates/reduce`.
+//
+// There is one loop, `fold`, in which a thread takes 16 bytes of every part. A reduction tells it
+// how an element becomes a lane, how lanes combine, and how a lane becomes an element again. The
+// driver compiles all of this at first start, so what differs only in a constant shares its code.
+//
+// After a change, run `scripts/compile_kernels.py`.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// The discriminants of `DataType` and `ReduceOp`.
+enum Type : u32 { I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
+enum Op : u32 { SUM, PROD, MAX, MIN, AVG };
+
+// An entry of `order` is a rank, whether its value is pushed on a stack or folded into the top,
+// and how many times the top two are then joined.
+constexpr u32 RANK_MASK = 0xffff, PUSH = 1 << 16, JOINS_SHIFT = 17;
+constexpr u32 MAX_DEPTH = 17;
+
+// The loads that a thread has in flight. One would not cover the latency of memory.
+constexpr u32 BATCH = 4;
+
+// An element's bits, in a `Word` that suits a register.
+template <typename Stored_, typename Word_> struct Width {
+    using Stored = Stored_;
+    using Word = Word_;
+    static constexpr u32 BITS = 8 * sizeof(Stored), LANES = 128 / BITS;
+    static constexpr Word ONES = Stored(~0ull), SIGN = ONES / 2 + 1;
+};
+using W8 = Width<u8, u32>;
+using W16 = Width<u16, u32>;
+using W32 = Width<u32, u32>;
+using W64 = Width<u64, u64>;
+
+// The positive quiet NaN without payload, in the format that has this infinity.
+template <typename Word> __device__ constexpr Word quiet_nan(Word infinity) {
+    return infinity | infinity >> 1;
+}
+
+struct Half : W16 {
+    using Float = float;
+    static constexpr Word INF = 0x7c00;
+    __device__ static float widen(Word bits) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
+        return value;
+    }
+    __device__ static Word round(float value) {
+        u16 bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+        return bits;
+    }
+};
+
+// The instruction that rounds to it needs compute capability 8.0.
+struct Bfloat : W16 {
+    using Float = float;
+    static constexpr Word INF = 0x7f80;
+    __device__ static float widen(Word bits) { return __uint_as_float(bits << 16); }
+    __device__ static Word round(float value) {
+        u32 bits = __float_as_uint(value);
+        return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+
+struct Single : W32 {
+    using Float = float;
+    static constexpr Word INF = 0x7f800000;
+    __device__ static float widen(Word bits) { return __uint_as_float(bits); }
+    __device__ static Word round(float value) { return __float_as_uint(value); }
+};
+
+struct Double : W64 {
+    using Float = double;
+    static constexpr Word INF = 0x7ffull << 52;
+    __device__ static double widen(Word bits) { return __longlong_as_double(bits); }
+    __device__ static Word round(double value) { return __double_as_longlong(value); }
+};
+
+// What most reductions have in common.
+template <typename W, typename Lane_ = typename W::Word> struct Reduction : W {
+    using Lane = Lane_;
+    // Whether `order` is followed. It makes no difference where nothing is rounded.
+    static constexpr bool ORDERED = false;
+    // Unrolling saves a few moves and costs code, so only the common case gets it.
+    static constexpr u32 UNROLL = 1;
+};
+
+// A sum or product of integers of either sign.
+template <typename W, Op OP> struct Wrapping : Reduction<W> {
+    using Word = typename W::Word;
+    __device__ Word identity() const { return OP == PROD; }
+    __device__ Word start(Word bits) const { return bits; }
+    __device__ Word combine(Word a, Word b) const { return OP == PROD ? a * b : a + b; }
+    __device__ Word finish(Word lane) const { return lane & W::ONES; }
+};
+
+// A minimum or maximum of integers, as the greatest of unsigned keys.
+template <typename W> struct Extreme : Reduction<W> {
+    using Word = typename W::Word;
+    Word flip;
+    __device__ Extreme(bool is_signed, Op op)
+        : flip((is_signed ? W::SIGN : 0) ^ (op == MIN ? W::ONES : 0)) {}
+    __device__ Word identity() const { return 0; }
+    __device__ Word start(Word bits) const { return bits ^ flip; }
+    __device__ Word combine(Word a, Word b) const { return a > b ? a : b; }
+    __device__ Word finish(Word key) const { return key ^ flip; }
+};
+
+// The same of floats, which sort as signed integers once negative magnitudes are inverted. Every
+// NaN gets the greatest key.
+template <typename W> struct FloatExtreme : Extreme<W> {
+    using Word = typename W::Word;
+    Word infinity;
+    __device__ FloatExtreme(Word infinity, Op op) : Extreme<W>(true, op), infinity(infinity) {}
+    __device__ static Word mirror(Word bits) { return bits & W::SIGN ? bits ^ W::ONES / 2 : bits; }
+    __device__ Word start(Word bits) const {
+        return (bits & ~W::SIGN) > infinity ? W::ONES : Extreme<W>::start(mirror(bits));
+    }
+    __device__ Word finish(Word key) const {
+        return key == W::ONES ? quiet_nan(infinity) : mirror(Extreme<W>::finish(key));
+    }
+};
+
+// A sum of 64-bit integers, as the sums of their halves.
+struct WideSum {
+    u64 high, low;
+    WideSum() = default;
+    __device__ WideSum(u64 value) : high(value >> 32), low(u32(value)) {}
+    __device__ WideSum operator+(WideSum other) const {
+        other.high += high;
+        other.low += low;
+        return other;
+    }
+};
+
+// Rounds down, and tells whether there was a remainder.
+template <typename Sum> __device__ Sum divide(Sum sum, u32 ranks, bool& is_inexact) {
+    Sum quotient = sum / ranks;
+    is_inexact = quotient * ranks != sum;
+    return quotient;
+}
+
+__device__ u64 divide(WideSum sum, u32 ranks, bool& is_inexact) {
+    u64 high = sum.high / ranks, carried = sum.high - high * ranks;
+    return (high << 32) + divide((carried << 32) + sum.low, ranks, is_inexact);
+}
+
+// The exact mean of integers. `Sum` has 16 bits to spare, which is enough for the most ranks.
+// Signed values are shifted up by `bias`, so that sums and the division are unsigned.
+template <typename W, typename Sum> struct Mean : Reduction<W, Sum> {
+    using Word = typename W::Word;
+    Word bias;
+    u32 ranks;
+    __device__ Mean(bool is_signed, u32 ranks) : bias(is_signed ? W::SIGN : 0), ranks(ranks) {}
+    __device__ Sum identity() const { return Sum(0); }
+    __device__ Sum start(Word bits) const { return Sum(bits ^ bias); }
+    __device__ Sum combine(Sum a, Sum b) const { return a + b; }
+    __device__ Word finish(Sum sum) const {
+        bool is_inexact;
+        Word mean = Word(divide(sum, ranks, is_inexact));
+        // Toward zero is upward for a negative mean.
+        return (mean + (is_inexact && mean < bias)) ^ bias;
+    }
+};
+
+// A sum or product of floats, which is then divided by `divisor`.
+template <typename Format, Op OP, bool ORDERED_>
+struct Rounding : Reduction<Format, typename Format::Float> {
+    using Word = typename Format::Word;
+    using Float = typename Format::Float;
+    static constexpr bool ORDERED = ORDERED_;
+    static constexpr u32 UNROLL = ORDERED ? 1 : BATCH;
+    u32 divisor;
+    __device__ explicit Rounding(u32 divisor) : divisor(divisor) {}
+    // Adding +0 would turn -0 into +0.
+    __device__ Float identity() const { return OP == PROD ? 1.0 : -0.0; }
+    __device__ Float start(Word bits) const { return Format::widen(bits); }
+    __device__ Float combine(Float a, Float b) const { return OP == PROD ? a * b : a + b; }
+    __device__ Word finish(Float lane) const {
+        if (divisor != 1) lane /= Float(divisor);
+        Word bits = Format::round(lane);
+        return lane != lane ? quiet_nan(Format::INF) : bits;
+    }
+};
+
+// Sixteen bytes of elements.
+struct alignas(16) Vector {
+    u32 words[4];
+
+    template <typename W> __device__ typename W::Word get(u32 lane) const {
+        if constexpr (W::BITS == 64) return u64(words[2 * lane + 1]) << 32 | words[2 * lane];
+        else return words[lane * W::BITS / 32] >> lane * W::BITS % 32 & W::ONES;
+    }
+
+    // The lane must still be zero.
+    template <typename W> __device__ void set(u32 lane, typename W::Word bits) {
+        words[lane * W::BITS / 32] |= u32(bits) << lane * W::BITS % 32;
+        if constexpr (W::BITS == 64) words[2 * lane + 1] = u32(bits >> 32);
+    }
+};
+
+// A `Vector` while it is being reduced.
+template <typename R> struct alignas(16) Lanes {
+    typename R::Lane at[R::LANES];
+};
+
+// Room for the widest `Lanes` that are stacked. It is in local memory, which only a push touches.
+struct alignas(16) Slot {
+    char bytes[sizeof(Lanes<Rounding<Half, SUM, true>>)];
+};
+
+struct Job {
+    char* out;
+    const char* parts;
+    u64 stride, count;
+    u32 ranks;
+    const u32* order;
+    Slot* stack;
+};
+
+// Reduces the 16 bytes at `offset` of every part.
+template <typename R> __device__ __forceinline__ Vector fold(const Job& job, R r, u64 offset) {
+    Lanes<R> nothing;
+    for (auto& lane : nothing.at) lane = r.identity();
+    Lanes<R> top = nothing, *below = reinterpret_cast<Lanes<R>*>(job.stack);
+    const char* parts = job.parts + offset;
+
+#pragma unroll 1
+    for (u32 first = 0; first < job.ranks; first += BATCH) {
+        const u32 left = job.ranks - first;
+        u32 steps[BATCH];
+        Vector values[BATCH];
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+            steps[i] = first + i;
+            if (R::ORDERED && job.order && i < left) steps[i] = __ldg(job.order + first + i);
+        }
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+            const u32 rank = R::ORDERED ? steps[i] & RANK_MASK : steps[i];
+            const auto* part = reinterpret_cast<const uint4*>(parts + rank * job.stride);
+            const uint4 loaded = i < left ? __ldg(part) : uint4{};
+            values[i] = {{loaded.x, loaded.y, loaded.z, loaded.w}};
+        }
+
+#pragma unroll R::UNROLL
+        for (u32 i = 0; i < BATCH; i++) {
+            if (i >= left) continue;
+            // Only a constant can index registers, so without unrolling the batch moves up.
+            const u32 next = R::UNROLL == BATCH ? i : 0;
+            if (R::ORDERED && steps[next] & PUSH && first + i > 0) {
+                *below++ = top;
+                top = nothing;
+            }
+#pragma unroll
+            for (u32 l = 0; l < R::LANES; l++) {
+                top.at[l] = r.combine(top.at[l], r.start(values[next].template get<R>(l)));
+            }
+#pragma unroll 1
+            for (u32 joins = R::ORDERED ? steps[next] >> JOINS_SHIFT : 0; joins > 0; joins--) {
+                const Lanes<R> lower = *--below;
+#pragma unroll
+                for (u32 l = 0; l < R::LANES; l++) top.at[l] = r.combine(lower.at[l], top.at[l]);
+            }
+            if (R::UNROLL == BATCH) continue;
+#pragma unroll
+            for (u32 j = 1; j < BATCH; j++) {
+                steps[j - 1] = steps[j];
+                values[j - 1] = values[j];
+            }
+        }
+    }
+
+    Vector result = {};
+#pragma unroll
+    for (u32 l = 0; l < R::LANES; l++) result.set<R>(l, r.finish(top.at[l]));
+    return result;
+}
+
+// Writes the first `count` elements of `vector`, or all of them.
+template <typename W> __device__ __forceinline__ void store(char* to, Vector vector, u64 count) {
+    const u32* words = vector.words;
+    if (count >= W::LANES && reinterpret_cast<u64>(to) % sizeof(Vector) == 0) {
+        *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+        return;
+    }
+    auto* elements = reinterpret_cast<typename W::Stored*>(to);
+    u64 low = vector.get<W64>(0), high = vector.get<W64>(1);
+#pragma unroll 1
+    for (u32 l = 0; l < W::LANES && l < count; l++) {
+        elements[l] = typename W::Stored((l < W::LANES / 2 ? low : high) >> l * W::BITS % 64);
+    }
+}
+
+template <typename R> __device__ __forceinline__ void run(const Job& job, R r) {
+    u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x, threads = u64(gridDim.x) * blockDim.x;
+#pragma unroll 1
+    for (u64 at = thread * R::LANES; at < job.count; at += threads * R::LANES) {
+        u64 offset = at * sizeof(typename R::Stored);
+        store<R>(job.out + offset, fold(job, r, offset), job.count - at);
+    }
+}
+
+template <typename W, typename Sum>
+__device__ __forceinline__ void run_integers(const Job& job, bool is_signed, Op op) {
+    if (op == SUM) run(job, Wrapping<W, SUM>());
+    else if (op == PROD) run(job, Wrapping<W, PROD>());
+    else if (op == AVG) run(job, Mean<W, Sum>(is_signed, job.ranks));
+    else run(job, Extreme<W>(is_signed, op));
+}
+
+template <typename Format> __device__ __forceinline__ void run_floats(const Job& job, Op op) {
+    const u32 divisor = op == AVG ? job.ranks : 1;
+    if (op == PROD) run(job, Rounding<Format, PROD, true>(1));
+    else if (job.order) run(job, Rounding<Format, SUM, true>(divisor));
+    else run(job, Rounding<Format, SUM, false>(divisor));
+}
+
+// Reduces `count` elements of each of `ranks` parts, at most 65536, into `out`.
+//
+// Part r starts at `parts + r * stride_bytes`, a multiple of 16, and is readable up to the next
+// multiple of 16 bytes. `out` is aligned for an element and overlaps no part. `order` names each
+// rank once, or is null to fold from left to right. Blocks have 256 threads; any grid will do.
+extern "C" __global__ void __launch_bounds__(256, 4)
+iccl_fold(char* out, const char* parts, u64 stride_bytes, u64 count, u32 dtype, u32 op, u32 ranks,
+          const u32* order) {
+    Slot stack[MAX_DEPTH - 1];
+    const Job job = {out, parts, stride_bytes, count, ranks, order, stack};
+    const Op how = Op(op);
+    const bool is_signed = dtype < U8, compares = how == MAX || how == MIN;
+    switch (dtype) {
+    case I8:
+    case U8: return run_integers<W8, u32>(job, is_signed, how);
+    case I16:
+    case U16: return run_integers<W16, u32>(job, is_signed, how);
+    case I32:
+    case U32: return run_integers<W32, u64>(job, is_signed, how);
+    case I64:
+    case U64: return run_integers<W64, WideSum>(job, is_signed, how);
+    case F16:
+    case BF16:
+        if (compares) {
+            return run(job, FloatExtreme<W16>(dtype == F16 ? Half::INF : Bfloat::INF, how));
+        }
+        return dtype == F16 ? run_floats<Half>(job, how) : run_floats<Bfloat>(job, how);
+    case F32:
+        if (compares) return run(job, FloatExtreme<W32>(Single::INF, how));
+        return run_floats<Single>(job, how);
+    case F64:
+        if (compares) return run(job, FloatExtreme<W64>(Double::INF, how));
+        return run_floats<Double>(job, how);
+    }
+}

@@ -1,0 +1,95 @@
+#!/usr/bin/env python3
+"""Compiles the CUDA kernels to the PTX that is committed, so that a build needs no toolkit."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import hashlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = ROOT / "crates/device/kernels"
+
+# A driver refuses PTX from a newer toolkit than its own. This one's needs driver 525.
+COMPILER = "nvidia-cuda-nvrtc-cu12==12.0.140"
+# Results must have the same bits as on a CPU, so arithmetic is plain IEEE 754.
+OPTIONS = [
+    "--gpu-architecture=compute_70",
+    "--std=c++17",
+    "--fmad=false",
+    "--ftz=false",
+    "--prec-div=true",
+]
+
+
+def stamp(source: Path) -> bytes:
+    """The first line of the PTX, which tells without a compiler whether that is current."""
+    digest = hashlib.sha256(" ".join([COMPILER, *OPTIONS]).encode() + source.read_bytes())
+    return f"// From {source.name} by scripts/compile_kernels.py: {digest.hexdigest()}\n".encode()
+
+
+def is_current(source: Path) -> bool:
+    ptx = source.with_suffix(".ptx")
+    return ptx.exists() and ptx.read_bytes().startswith(stamp(source))
+
+
+def install_nvrtc(directory: Path) -> ctypes.CDLL:
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]
+    subprocess.run([*pip, "--target", str(directory), COMPILER], check=True)
+    libraries = directory / "nvidia/cuda_nvrtc/lib"
+    # NVRTC opens its built-ins by name alone, which finds them only if they are loaded.
+    ctypes.CDLL(str(next(libraries.glob("libnvrtc-builtins.so.*"))))
+    return ctypes.CDLL(str(next(libraries.glob("libnvrtc.so.*"))))
+
+
+def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path) -> bytes:
+    program = ctypes.c_void_p()
+
+    def call(function: str, *arguments: object) -> None:
+        if code := nvrtc[function](*arguments):
+            sys.exit(f"{function} failed with code {code}")
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        call(f"nvrtcGet{what}", program, text)
+        return text.value
+
+    text, name = source.read_bytes(), source.name.encode()
+    call("nvrtcCreateProgram", ctypes.byref(program), text, name, 0, None, None)
+    options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
+    try:
+        call("nvrtcCompileProgram", program, len(OPTIONS), options)
+    finally:
+        sys.stderr.write(fetch("ProgramLog").decode())
+    return fetch("PTX")
+
+
+def compact(ptx: bytes) -> bytes:
+    """Drops padding, since every program that uses the library embeds the text."""
+    lines = (b" ".join(line.split()) for line in ptx.splitlines())
+    return b"".join(line + b"\n" for line in lines if line and not line.endswith(b"inline asm"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only fail if any PTX is stale")
+    sources = sorted(KERNELS.glob("*.cu"))
+    if parser.parse_args().check:
+        if stale := [source.name for source in sources if not is_current(source)]:
+            sys.exit(f"the PTX of {', '.join(stale)} is stale; run scripts/compile_kernels.py")
+        return
+    with tempfile.TemporaryDirectory() as directory:
+        nvrtc = install_nvrtc(Path(directory))
+        for source in sources:
+            ptx = compact(compile_to_ptx(nvrtc, source))
+            source.with_suffix(".ptx").write_bytes(stamp(source) + ptx)
+
+
+if __name__ == "__main__":
+    main()
