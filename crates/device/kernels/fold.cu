@@ -266,11 +266,12 @@ template <typename R> __device__ __forceinline__ Vector fold(const Job& job, R r
 #pragma unroll
                 for (u32 l = 0; l < R::LANES; l++) top.at[l] = r.combine(lower.at[l], top.at[l]);
             }
-            if (R::UNROLL == BATCH) continue;
+            if constexpr (R::UNROLL < BATCH) {
 #pragma unroll
-            for (u32 j = 1; j < BATCH; j++) {
-                steps[j - 1] = steps[j];
-                values[j - 1] = values[j];
+                for (u32 j = 1; j < BATCH; j++) {
+                    steps[j - 1] = steps[j];
+                    values[j - 1] = values[j];
+                }
             }
         }
     }
