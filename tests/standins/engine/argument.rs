@@ -1,0 +1,52 @@
+//! The arguments of a call, and the host memory that they point to.
+
+use std::ffi::CStr;
+use std::ptr;
+
+use crate::refusal::{Outcome, VALUE, require};
+
+pub(crate) type Arguments = [Argument; 12];
+
+/// A word from the caller, who vouches for it. An `int` has been sign-extended.
+///
+/// The methods that follow it must be used as the symbol's C declaration says. They are not marked
+/// unsafe, since that would put the same remark on every line of the dispatch tables.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Argument(usize);
+
+impl Argument {
+    pub(crate) fn word(self) -> usize {
+        self.0
+    }
+
+    pub(crate) fn int(self) -> i32 {
+        self.0 as i32
+    }
+
+    pub(crate) fn get<T: Copy>(self) -> Outcome<T> {
+        // SAFETY: it points to a `T`; see above.
+        self.pointer().map(|pointer: *mut T| unsafe { pointer.read_unaligned() })
+    }
+
+    pub(crate) fn put<T: Copy>(self, value: T) -> Outcome {
+        self.put_all(&[value])
+    }
+
+    pub(crate) fn put_all<T: Copy>(self, values: &[T]) -> Outcome {
+        let to = self.pointer::<u8>()?;
+        // SAFETY: it points to room for them; see above.
+        unsafe { to.copy_from_nonoverlapping(values.as_ptr().cast(), size_of_val(values)) };
+        Ok(())
+    }
+
+    pub(crate) fn text(self) -> Outcome<String> {
+        // SAFETY: it points to a C string; see above.
+        Ok(unsafe { CStr::from_ptr(self.pointer()?) }.to_string_lossy().into())
+    }
+
+    fn pointer<T>(self) -> Outcome<*mut T> {
+        require(self.0 != 0, VALUE, "a pointer is null")?;
+        Ok(ptr::with_exposed_provenance_mut(self.0))
+    }
+}

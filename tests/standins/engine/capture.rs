@@ -1,0 +1,189 @@
+//! Captures streams into graphs, by CUDA's rules, and replays them.
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use crate::device;
+use crate::queue::{Mark, Queue, Work};
+use crate::refusal::*;
+use crate::state::State;
+use crate::stream::Role;
+
+const GLOBAL: i32 = 0;
+const RELAXED: i32 = 2;
+
+thread_local! {
+    static MODE: Cell<i32> = const { Cell::new(GLOBAL) };
+}
+
+/// A capture, and the nodes in it that whatever comes next depends on.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub capture: usize,
+    after: BTreeSet<usize>,
+}
+
+struct Node {
+    stream: usize,
+    after: BTreeSet<usize>,
+    work: Work,
+}
+
+pub(crate) struct Graph {
+    origin: usize,
+    nodes: Vec<Node>,
+}
+
+pub(crate) struct Capture {
+    graph: Graph,
+    mode: i32,
+    thread: ThreadId,
+    is_spoilt: bool,
+}
+
+pub(crate) struct Executable {
+    graph: Arc<Graph>,
+    device: usize,
+    /// A queue for each captured stream but the origin, so that branches really run side by side.
+    branches: HashMap<usize, Queue>,
+    latest: Option<Mark>,
+}
+
+fn known(mode: i32) -> Outcome<i32> {
+    require((GLOBAL..=RELAXED).contains(&mode), VALUE, "unknown capture mode").map(|()| mode)
+}
+
+pub(crate) fn exchange_mode(mode: i32) -> Outcome<i32> {
+    Ok(MODE.replace(known(mode)?))
+}
+
+impl State {
+    pub(crate) fn begin_capture(&mut self, stream: usize, mode: i32) -> Outcome {
+        let (origin, mode) = (self.current_stream(stream)?, known(mode)?);
+        let stream = self.streams.get(origin)?;
+        require(stream.role != Role::Legacy, CAPTURE_FORBIDS, "it is the legacy stream")?;
+        require(stream.place.is_none(), STATE, "the stream is being captured already")?;
+        let (graph, thread) = (Graph { origin, nodes: Vec::new() }, thread::current().id());
+        let capture = self.captures.add(Capture { graph, mode, thread, is_spoilt: false });
+        stream.place = Some(Place { capture, after: BTreeSet::new() });
+        Ok(())
+    }
+
+    pub(crate) fn end_capture(&mut self, stream: usize) -> Outcome<usize> {
+        let key = self.any_stream(stream)?;
+        let place = self.streams.get(key)?.place.clone();
+        let place = place.ok_or(Refusal(STATE, "the stream is not being captured"))?;
+        if self.captures.get(place.capture)?.graph.origin != key {
+            return self.spoil(&place, Refusal(CAPTURE_UNMATCHED, "it began on another stream"));
+        }
+        let Capture { graph, mode, thread, is_spoilt } = self.captures.remove(place.capture)?;
+        for stream in self.streams.0.values_mut() {
+            stream.place.take_if(|it| it.capture == place.capture);
+        }
+        let is_allowed = mode == RELAXED || thread == thread::current().id();
+        require(is_allowed, CAPTURE_THREAD, "it began on another thread")?;
+        require(!is_spoilt, CAPTURE_SPOILT, "an earlier call spoilt the capture")?;
+        // The origin has waited for everything if it has for each node that no other depends on.
+        let awaited = graph.nodes.iter().flat_map(|node| &node.after).chain(&place.after);
+        let is_joined = awaited.collect::<BTreeSet<_>>().len() == graph.nodes.len();
+        require(is_joined, CAPTURE_UNJOINED, "a stream has not rejoined the origin")?;
+        Ok(self.graphs.add(Arc::new(graph)))
+    }
+
+    /// The status, and the capture's number.
+    pub(crate) fn capture_info(&mut self, stream: usize) -> Outcome<(i32, Option<usize>)> {
+        let key = self.any_stream(stream)?;
+        let Some(Place { capture, .. }) = self.streams.get(key)?.place else {
+            let is_free = self.partners(key).all(|partner| partner.place.is_none());
+            return require(is_free, CAPTURE_IMPLICIT, "a blocking stream is captured")
+                .map(|()| (0, None));
+        };
+        Ok(if self.captures.get(capture)?.is_spoilt { (2, None) } else { (1, Some(capture)) })
+    }
+
+    /// Adds `work` at `place`, which has been taken from stream `key`.
+    pub(crate) fn capture(&mut self, key: usize, place: Place, work: Work) -> Outcome {
+        let nodes = &mut self.captures.get(place.capture)?.graph.nodes;
+        let next = Place { capture: place.capture, after: [nodes.len()].into() };
+        nodes.push(Node { stream: key, after: place.after, work });
+        self.streams.get(key)?.place = Some(next.clone());
+        self.require_unspoilt(&next)
+    }
+
+    /// Makes stream `key` wait for `place`, which draws it into that capture.
+    pub(crate) fn join_capture(&mut self, key: usize, place: Place) -> Outcome {
+        self.require_unspoilt(&place)?;
+        let stream = self.streams.get(key)?;
+        if stream.role == Role::Legacy {
+            return self.spoil(&place, Refusal(CAPTURE_IMPLICIT, "it is the legacy stream"));
+        }
+        let own = stream.place.get_or_insert_with(|| place.clone());
+        if own.capture != place.capture {
+            let own = own.clone();
+            return self.spoil(&own, Refusal(CAPTURE_MERGE, "the event is another capture's"));
+        }
+        own.after.extend(place.after);
+        Ok(())
+    }
+
+    pub(crate) fn require_unspoilt(&mut self, place: &Place) -> Outcome {
+        let ended = Refusal(CAPTURED_EVENT, "the event's capture has ended");
+        let capture = self.captures.get(place.capture).or(Err(ended))?;
+        require(!capture.is_spoilt, CAPTURE_SPOILT, "an earlier call spoilt the capture")
+    }
+
+    pub(crate) fn spoil<T>(&mut self, place: &Place, refusal: Refusal) -> Outcome<T> {
+        _ = self.captures.get(place.capture).map(|capture| capture.is_spoilt = true);
+        Err(refusal)
+    }
+
+    /// For the calls that allocate, free, wait or query: the modes say which captures forbid them.
+    pub(crate) fn require_no_capture(&mut self) -> Outcome {
+        let mut outcome = Ok(());
+        for capture in self.captures.0.values_mut() {
+            let forbids = match capture.thread == thread::current().id() {
+                true => capture.mode != RELAXED && MODE.get() != RELAXED,
+                false => capture.mode == GLOBAL && MODE.get() == GLOBAL,
+            };
+            if forbids {
+                capture.is_spoilt = true;
+                outcome = Err(Refusal(CAPTURE_FORBIDS, "a capture forbids this call"));
+            }
+        }
+        outcome
+    }
+
+    pub(crate) fn instantiate(&mut self, graph: usize, flags: usize) -> Outcome<usize> {
+        // Freeing on launch and nodes' priorities make no difference here.
+        require(flags & !(1 | 8) == 0, VALUE, "unknown flags")?;
+        let (graph, device) = (self.graphs.get(graph)?.clone(), device::current()?);
+        let mut branches = HashMap::new();
+        for node in graph.nodes.iter().filter(|node| node.stream != graph.origin) {
+            branches.entry(node.stream).or_insert_with(Queue::new);
+        }
+        Ok(self.executables.add(Executable { graph, device, branches, latest: None }))
+    }
+
+    pub(crate) fn launch_graph(&mut self, handle: usize, stream: usize) -> Outcome {
+        let device = self.executables.get(handle)?.device;
+        let key = self.stream_on(device, stream)?;
+        let start = self.live_queue(key)?.end();
+        let (executable, main) = (self.executables.get(handle)?, &self.streams.get(key)?.queue);
+        for queue in executable.branches.values().chain([main]) {
+            // An executable never overlaps itself.
+            executable.latest.iter().chain([&start]).for_each(|it| queue.hold_until(it.clone()));
+        }
+        let mut ends = Vec::<Mark>::new();
+        for node in &executable.graph.nodes {
+            let queue = executable.branches.get(&node.stream).unwrap_or(main);
+            node.after.iter().for_each(|&earlier| queue.hold_until(ends[earlier].clone()));
+            queue.push(node.work.clone());
+            ends.push(queue.end());
+        }
+        executable.branches.values().for_each(|branch| main.hold_until(branch.end()));
+        executable.latest = Some(main.end());
+        Ok(())
+    }
+}

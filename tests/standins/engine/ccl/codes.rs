@@ -1,0 +1,64 @@
+//! The numbers of the collective libraries: results, types and operators.
+
+use std::ffi::CStr;
+
+use crate::number::Op;
+use crate::number::Type::{self, *};
+use crate::options::{options, row};
+use crate::refusal::{Outcome, Refusal, VALUE, require};
+use crate::vendor::{Shape, Vendor};
+
+// NCCL's results, negated to keep them apart from those of the runtime underneath.
+pub(super) const SYSTEM: i32 = -2;
+pub(super) const ARGUMENT: i32 = -4;
+pub(super) const USAGE: i32 = -5;
+pub(super) const REMOTE: i32 = -6;
+
+pub(super) fn is_cncl() -> bool {
+    row().shape == Shape::Cnrt
+}
+
+/// This vendor's number for one of the results above, or for a runtime's.
+pub(super) fn renumber(code: i32) -> i32 {
+    match (is_cncl(), code) {
+        (false, VALUE) => -ARGUMENT,
+        (false, 0..) => 1,
+        (false, _) => -code,
+        (true, VALUE | ARGUMENT | USAGE) => 0x07,
+        (true, _) => 0x16,
+    }
+}
+
+pub(super) fn text(code: i32) -> &'static CStr {
+    match (is_cncl(), code) {
+        (_, 0) => c"no error",
+        (false, 1) => c"unhandled device error",
+        (false, 2) => c"unhandled system error",
+        (false, 3) => c"internal error",
+        (false, 4) | (true, 0x07) => c"invalid argument",
+        (false, 5) => c"invalid usage",
+        (false, 6) => c"remote process exited or there was a network error",
+        (false, 7) | (true, 0x06) => c"operation in progress",
+        (true, 0x11) => c"unsupported",
+        (true, 0x16) => c"asynchronous error",
+        _ => c"unknown result code",
+    }
+}
+
+pub(super) fn dtype(number: i32) -> Outcome<Type> {
+    let (list, index): (&[Type], _) = match (is_cncl(), number >> 4) {
+        (false, _) => (&[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16], number),
+        (true, 1) => (&[F16, Bf16, F32], number & 15),
+        (true, 2) => (&[I8, I16, I32, I64], number & 15),
+        (true, 3) => (&[U8, U16, U32, U64], number & 15),
+        (true, _) => (&[], 0),
+    };
+    list.get(index as usize).copied().ok_or(Refusal(ARGUMENT, "unknown type"))
+}
+
+pub(super) fn op(number: i32, dtype: Type) -> Outcome<Op> {
+    let is_lacking = dtype == Bf16 && options().vendor == Vendor::Moore;
+    require(!is_lacking, ARGUMENT, "this architecture does not reduce bf16")?;
+    let op = Op::ALL.get(number as usize).filter(|&&op| !(op == Op::Avg && is_cncl()));
+    op.copied().ok_or(Refusal(ARGUMENT, "unknown operator"))
+}

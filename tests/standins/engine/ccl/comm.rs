@@ -1,0 +1,133 @@
+//! Communicators: making, splitting and ending them.
+
+use std::collections::HashSet;
+use std::net::Shutdown;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use super::codes::{ARGUMENT, USAGE, is_cncl};
+use super::meet::{Id, Peer, meet, seat};
+use super::report;
+use crate::refusal::{Outcome, Refusal, require};
+use crate::slots::Slot;
+use crate::state::{Table, state};
+use crate::stream::Point;
+use crate::{device, tally};
+
+const NO_COLOR: i32 = -1;
+const GONE: Refusal = Refusal(ARGUMENT, "the communicator is destroyed, aborted, or made up");
+
+/// Apart from the runtime's lock, so that an abort can end a deadlock there.
+static COMMS: LazyLock<Mutex<Table<Arc<Comm>>>> = LazyLock::new(Mutex::default);
+static USED: LazyLock<Mutex<HashSet<(Id, i32)>>> = LazyLock::new(Mutex::default);
+
+pub(super) struct Comm {
+    id: Id,
+    pub rank: usize,
+    pub device: usize,
+    pub peers: Vec<Peer>,
+    /// The end of the latest call. Calls run in the order of their issue, whatever their streams.
+    pub latest: Mutex<Option<Point>>,
+    /// Held while a stream works for it.
+    pub turn: Mutex<()>,
+    splits: AtomicU64,
+    error: OnceLock<i32>,
+    has_ended: AtomicBool,
+}
+
+impl Comm {
+    pub(super) fn get(handle: usize) -> Outcome<Arc<Self>> {
+        COMMS.lock().unwrap().get(handle).cloned().or(Err(GONE))
+    }
+
+    pub(super) fn init(id: Id, rank: i32, size: i32, device: usize) -> Outcome<usize> {
+        require((0..size).contains(&rank), ARGUMENT, "the rank is out of range")?;
+        require(USED.lock().unwrap().insert((id, rank)), USAGE, "the id has been used")?;
+        // The real ones allocate, which needs the runtime's lock and spoils a capture.
+        state().require_no_capture()?;
+        let (rank, note) = (rank as usize, [seat(device::card(device)?), 0]);
+        let peers = meet(id, (rank, size as usize), note, || false)?;
+        let seats: HashSet<_> = peers.iter().map(|peer| peer.note).collect();
+        require(seats.len() == peers.len(), USAGE, "duplicate GPU: two ranks are on one card")?;
+        tally::add(Slot::CommInits, 1);
+        Ok(Self::add(id, rank, device, peers))
+    }
+
+    /// All ranks meet anew, and each keeps its sockets to those of its colour.
+    pub(super) fn split(&self, color: i32, key: i32) -> Outcome<usize> {
+        require(color >= NO_COLOR, ARGUMENT, "the colour is negative")?;
+        state().require_no_capture()?;
+        let (id, note) =
+            (self.id.derive(self.splits.fetch_add(1, SeqCst)), [color as u64, key as u64]);
+        let all = meet(id, (self.rank, self.size()), note, || self.has_ended())?;
+        tally::add(Slot::Splits, 1);
+        if color == NO_COLOR {
+            return Ok(0);
+        }
+        let mut part: Vec<_> =
+            all.into_iter().enumerate().filter(|it| it.1.note[0] == note[0]).collect();
+        part.sort_by_key(|(_, peer)| peer.note[1] as i32);
+        let rank = part.iter().position(|it| it.0 == self.rank).expect("it has its own colour");
+        Ok(Self::add(
+            id.derive(color),
+            rank,
+            self.device,
+            part.into_iter().map(|it| it.1).collect(),
+        ))
+    }
+
+    fn add(id: Id, rank: usize, device: usize, peers: Vec<Peer>) -> usize {
+        let (latest, turn, splits, error, has_ended) = Default::default();
+        let comm = Self { id, rank, device, peers, latest, turn, splits, error, has_ended };
+        COMMS.lock().unwrap().add(Arc::new(comm))
+    }
+
+    /// Waits for the calls that have been issued, as the real ones do, even if they hang.
+    pub(super) fn destroy(handle: usize) -> Outcome {
+        if handle == 0 && !is_cncl() {
+            return Ok(());
+        }
+        let latest = Self::get(handle)?.latest.lock().unwrap().clone();
+        if let Some(Point::Live(end)) = latest {
+            end.wait();
+        }
+        Self::end(handle)
+    }
+
+    pub(super) fn abort(handle: usize) -> Outcome {
+        if handle == 0 && !is_cncl() {
+            return Ok(());
+        }
+        Self::end(handle).map(|()| tally::add(Slot::Aborts, 1))
+    }
+
+    /// Returns once no stream is working for it. What is still queued will do nothing.
+    fn end(handle: usize) -> Outcome {
+        let comm = COMMS.lock().unwrap().remove(handle).or(Err(GONE))?;
+        comm.has_ended.store(true, SeqCst);
+        for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {
+            _ = socket.shutdown(Shutdown::Both);
+        }
+        drop(comm.turn.lock());
+        Ok(())
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.peers.len()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended.load(SeqCst)
+    }
+
+    pub(super) fn error(&self) -> Option<i32> {
+        self.error.get().copied()
+    }
+
+    pub(super) fn fail(&self, code: i32, reason: &str) {
+        report("in a collective", reason);
+        // CNCL has one state for every failure.
+        _ = self.error.set(if is_cncl() { super::codes::REMOTE } else { code });
+    }
+}

@@ -1,0 +1,82 @@
+//! Gathers a thread's calls into groups, and puts them on streams.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use super::call::Call;
+use super::codes::USAGE;
+use super::run::run;
+use crate::refusal::{Outcome, Refusal, require};
+use crate::state::state;
+use crate::stream::Point;
+
+#[derive(Default)]
+struct Group {
+    depth: usize,
+    calls: Vec<Call>,
+    /// One bad call fails the whole group, and nothing of it runs.
+    failure: Option<i32>,
+}
+
+thread_local! {
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+pub(super) fn start() -> Outcome {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+    Ok(())
+}
+
+pub(super) fn add(call: Outcome<Call>) -> Outcome {
+    GROUP.with_borrow_mut(|group| match (call, group.depth) {
+        (call, 0) => launch(vec![call?]),
+        (Ok(call), _) => {
+            group.calls.push(call);
+            Ok(())
+        }
+        (Err(refusal), _) => {
+            group.failure.get_or_insert(refusal.0);
+            Err(refusal)
+        }
+    })
+}
+
+pub(super) fn end() -> Outcome {
+    let ended = GROUP.with_borrow_mut(|group| {
+        require(group.depth > 0, USAGE, "no group is open")?;
+        group.depth -= 1;
+        Ok((group.depth == 0).then(|| mem::take(group)))
+    })?;
+    let Some(Group { calls, failure, .. }) = ended else { return Ok(()) };
+    failure.map_or(Ok(()), |code| Err(Refusal(code, "")))?;
+    let mut by_device = BTreeMap::<_, Vec<_>>::new();
+    calls.into_iter().for_each(|call| by_device.entry(call.comm.device).or_default().push(call));
+    by_device.into_values().try_for_each(launch)
+}
+
+/// Queues one device's calls as one piece of work, on the first one's stream. It waits for all their
+/// streams, and holds them all back.
+fn launch(calls: Vec<Call>) -> Outcome {
+    let (mut state, main, calls) = (state(), calls[0].stream, Arc::<[Call]>::from(calls));
+    let capture = state.streams.get(main)?.place.as_ref().map(|place| place.capture);
+    let others = || calls.iter().map(|call| call.stream).filter(|&stream| stream != main);
+    for stream in others() {
+        let end = state.end_of(stream)?;
+        state.hold_until(main, end)?;
+    }
+    for call in calls.iter() {
+        let latest = call.comm.latest.lock().unwrap().clone();
+        let latest = latest.filter(|point| match point {
+            Point::Live(_) => capture.is_none(),
+            Point::Captured(place) => capture == Some(place.capture),
+        });
+        latest.map_or(Ok(()), |point| state.hold_until(main, point))?;
+    }
+    let queued = calls.clone();
+    state.submit(main, Arc::new(move || run(&queued)))?;
+    let end = state.end_of(main)?;
+    calls.iter().for_each(|call| *call.comm.latest.lock().unwrap() = Some(end.clone()));
+    others().try_for_each(|stream| state.hold_until(stream, end.clone()))
+}

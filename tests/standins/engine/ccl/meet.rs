@@ -1,0 +1,140 @@
+//! How ranks find each other: through Unix sockets in `/tmp`, whose names go once all have come.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use super::codes::{ARGUMENT, SYSTEM, USAGE};
+use crate::options::{options, row};
+use crate::refusal::{Outcome, Refusal, require};
+use crate::sys::{self, nap_until, random};
+
+const DIRECTORY: &str = "/tmp";
+const PREFIX: &str = "iccl-standin-socket-";
+/// A socket this old was left by a process that was killed while it waited.
+const STALE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Id(u64);
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Id {
+    pub(super) fn new() -> Self {
+        for file in fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
+            let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if file.file_name().to_string_lossy().starts_with(PREFIX) && age() > Some(STALE) {
+                _ = fs::remove_file(file.path());
+            }
+        }
+        Self(random())
+    }
+
+    pub(super) fn derive(self, salt: impl Hash) -> Self {
+        Self(hash((self, salt)))
+    }
+
+    /// Every word depends on the id and the vendor, so a truncated or foreign one is noticed.
+    pub(super) fn encode(self) -> [u64; 17] {
+        std::array::from_fn(|at| if at == 0 { self.0 } else { hash((self, at, options().vendor)) })
+    }
+
+    pub(super) fn decode(words: &[u64]) -> Outcome<Self> {
+        let id = Self(words[0]);
+        require(id.encode().starts_with(words), ARGUMENT, "this library did not make the id")?;
+        Ok(id)
+    }
+
+    fn path(self, rank: usize) -> PathBuf {
+        format!("{DIRECTORY}/{PREFIX}{:016x}-{rank}", self.0).into()
+    }
+}
+
+/// Tells a card from all others, as NCCL does: by its host's name, unless a variable replaces that.
+pub(super) fn seat(card: usize) -> u64 {
+    let own = format!("{}_HOSTID", row().collectives.1.to_uppercase());
+    let host = env::var(own).or_else(|_| env::var("NCCL_HOSTID")).ok();
+    hash((host.or_else(|| fs::read_to_string("/proc/sys/kernel/hostname").ok()), card))
+}
+
+/// What a rank tells the others about itself.
+pub(super) type Note = [u64; 2];
+
+pub(super) struct Peer {
+    pub note: Note,
+    /// For collectives and for messages, which need not keep their order with each other. A rank's
+    /// own are the two ends of a pair.
+    pub sockets: [UnixStream; 2],
+}
+
+struct Listener(UnixListener, PathBuf);
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.1);
+    }
+}
+
+/// Connects `rank` with all the others, however long they take, unless it `gives_up`.
+pub(super) fn meet(
+    id: Id,
+    (rank, size): (usize, usize),
+    note: Note,
+    gives_up: impl Fn() -> bool,
+) -> Outcome<Vec<Peer>> {
+    let broken =
+        |_: io::Error| Refusal(SYSTEM, "a peer left during the meeting, or a socket failed");
+    let patiently = |attempt: &dyn Fn() -> io::Result<UnixStream>| {
+        use ErrorKind::{ConnectionRefused, NotFound, WouldBlock};
+        nap_until(|| match attempt() {
+            _ if gives_up() => Some(Err(Refusal(USAGE, "the communicator was aborted"))),
+            Err(it) if matches!(it.kind(), NotFound | ConnectionRefused | WouldBlock) => None,
+            result => Some(result.map_err(broken)),
+        })
+    };
+    let greet = |socket: &UnixStream| {
+        let hello = [rank as u64, size as u64, note[0], note[1]].map(u64::to_ne_bytes);
+        sys::write(socket, hello.as_flattened()).map_err(broken)
+    };
+
+    let listener = UnixListener::bind(id.path(rank)).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => Refusal(USAGE, "two ranks have the same number"),
+        _ => broken(error),
+    })?;
+    let listener = Listener(listener, id.path(rank));
+    listener.0.set_nonblocking(true).map_err(broken)?;
+    let mut sockets = Vec::new();
+    for index in 0..2 * (size - 1) {
+        sockets.push(match index / 2 {
+            lower if lower < rank => patiently(&|| UnixStream::connect(id.path(lower)))?,
+            _ => patiently(&|| Ok(listener.0.accept()?.0))?,
+        });
+        greet(&sockets[index])?;
+    }
+
+    // A peer's two connections are accepted in the order in which it made them.
+    let mut found: Vec<_> = (0..size).map(|_| (note, Vec::new())).collect();
+    found[rank].1.extend(<[_; 2]>::from(UnixStream::pair().map_err(broken)?));
+    for mut socket in sockets {
+        let mut hello = [[0; 8]; 4];
+        socket.read_exact(hello.as_flattened_mut()).map_err(broken)?;
+        let [peer, their_size, note @ ..] = hello.map(u64::from_ne_bytes);
+        require(their_size == size as u64, USAGE, "the ranks disagree on their number")?;
+        found[peer as usize].0 = note;
+        found[peer as usize].1.push(socket);
+    }
+    let peer = |(note, sockets): (_, Vec<UnixStream>)| {
+        sockets.iter().try_for_each(|socket| socket.set_nonblocking(true)).map_err(broken)?;
+        let sockets =
+            sockets.try_into().or(Err(Refusal(USAGE, "two ranks have the same number")))?;
+        Ok(Peer { note, sockets })
+    };
+    found.into_iter().map(peer).collect()
+}

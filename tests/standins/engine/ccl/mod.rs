@@ -1,0 +1,95 @@
+//! The entries of the collective libraries.
+
+mod call;
+mod codes;
+mod comm;
+mod group;
+mod meet;
+mod run;
+mod wire;
+
+use std::ffi::CString;
+use std::sync::Mutex;
+
+use self::call::Request;
+use self::codes::{ARGUMENT, is_cncl};
+use self::comm::Comm;
+use self::meet::Id;
+use crate::argument::Arguments;
+use crate::device;
+use crate::options::row;
+use crate::refusal::{Outcome, Refusal, complain, require};
+use crate::slots::Kind;
+
+/// Its strings are leaked, since a caller may still be reading one.
+static LAST_ERROR: Mutex<&[u8]> = Mutex::new(b"\0");
+
+pub(crate) fn serve(symbol: &str, entry: &str, arguments: Arguments) -> u64 {
+    let outcome = match entry {
+        "error_text" => return codes::text(arguments[0].int()).as_ptr() as u64,
+        "last_error" => return LAST_ERROR.lock().unwrap().as_ptr() as u64,
+        _ => dispatch(entry, arguments),
+    };
+    let Err(Refusal(code, reason)) = outcome else { return 0 };
+    report(symbol, reason);
+    codes::renumber(code) as u64
+}
+
+fn report(during: &str, reason: &str) {
+    complain(during, reason);
+    if !reason.is_empty() {
+        *LAST_ERROR.lock().unwrap() = CString::new(reason).unwrap().into_bytes_with_nul().leak();
+    }
+}
+
+fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
+    let [a, b, c, d, e, f, g, h, ..] = arguments;
+    let comm = || Comm::get(a.word());
+    let add = |kind, buffers, [count, dtype, comm, stream]: [_; 4], op, peer| {
+        group::add(Request { kind, buffers, count, dtype, op, peer, comm, stream }.check())
+    };
+    match entry {
+        "version" => a.put(row().version),
+        "version_parts" => {
+            let version = row().version;
+            a.put(version / 10000).and(b.put(version / 100 % 100)).and(c.put(version % 100))
+        }
+        "id" => a.put_all(&Id::new().encode()[..if is_cncl() { 17 } else { 16 }]),
+        "init" => a.put(Comm::init(
+            Id::decode(&c.get::<[_; 16]>()?)?,
+            d.int(),
+            b.int(),
+            device::current()?,
+        )?),
+        "init_clique" => {
+            require(b.int() == 1, ARGUMENT, "only one communicator a call is modelled")?;
+            let device = c.get::<i32>()? as usize;
+            require(device == device::current()?, ARGUMENT, "the device is not current")?;
+            a.put(Comm::init(Id::decode(&f.get::<[_; 17]>()?)?, d.get()?, e.int(), device)?)
+        }
+        "split" => {
+            require(e.word() == 0, ARGUMENT, "a configuration is not modelled")?;
+            d.put(comm()?.split(b.int(), c.int())?)
+        }
+        "destroy" => Comm::destroy(a.word()),
+        "abort" => Comm::abort(a.word()),
+        "state" => comm()?.error().map_or(Ok(()), |code| Err(Refusal(code, ""))),
+        "put_state" => b.put(comm()?.error().map_or(0, codes::renumber)),
+        "size" => b.put(comm()?.size() as i32),
+        "rank" => b.put(comm()?.rank as i32),
+        "device" => b.put(comm()?.device as i32),
+        "size_first" => a.put(Comm::get(b.word())?.size() as i32),
+        "rank_first" => a.put(Comm::get(b.word())?.rank as i32),
+
+        "group_start" => group::start(),
+        "group_end" => group::end(),
+        "all_reduce" => add(Kind::AllReduce, [a, b], [c, d, f, g], Some(e), None),
+        "reduce" => add(Kind::Reduce, [a, b], [c, d, g, h], Some(e), Some(f)),
+        "reduce_scatter" => add(Kind::ReduceScatter, [a, b], [c, d, f, g], Some(e), None),
+        "all_gather" => add(Kind::AllGather, [a, b], [c, d, e, f], None, None),
+        "broadcast" => add(Kind::Broadcast, [a, b], [c, d, f, g], None, Some(e)),
+        "send" => add(Kind::Send, [a, a], [b, c, e, f], None, Some(d)),
+        "recv" => add(Kind::Recv, [a, a], [b, c, e, f], None, Some(d)),
+        _ => unreachable!("a symbol has the unknown entry {entry}"),
+    }
+}

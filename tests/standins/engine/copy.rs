@@ -1,0 +1,71 @@
+//! Copies and fills.
+
+use std::sync::Arc;
+
+use crate::options::row;
+use crate::refusal::{Outcome, Refusal, VALUE, require, require_health};
+use crate::slots::Slot;
+use crate::state::state;
+use crate::stream::Point;
+use crate::vendor::Shape;
+use crate::{device, tally};
+
+/// Whether the source and the destination are said to be on the device, if anything is said.
+pub(crate) type Direction = Option<(bool, bool)>;
+
+pub(crate) const UPLOAD: Direction = Some((false, true));
+pub(crate) const DOWNLOAD: Direction = Some((true, false));
+pub(crate) const WITHIN: Direction = Some((true, true));
+
+pub(crate) fn direction(kind: i32) -> Outcome<Direction> {
+    match (row().shape == Shape::Cnrt, kind) {
+        (false, 0) => Ok(Some((false, false))),
+        (false, 1) | (true, 0) => Ok(UPLOAD),
+        (_, 2) => Ok(DOWNLOAD),
+        (false, 3) | (true, 1) => Ok(WITHIN),
+        (false, 4) | (true, 5) => Ok(None),
+        _ => Err(Refusal(VALUE, "unknown kind of copy")),
+    }
+}
+
+/// Without a `stream`, this is the synchronous call.
+pub(crate) fn copy([to, from, len]: [usize; 3], said: Direction, stream: Option<usize>) -> Outcome {
+    let (mut state, device) = (state(), device::current()?);
+    let key = state.stream_on(device, stream.unwrap_or(0))?;
+    if len == 0 {
+        return Ok(());
+    }
+    let (to, from) = (state.span(device, to, len)?, state.span(device, from, len)?);
+    let real = Some((from.is_on_device(), to.is_on_device()));
+    require(said.is_none() || said == real, VALUE, "the buffers are not where the kind says")?;
+    require(to.overlap(&from).is_none(), VALUE, "the buffers overlap")?;
+    // Within a device, even the synchronous call returns at once.
+    let blocks = to.is_pageable() || from.is_pageable() || stream.is_none() && real != WITHIN;
+    let work = move || {
+        let (Some(to), Some(from)) = (to.pointer(), from.pointer()) else { return };
+        // SAFETY: both spans have `len` bytes and lie apart. For pageable ones the caller vouches.
+        unsafe { to.copy_from_nonoverlapping(from, len) };
+        match real {
+            UPLOAD => tally::add(Slot::ToDevice, len),
+            DOWNLOAD => tally::add(Slot::ToHost, len),
+            _ => {}
+        }
+    };
+    state.submit(key, Arc::new(work))?;
+    if blocks && let Point::Live(end) = state.end_of(key)? {
+        drop(state);
+        end.wait();
+    }
+    require_health()
+}
+
+pub(crate) fn fill(to: usize, byte: u8, len: usize, stream: usize) -> Outcome {
+    let (mut state, device) = (state(), device::current()?);
+    let key = state.stream_on(device, stream)?;
+    if len == 0 {
+        return Ok(());
+    }
+    let to = state.mapped_span(device, to, len, 1)?;
+    // SAFETY: this is the work that was given the span.
+    state.submit(key, Arc::new(move || unsafe { to.bytes() }.unwrap_or_default().fill(byte)))
+}

@@ -1,0 +1,59 @@
+//! What the stand-ins do. Each vendor in a process has its own copy of this library.
+
+mod argument;
+mod capture;
+mod ccl;
+mod copy;
+mod device;
+mod fold;
+mod ipc;
+mod kernel;
+mod memory;
+mod number;
+mod options;
+mod queue;
+mod refusal;
+mod runtime;
+#[path = "../src/slots.rs"]
+mod slots;
+mod state;
+mod stream;
+mod sys;
+mod tally;
+mod value;
+#[path = "../src/vendor.rs"]
+#[allow(unreachable_pub, reason = "the generator exports it")]
+mod vendor;
+
+use std::ffi::{CStr, c_char};
+
+use argument::Arguments;
+
+/// Serves a call of `symbol`, and gives its result: a code, or the address of a string.
+///
+/// # Safety
+///
+/// `symbol` and `entry` are C strings. `arguments` points to what `symbol` was given, followed by
+/// zeros, and those that are host addresses are null or as valid as the vendor demands.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn standin_call(
+    vendor: u32,
+    symbol: *const c_char,
+    entry: *const c_char,
+    arguments: *const (),
+) -> u64 {
+    // SAFETY: the caller's promise.
+    let (symbol, entry, arguments) = unsafe {
+        (CStr::from_ptr(symbol), CStr::from_ptr(entry), arguments.cast::<Arguments>().read())
+    };
+    let (symbol, entry) = (symbol.to_str().unwrap(), entry.to_str().unwrap());
+    let options = options::load(vendor::Vendor::ALL[vendor as usize]);
+    tally::open();
+    if let Some(&code) = options.failing.get(symbol) {
+        return code as u64;
+    }
+    match entry.strip_prefix("ccl.") {
+        Some(entry) => ccl::serve(symbol, entry, arguments),
+        None => runtime::serve(symbol, entry, arguments),
+    }
+}

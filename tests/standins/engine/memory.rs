@@ -1,0 +1,197 @@
+//! Device memory, which faults when the host touches it, and pinned memory.
+
+use std::fs::File;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, LazyLock};
+use std::{ptr, slice};
+
+use crate::refusal::*;
+use crate::slots::Slot;
+use crate::state::State;
+use crate::sys::{GRANULE, Mapping, memory_file};
+use crate::{device, tally};
+
+/// Every allocation is a part of this file, so that another process can map it.
+pub(crate) static ARENA: LazyLock<File> = LazyLock::new(memory_file);
+
+const LARGEST: usize = 64 << 30;
+/// How much of a new allocation holds junk. The rest is zeros, so that it costs nothing until used.
+const JUNK_LEN: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    Allocated,
+    Imported,
+    Pinned,
+    Registered,
+}
+
+pub(crate) struct Block {
+    pub origin: Origin,
+    pub device: usize,
+    pub len: usize,
+    /// In the arena.
+    pub offset: u64,
+    /// Where the bytes are, unless they are the caller's.
+    backing: Option<Mapping>,
+    /// The addresses that the caller knows device memory by.
+    facade: Option<Mapping>,
+    is_freed: AtomicBool,
+}
+
+impl Block {
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.facade.is_some()
+    }
+}
+
+/// Bytes that have been checked against the allocations.
+#[derive(Clone)]
+pub(crate) struct Span {
+    /// `None` for pageable memory.
+    block: Option<Arc<Block>>,
+    /// Where the host can reach them.
+    start: usize,
+    len: usize,
+}
+
+impl Span {
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.is_on_device())
+    }
+
+    pub(crate) fn is_pageable(&self) -> bool {
+        self.block.is_none()
+    }
+
+    /// How far into `self` the other starts, if they overlap at all.
+    pub(crate) fn overlap(&self, other: &Self) -> Option<isize> {
+        let overlaps = self.start < other.start + other.len && other.start < self.start + self.len;
+        overlaps.then(|| other.start.wrapping_sub(self.start) as isize)
+    }
+
+    /// `None`, and a crash, if the memory has been freed, as it may be before a graph's launch.
+    pub(crate) fn pointer(&self) -> Option<*mut u8> {
+        if self.block.as_ref().is_some_and(|block| block.is_freed.load(SeqCst)) {
+            crash("the memory has been freed");
+            return None;
+        }
+        Some(ptr::with_exposed_provenance_mut(self.start))
+    }
+
+    /// # Safety
+    ///
+    /// The stream has reached the work that was given the span, so that the bytes are its own, and
+    /// that work makes no other use of them while it has the slice.
+    #[allow(clippy::mut_from_ref, reason = "a span is a pointer")]
+    pub(crate) unsafe fn bytes(&self) -> Option<&mut [u8]> {
+        // SAFETY: the caller's promise, and the block keeps the range mapped.
+        self.pointer().map(|start| unsafe { slice::from_raw_parts_mut(start, self.len) })
+    }
+}
+
+impl State {
+    pub(crate) fn allocate(&mut self, origin: Origin, len: usize, flags: usize) -> Outcome<usize> {
+        self.require_no_capture()?;
+        require(len > 0 && flags < 8, VALUE, "no bytes, or unknown flags")?;
+        require(len <= LARGEST, MEMORY, "")?;
+        let offset = self.arena_len;
+        self.arena_len += len.next_multiple_of(GRANULE) as u64;
+        ARENA.set_len(self.arena_len).or(Err(Refusal(MEMORY, "the memory file cannot grow")))?;
+        let backing = Mapping::of(&ARENA, offset, len)?;
+        let start = ptr::with_exposed_provenance_mut::<u8>(backing.address());
+        // SAFETY: the mapping is new, and has `len` bytes.
+        unsafe { start.write_bytes(0xa5, len.min(JUNK_LEN)) };
+        self.adopt(origin, backing, offset, len)
+    }
+
+    /// Gives the address by which the caller will know `backing`.
+    pub(crate) fn adopt(
+        &mut self,
+        origin: Origin,
+        backing: Mapping,
+        offset: u64,
+        len: usize,
+    ) -> Outcome<usize> {
+        let facade = (origin != Origin::Pinned).then(|| Mapping::forbidden(len + GRANULE));
+        let (facade, device) = (facade.transpose()?, device::current()?);
+        let address = facade.as_ref().unwrap_or(&backing).address();
+        let (backing, is_freed) = (Some(backing), false.into());
+        self.insert(address, Block { origin, device, len, offset, backing, facade, is_freed });
+        Ok(address)
+    }
+
+    pub(crate) fn register(&mut self, address: usize, len: usize, flags: usize) -> Outcome {
+        self.require_no_capture()?;
+        require(address != 0 && len > 0 && flags < 4, VALUE, "no bytes, or unknown flags")?;
+        require(self.is_unknown(address, len), REGISTERED, "some of it is known already")?;
+        let (origin, device, is_freed) = (Origin::Registered, device::current()?, false.into());
+        let block = Block { origin, device, len, offset: 0, backing: None, facade: None, is_freed };
+        self.insert(address, block);
+        Ok(())
+    }
+
+    fn insert(&mut self, address: usize, block: Block) {
+        self.blocks.insert(address, Arc::new(block));
+        let pinned = self.blocks.values().filter(|block| !block.is_on_device());
+        tally::raise(Slot::PeakPinned, pinned.map(|block| block.len).sum());
+    }
+
+    pub(crate) fn free(&mut self, origin: Origin, address: usize) -> Outcome {
+        self.require_no_capture()?;
+        device::current()?;
+        if address == 0 && origin == Origin::Allocated {
+            return Ok(());
+        }
+        let is_known = self.blocks.get(&address).is_some_and(|block| block.origin == origin);
+        let code = if origin == Origin::Registered { NOT_REGISTERED } else { VALUE };
+        require(is_known, code, "no block of that kind starts there")?;
+        self.drain();
+        let block = self.blocks.remove(&address).expect("it is known");
+        block.is_freed.store(true, SeqCst);
+        block.backing.iter().filter(|_| origin != Origin::Imported).for_each(Mapping::discard);
+        Ok(())
+    }
+
+    /// The block that holds `address`, and how far in it is.
+    pub(crate) fn block_at(&self, address: usize) -> Option<(&Arc<Block>, usize)> {
+        let (start, block) = self.blocks.range(..=address).next_back()?;
+        (address - start < block.len).then_some((block, address - start))
+    }
+
+    /// Whether the range is clear of every block, and of the guard behind each on a device.
+    fn is_unknown(&self, address: usize, len: usize) -> bool {
+        let last = self.blocks.range(..address.saturating_add(len)).next_back();
+        last.is_none_or(|(start, block)| {
+            start + block.len + if block.is_on_device() { GRANULE } else { 0 } <= address
+        })
+    }
+
+    /// `len` bytes, at least one, that are all pageable, or in one block that `device` may use.
+    pub(crate) fn span(&self, device: usize, address: usize, len: usize) -> Outcome<Span> {
+        require(address != 0, VALUE, "a buffer is null")?;
+        let Some((block, offset)) = self.block_at(address) else {
+            require(self.is_unknown(address, len), VALUE, "a buffer lies across a block's edge")?;
+            return Ok(Span { block: None, start: address, len });
+        };
+        require(len <= block.len - offset, VALUE, "a buffer runs past the end of its block")?;
+        let is_usable = !block.is_on_device() || block.device == device;
+        require(is_usable, VALUE, "a buffer is on another device")?;
+        let start = block.backing.as_ref().map_or(address, |it| it.address() + offset);
+        Ok(Span { block: Some(block.clone()), start, len })
+    }
+
+    /// A span that the device itself can reach, at a multiple of `align`.
+    pub(crate) fn mapped_span(
+        &self,
+        device: usize,
+        address: usize,
+        len: usize,
+        align: usize,
+    ) -> Outcome<Span> {
+        let span = self.span(device, address, len)?;
+        require(!span.is_pageable(), VALUE, "a buffer is neither on the device nor pinned")?;
+        require(address.is_multiple_of(align), VALUE, "a buffer is misaligned").map(|()| span)
+    }
+}

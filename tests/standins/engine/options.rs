@@ -1,0 +1,49 @@
+//! What the environment asks of this stand-in. It is read at the first call.
+
+use std::collections::HashMap;
+use std::env;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use crate::vendor::{Row, Vendor};
+
+pub(crate) struct Options {
+    pub vendor: Vendor,
+    /// The card behind each of this process's device numbers.
+    pub cards: Vec<usize>,
+    pub failing: HashMap<String, i32>,
+    pub async_error_after: Option<u64>,
+    pub counters: Option<PathBuf>,
+}
+
+static OPTIONS: OnceLock<Options> = OnceLock::new();
+
+pub(crate) fn load(vendor: Vendor) -> &'static Options {
+    OPTIONS.get_or_init(|| {
+        let get = |option| env::var(vendor.variable(option)).ok();
+        let count = get("DEVICES").and_then(|it| it.parse().ok()).unwrap_or(8);
+        // As in CUDA, a mask ends at its first entry that names no card.
+        let card = |entry: &str| entry.trim().parse().ok().filter(|&card| card < count);
+        let failure = |item: &str| {
+            item.split_once(':').and_then(|(name, code)| Some((name.into(), code.parse().ok()?)))
+        };
+        Options {
+            vendor,
+            cards: match vendor.row().masks.iter().find_map(|mask| env::var(mask).ok()) {
+                Some(mask) => mask.split(',').map_while(card).collect(),
+                None => (0..count).collect(),
+            },
+            failing: get("FAILING").unwrap_or_default().split(',').filter_map(failure).collect(),
+            async_error_after: get("ASYNC_ERROR_AFTER").and_then(|it| it.parse().ok()),
+            counters: get("COUNTERS").map(Into::into),
+        }
+    })
+}
+
+pub(crate) fn options() -> &'static Options {
+    OPTIONS.get().expect("every call loads them")
+}
+
+pub(crate) fn row() -> &'static Row {
+    options().vendor.row()
+}

@@ -1,0 +1,98 @@
+//! The thread behind a stream.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
+
+/// A graph runs the same work many times. It must not take the runtime's lock.
+pub(crate) type Work = Arc<dyn Fn() + Send + Sync>;
+
+/// How long an idle stream takes to start, so that a caller who forgets to wait loses the race.
+const LATENCY: Duration = Duration::from_micros(20);
+
+#[derive(Default)]
+struct Backlog {
+    waiting: VecDeque<Work>,
+    submitted: u64,
+    done: u64,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    backlog: Mutex<Backlog>,
+    arrived: Condvar,
+    advanced: Condvar,
+}
+
+/// Its thread finishes what it holds, and ends once this is dropped.
+pub(crate) struct Queue(Arc<Shared>);
+
+/// A place in a queue.
+#[derive(Clone)]
+pub(crate) struct Mark(Arc<Shared>, u64);
+
+impl Queue {
+    pub(crate) fn new() -> Self {
+        let shared = Arc::<Shared>::default();
+        let (builder, theirs) =
+            (thread::Builder::new().name("standin-stream".into()), shared.clone());
+        builder.spawn(move || theirs.serve()).expect("a stream's thread starts");
+        Self(shared)
+    }
+
+    pub(crate) fn push(&self, work: Work) {
+        let mut backlog = self.0.backlog.lock().unwrap();
+        backlog.waiting.push_back(work);
+        backlog.submitted += 1;
+        self.0.arrived.notify_one();
+    }
+
+    pub(crate) fn hold_until(&self, mark: Mark) {
+        if !Arc::ptr_eq(&self.0, &mark.0) && !mark.has_passed() {
+            self.push(Arc::new(move || mark.wait()));
+        }
+    }
+
+    pub(crate) fn end(&self) -> Mark {
+        Mark(self.0.clone(), self.0.backlog.lock().unwrap().submitted)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.0.backlog.lock().unwrap().is_closed = true;
+        self.0.arrived.notify_one();
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let is_idle = |it: &mut Backlog| it.waiting.is_empty() && !it.is_closed;
+        let next = || self.backlog.lock().unwrap().waiting.pop_front();
+        let has_work = || {
+            let backlog = self.arrived.wait_while(self.backlog.lock().unwrap(), is_idle);
+            !backlog.unwrap().waiting.is_empty()
+        };
+        while has_work() {
+            thread::sleep(LATENCY);
+            while let Some(work) = next() {
+                work();
+                drop(work);
+                self.backlog.lock().unwrap().done += 1;
+                self.advanced.notify_all();
+            }
+        }
+    }
+}
+
+impl Mark {
+    pub(crate) fn has_passed(&self) -> bool {
+        self.0.backlog.lock().unwrap().done >= self.1
+    }
+
+    pub(crate) fn wait(&self) {
+        drop(self.0.advanced.wait_while(self.0.backlog.lock().unwrap(), |it| it.done < self.1));
+    }
+}

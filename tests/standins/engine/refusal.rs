@@ -1,0 +1,86 @@
+//! Why a call fails. A runtime's codes are CUDA's until they are returned.
+
+use std::ffi::CStr;
+use std::io::{self, Write};
+use std::process;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::options::row;
+use crate::vendor::Shape;
+
+/// A code, and a reason for stderr. An answer that is no mistake of the caller's has no reason.
+#[derive(Clone, Copy)]
+pub(crate) struct Refusal(pub i32, pub &'static str);
+
+pub(crate) type Outcome<T = ()> = Result<T, Refusal>;
+
+macro_rules! codes {
+    ($($name:ident = $code:literal $text:literal,)*) => {
+        $(pub(crate) const $name: i32 = $code;)*
+        const TEXTS: &[(i32, &CStr)] = &[(0, c"no error"), $(($code, $text)),*];
+    };
+}
+
+codes! {
+    VALUE = 1 c"invalid argument",
+    MEMORY = 2 c"out of memory",
+    UNINITIALISED = 3 c"initialization error",
+    NO_DEVICE = 100 c"no device is detected",
+    DEVICE = 101 c"invalid device ordinal",
+    CONTEXT = 201 c"invalid device context",
+    HANDLE = 400 c"invalid resource handle",
+    STATE = 401 c"the operation cannot be performed in the present state",
+    NOT_FOUND = 500 c"named symbol not found",
+    NOT_READY = 600 c"device not ready",
+    ADDRESS = 700 c"an illegal memory access was encountered",
+    REGISTERED = 712 c"part or all of the requested memory range is already mapped",
+    NOT_REGISTERED = 713 c"pointer does not correspond to a registered memory region",
+    CAPTURE_FORBIDS = 900 c"operation not permitted when stream is capturing",
+    CAPTURE_SPOILT = 901 c"operation failed due to a previous error during capture",
+    CAPTURE_MERGE = 902 c"operation would result in a merge of separate capture sequences",
+    CAPTURE_UNMATCHED = 903 c"capture was not ended in the same stream as it began",
+    CAPTURE_UNJOINED = 904 c"capturing stream has unjoined work",
+    CAPTURE_ISOLATION = 905 c"dependency created on uncaptured work in another stream",
+    CAPTURE_IMPLICIT = 906 c"operation would make the legacy stream depend on a capturing stream",
+    CAPTURED_EVENT = 907 c"operation not permitted on an event last recorded in a capturing stream",
+    CAPTURE_THREAD = 908 c"attempt to terminate a thread-local capture from another thread",
+}
+
+pub(crate) fn require(condition: bool, code: i32, reason: &'static str) -> Outcome {
+    if condition { Ok(()) } else { Err(Refusal(code, reason)) }
+}
+
+/// This vendor's number for one of the codes above.
+pub(crate) fn renumber(code: i32) -> i32 {
+    match code {
+        NOT_READY => row().not_ready,
+        // CNRT's real numbers are not modelled, but its 1 must not mean a bad argument.
+        1.. if row().shape == Shape::Cnrt => 100_000 + code,
+        _ => code,
+    }
+}
+
+/// The words for one of this vendor's numbers.
+pub(crate) fn text(code: i32) -> Option<&'static CStr> {
+    TEXTS.iter().find(|it| renumber(it.0) == code).map(|it| it.1)
+}
+
+pub(crate) fn complain(during: &str, reason: &str) {
+    if !reason.is_empty() {
+        let line = format!("{} stand-in, pid {}: {during}: {reason}\n", row().name, process::id());
+        _ = io::stderr().write_all(line.as_bytes());
+    }
+}
+
+static HAS_CRASHED: AtomicBool = AtomicBool::new(false);
+
+/// Work on a stream has gone wrong, which a device never recovers from.
+pub(crate) fn crash(reason: &str) {
+    complain("on a stream", reason);
+    HAS_CRASHED.store(true, SeqCst);
+}
+
+pub(crate) fn require_health() -> Outcome {
+    require(!HAS_CRASHED.load(SeqCst), ADDRESS, "")
+}

@@ -1,0 +1,211 @@
+//! Streams and events, and the order that they give to work.
+
+use std::thread;
+
+use crate::capture::Place;
+use crate::device;
+use crate::options::row;
+use crate::queue::{Mark, Queue, Work};
+use crate::refusal::*;
+use crate::state::{State, state};
+
+pub(crate) const NON_BLOCKING: usize = 1;
+/// The handles up to this one name default streams. It is the calling thread's own.
+const PER_THREAD: usize = 2;
+
+/// How a stream takes part in the implicit synchronisation of its device.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Legacy,
+    Blocking,
+    NonBlocking,
+}
+
+pub(crate) struct Stream {
+    pub device: usize,
+    pub role: Role,
+    pub queue: Queue,
+    /// Its end in a capture, while it is in one.
+    pub place: Option<Place>,
+}
+
+/// What an event remembers.
+#[derive(Clone)]
+pub(crate) enum Point {
+    Live(Mark),
+    Captured(Place),
+}
+
+pub(crate) struct Event {
+    device: usize,
+    point: Option<Point>,
+}
+
+impl Stream {
+    fn new(device: usize, role: Role) -> Self {
+        Self { device, role, queue: Queue::new(), place: None }
+    }
+}
+
+impl State {
+    pub(crate) fn create_stream(&mut self, flags: usize) -> Outcome<usize> {
+        require(flags <= NON_BLOCKING, VALUE, "unknown flags")?;
+        let role = if flags == NON_BLOCKING { Role::NonBlocking } else { Role::Blocking };
+        Ok(self.streams.add(Stream::new(device::current()?, role)))
+    }
+
+    pub(crate) fn destroy_stream(&mut self, handle: usize) -> Outcome {
+        let stream = self.streams.remove(handle)?;
+        self.orphans.retain(|(_, end)| !end.has_passed());
+        self.orphans.push((stream.device, stream.queue.end()));
+        Ok(())
+    }
+
+    /// The key of the stream that `handle` names, which must be one of `device`'s.
+    pub(crate) fn stream_on(&mut self, device: usize, handle: usize) -> Outcome<usize> {
+        if handle > PER_THREAD {
+            let is_there = self.streams.get(handle)?.device == device;
+            return require(is_there, HANDLE, "the stream is another device's").map(|()| handle);
+        }
+        let owner = (handle == PER_THREAD).then(|| thread::current().id());
+        let role = if owner.is_some() { Role::Blocking } else { Role::Legacy };
+        let entry = self.default_streams.entry((device, owner));
+        Ok(*entry.or_insert_with(|| self.streams.add(Stream::new(device, role))))
+    }
+
+    pub(crate) fn current_stream(&mut self, handle: usize) -> Outcome<usize> {
+        self.stream_on(device::current()?, handle)
+    }
+
+    /// For the calls that do not mind whose stream it is.
+    pub(crate) fn any_stream(&mut self, handle: usize) -> Outcome<usize> {
+        if handle > PER_THREAD { Ok(handle) } else { self.current_stream(handle) }
+    }
+
+    /// The streams that `key` implicitly waits for.
+    pub(crate) fn partners(&self, key: usize) -> impl Iterator<Item = &Stream> {
+        let own = &self.streams.0[&key];
+        self.streams.0.values().filter(move |other| {
+            let roles = (own.role, other.role);
+            other.device == own.device
+                && matches!(roles, (Role::Legacy, Role::Blocking) | (Role::Blocking, Role::Legacy))
+        })
+    }
+
+    /// The queue of a stream that is not being captured, once it has been ordered after its partners.
+    pub(crate) fn live_queue(&mut self, key: usize) -> Outcome<&Queue> {
+        if let Some(place) = self.streams.get(key)?.place.clone() {
+            return self.spoil(&place, Refusal(CAPTURE_FORBIDS, "the stream is being captured"));
+        }
+        let captured = self.partners(key).find_map(|it| it.place.clone());
+        if let Some(place) = captured {
+            return self.spoil(&place, Refusal(CAPTURE_IMPLICIT, "a blocking stream is captured"));
+        }
+        let queue = &self.streams.0[&key].queue;
+        self.partners(key).for_each(|partner| queue.hold_until(partner.queue.end()));
+        Ok(queue)
+    }
+
+    pub(crate) fn submit(&mut self, key: usize, work: Work) -> Outcome {
+        require_health()?;
+        match self.streams.get(key)?.place.take() {
+            Some(place) => self.capture(key, place, work),
+            None => self.live_queue(key).map(|queue| queue.push(work)),
+        }
+    }
+
+    pub(crate) fn end_of(&mut self, key: usize) -> Outcome<Point> {
+        match self.streams.get(key)?.place.clone() {
+            Some(place) => self.require_unspoilt(&place).map(|()| Point::Captured(place)),
+            None => Ok(Point::Live(self.live_queue(key)?.end())),
+        }
+    }
+
+    pub(crate) fn hold_until(&mut self, key: usize, point: Point) -> Outcome {
+        match (point, self.streams.get(key)?.place.clone()) {
+            (Point::Captured(place), _) => self.join_capture(key, place),
+            (Point::Live(mark), None) => self.live_queue(key).map(|queue| queue.hold_until(mark)),
+            (Point::Live(_), Some(place)) => {
+                self.spoil(&place, Refusal(CAPTURE_ISOLATION, "the event is outside the capture"))
+            }
+        }
+    }
+
+    /// The ends of one device's streams, or of all.
+    fn ends(&self, device: Option<usize>) -> Vec<Mark> {
+        let ends = self.streams.0.values().map(|stream| (stream.device, stream.queue.end()));
+        let ends = ends.chain(self.orphans.iter().cloned());
+        ends.filter(|it| device.is_none_or(|device| device == it.0)).map(|it| it.1).collect()
+    }
+
+    /// Waits for every stream with the lock held. If one of them waits for something that needs
+    /// another call of the runtime, this is the deadlock that real drivers have.
+    pub(crate) fn drain(&self) {
+        self.ends(None).iter().for_each(Mark::wait);
+    }
+
+    pub(crate) fn create_event(&mut self, flags: u64) -> Outcome<usize> {
+        require(flags & !row().event_flags == 0, VALUE, "unknown flags")?;
+        Ok(self.events.add(Event { device: device::current()?, point: None }))
+    }
+
+    pub(crate) fn record(&mut self, event: usize, stream: usize, flags: usize) -> Outcome {
+        require(flags == 0, VALUE, "unknown flags")?;
+        let key = self.current_stream(stream)?;
+        let is_there = self.events.get(event)?.device == device::current()?;
+        require(is_there, HANDLE, "the event is another device's")?;
+        self.events.get(event)?.point = Some(self.end_of(key)?);
+        Ok(())
+    }
+
+    pub(crate) fn wait_event(&mut self, stream: usize, event: usize, flags: usize) -> Outcome {
+        require(flags == 0, VALUE, "unknown flags")?;
+        let key = self.current_stream(stream)?;
+        self.events.get(event)?.point.clone().map_or(Ok(()), |point| self.hold_until(key, point))
+    }
+}
+
+/// What the host can wait for, or ask about.
+pub(crate) enum Target {
+    Device,
+    Stream(usize),
+    Event(usize),
+}
+
+impl Target {
+    pub(crate) fn synchronize(self) -> Outcome {
+        self.marks()?.iter().for_each(Mark::wait);
+        require_health()
+    }
+
+    pub(crate) fn query(self) -> Outcome {
+        require(self.marks()?.iter().all(Mark::has_passed), NOT_READY, "")?;
+        require_health()
+    }
+
+    fn marks(self) -> Outcome<Vec<Mark>> {
+        let mut state = state();
+        state.require_no_capture()?;
+        match self {
+            Self::Device => {
+                let device = device::current()?;
+                let mut streams = state.streams.0.values().filter(|it| it.device == device);
+                match streams.find_map(|it| it.place.clone()) {
+                    Some(place) => state.spoil(&place, Refusal(CAPTURE_FORBIDS, "it is capturing")),
+                    None => Ok(state.ends(Some(device))),
+                }
+            }
+            Self::Stream(handle) => {
+                let key = state.any_stream(handle)?;
+                Ok(vec![state.live_queue(key)?.end()])
+            }
+            Self::Event(handle) => match state.events.get(handle)?.point.clone() {
+                None => Ok(Vec::new()),
+                Some(Point::Live(mark)) => Ok(vec![mark]),
+                Some(Point::Captured(place)) => {
+                    state.spoil(&place, Refusal(CAPTURED_EVENT, "it was recorded in a capture"))
+                }
+            },
+        }
+    }
+}

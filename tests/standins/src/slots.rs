@@ -1,0 +1,39 @@
+//! The layout of a file of counters, in native 64-bit words. The engine compiles this file too.
+
+#[derive(Clone, Copy)]
+pub(crate) enum Slot {
+    Vendor,
+    Pid,
+    CommInits,
+    Splits,
+    Aborts,
+    PeakPinned,
+    ToHost,
+    ToDevice,
+    KernelLaunches,
+    StreamWaits,
+    IpcImports,
+    /// From here on, the calls and the bytes of each [`Kind`].
+    Traffic,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+    Send,
+    Recv,
+}
+
+impl Kind {
+    /// The word that counts calls. The next counts bytes.
+    pub(crate) const fn word(self) -> usize {
+        Slot::Traffic as usize + 2 * self as usize
+    }
+}
+
+pub(crate) const WORDS: usize = Kind::Recv.word() + 2;
+pub(crate) const EXTENSION: &str = "counters";

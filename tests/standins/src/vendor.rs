@@ -1,0 +1,152 @@
+//! The table of vendors. The engine compiles this file too.
+#![allow(dead_code, reason = "the generator and the engine each read some of the columns")]
+
+/// Whose libraries are imitated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Vendor {
+    /// CUDA's driver and NCCL, with kernels, graphs and IPC.
+    Nvidia,
+    /// MACA and MCCL.
+    Metax,
+    /// The same under HPCC's names.
+    MetaxHpcc,
+    /// HIP and RCCL, without stream waits.
+    Rocm,
+    /// MUSA and its MCCL, with nothing optional.
+    Moore,
+    /// CoreX: the basic calls, under NVIDIA's names.
+    Iluvatar,
+    /// CNRT and CNCL.
+    Cambricon,
+}
+
+/// The interface of a runtime.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Driver,
+    Runtime,
+    /// With CNCL beside it. The others have NCCL's interface.
+    Cnrt,
+}
+
+pub(crate) struct Row {
+    pub name: &'static str,
+    pub shape: Shape,
+    /// The variable that leads to the libraries, and their directory under the root.
+    pub root: (&'static str, &'static str),
+    /// A file, and the prefix of its symbols.
+    pub runtime: (&'static str, &'static str),
+    pub collectives: (&'static str, &'static str),
+    pub masks: &'static [&'static str],
+    /// The collective library's.
+    pub version: i32,
+    pub not_ready: i32,
+    /// The bits that an event's flags may have.
+    pub event_flags: u64,
+    /// What pageable, pinned and device memory are called. Without a name, the query fails.
+    pub memory_kinds: [Option<i32>; 3],
+    /// The bytes that the query writes.
+    pub attributes_len: usize,
+}
+
+const NVIDIA: Row = Row {
+    name: "nvidia",
+    shape: Shape::Driver,
+    root: ("LD_LIBRARY_PATH", "lib"),
+    runtime: ("libcuda.so.1", "cu"),
+    collectives: ("libnccl.so.2", "nccl"),
+    masks: &["CUDA_VISIBLE_DEVICES"],
+    version: 2_28_03,
+    not_ready: 600,
+    event_flags: 3,
+    memory_kinds: [None, Some(1), Some(2)],
+    attributes_len: 32,
+};
+
+const METAX: Row = Row {
+    name: "metax",
+    shape: Shape::Runtime,
+    root: ("MACA_PATH", "lib"),
+    runtime: ("libmcruntime.so", "mc"),
+    collectives: ("libmccl.so", "mccl"),
+    masks: &["MACA_VISIBLE_DEVICES"],
+    version: 2_16_05,
+    // The real ones are unpublished. These defeat a caller that assumes CUDA's.
+    memory_kinds: [Some(2), Some(0), Some(1)],
+    ..NVIDIA
+};
+
+impl Vendor {
+    /// Every vendor, in the order of the discriminants.
+    pub const ALL: [Self; 7] = {
+        use Vendor::*;
+        [Nvidia, Metax, MetaxHpcc, Rocm, Moore, Iluvatar, Cambricon]
+    };
+
+    /// As `iccl-standin` spells it, such as `metax-hpcc`.
+    pub const fn name(self) -> &'static str {
+        self.row().name
+    }
+
+    /// The variable that carries `option`. Each vendor has its own, so that they can be combined.
+    pub(crate) fn variable(self, option: &str) -> String {
+        format!("STANDIN_{}_{option}", self.name().to_uppercase().replace('-', "_"))
+    }
+
+    pub(crate) const fn row(self) -> &'static Row {
+        match self {
+            Self::Nvidia => &NVIDIA,
+            Self::Metax => &METAX,
+            Self::MetaxHpcc => &Row {
+                name: "metax-hpcc",
+                root: ("HPCC_PATH", "lib"),
+                runtime: ("libhcruntime.so", "hc"),
+                collectives: ("libhccl.so", "hccl"),
+                masks: &[],
+                ..METAX
+            },
+            Self::Rocm => &Row {
+                name: "rocm",
+                shape: Shape::Runtime,
+                root: ("ROCM_PATH", "lib"),
+                runtime: ("libamdhip64.so.6", "hip"),
+                collectives: ("librccl.so.1", "nccl"),
+                masks: &["HIP_VISIBLE_DEVICES"],
+                version: 2_20_05,
+                ..NVIDIA
+            },
+            Self::Moore => &Row {
+                name: "moore",
+                root: ("MUSA_HOME", "lib"),
+                runtime: ("libmusart.so", "musa"),
+                collectives: ("libmccl.so.2", "mccl"),
+                masks: &["MUSA_VISIBLE_DEVICES"],
+                version: 2_11_04,
+                // Both are unpublished, so a caller may count on neither.
+                not_ready: 6000,
+                event_flags: 0,
+                ..METAX
+            },
+            Self::Iluvatar => &Row {
+                name: "iluvatar",
+                root: ("COREX_HOME", "lib64"),
+                masks: &["CUDA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES"],
+                version: 2_24_03,
+                ..NVIDIA
+            },
+            Self::Cambricon => &Row {
+                name: "cambricon",
+                shape: Shape::Cnrt,
+                root: ("NEUWARE_HOME", "lib64"),
+                runtime: ("libcnrt.so", "cnrt"),
+                collectives: ("libcncl.so", "cncl"),
+                masks: &["MLU_VISIBLE_DEVICES"],
+                version: 1_25_00,
+                not_ready: 1,
+                event_flags: 0,
+                memory_kinds: [Some(0), Some(1), Some(2)],
+                attributes_len: 48,
+            },
+        }
+    }
+}
