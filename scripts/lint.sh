@@ -5,7 +5,7 @@ cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets -- -D warnings
-cargo clippy --locked --workspace --all-targets --features mpi -- -D warnings
+cargo clippy --locked --workspace --all-targets --features mpi,all-devices -- -D warnings
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps
 shellcheck .ci/* scripts/*.sh crates/cli/src/plan/build.sh tests/src/hosts/ssh
 ruff format --check

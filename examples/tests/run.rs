@@ -42,6 +42,16 @@ fn every_example_passes_in_worlds_of_several_sizes() {
 }
 
 #[test]
+#[cfg(feature = "all-devices")]
+fn every_example_passes_on_mixed_devices() {
+    for name in examples() {
+        let devices = iccl_tests::devices::Devices::of("nvidia metax nvidia cpu metax");
+        devices.run(&devices.job([program(&name)])).assert_success();
+        assert!(name != "all_reduce" || devices.counters(1).reduce_scatter.calls > 0);
+    }
+}
+
+#[test]
 fn gather_takes_4_mib_from_each_of_16_ranks_unless_told_otherwise() {
     let gather = |size, arguments: &[&str]| {
         let command = [program("gather")].into_iter().chain(arguments.iter().map(Into::into));

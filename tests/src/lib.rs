@@ -10,6 +10,7 @@
 //! ```
 
 pub mod conformance;
+pub mod devices;
 mod hosts;
 mod job;
 pub mod launchers;

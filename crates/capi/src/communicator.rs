@@ -39,20 +39,31 @@ pub(crate) static COMMUNICATORS: Table<Communicator> =
     Table::new(0xC7, "comm", "a communicator that has not been destroyed");
 
 /// Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
-/// Every rank calls it. `devlist` has `ndev` entries, one for each rank of a host, or is null; it
-/// has no effect on a rank without a device.
+/// Every rank calls it. `devlist` has the device for each rank of a host, and `ndev` is at least
+/// their number. With null they take the devices in turn. A rank without any ignores its entry.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclCommInitAll(
     comm: *mut infinicclComm_t,
     ndev: c_int,
     devlist: *const c_int,
 ) -> infinicclResult_t {
-    _ = devlist;
     let connect = || {
         recording::refuse_in_group()?;
-        unsigned::<usize>("ndev", ndev)?;
-        world::join()?;
-        COMMUNICATORS.insert(|| Ok(Communicator::world()?))
+        let (entries, world) = (unsigned("ndev", ndev)?, world::join()?);
+        let (place, mut config) = (world.local_rank().unwrap_or(world.rank()), Config::new());
+        if !devlist.is_null() {
+            if place >= entries {
+                return Err(Failure::argument(
+                    "ndev",
+                    format_args!("is {ndev}, but this is rank {place} of its host"),
+                ));
+            }
+            // SAFETY: the header's rule for pointers. Callers pass the world's size with a list
+            // for one host, so no other entry may be read.
+            let index = unsafe { needed("devlist", devlist)?.add(place).read() };
+            config = config.device_index(unsigned("devlist", index)?);
+        }
+        COMMUNICATORS.insert(|| Ok(config.world()?))
     };
     // SAFETY: the header's rule for pointers.
     group_entry("infinicclCommInitAll", || unsafe { answer("comm", comm, connect) })
@@ -71,8 +82,8 @@ pub unsafe extern "C" fn infinicclGetUniqueId(id: *mut infinicclUniqueId) -> inf
 }
 
 /// Joins, as `rank` of `nranks`, the processes or threads that pass the same `id`. This needs no
-/// `infinicclInit`. In a group, one thread can join as several ranks: `*comm` is then set by the
-/// call that ends the group.
+/// `infinicclInit`, and takes the thread's current device. In a group, one thread can join as
+/// several ranks: `*comm` is then set by the call that ends the group.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclCommInitRank(
     comm: *mut infinicclComm_t,
@@ -115,6 +126,7 @@ fn join(
         return Err(Failure::argument("rank", format_args!("is {rank}, but `nranks` is {size}")));
     }
     let id = UniqueId::from_bytes(bytemuck::bytes_of(&id.internal))?;
+    let config = config.current_device()?;
     recording::submit_join(Box::new(move || {
         COMMUNICATORS.insert(|| Ok(config.join(&id, rank, size)?)).map(|handle| comm.set(handle))
     }))
@@ -200,11 +212,16 @@ pub unsafe extern "C" fn infinicclCommShrink(
 unsafe fn refuse_options(config: *const infinicclConfig_t) -> Outcome {
     // SAFETY: the caller's promise.
     let read = || unsafe { infinicclConfig_t::read("config", config) };
-    if !config.is_null() && read()?.timeout_seconds != 0.0 {
-        let message = "`config->timeout_seconds` must be 0: the parent's timeout carries over";
-        return Err(Failure::new(infinicclResult_t::NOT_SUPPORTED, message));
-    }
-    Ok(())
+    let Some(options) = (!config.is_null()).then(read).transpose()? else { return Ok(()) };
+    let set = [
+        ("timeout_seconds", options.timeout_seconds != 0.0),
+        ("host_only", options.host_only != 0),
+        ("reproducible", options.reproducible != 0),
+    ];
+    set.into_iter().find(|option| option.1).map_or(Ok(()), |(name, _)| {
+        let message = format_args!("`config->{name}` must be 0: the parent's option carries over");
+        Err(Failure::new(infinicclResult_t::NOT_SUPPORTED, message))
+    })
 }
 
 /// The number of ranks in `comm`.
@@ -229,6 +246,25 @@ pub unsafe extern "C" fn infinicclCommUserRank(
     entry("infinicclCommUserRank", || unsafe { answer("rank", rank, own) })
 }
 
+/// The number of this rank's device, as its vendor's runtime counts them, or -1 if it has none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommDevice(
+    comm: infinicclComm_t,
+    device: *mut c_int,
+) -> infinicclResult_t {
+    let index = || Ok(COMMUNICATORS.get(comm)?.device().index().map_or(-1, |index| index as c_int));
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclCommDevice", || unsafe { answer("device", device, index) })
+}
+
+/// Blocks until the streams have passed all calls of `comm` on device memory, and returns its first
+/// failure. A failure frees the streams and leaves the outputs unspecified, so a program that waits
+/// for a stream by itself must then ask `infinicclCommGetAsyncError`.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclCommSynchronize(comm: infinicclComm_t) -> infinicclResult_t {
+    entry("infinicclCommSynchronize", || Ok(COMMUNICATORS.get(comm)?.synchronize()?))
+}
+
 /// The first failure of `comm`, or `infinicclSuccess`, without waiting for any rank. A failure
 /// also becomes the text of `infinicclGetLastError`.
 #[unsafe(no_mangle)]
@@ -251,8 +287,8 @@ pub extern "C" fn infinicclCommAbort(comm: infinicclComm_t) -> infinicclResult_t
     entry("infinicclCommAbort", || COMMUNICATORS.get(comm).map(|comm| comm.abort()))
 }
 
-/// Ends the handle, without waiting for any rank. Calls that are under way, in other threads or as
-/// requests, run to their end, and the rank leaves after the last of them.
+/// Ends the handle. It waits only for the calls that streams still hold. Calls that are under way
+/// in other threads or as requests run to their end, and the rank leaves after the last of them.
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclCommDestroy(comm: infinicclComm_t) -> infinicclResult_t {
     entry("infinicclCommDestroy", || COMMUNICATORS.remove(comm).map(drop))

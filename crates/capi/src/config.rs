@@ -1,9 +1,10 @@
 //! Options for a new communicator.
 
+use std::ffi::c_int;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use comm::Config;
+use comm::{Config, Device};
 
 use crate::failure::{Failure, Outcome};
 use crate::versioned::Versioned;
@@ -17,6 +18,12 @@ pub struct infinicclConfig_t {
     /// How long joining, or a call, may wait without moving before it fails. The default is the
     /// variable `INFINICCL_TIMEOUT`, or else 600.
     pub timeout_seconds: f64,
+    /// If not 0, the rank takes no device. The default is the variable `INFINICCL_DEVICE`, or else
+    /// whichever device there is.
+    pub host_only: c_int,
+    /// If not 0, reductions on devices give the bits that CPUs give. Every rank says the same. The
+    /// default is the variable `INFINICCL_REPRODUCIBLE`.
+    pub reproducible: c_int,
 }
 
 impl Versioned for infinicclConfig_t {
@@ -30,11 +37,19 @@ impl Versioned for infinicclConfig_t {
 /// As for [`Versioned::read`].
 pub(crate) unsafe fn read_config(config: *const infinicclConfig_t) -> Outcome<Config> {
     // SAFETY: the caller's promise.
-    match unsafe { infinicclConfig_t::read("config", config) }?.timeout_seconds {
-        0.0 => Ok(Config::new()),
+    let options = unsafe { infinicclConfig_t::read("config", config) }?;
+    let mut config = Config::new();
+    if options.host_only != 0 {
+        config = config.device(Device::CPU);
+    }
+    if options.reproducible != 0 {
+        config = config.reproducible(true);
+    }
+    match options.timeout_seconds {
+        0.0 => Ok(config),
         seconds if seconds > 0.0 => {
             let timeout = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-            Ok(Config::new().timeout(timeout.max(Duration::from_nanos(1))))
+            Ok(config.timeout(timeout.max(Duration::from_nanos(1))))
         }
         seconds => {
             let problem = format_args!("is {seconds}, but must be above 0, or 0 for the default");

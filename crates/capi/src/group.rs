@@ -1,7 +1,7 @@
 //! Calls that run together.
 
 use crate::arguments::Out;
-use crate::failure::{Failure, entry};
+use crate::failure::{Failure, Outcome, entry};
 use crate::infinicclResult_t;
 use crate::operation::Sender;
 use crate::recording::{self, Part, group_entry};
@@ -18,8 +18,8 @@ pub extern "C" fn infinicclGroupStart() -> infinicclResult_t {
 }
 
 /// Ends a group. The end of the outermost runs all its calls together, so that none has to wait for
-/// an earlier one, and blocks until they have finished. If one of them was refused, this fails
-/// with the same code and nothing is sent.
+/// an earlier one, and blocks until those on host memory have finished. If one of them was
+/// refused, this fails with the same code and nothing is sent.
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclGroupEnd() -> infinicclResult_t {
     group_entry("infinicclGroupEnd", || {
@@ -27,6 +27,14 @@ pub extern "C" fn infinicclGroupEnd() -> infinicclResult_t {
         match <[Part; 1]>::try_from(parts) {
             // The usual group needs no thread in the background.
             Ok([Part { group, senders, .. }]) => Sender::tell(senders, group.run()?.senders()),
+            Err(parts) if recording::need_threads(&parts) => {
+                let run = |Part { group, senders, .. }| {
+                    move || {
+                        Ok(group.run().map(|receipt| Sender::tell(senders, receipt.senders()))?)
+                    }
+                };
+                recording::together(parts.into_iter().map(run)).into_iter().collect::<Outcome>()?;
+            }
             Err(parts) => Flight::start(parts)?.wait()?,
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::thread;
 
-use comm::{Communicator, Group};
+use comm::{Communicator, Device, Group};
 
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::failure::{Failure, Outcome, contain};
@@ -17,6 +17,7 @@ pub(crate) type Join = Box<dyn FnOnce() -> Outcome + Send>;
 /// A group's calls on one communicator.
 pub(crate) struct Part {
     handle: infinicclComm_t,
+    has_device: bool,
     pub group: Group<'static>,
     pub senders: Vec<Sender>,
 }
@@ -81,7 +82,8 @@ pub(crate) fn add<B: Send + 'static>(
 ) -> Outcome {
     with(|Recording { parts, .. }| {
         let index = parts.iter().position(|part| part.handle == handle).unwrap_or_else(|| {
-            parts.push(Part { handle, group: comm.group(), senders: Vec::new() });
+            let has_device = comm.device() != Device::CPU;
+            parts.push(Part { handle, has_device, group: comm.group(), senders: Vec::new() });
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
@@ -118,22 +120,31 @@ pub(crate) fn close<T>(verdict: impl FnOnce() -> Outcome<T>) -> Outcome<(T, Vec<
         }
     }
     if !joins.is_empty() {
-        join_together(joins)?;
+        together(joins).into_iter().collect::<Outcome>()?;
     }
     Ok((accepted, parts))
 }
 
-/// Ranks wait for each other as they join, so each needs a thread.
-fn join_together(joins: Vec<Join>) -> Outcome {
+/// Whether each of `parts` needs a thread. Queueing a call on a device may wait for another rank,
+/// which could be one of them.
+pub(crate) fn need_threads(parts: &[Part]) -> bool {
+    parts.len() > 1 && parts.iter().any(|part| part.has_device)
+}
+
+/// Runs each of `jobs` on a thread of its own, since they may wait for each other.
+pub(crate) fn together<T: Send>(
+    jobs: impl IntoIterator<Item: FnOnce() -> Outcome<T> + Send>,
+) -> Vec<Outcome<T>> {
     thread::scope(|scope| {
-        let spawn = |join| thread::Builder::new().spawn_scoped(scope, || contain(join));
-        let threads: Vec<_> = joins.into_iter().map(spawn).collect();
-        threads.into_iter().try_for_each(|thread| match thread {
+        let spawn = |job| thread::Builder::new().spawn_scoped(scope, job);
+        let threads: Vec<_> = jobs.into_iter().map(spawn).collect();
+        let outcomes = threads.into_iter().map(|thread| match thread {
             Ok(thread) => thread.join().map_err(Failure::of_panic)?,
             Err(cause) => Err(Failure::new(
                 infinicclResult_t::SYSTEM_ERROR,
                 format_args!("cannot start a thread: {cause}"),
             )),
-        })
+        });
+        outcomes.collect()
     })
 }

@@ -11,7 +11,7 @@ use crate::failure::{Outcome, entry};
 use crate::handles::Table;
 use crate::infinicclResult_t;
 use crate::operation::Sender;
-use crate::recording::Part;
+use crate::recording::{self, Part};
 
 /// Exists only so that a request has a type of its own.
 pub struct infinicclRequest;
@@ -25,17 +25,24 @@ static REQUESTS: Table<Flight> =
 /// A started group: a request on each of its communicators.
 pub(crate) struct Flight(Mutex<Vec<Started>>);
 
-type Started = (comm::Result<Request<GroupBuffers>>, Vec<Sender>);
+type Started = (Outcome<Request<GroupBuffers>>, Vec<Sender>);
 
 impl Flight {
     /// Starts `parts`. Once one has started its buffers are in use, so from then on a failure to
     /// start is kept for [`Self::wait`].
     pub(crate) fn start(parts: Vec<Part>) -> Outcome<Self> {
+        if recording::need_threads(&parts) {
+            let split = |Part { group, senders, .. }| (move || Ok(group.start()?), senders);
+            let (starts, senders): (Vec<_>, Vec<_>) = parts.into_iter().map(split).unzip();
+            return Ok(Self(Mutex::new(
+                recording::together(starts).into_iter().zip(senders).collect(),
+            )));
+        }
         let mut started = Vec::with_capacity(parts.len());
         for Part { group, senders, .. } in parts {
             match group.start() {
                 Err(error) if started.is_empty() => return Err(error.into()),
-                request => started.push((request, senders)),
+                request => started.push((request.map_err(Into::into), senders)),
             }
         }
         Ok(Self(Mutex::new(started)))
@@ -48,8 +55,11 @@ impl Flight {
 
     /// Waits for every part, even after one has failed, and returns the first failure.
     pub(crate) fn wait(&self) -> Outcome {
-        let finish = |(request, senders): Started| -> comm::Result<()> {
-            Sender::tell(senders, request?.wait_with_receipt()?.1.senders());
+        let finish = |(request, senders): Started| -> Outcome {
+            Sender::tell(
+                senders,
+                request?.wait_with_receipt().map_err(comm::Error::from)?.1.senders(),
+            );
             Ok(())
         };
         let started = mem::take(&mut *self.started());
@@ -57,7 +67,7 @@ impl Flight {
         for part in started {
             outcome = outcome.and(finish(part));
         }
-        Ok(outcome?)
+        outcome
     }
 
     fn is_done(&self) -> bool {
@@ -69,8 +79,8 @@ impl Flight {
     }
 }
 
-/// Blocks until the calls of `request` have finished or failed, and returns how they ended. Either
-/// way their buffers are free and the handle is no longer valid. Every request needs one wait, on
+/// Blocks until the calls of `request` have finished or failed, on devices too, and returns how.
+/// Either way their buffers are free and the handle is no longer valid. Every request needs one wait, on
 /// any thread and in any order.
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclWait(request: infinicclRequest_t) -> infinicclResult_t {

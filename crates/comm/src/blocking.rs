@@ -14,6 +14,8 @@ use crate::{Communicator, op};
 /// A call with a wrong length, layout or root is refused as
 /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) before anything is sent. Any other error
 /// ends the communicator.
+///
+/// On device memory these methods return once the call is on its stream: see [`Self::run`].
 impl Communicator {
     /// Reduces `input` across all ranks, and leaves the result in every rank's `output`.
     ///

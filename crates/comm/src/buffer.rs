@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use iccl_core::{DataType, Fault, Result};
+use iccl_core::{DataType, Fault, Memory, Result};
 
 pub(crate) use self::sealed::Region;
 use crate::HostBuffer;
+use crate::residence::Home;
 
 /// A type that calls can move and reduce.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Element {
@@ -15,7 +16,8 @@ pub trait Element: bytemuck::Pod + Send + Sync + sealed::Element {
     const DTYPE: DataType;
 }
 
-/// Elements that a call can read: a slice, an array, a vector, or a reference to one.
+/// Elements that a call can read: a slice, an array, a vector, a device's buffer, or a reference
+/// to one.
 ///
 /// `T` is an [`Element`], or [`DataType`] for a buffer whose type is known only at run time.
 pub trait Buffer<T>: sealed::Read {}
@@ -26,14 +28,15 @@ pub trait BufferMut<T>: Buffer<T> + sealed::Write {}
 // Calls trust a region to be valid for as long as its buffer is neither moved nor used, which is
 // why nobody else may implement these.
 #[allow(unreachable_pub, reason = "supertraits of public traits must be `pub`")]
-mod sealed {
-    use super::DataType;
+pub(crate) mod sealed {
+    use super::{DataType, Home};
 
     #[derive(Clone, Copy, Debug)]
     pub struct Region {
         pub(crate) address: *mut u8,
         pub(crate) len: usize,
         pub(crate) dtype: DataType,
+        pub(crate) home: Home,
     }
 
     pub trait Element {}
@@ -50,7 +53,7 @@ mod sealed {
 impl Region {
     /// Stands for the side that an operation does not have.
     pub(crate) const NONE: Self =
-        Self { address: std::ptr::null_mut(), len: 0, dtype: DataType::U8 };
+        Self { address: std::ptr::null_mut(), len: 0, dtype: DataType::U8, home: Home::Host };
 
     /// Whether the elements are a part of `holder` itself, as an array's are.
     #[inline]
@@ -79,7 +82,8 @@ macro_rules! slices {
         impl<T: Element, $($generics)*> sealed::Read for $type {
             #[inline]
             fn region(&self) -> Region {
-                Region { address: self.as_ptr().cast_mut().cast(), len: self.len(), dtype: T::DTYPE }
+                let address = self.as_ptr().cast_mut().cast();
+                Region { address, len: self.len(), dtype: T::DTYPE, home: Home::Host }
             }
         }
     };
@@ -90,7 +94,7 @@ macro_rules! slices {
             #[inline]
             fn region_mut(&mut self) -> Region {
                 let len = self.len();
-                Region { address: self.as_mut_ptr().cast(), len, dtype: T::DTYPE }
+                Region { address: self.as_mut_ptr().cast(), len, dtype: T::DTYPE, home: Home::Host }
             }
         }
     };
@@ -197,16 +201,31 @@ unsafe impl Send for RawBuffer {}
 unsafe impl Sync for RawBuffer {}
 
 impl RawBuffer {
-    /// `len` elements of `dtype` at `address`, which needs no alignment.
+    /// `len` elements of `dtype` at `address`. In host memory they need no alignment.
+    ///
+    /// A rank that has a device asks its runtime where the address is.
     ///
     /// # Safety
     ///
     /// From the start of each call that accepts this buffer until the call has finished or failed,
     /// even if its [`Request`](crate::Request) is dropped: the elements that it reads are readable
-    /// and unchanged, and those that it writes are writable and used by nothing else.
+    /// and unchanged, and those that it writes are writable and used by nothing else. In device
+    /// memory, that holds in the order of the call's stream, and until the stream has passed the
+    /// call. If the runtime cannot tell where they are, they are where `INFINICCL_POINTERS` says.
     #[inline]
     pub unsafe fn new(address: *mut c_void, len: usize, dtype: DataType) -> Self {
-        Self(Region { address: address.cast(), len, dtype })
+        Self(Region { address: address.cast(), len, dtype, home: Home::Unstated })
+    }
+
+    /// Says where the buffer is, which spares the question.
+    ///
+    /// # Safety
+    ///
+    /// It is there.
+    #[inline]
+    pub unsafe fn in_memory(self, memory: Memory) -> Self {
+        let home = if memory == Memory::Host { Home::Host } else { Home::RanksDevice };
+        Self(Region { home, ..self.0 })
     }
 }
 

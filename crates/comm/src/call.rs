@@ -28,14 +28,15 @@ pub(crate) struct Arguments {
     pub tag: u32,
     pub input_blocks: Option<Blocks>,
     pub output_blocks: Option<Blocks>,
-    pub stream: Stream,
+    pub stream: Option<Stream>,
 }
 
 impl<B> Call<B> {
-    /// Orders the call on `stream` if its buffers are in device memory.
+    /// Orders the call on `stream` if its buffers are in device memory. Otherwise that is the
+    /// stream of its cudarc slices, or else the default stream.
     #[inline]
     pub fn on(mut self, stream: Stream) -> Self {
-        self.arguments.stream = stream;
+        self.arguments.stream = Some(stream);
         self
     }
 
@@ -49,7 +50,7 @@ impl<B> Call<B> {
             tag: 0,
             input_blocks: None,
             output_blocks: None,
-            stream: Stream::default(),
+            stream: None,
         };
         Self { buffers, locate, arguments }
     }

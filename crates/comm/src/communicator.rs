@@ -3,22 +3,25 @@
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use iccl_core::{Backend, Fault, Result};
+use iccl_core::{Backend, Fault, Op, Result};
 
-use crate::call::{Call, Receipt};
+use crate::buffer::Region;
+use crate::call::{Arguments, Call, Receipt};
 use crate::pinned::Pinned;
+use crate::residence::{Loan, Residence};
 use crate::validate::{Place, describe, no_such_rank};
-use crate::{Config, Failed, Group, Request, UniqueId};
+use crate::{Config, Device, Failed, Group, Request, UniqueId};
 
 /// One rank's handle on a set of ranks that communicate.
 ///
 /// Clones are the same rank, and threads may call through them at once; collectives then take the
-/// order in which they arrive. The rank leaves when its last handle is dropped. That waits for
-/// nobody, and troubles only calls that still need this rank.
+/// order in which they arrive. The rank leaves when its last handle is dropped. That waits only
+/// for the calls that its device's streams still hold, and troubles only calls that still need this rank.
 #[derive(Clone)]
 pub struct Communicator {
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) place: Place,
+    pub(crate) residence: Residence,
 }
 
 impl Communicator {
@@ -80,12 +83,56 @@ impl Communicator {
         self.backend.name()
     }
 
-    /// Runs `call`, and blocks until it has finished.
+    /// This rank's device, which is [`Device::CPU`] if it has no other.
+    #[inline]
+    pub fn device(&self) -> Device {
+        Device(self.residence.device)
+    }
+
+    /// Which way calls on device memory take and why, in a sentence for people. `None` if no rank
+    /// has a device.
+    pub fn device_path(&self) -> Option<&str> {
+        self.backend.device_path()
+    }
+
+    /// Runs `call`. On host memory this blocks until the call has finished. On device memory it
+    /// returns once the call is on its stream, unless that is a [`recv_any`](crate::op::recv_any).
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
-        let op = describe(call.arguments, (call.locate)(&mut call.buffers), self.place)?;
-        // SAFETY: the operation is valid, and `call` holds its buffers until this returns.
-        unsafe { self.backend.run(slice::from_ref(&op)) }.map(Receipt)
+        let (op, loan) = self.admit(call.arguments, (call.locate)(&mut call.buffers))?;
+        // SAFETY: the operation is valid, and `call` holds its buffers until this returns. Those on
+        // a device are freed only in the order of their streams, which the loan keeps.
+        let senders = unsafe { self.backend.run(slice::from_ref(&op)) };
+        if let Some(loan) = loan {
+            loan.end();
+            (call.locate)(&mut call.buffers);
+        }
+        senders.map(Receipt)
+    }
+
+    /// Blocks until the streams have passed all of this communicator's calls on device memory.
+    ///
+    /// # Errors
+    ///
+    /// The communicator's failure. A failure frees the streams and leaves the outputs unspecified,
+    /// so a program that waits for a stream by itself must then ask [`Self::status`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend.synchronize()
+    }
+
+    /// Checks a call, and finds out where its buffers are.
+    #[inline(always)]
+    pub(crate) fn admit(
+        &self,
+        arguments: Arguments,
+        regions: (Region, Region),
+    ) -> Result<(Op, Option<Loan>)> {
+        let (in_place, stream) = (arguments.in_place, arguments.stream);
+        let op = describe(arguments, regions, self.place)?;
+        if self.residence.is_surely_host(regions) {
+            return Ok((op, None));
+        }
+        self.residence.place(op, regions, (self.rank(), in_place), stream)
     }
 
     /// Starts `call`, and returns without waiting for any peer.
@@ -109,11 +156,18 @@ impl Communicator {
     /// A wrong argument or the communicator's failure, with the buffers.
     pub fn start<B: Send + 'static>(&self, call: Call<B>) -> Result<Request<B>, Failed<B>> {
         let (buffers, regions) = Pinned::new(call.buffers, call.locate);
-        match describe(call.arguments, regions, self.place) {
-            // SAFETY: the operation is valid, and points into `buffers`.
-            Ok(op) => unsafe { Request::start(&self.backend, slice::from_ref(&op), buffers) },
-            Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
+        let (op, loan) = match self.admit(call.arguments, regions) {
+            Ok(admitted) => admitted,
+            Err(error) => return Err(Failed { error, buffers: buffers.into_inner() }),
+        };
+        // SAFETY: the operation is valid, and points into `buffers`.
+        let mut request = unsafe { Request::start(&self.backend, slice::from_ref(&op), buffers) };
+        if let Some(loan) = loan {
+            loan.end();
+            // SAFETY: with a loan, the operation points only into device memory.
+            _ = request.as_mut().map(|it| it.buffers().map(|it| unsafe { it.visit(call.locate) }));
         }
+        request
     }
 
     /// An empty [`Group`].
@@ -124,7 +178,7 @@ impl Communicator {
     /// Makes a new communicator of the ranks that pass the same `color`, or none for `None`.
     ///
     /// This is a collective. The new ranks are ordered by `key`, then by their rank here. The new
-    /// communicator has this one's settings, and lives and fails on its own.
+    /// communicator has this one's settings and devices, and lives and fails on its own.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         let wish = [color.map_or(-1, i64::from), key];
         let mut wishes = vec![[0; 2]; self.size()];
@@ -139,6 +193,7 @@ impl Communicator {
         Ok(backend.zip(rank).map(|(backend, rank)| Self {
             backend: backend.into(),
             place: Place { rank, size: members.len() },
+            residence: self.residence,
         }))
     }
 
@@ -173,7 +228,7 @@ impl Communicator {
             Fault::argument("excluded", format!("has {}, which is this rank", self.rank()))
         })?;
         let backend = self.backend.shrink(&members)?.into();
-        Ok(Self { backend, place: Place { rank, size: members.len() } })
+        Ok(Self { backend, place: Place { rank, size: members.len() }, residence: self.residence })
     }
 
     /// Which algorithm serves each collective at each size, a line each, in the form that
@@ -202,6 +257,7 @@ impl fmt::Debug for Communicator {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .field("backend", &self.backend())
+            .field("device", &self.device())
             .finish()
     }
 }

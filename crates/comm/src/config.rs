@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use iccl_bootstrap::{Invitation, Launch, Meeting};
 use iccl_core::link::Network;
-use iccl_core::settings::MAX_TIMEOUT;
-use iccl_core::{Backend, Context, Error, Fault, MAX_RANKS, Result, Settings};
+use iccl_core::settings::{DeviceChoice, MAX_TIMEOUT};
+use iccl_core::{Context, Error, Fault, MAX_RANKS, Result, Settings};
+use iccl_hetero::Claim;
 use iccl_native::Native;
 
+use crate::residence::Residence;
 use crate::trace::{Trace, Traced};
 use crate::validate::{Place, no_such_rank};
-use crate::{Communicator, UniqueId, networks};
+use crate::{Communicator, Device, UniqueId, networks};
 
 /// Options for a new [`Communicator`]. What is set here wins over the `INFINICCL_*` variables.
 ///
@@ -23,6 +25,9 @@ use crate::{Communicator, UniqueId, networks};
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     timeout: Option<Duration>,
+    choice: Option<DeviceChoice>,
+    index: Option<usize>,
+    reproducible: Option<bool>,
 }
 
 impl Config {
@@ -40,12 +45,55 @@ impl Config {
         self
     }
 
+    /// This rank's device. [`Device::CPU`] keeps it from taking any.
+    ///
+    /// The default is `INFINICCL_DEVICE`, or else a device of whichever vendor this build finds.
+    /// Which of them is the matter of [`Self::device_index`].
+    #[must_use]
+    pub fn device(mut self, device: Device) -> Self {
+        self.choice = Some(device.vendor().map_or(DeviceChoice::Cpu, DeviceChoice::Of));
+        self.index = device.index();
+        self
+    }
+
+    /// Which of its vendor's devices this rank takes. It has no effect on a rank without any.
+    ///
+    /// By default, the ranks of a host take them in turn. A rank that joins by an id takes its
+    /// thread's current one.
+    #[must_use]
+    pub fn device_index(mut self, index: usize) -> Self {
+        self.index = Some(index);
+        self
+    }
+
+    /// Makes this thread's current device the default, for a rank that joins later or on another
+    /// thread.
+    ///
+    /// # Errors
+    ///
+    /// If an `INFINICCL_*` variable is malformed.
+    pub fn current_device(self) -> Result<Self> {
+        Ok(Self { index: Claim::new(&self.settings()?.device).or_current().index(), ..self })
+    }
+
+    /// Whether reductions on devices give the bits that CPUs give. Vendors' libraries then only
+    /// move data. Every rank must say the same.
+    ///
+    /// The default is `INFINICCL_REPRODUCIBLE`, or else `false`.
+    #[must_use]
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.reproducible = Some(reproducible);
+        self
+    }
+
     /// [`Communicator::world`] with these options.
     pub fn world(&self) -> Result<Communicator> {
         let settings = self.settings()?;
         let launch = Launch::detect()?;
-        let joined = networks::offer(Some(&launch), &settings)
-            .and_then(|network| connect(launch.meeting(settings.timeout)?, &settings, network));
+        let claim = Claim::new(&settings.device);
+        let joined = networks::offer(Some(&launch), &settings).and_then(|network| {
+            connect(launch.meeting(settings.timeout)?, &settings, network, claim)
+        });
         joined.inspect_err(|_| iccl_bootstrap::mpi::note_failure())
     }
 
@@ -56,7 +104,8 @@ impl Config {
             return Err(no_such_rank("rank", rank, size));
         }
         let settings = self.settings()?;
-        connect(id.0.meeting(rank, size), &settings, networks::offer(None, &settings)?)
+        let claim = Claim::new(&settings.device).or_current();
+        connect(id.0.meeting(rank, size), &settings, networks::offer(None, &settings)?, claim)
     }
 
     /// [`Communicator::threads`] with these options.
@@ -70,7 +119,8 @@ impl Config {
         thread::scope(|scope| {
             let joining = (0..size).map(|rank| {
                 let join = move || {
-                    connect(invitation.meeting(rank, size), settings, network.clone())
+                    let claim = Claim::new(&settings.device);
+                    connect(invitation.meeting(rank, size), settings, network.clone(), claim)
                         .map_err(first)
                 };
                 thread::Builder::new().spawn_scoped(scope, join).context("start a thread")
@@ -88,6 +138,10 @@ impl Config {
             Some(timeout) => settings.timeout = timeout.min(MAX_TIMEOUT),
             None => {}
         }
+        let device = &mut settings.device;
+        device.choice = self.choice.unwrap_or(device.choice);
+        device.index = self.index.or(device.index);
+        device.reproducible = self.reproducible.unwrap_or(device.reproducible);
         Ok(settings)
     }
 }
@@ -103,11 +157,14 @@ fn connect(
     meeting: Meeting<'_>,
     settings: &Settings,
     network: Option<Arc<dyn Network>>,
+    claim: Claim,
 ) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let mut backend: Box<dyn Backend> = Box::new(Native::connect(meeting, settings, network)?);
+    let host = Native::connect(meeting, settings, network, claim.vendor())?;
+    let (mut backend, device) = iccl_hetero::equip(host, claim, settings)?;
     if let Some(path) = &settings.trace {
         backend = Traced::wrap(backend, Trace::open(path, place.rank)?);
     }
-    Ok(Communicator { backend: backend.into(), place })
+    let residence = Residence { device, pointers: settings.device.pointers };
+    Ok(Communicator { backend: backend.into(), place, residence })
 }

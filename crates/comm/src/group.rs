@@ -6,7 +6,7 @@ use iccl_core::{Fault, MAX_CALLS, Op, Result};
 
 use crate::call::{Call, Receipt};
 use crate::pinned::Pinned;
-use crate::validate::describe;
+use crate::residence::Loan;
 use crate::{Communicator, Request};
 
 /// Calls that are recorded and then run together, so that none has to wait for an earlier one.
@@ -34,11 +34,15 @@ pub struct Group<'a> {
     communicator: Communicator,
     ops: Vec<Op>,
     buffers: Vec<Pinned<dyn Send + 'a>>,
+    loans: Vec<(Loan, Relocate<'a>)>,
 }
+
+/// Owns a call's buffers, and locates them again.
+type Relocate<'a> = Box<dyn FnMut() + Send + 'a>;
 
 impl<'a> Group<'a> {
     pub(crate) fn new(communicator: Communicator) -> Self {
-        Self { communicator, ops: Vec::with_capacity(8), buffers: Vec::new() }
+        Self { communicator, ops: Vec::with_capacity(8), buffers: Vec::new(), loans: Vec::new() }
     }
 
     /// Checks `call` and records it. Nothing is sent yet.
@@ -47,30 +51,51 @@ impl<'a> Group<'a> {
     ///
     /// If an argument is wrong, or the group has 1,048,576 calls. The group is then as it was.
     #[inline]
-    pub fn add<B: Send + 'a>(&mut self, mut call: Call<B>) -> Result<()> {
+    pub fn add<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
         if self.ops.len() == MAX_CALLS {
             return Err(Fault::Usage(format!("a group can hold at most {MAX_CALLS} calls")).into());
         }
-        if !mem::needs_drop::<B>() {
-            let regions = (call.locate)(&mut call.buffers);
-            // References need no keeping: `'a` holds their borrows.
-            if ![regions.0, regions.1].iter().any(|region| region.lies_in(&call.buffers)) {
-                self.ops.push(describe(call.arguments, regions, self.communicator.place)?);
-                return Ok(());
-            }
+        let Call { mut buffers, locate, arguments } = call;
+        let regions = locate(&mut buffers);
+        let is_bare = !mem::needs_drop::<B>()
+            && !regions.0.lies_in(&buffers)
+            && !regions.1.lies_in(&buffers)
+            && regions.0.home.stream().or(regions.1.home.stream()).is_none();
+        // References need no keeping: `'a` holds their borrows.
+        if is_bare {
+            self.ops.push(self.communicator.admit(arguments, regions)?.0);
+            return Ok(());
         }
-        let (buffers, regions) = Pinned::new(call.buffers, call.locate);
-        let op = describe(call.arguments, regions, self.communicator.place)?;
-        self.buffers.push(buffers.erase());
+        let (mut buffers, regions) = Pinned::new(buffers, locate);
+        let (op, loan) = self.communicator.admit(arguments, regions)?;
+        match loan {
+            Some(loan) => {
+                // SAFETY: with a loan, the operation points only into device memory.
+                let relocate = move || _ = unsafe { buffers.visit(locate) };
+                self.loans.push((loan, Box::new(relocate)));
+            }
+            None => self.buffers.push(buffers.erase()),
+        }
         self.ops.push(op);
         Ok(())
     }
 
-    /// Runs the recorded calls, and blocks until all have finished.
-    pub fn run(self) -> Result<Receipt> {
-        // SAFETY: `add` validated each operation, and `self.buffers` or `'a` keeps its buffers alive and
-        // out of everybody else's reach until this returns.
-        unsafe { self.communicator.backend.run(&self.ops) }.map(Receipt)
+    /// Runs the recorded calls. This blocks until those on host memory have finished, and those on
+    /// device memory are on their streams.
+    pub fn run(mut self) -> Result<Receipt> {
+        // SAFETY: `add` validated each operation, and `self` or `'a` keeps its buffers alive and out
+        // of everybody else's reach until this returns. For devices, see `Communicator::run`.
+        let senders = unsafe { self.communicator.backend.run(&self.ops) };
+        end(&mut self.loans);
+        senders.map(Receipt)
+    }
+}
+
+#[inline]
+fn end(loans: &mut [(Loan, Relocate<'_>)]) {
+    for (loan, relocate) in loans {
+        loan.end();
+        relocate();
     }
 }
 
@@ -78,15 +103,23 @@ impl Group<'static> {
     /// Starts the recorded calls without blocking. Their buffers are not given back, so this suits
     /// [`RawBuffer`](crate::RawBuffer)s and inputs that are shared or no longer needed.
     pub fn start(self) -> Result<Request<GroupBuffers>> {
-        let (buffers, ()) = Pinned::new(GroupBuffers { _pinned: self.buffers }, |_| ());
+        let buffers = GroupBuffers { _pinned: self.buffers, loans: self.loans };
+        let (buffers, ()) = Pinned::new(buffers, |_| ());
         // SAFETY: `add` validated each operation and pinned its buffers.
-        Ok(unsafe { Request::start(&self.communicator.backend, &self.ops, buffers) }?)
+        let mut request =
+            unsafe { Request::start(&self.communicator.backend, &self.ops, buffers) }?;
+        if let Some(buffers) = request.buffers() {
+            // SAFETY: each call's buffers are pinned apart from the lists that own them.
+            unsafe { buffers.visit(|it| end(&mut it.loans)) };
+        }
+        Ok(request)
     }
 }
 
 /// Keeps the buffers of a started [`Group`] alive.
 pub struct GroupBuffers {
     _pinned: Vec<Pinned<dyn Send>>,
+    loans: Vec<(Loan, Relocate<'static>)>,
 }
 
 impl fmt::Debug for GroupBuffers {

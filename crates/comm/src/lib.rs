@@ -17,10 +17,18 @@
 //! also a function in [`op`], which makes a [`Call`]: a value to add to a [`Group`], or to
 //! [`start`](Communicator::start) and wait for later.
 //!
+//! # Devices
+//!
+//! With a vendor's cargo feature, a rank takes a [`Device`] if there is one, and the same calls
+//! take its memory: a [`DeviceBuffer`], a slice of cudarc's, or a [`RawBuffer`]. Such a call is
+//! ordered on a stream and returns at once; [`Communicator::synchronize`] tells how it ended. Ranks
+//! of several vendors, and ranks with no device, may share a communicator.
+//!
 //! # What you can rely on
 //!
 //! - **The same bits every time.** An element of a reduction depends only on its inputs and on
-//!   which ranks share a host: not on the length, the algorithm, the CPU or the run.
+//!   which ranks share a host: not on the length, the algorithm, the CPU or the run. Where a
+//!   vendor's library would do the arithmetic, that takes [`Config::reproducible`].
 //! - **Failure instead of a hang.** Every wait has a deadline, a dead rank is noticed at once, and
 //!   calls that disagree are never matched. The [`Error`] names the rank to look at.
 //! - **Refusal before action.** A bad argument is refused before anything is sent. The call takes
@@ -33,6 +41,10 @@ mod buffer;
 mod call;
 mod communicator;
 mod config;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod device_buffer;
 mod group;
 mod host_buffer;
 #[cfg(feature = "logging")]
@@ -41,6 +53,7 @@ mod networks;
 pub mod op;
 mod pinned;
 mod request;
+mod residence;
 mod trace;
 mod validate;
 mod world;
@@ -49,10 +62,14 @@ pub use buffer::{Buffer, BufferMut, Element, RawBuffer, Untyped};
 pub use call::{Call, Receipt};
 pub use communicator::Communicator;
 pub use config::Config;
+#[cfg(feature = "cuda")]
+pub use cudarc;
+pub use device::Device;
+pub use device_buffer::DeviceBuffer;
 pub use group::{Group, GroupBuffers};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
-pub use iccl_core::{Blocks, DataType, Error, ErrorKind, ReduceOp, Result, Stream};
+pub use iccl_core::{Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor};
 #[cfg(feature = "logging")]
 pub use logging::init_logging;
 pub use request::{Failed, Request};

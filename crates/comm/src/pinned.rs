@@ -22,6 +22,16 @@ impl<B> Pinned<B> {
         (pinned, located)
     }
 
+    /// Lets `visit` at the value.
+    ///
+    /// # Safety
+    ///
+    /// Nothing points into the value itself.
+    pub(crate) unsafe fn visit<R>(&mut self, visit: impl FnOnce(&mut B) -> R) -> R {
+        // SAFETY: by the caller's promise, this is the only reference.
+        visit(unsafe { self.0.as_mut() })
+    }
+
     pub(crate) fn into_inner(self) -> B {
         // SAFETY: the pointer came from `Box::leak`, and `drop` will not free it again.
         *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }

@@ -44,12 +44,16 @@ impl<B: Send + 'static> Request<B> {
         }
     }
 
+    pub(crate) fn buffers(&mut self) -> Option<&mut Pinned<B>> {
+        self.0.as_mut().map(|flight| &mut flight.buffers)
+    }
+
     /// Whether [`wait`](Self::wait) would return at once, with success or failure.
     pub fn is_done(&self) -> bool {
         self.0.as_ref().is_none_or(|flight| flight.backend.is_done(&flight.ticket))
     }
 
-    /// Blocks until the call has finished, and returns its buffers.
+    /// Blocks until the call has finished, on a device too, and returns its buffers.
     ///
     /// # Errors
     ///

@@ -163,6 +163,14 @@ impl Backend for Traced {
         self.inner.algorithms()
     }
 
+    fn device_path(&self) -> Option<&str> {
+        self.inner.device_path()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.inner.synchronize()
+    }
+
     fn abort(&self) {
         self.inner.abort();
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr;
 
-use iccl_core::{Blocks, Error, Extent, Fault, Op, OpKind, Operand, Result};
+use iccl_core::{Blocks, Error, Extent, Fault, Memory, Op, OpKind, Operand, Result};
 
 use crate::buffer::Region;
 use crate::call::Arguments;
@@ -61,7 +61,21 @@ pub(crate) fn describe(call: Arguments, regions: (Region, Region), place: Place)
 
     let apart = !intersect(&input.bytes(), &output.bytes());
     let (input, output) = (input.into_operand(), output.into_operand());
-    let op = Op { kind, uneven, dtype, reduce, peer, tag, count, input, output, stream };
+    let (memory, stream, announces) = (Memory::Host, stream.unwrap_or_default(), None);
+    let op = Op {
+        kind,
+        uneven,
+        dtype,
+        reduce,
+        peer,
+        tag,
+        count,
+        input,
+        output,
+        memory,
+        stream,
+        announces,
+    };
     if !apart && !in_place {
         check_overlap(&op, place)?;
     }
@@ -71,7 +85,7 @@ pub(crate) fn describe(call: Arguments, regions: (Region, Region), place: Place)
 impl Side {
     #[inline(always)]
     fn check_layout(&self, size: usize, must_be_disjoint: bool) -> Result<()> {
-        let Region { address, len, dtype } = self.region;
+        let Region { address, len, dtype, .. } = self.region;
         if self.extent == Extent::Unused {
             return Ok(());
         }
@@ -155,7 +169,7 @@ impl Side {
 
     #[inline(always)]
     fn bytes(&self) -> Range<usize> {
-        let Region { address, len, dtype } = self.region;
+        let Region { address, len, dtype, .. } = self.region;
         match self.extent {
             Extent::Unused => 0..0,
             _ => address.addr()..address.addr() + len * dtype.size(),

@@ -8,10 +8,10 @@ use iccl_core::{Extent, Fault, Op, OpKind, Result, Signature};
 use crate::rounds::longest_block;
 
 /// What one rank tells another: the length of its block for that rank, and of its longest.
-pub(crate) type Entry = [u64; 2];
+pub type Entry = [u64; 2];
 
 /// Fills in `rank`'s entry for each rank.
-pub(crate) fn write(op: &Op, rank: usize, entries: &mut [Entry]) {
+pub fn write(op: &Op, rank: usize, entries: &mut [Entry]) {
     let longest = longest_block(op) as u64;
     for (peer, entry) in entries.iter_mut().enumerate() {
         *entry = [counts(op, rank, peer).0 as u64, longest];
@@ -19,7 +19,7 @@ pub(crate) fn write(op: &Op, rank: usize, entries: &mut [Entry]) {
 }
 
 /// Checks each rank's entry for `rank`, and returns the length of the longest block anywhere.
-pub(crate) fn read(op: &Op, rank: usize, entries: &[Entry]) -> Result<usize> {
+pub fn read(op: &Op, rank: usize, entries: &[Entry]) -> Result<usize> {
     let mut longest = 0;
     for (peer, &[sent, its_longest]) in entries.iter().enumerate() {
         let expected = counts(op, rank, peer).1;
@@ -35,7 +35,7 @@ pub(crate) fn read(op: &Op, rank: usize, entries: &[Entry]) -> Result<usize> {
 }
 
 /// The elements that `rank` sends to `peer`, and receives from it.
-fn counts(op: &Op, rank: usize, peer: usize) -> (usize, usize) {
+pub fn counts(op: &Op, rank: usize, peer: usize) -> (usize, usize) {
     debug_assert!(matches!(op.kind, OpKind::Gather | OpKind::Scatter | OpKind::AllToAll));
     let count = |operand, extent| match extent {
         Extent::PerRank => op.block(operand, peer).len(),

@@ -9,9 +9,10 @@ use crate::Recipe;
 /// A call's blocks, cut alike into pieces. Round `n` carries piece `n` of every block, so a call
 /// in place never writes what a later round reads.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Rounds {
+pub struct Rounds {
     /// The elements in a full piece.
     piece: usize,
+    /// The number of rounds.
     pub count: usize,
 }
 
@@ -37,19 +38,25 @@ impl Rounds {
             }
             _ => room / size,
         };
+        Self::of(piece, longest)
+    }
+
+    /// Cuts blocks of up to `longest` elements into pieces of `piece`, which is not zero.
+    #[inline]
+    pub fn of(piece: usize, longest: usize) -> Self {
         Self { piece, count: longest.div_ceil(piece) }
     }
 
     /// The part of `block` that `round` carries.
     #[inline]
-    pub(crate) fn piece(&self, block: Range<usize>, round: usize) -> Range<usize> {
+    pub fn piece(&self, block: Range<usize>, round: usize) -> Range<usize> {
         let start = block.start + block.len().min(round * self.piece);
         start..block.end.min(start + self.piece)
     }
 
     /// The pieces of `operand`, one of `op`'s, that `round` carries.
     #[inline]
-    pub(crate) fn pieces(
+    pub fn pieces(
         self,
         op: &Op,
         (operand, extent): (&Operand, Extent),
@@ -67,7 +74,7 @@ impl Rounds {
 
 /// The elements in the longest block that this rank knows of.
 #[inline]
-pub(crate) fn longest_block(op: &Op) -> usize {
+pub fn longest_block(op: &Op) -> usize {
     let blocks = op.input.blocks.iter().chain(&op.output.blocks);
     blocks.flat_map(|blocks| blocks.ranges()).map(Range::len).fold(op.count, usize::max)
 }

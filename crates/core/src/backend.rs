@@ -12,8 +12,8 @@ pub type Senders = Vec<usize>;
 /// One rank's end of a communicator.
 ///
 /// Every method may be called from any thread, also while another waits. The first failure stays:
-/// it ends all operations in flight, after which their buffers are never touched, and every later
-/// call returns it. Dropping a backend leaves the communicator without waiting for a dead peer.
+/// it ends all operations in flight, after which their buffers are never touched, except by what a
+/// stream still holds, and every later call returns it. Dropping a backend leaves the communicator without waiting for a dead peer.
 pub trait Backend: Send + Sync {
     /// The name by which `INFINICCL_BACKEND` asks for this backend.
     fn name(&self) -> &'static str;
@@ -38,11 +38,11 @@ pub trait Backend: Send + Sync {
     /// Lets a batch finish with nobody waiting, and drops `buffers` some time after it has.
     fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>);
 
-    /// Starts `ops` and waits for them.
+    /// Starts `ops`, and waits for those on host memory. The others are left to their streams.
     ///
     /// # Safety
     ///
-    /// As for [`Self::start`], until this call returns.
+    /// As for [`Self::start`], until this call returns and the streams have passed the operations.
     unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
         // SAFETY: the caller's promise covers the wait.
         self.wait(unsafe { self.start(ops) }?)
@@ -59,6 +59,16 @@ pub trait Backend: Send + Sync {
 
     /// Which algorithm serves which call, as `INFINICCL_ALGORITHMS` would spell it.
     fn algorithms(&self) -> String;
+
+    /// Which way calls on device memory take and why, if some rank has a device.
+    fn device_path(&self) -> Option<&str> {
+        None
+    }
+
+    /// Blocks until the streams have passed all operations so far, and returns [`Self::status`].
+    fn synchronize(&self) -> Result<()> {
+        self.status()
+    }
 
     /// Fails the communicator, frees every blocked caller, and tells the peers without waiting.
     fn abort(&self);

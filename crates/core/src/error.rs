@@ -55,7 +55,7 @@ impl Error {
             Fault::Timeout { .. } | Fault::Absent { .. } => ErrorKind::Timeout,
             Fault::PeerLost { .. } => ErrorKind::PeerLost,
             Fault::Aborted { .. } => ErrorKind::Aborted,
-            Fault::System { .. } => ErrorKind::System,
+            Fault::System { .. } | Fault::Vendor { .. } => ErrorKind::System,
             Fault::Unsupported(_) => ErrorKind::Unsupported,
             Fault::Internal(_) => ErrorKind::Internal,
             Fault::Relayed { kind, .. } => kind,
@@ -144,6 +144,9 @@ pub enum Fault {
 
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: String },
+
+    #[error("{call} failed with code {code}: {text}")]
+    Vendor { call: String, code: i32, text: String },
 
     #[error("{0}")]
     Unsupported(String),

@@ -14,16 +14,18 @@ pub mod settings;
 mod signature;
 mod topology;
 mod types;
+mod vendor;
 
 pub use backend::{Backend, Senders, Ticket};
 pub use blocks::Blocks;
 pub use delegate::{Delegate, Progress};
 pub use error::{Context, Error, ErrorKind, Fault, RankList, Result};
-pub use op::{Extent, Op, OpKind, Operand, Stream};
+pub use op::{Extent, Memory, Op, OpKind, Operand, Stream};
 pub use settings::Settings;
 pub use signature::Signature;
 pub use topology::Topology;
 pub use types::{DataType, ReduceOp};
+pub use vendor::Vendor;
 
 /// The most ranks in one communicator. Sums of 16-bit integers over this many still fit 32 bits.
 pub const MAX_RANKS: usize = 1 << 16;

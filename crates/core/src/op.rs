@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::{fmt, ptr};
 
-use crate::{Blocks, DataType, ReduceOp};
+use crate::{Blocks, DataType, ReduceOp, Signature};
 
 /// What an operation does. An uneven operation has its even form's kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -128,6 +128,16 @@ impl Stream {
     }
 }
 
+/// Where an operation's buffers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Memory {
+    /// Where the CPU reads them.
+    Host,
+    /// On this rank's device.
+    Device,
+}
+
 /// One side of an operation.
 #[derive(Clone, Debug)]
 pub struct Operand {
@@ -167,8 +177,12 @@ pub struct Op {
     pub input: Operand,
     /// What is written.
     pub output: Operand,
+    /// Where both buffers are. Only a backend that has a device is given device memory.
+    pub memory: Memory,
     /// Where the operation is ordered, if its buffers are on a device.
     pub stream: Stream,
+    /// The call that a barrier goes ahead of. Ranks compare it, and errors show it.
+    pub announces: Option<Signature>,
 }
 
 impl Op {
@@ -185,7 +199,9 @@ impl Op {
             count: 0,
             input: nothing(),
             output: nothing(),
+            memory: Memory::Host,
             stream: Stream::default(),
+            announces: None,
         }
     }
 
@@ -193,6 +209,12 @@ impl Op {
     #[inline]
     pub fn extents(&self, rank: usize) -> (Extent, Extent) {
         self.kind.extents(self.peer == Some(rank))
+    }
+
+    /// Whether a block's length is known only to its sender and its receiver.
+    #[inline]
+    pub fn has_pairwise_counts(&self) -> bool {
+        self.uneven && !matches!(self.kind, OpKind::AllGather | OpKind::ReduceScatter)
     }
 
     /// The elements of block `index` in `operand`, which is one of this operation's.

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Fault, Result};
+use crate::{Fault, Memory, Result, Vendor};
 
 /// How long a wait lasts unless `INFINICCL_TIMEOUT` says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -48,6 +48,83 @@ impl Transport {
     ];
 }
 
+/// Which kind of device a rank takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// Whichever is there, or none.
+    #[default]
+    Any,
+    /// None.
+    Cpu,
+    /// This vendor's, or it is an error.
+    Of(Vendor),
+}
+
+/// The one way that calls on device memory must take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DevicePath {
+    /// The vendor's collective library.
+    Vendor,
+    /// The memory of a GPU that all ranks share.
+    Ipc,
+    /// The host's memory and links.
+    Staged,
+}
+
+impl DevicePath {
+    /// How `INFINICCL_DEVICE_PATH` spells each choice.
+    pub const NAMES: &[(&str, Option<Self>)] = &[
+        ("auto", None),
+        ("vendor", Some(Self::Vendor)),
+        ("ipc", Some(Self::Ipc)),
+        ("staged", Some(Self::Staged)),
+    ];
+}
+
+/// The settings that matter only where some rank has a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceSettings {
+    /// `INFINICCL_DEVICE`, up to a colon.
+    pub choice: DeviceChoice,
+    /// `INFINICCL_DEVICE`, after the colon.
+    pub index: Option<usize>,
+    /// `INFINICCL_DEVICE_PATH`.
+    pub path: Option<DevicePath>,
+    /// `INFINICCL_REPRODUCIBLE`: whether vendors' libraries only move data.
+    pub reproducible: bool,
+    /// `INFINICCL_POINTERS`: where an address counts as being if the runtime cannot tell.
+    pub pointers: Memory,
+    /// `INFINICCL_STREAM_WAITS`: whether a stream may wait for the host, instead of the caller.
+    pub stream_waits: bool,
+}
+
+impl DeviceSettings {
+    fn read(env: &Env<'_>) -> Result<Self> {
+        let vendors = Vendor::ALL.iter().map(|&vendor| (vendor.name(), DeviceChoice::Of(vendor)));
+        let choices = [("auto", DeviceChoice::Any), ("cpu", DeviceChoice::Cpu)].into_iter();
+        let choices = Vec::from_iter(choices.chain(vendors));
+        let words = Vec::from_iter(choices.iter().map(|(word, _)| *word)).join(", ");
+        let accepts = format!("one of {words}, with a device's number or not, as in nvidia:1");
+        let device = env.parse("INFINICCL_DEVICE", &accepts, |text| {
+            let (name, index) = match text.split_once(':') {
+                Some((name, index)) => (name, Some(index.parse().ok()?)),
+                None => (text, None),
+            };
+            Some((choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(name))?.1, index))
+        })?;
+        let (choice, index) = device.unwrap_or_default();
+        let kinds = [("device", Memory::Device), ("host", Memory::Host)];
+        Ok(Self {
+            choice,
+            index,
+            path: env.choice("INFINICCL_DEVICE_PATH", DevicePath::NAMES)?.flatten(),
+            reproducible: env.switch("INFINICCL_REPRODUCIBLE")?.unwrap_or(false),
+            pointers: env.choice("INFINICCL_POINTERS", &kinds)?.unwrap_or(Memory::Device),
+            stream_waits: env.switch("INFINICCL_STREAM_WAITS")?.unwrap_or(true),
+        })
+    }
+}
+
 /// The word for `choice` among `names`.
 pub fn name_of<T: PartialEq>(choice: T, names: &[(&'static str, T)]) -> &'static str {
     names.iter().find(|(_, named)| *named == choice).map_or("?", |(name, _)| name)
@@ -87,6 +164,8 @@ pub struct Settings {
     pub first_call: u64,
     /// `INFINICCL_TRACE`: the file to which every call is added.
     pub trace: Option<PathBuf>,
+    /// The settings for devices.
+    pub device: DeviceSettings,
 }
 
 impl Settings {
@@ -127,6 +206,7 @@ impl Settings {
             )?,
             first_call: first_call.unwrap_or(0),
             trace: env.get("INFINICCL_TRACE").map(PathBuf::from),
+            device: DeviceSettings::read(env)?,
         })
     }
 }
@@ -216,7 +296,12 @@ mod tests {
     fn a_malformed_value_names_the_variable_and_what_it_accepts() {
         let timeouts = ["0", "-1", "10s", "nan", "inf", "1e30"];
         let cases = timeouts.map(|value| ("INFINICCL_TIMEOUT", value, "seconds"));
-        let words = [("INFINICCL_BACKEND", "gloo", "native"), ("INFINICCL_SIMD", "sse", "avx2")];
+        let words = [
+            ("INFINICCL_BACKEND", "gloo", "native"),
+            ("INFINICCL_SIMD", "sse", "avx2"),
+            ("INFINICCL_DEVICE", "tpu", "metax"),
+            ("INFINICCL_DEVICE", "nvidia:-1", "nvidia:1"),
+        ];
         for (name, value, accepted) in cases.into_iter().chain(words) {
             let error = Settings::read(&Env::of(&[(name, value)])).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidSetting);

@@ -8,6 +8,11 @@ use crate::{DataType, Op, OpKind, ReduceOp};
 
 const NO_OPERATOR: u8 = u8::MAX;
 
+/// The bits of [`Fields::form`].
+const UNEVEN: u8 = 1;
+const ANNOUNCED: u8 = 2;
+const ON_DEVICES: u8 = 4;
+
 /// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
 // It is two whole words, since reading a word that was written byte by byte stalls a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -23,7 +28,7 @@ struct Fields {
     /// The root, the tag, or a digest of the counts where every rank knows them all.
     detail: u32,
     kind: u8,
-    uneven: u8,
+    form: u8,
     dtype: u8,
     reduce: u8,
 }
@@ -31,7 +36,7 @@ struct Fields {
 impl Fields {
     #[inline(always)]
     fn pack(self) -> u64 {
-        let bytes = [self.kind, self.uneven, self.dtype, self.reduce];
+        let bytes = [self.kind, self.form, self.dtype, self.reduce];
         u64::from(self.detail) << 32 | u64::from(u32::from_le_bytes(bytes))
     }
 }
@@ -40,10 +45,13 @@ impl Signature {
     /// The signature that every rank's form of `op` has. A receive has its send's.
     #[inline(always)]
     pub fn of(op: &Op) -> Self {
+        if let Some(announced) = op.announces {
+            return announced;
+        }
         let fields = Fields {
             detail: if op.kind.is_collective() { op.peer.unwrap_or(0) as u32 } else { op.tag },
             kind: if op.kind.is_collective() { op.kind } else { OpKind::Send } as u8,
-            uneven: op.uneven.into(),
+            form: if op.uneven { UNEVEN } else { 0 },
             dtype: op.dtype as u8,
             reduce: op.reduce.map_or(NO_OPERATOR, |reduce| reduce as u8),
         };
@@ -64,16 +72,23 @@ impl Signature {
 
     #[inline(always)]
     fn fields(&self) -> Fields {
-        let [kind, uneven, dtype, reduce] = (self.rest as u32).to_le_bytes();
-        Fields { detail: (self.rest >> 32) as u32, kind, uneven, dtype, reduce }
+        let [kind, form, dtype, reduce] = (self.rest as u32).to_le_bytes();
+        Fields { detail: (self.rest >> 32) as u32, kind, form, dtype, reduce }
+    }
+
+    /// This signature, for the barrier that goes ahead of its call. That matches no call that runs
+    /// unannounced. With `on_devices`, the ranks must also agree that it is in device memory.
+    pub fn announced(self, on_devices: bool) -> Self {
+        let form = self.fields().form | ANNOUNCED | if on_devices { ON_DEVICES } else { 0 };
+        Self { rest: Fields { form, ..self.fields() }.pack(), ..self }
     }
 
     /// Whether a block's length is known only to its sender and its receiver. Each message of such
     /// a call then carries its block's: see [`Self::with_count`].
     #[inline]
     pub fn has_pairwise_counts(&self) -> bool {
-        let Fields { uneven, kind, .. } = self.fields();
-        uneven != 0 && kind != OpKind::AllGather as u8 && kind != OpKind::ReduceScatter as u8
+        let Fields { form, kind, .. } = self.fields();
+        form & UNEVEN != 0 && kind != OpKind::AllGather as u8 && kind != OpKind::ReduceScatter as u8
     }
 
     /// This signature, for a block of `count` elements.
@@ -107,7 +122,7 @@ impl Signature {
 
     /// The operation's name, such as `all_to_all_v`.
     pub fn name(&self) -> String {
-        let suffix = if self.fields().uneven == 0 { "" } else { "_v" };
+        let suffix = if self.fields().form & UNEVEN == 0 { "" } else { "_v" };
         self.kind().map_or("an unknown call".into(), |kind| format!("{kind}{suffix}"))
     }
 
@@ -128,14 +143,14 @@ fn mix(digest: u32, word: u64) -> u32 {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())?;
-        let (count, Fields { detail, uneven, dtype, reduce, .. }) = (self.count, self.fields());
+        let (count, Fields { detail, form, dtype, reduce, .. }) = (self.count, self.fields());
         let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(dtype))) else {
             return Ok(());
         };
         if kind == OpKind::Barrier {
             return Ok(());
         }
-        match (uneven != 0, self.has_pairwise_counts()) {
+        match (form & UNEVEN != 0, self.has_pairwise_counts()) {
             (false, _) => write!(f, "({count} x {dtype}")?,
             (true, true) if count == 0 => write!(f, "({dtype}")?,
             (true, true) => write!(f, "({count} x {dtype} between the two")?,
@@ -149,14 +164,14 @@ impl fmt::Display for Signature {
         } else if !kind.is_collective() {
             write!(f, ", tag {detail}")?;
         }
-        f.write_str(")")
+        f.write_str(if form & ON_DEVICES == 0 { ")" } else { ", in device memory)" })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Blocks, Operand, Stream};
+    use crate::{Blocks, Operand};
 
     fn op(kind: OpKind, counts: Option<&[usize]>) -> Op {
         let operand = |blocks| Operand { address: std::ptr::null_mut(), blocks };
@@ -170,7 +185,7 @@ mod tests {
             count: 5,
             input: operand(None),
             output: operand(counts.map(|counts| Blocks::packed(counts).unwrap())),
-            stream: Stream::default(),
+            ..Op::barrier()
         }
     }
 

@@ -2,23 +2,27 @@
 
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
+use std::time::Instant;
 
 use iccl_bootstrap::process::Owner;
-use iccl_bootstrap::{Key, Meeting};
+use iccl_bootstrap::{HostMemory, Key, Meeting};
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, name_of};
-use iccl_core::{Backend, Fault, Op, Result, Senders, Settings, Ticket};
+use iccl_core::{Backend, Error, Fault, Op, Result, Senders, Settings, Ticket, Topology, Vendor};
 
 use crate::background::Background;
 use crate::connect::{Connection, connect};
 use crate::driver::{Driver, Locked};
 use crate::patience::Patience;
+use crate::shm::SharedWords;
 use crate::split::Subgroup;
 use crate::survivors;
 use crate::switchboard::Service;
+use crate::watch::DeviceWait;
 
 /// How many polls a call gets as it is started: enough for a group's short messages to leave.
 const POLLS_AT_START: usize = 4;
@@ -46,14 +50,15 @@ struct Inner {
 
 impl Native {
     /// Makes a communicator of the ranks at `meeting`. If all of them offer a `network`, that joins
-    /// their hosts instead of TCP.
+    /// their hosts instead of TCP. `vendor` is only passed on: see [`Self::vendor`].
     pub fn connect(
         meeting: Meeting<'_>,
         settings: &Settings,
         network: Option<Arc<dyn Network>>,
+        vendor: Option<Vendor>,
     ) -> Result<Self> {
         let key = meeting.key;
-        let connection = connect(meeting, settings, network.as_deref())?;
+        let connection = connect(meeting, settings, network.as_deref(), vendor)?;
         let inner = Inner {
             background: OnceLock::new(),
             patience: Patience::new(connection.crowded),
@@ -67,9 +72,121 @@ impl Native {
         Ok(Self { owner: Owner::current(), inner: ManuallyDrop::new(inner) })
     }
 
+    /// [`Backend::split`], for a backend that is built on this one.
+    pub fn part(&self, members: &[usize]) -> Result<Option<Self>> {
+        let Inner { connection, key, splits, .. } = self.inner()?;
+        let Connection { driver, route, .. } = connection;
+        let mut subgroup = Subgroup::new(self, driver.roster.size(), members, *route);
+        let number = splits.fetch_add(1, Ordering::Relaxed);
+        let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
+            let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
+            self.child(Meeting {
+                rank,
+                size: members.len(),
+                key,
+                exchange: Box::new(&mut subgroup),
+            })
+        });
+        subgroup.finish()?;
+        child.transpose()
+    }
+
+    /// [`Backend::shrink`], likewise.
+    pub fn survivors(&self, members: &[usize]) -> Result<Self> {
+        let Inner { connection, settings, key, shrinks, .. } = self.inner()?;
+        let mut counts = shrinks.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = *counts.entry(members.into()).and_modify(|count| *count += 1).or_default();
+        drop(counts);
+        let key =
+            key.derive("shrink", &[&number.to_le_bytes(), bytemuck::cast_slice(members)].concat());
+        self.child(survivors::meet(connection, members, key, settings.timeout)?)
+    }
+
+    fn child(&self, meeting: Meeting<'_>) -> Result<Self> {
+        let Inner { settings, network, .. } = &*self.inner;
+        Self::connect(meeting, settings, network.clone(), self.vendor(self.rank()))
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.inner.driver().roster.rank
+    }
+
+    /// Which ranks share a host.
+    #[inline]
+    pub fn topology(&self) -> &Topology {
+        &self.inner.driver().roster.topology
+    }
+
+    /// Whose device `rank` said that it takes.
+    pub fn vendor(&self, rank: usize) -> Option<Vendor> {
+        self.inner.driver().roster.vendor(rank)
+    }
+
+    /// Zeros that the ranks of each host share. This is a collective, to be called once.
+    pub fn share_words(&self, count: usize) -> Result<SharedWords> {
+        let Inner { key, settings, .. } = self.inner()?;
+        let (key, size) = (key.derive("words", &[]), self.topology().size());
+        let meeting = Meeting::on_this_host(key, self.rank(), size);
+        let map = |file: BorrowedFd<'_>| SharedWords::map(file, count).map(Some);
+        let found = HostMemory::find(&meeting, Instant::now() + settings.timeout, map);
+        let (_keeper, words) = found.map_err(|error| self.fail(error))?;
+        // SAFETY: a barrier has no buffers.
+        unsafe { self.run(&[Op::barrier()]) }.map(|_| words)
+    }
+
+    /// Fails the communicator if this thread is unwinding.
+    pub fn report_panic(&self) {
+        if let Some(driver) = self.inner().ok().filter(|_| thread::panicking()).map(Inner::driver) {
+            let (rank, fate) = (driver.roster.rank, "panicked".into());
+            let process = driver.roster.process(rank);
+            driver.lock().fail(Fault::PeerLost { rank, process, fate }.into());
+        }
+    }
+
+    /// Whether the caller is a forked child of the process that made this.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.owner.is_current()
+    }
+
+    /// Whether any thread may make calls. An MPI that the program initialised may forbid it.
+    pub fn allows_threads(&self) -> bool {
+        self.inner.connection.allows_background
+    }
+
+    /// Fails unless the communicator may be used. Unlike [`Backend::status`], this takes no lock,
+    /// and knows only of failures that some rank has noticed.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.inner()?.driver().roster.failure().map_or(Ok(()), |_| self.status())
+    }
+
+    /// Fails the communicator on every rank, and returns the failure that stays.
+    pub fn fail(&self, error: Error) -> Error {
+        let Ok(inner) = self.inner() else { return error };
+        let failure = inner.driver().lock().fail(error);
+        inner.settle();
+        failure
+    }
+
+    /// Shows the other ranks how many collectives this one has given to its device.
+    #[inline]
+    pub fn show_device_calls(&self, count: u64) {
+        self.inner.driver().roster.own_seat().show_device_calls(count);
+    }
+
+    /// Fails the communicator if `wait` cannot or will not end. Call this often while it lasts.
+    pub fn patrol_device(&self, wait: &DeviceWait<'_>) -> Result<()> {
+        let inner = self.inner()?;
+        let verdict = inner.driver().lock().patrol_device(wait);
+        verdict.inspect_err(|_| inner.settle())
+    }
+
     #[inline]
     fn inner(&self) -> Result<&Inner> {
-        if !self.owner.is_current() {
+        if self.is_inherited() {
             let rule = "a forked child cannot use its parent's communicator; make one of its own";
             return Err(Fault::Usage(rule.into()).into());
         }
@@ -169,29 +286,11 @@ impl Backend for Native {
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
-        let Inner { connection, settings, network, key, splits, .. } = self.inner()?;
-        let Connection { driver, route, .. } = connection;
-        let mut subgroup = Subgroup::new(self, driver.roster.size(), members, *route);
-        let number = splits.fetch_add(1, Ordering::Relaxed);
-        let child = members.iter().position(|&member| member == driver.roster.rank).map(|rank| {
-            let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
-            let meeting =
-                Meeting { rank, size: members.len(), key, exchange: Box::new(&mut subgroup) };
-            Self::connect(meeting, settings, network.clone())
-        });
-        subgroup.finish()?;
-        Ok(child.transpose()?.map(|child| Box::new(child) as Box<dyn Backend>))
+        Ok(self.part(members)?.map(|part| Box::new(part) as Box<dyn Backend>))
     }
 
     fn shrink(&self, members: &[usize]) -> Result<Box<dyn Backend>> {
-        let Inner { connection, settings, network, key, shrinks, .. } = self.inner()?;
-        let mut counts = shrinks.lock().unwrap_or_else(PoisonError::into_inner);
-        let number = *counts.entry(members.into()).and_modify(|count| *count += 1).or_default();
-        drop(counts);
-        let key =
-            key.derive("shrink", &[&number.to_le_bytes(), bytemuck::cast_slice(members)].concat());
-        let meeting = survivors::meet(connection, members, key, settings.timeout)?;
-        Ok(Box::new(Self::connect(meeting, settings, network.clone())?))
+        Ok(Box::new(self.survivors(members)?))
     }
 
     fn algorithms(&self) -> String {
@@ -213,12 +312,10 @@ impl Backend for Native {
 
 impl Drop for Native {
     fn drop(&mut self) {
-        let Ok(driver) = self.inner().map(Inner::driver) else { return };
-        if thread::panicking() {
-            let (rank, fate) = (driver.roster.rank, "panicked".into());
-            let process = driver.roster.process(rank);
-            driver.lock().fail(Fault::PeerLost { rank, process, fate }.into());
+        if self.is_inherited() {
+            return;
         }
+        self.report_panic();
         // SAFETY: `self` is not used again.
         unsafe { ManuallyDrop::drop(&mut self.inner) };
     }

@@ -9,7 +9,7 @@ use iccl_algo::Table;
 use iccl_bootstrap::{Addresses, HostMemory, Meeting, Reach, listen};
 use iccl_core::link::{Address, Link, Network};
 use iccl_core::settings::Transport;
-use iccl_core::{Delegate, Fault, Result, Settings};
+use iccl_core::{Delegate, Fault, Result, Settings, Vendor};
 use iccl_reduce::Kernels;
 
 use crate::collectives::{Collectives, Plans};
@@ -65,9 +65,10 @@ pub(crate) fn connect(
     mut meeting: Meeting<'_>,
     settings: &Settings,
     network: Option<&dyn Network>,
+    vendor: Option<Vendor>,
 ) -> Result<Connection> {
     let deadline = Instant::now() + settings.timeout;
-    let seating = Seating::take(&meeting, Terms::new(settings, network), deadline);
+    let seating = Seating::take(&meeting, Terms::new(settings, network, vendor), deadline);
     let card = seating.as_ref().map(|seating| seating.card).map_err(Clone::clone);
     let cards = meeting.swap_cards(card, deadline)?;
     let Seating { mut memory, board, presence, card } = seating?;

@@ -13,7 +13,7 @@ use crate::collectives::Collectives;
 use crate::links::Links;
 use crate::messages::Messages;
 use crate::roster::Roster;
-use crate::watch::Watch;
+use crate::watch::{DeviceWait, Watch};
 
 /// Reading the clock at every poll would show in the time of a short call.
 const POLLS_PER_PATROL: u32 = 256;
@@ -157,6 +157,10 @@ impl Engine {
     /// Checks deadlines and peers. [`Self::poll`] does too, but only when it is called often.
     pub(crate) fn patrol(&mut self) {
         _ = self.guard(Self::look_for_trouble);
+    }
+
+    pub(crate) fn patrol_device(&mut self, wait: &DeviceWait<'_>) -> Result<()> {
+        self.guard(|engine| engine.watch.patrol_device(wait))
     }
 
     #[inline(never)]

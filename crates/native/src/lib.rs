@@ -37,7 +37,8 @@ mod watch;
 
 pub use backend::Native;
 pub use cores::core_cache;
-pub use shm::Allocation;
+pub use shm::{Allocation, SharedWords};
+pub use watch::DeviceWait;
 
 /// The lengths in bytes around which a link treats a message differently. Tests aim at them.
 pub fn thresholds() -> Vec<usize> {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
-use iccl_core::{Error, Fault, Topology};
+use iccl_core::{Error, Fault, Topology, Vendor};
 
 use crate::shm::{Board, Mapped, Seat};
 use crate::terms::Terms;
@@ -89,6 +89,11 @@ impl Roster {
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = (usize, &Seat)> {
         let ranks = self.topology.neighbours(self.rank).iter();
         ranks.filter_map(|&rank| Some((rank, self.seat(rank)?)))
+    }
+
+    /// Whose device `rank` takes, if any.
+    pub(crate) fn vendor(&self, rank: usize) -> Option<Vendor> {
+        self.cards[rank].terms.vendor()
     }
 
     /// Where to find `rank`'s process.

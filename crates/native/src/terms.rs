@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::Key;
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, Transport, name_of};
-use iccl_core::{Fault, Result, Settings, Topology};
+use iccl_core::{Fault, Result, Settings, Topology, Vendor};
 
 use crate::roster::Card;
 
@@ -13,7 +13,9 @@ use crate::roster::Card;
 #[repr(C)]
 pub(crate) struct Terms {
     words: [[u8; 16]; SUBJECTS.len()],
-    offers_network: u32,
+    offers_network: u16,
+    /// One more than the vendor whose device the rank takes, or 0.
+    vendor: u16,
 }
 
 const SUBJECTS: [&str; 5] = [
@@ -41,7 +43,11 @@ pub(crate) struct Agreement<'a> {
 }
 
 impl Terms {
-    pub(crate) fn new(settings: &Settings, network: Option<&dyn Network>) -> Self {
+    pub(crate) fn new(
+        settings: &Settings,
+        network: Option<&dyn Network>,
+        vendor: Option<Vendor>,
+    ) -> Self {
         let digest = |text| format!("digest {:08x}", Key::from_secret(text).fingerprint() as u32);
         let words = [
             name_of(settings.backend.or(Some(BackendChoice::Native)), BackendChoice::NAMES),
@@ -52,7 +58,15 @@ impl Terms {
             &settings.algorithms.as_ref().map_or("none".into(), digest),
         ];
         let pad = |word: &str| std::array::from_fn(|at| *word.as_bytes().get(at).unwrap_or(&b' '));
-        Self { words: words.map(pad), offers_network: network.is_some().into() }
+        Self {
+            words: words.map(pad),
+            offers_network: network.is_some().into(),
+            vendor: vendor.map_or(0, |vendor| vendor as u16 + 1),
+        }
+    }
+
+    pub(crate) fn vendor(&self) -> Option<Vendor> {
+        Vendor::ALL.get(usize::from(self.vendor.checked_sub(1)?)).copied()
     }
 }
 

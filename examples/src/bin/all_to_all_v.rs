@@ -1,6 +1,6 @@
 //! Sends each key to the rank that owns it. No rank knows in advance how many it will get.
 
-use comm::{Blocks, Communicator};
+use comm::{Blocks, Communicator, DeviceBuffer};
 
 fn keys_of(rank: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(rank as u64);
@@ -13,7 +13,7 @@ fn packed(counts: &[u64]) -> comm::Result<Blocks> {
 
 fn main() -> comm::Result<()> {
     let world = Communicator::world()?;
-    let (rank, size) = (world.rank(), world.size());
+    let (rank, size, device) = (world.rank(), world.size(), world.device());
     let owner = |key: &u32| *key as usize % size;
 
     let mut keys = keys_of(rank);
@@ -23,11 +23,13 @@ fn main() -> comm::Result<()> {
     world.all_to_all(&outgoing, &mut incoming)?;
 
     let (outgoing, incoming) = (packed(&outgoing)?, packed(&incoming)?);
-    let mut owned = vec![0; incoming.span()];
+    let keys = DeviceBuffer::from_slice(device, &keys)?;
+    let mut owned = DeviceBuffer::zeroed(device, incoming.span())?;
     world.all_to_all_v(&keys, &outgoing, &mut owned, &incoming)?;
+    world.synchronize()?;
 
     let expected = (0..size).flat_map(keys_of).filter(|key| owner(key) == rank);
-    assert!(owned.iter().copied().eq(expected));
+    assert!(owned.to_vec()?.into_iter().eq(expected));
     println!("rank {rank} of {size}: I own {} keys", owned.len());
     Ok(())
 }

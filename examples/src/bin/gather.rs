@@ -4,7 +4,7 @@ use std::env;
 use std::error::Error;
 use std::time::Instant;
 
-use comm::Communicator;
+use comm::{Communicator, DeviceBuffer};
 
 const ROOT: usize = 0;
 
@@ -16,19 +16,21 @@ fn main() -> Result<(), Box<dyn Error>> {
     let count = (usize::from(mebibytes) << 20) / size_of::<u64>();
 
     let world = Communicator::world()?;
-    let (rank, size) = (world.rank(), world.size());
+    let (rank, size, device) = (world.rank(), world.size(), world.device());
 
     // Each element is its own index in the gathered whole. Only the root needs an output.
     let mine: Vec<_> = (rank * count..(rank + 1) * count).map(|index| index as u64).collect();
-    let mut all = vec![u64::MAX; if rank == ROOT { size * count } else { 0 }];
+    let mine = DeviceBuffer::from_slice(device, &mine)?;
+    let mut all = DeviceBuffer::zeroed(device, if rank == ROOT { size * count } else { 0 })?;
 
     world.barrier()?;
     let start = Instant::now();
     world.gather(&mine, &mut all, ROOT)?;
+    world.synchronize()?;
     let time = start.elapsed();
 
     if rank == ROOT {
-        assert!(all.into_iter().eq(0..(size * count) as u64));
+        assert!(all.to_vec()?.into_iter().eq(0..(size * count) as u64));
         println!("rank {rank} of {size}: gathered {mebibytes} MiB from each rank in {time:.1?}");
     }
     Ok(())

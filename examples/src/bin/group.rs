@@ -3,7 +3,7 @@
 //! A long send waits for its receive, so ranks that all sent first would wait for each other. The
 //! calls of a group run together, and their order does not matter.
 
-use comm::{Communicator, op};
+use comm::{Communicator, DeviceBuffer, op};
 
 const COUNT: usize = 1 << 18;
 
@@ -12,11 +12,12 @@ const LEFTWARD: u32 = 1;
 
 fn main() -> comm::Result<()> {
     let world = Communicator::world()?;
-    let (rank, size) = (world.rank(), world.size());
+    let (rank, size, device) = (world.rank(), world.size(), world.device());
     let (left, right) = ((rank + size - 1) % size, (rank + 1) % size);
 
-    let mine = vec![rank as i32; COUNT];
-    let (mut from_left, mut from_right) = (vec![-1; COUNT], vec![-1; COUNT]);
+    let filled = |value| DeviceBuffer::from_slice(device, &vec![value; COUNT]);
+    let mine = filled(rank as i32)?;
+    let (mut from_left, mut from_right) = (filled(-1)?, filled(-1)?);
 
     let mut group = world.group();
     group.add(op::send(&mine, right, RIGHTWARD))?;
@@ -24,7 +25,9 @@ fn main() -> comm::Result<()> {
     group.add(op::recv(&mut from_left, left, RIGHTWARD))?;
     group.add(op::recv(&mut from_right, right, LEFTWARD))?;
     group.run()?;
+    world.synchronize()?;
 
+    let (from_left, from_right) = (from_left.to_vec()?, from_right.to_vec()?);
     assert!(from_left.iter().all(|&element| element == left as i32));
     assert!(from_right.iter().all(|&element| element == right as i32));
     println!("rank {rank} of {size}: heard from ranks {} and {}", from_left[0], from_right[0]);

@@ -1,6 +1,6 @@
 //! Sums each layer's gradient over the ranks while the next layer's is being computed.
 
-use comm::{Communicator, ReduceOp, op};
+use comm::{Communicator, DeviceBuffer, ReduceOp, op};
 
 const LAYERS: usize = 8;
 
@@ -10,16 +10,17 @@ fn gradient(layer: usize, rank: usize) -> Vec<f32> {
 
 fn main() -> comm::Result<()> {
     let world = Communicator::world()?;
-    let (rank, size) = (world.rank(), world.size());
+    let (rank, size, device) = (world.rank(), world.size(), world.device());
 
     // A request owns its buffer, so nothing can touch the buffer while the call is in flight.
     let mut requests = Vec::new();
     for layer in 0..LAYERS {
-        requests.push(world.start(op::all_reduce_in_place(gradient(layer, rank), ReduceOp::Sum))?);
+        let gradient = DeviceBuffer::from_slice(device, &gradient(layer, rank))?;
+        requests.push(world.start(op::all_reduce_in_place(gradient, ReduceOp::Sum))?);
     }
 
     for (layer, request) in requests.into_iter().enumerate() {
-        let sum = request.wait()?;
+        let sum = request.wait()?.to_vec()?;
         let expected = (0..size).map(|rank| layer + rank).sum::<usize>() as f32;
         assert!(sum.iter().all(|&element| element == expected));
     }

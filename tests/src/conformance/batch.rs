@@ -5,8 +5,8 @@ use std::thread;
 use comm::{Communicator, Group};
 use fastrand::Rng;
 
-use super::Checked;
 use super::call::{Call, Sink};
+use super::{Checked, Suite};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Manner {
@@ -23,8 +23,11 @@ pub(super) enum Manner {
 impl Manner {
     pub(super) const ALL: &[Self] =
         &[Self::Blocking, Self::Grouped, Self::StartedGroup, Self::InFlight];
-    /// Those in which no call waits for an earlier one.
-    pub(super) const CONCURRENT: &[Self] = Self::ALL.split_at(1).1;
+
+    /// Those in which no call waits for an earlier one. A stream takes calls in flight in turn.
+    pub(super) fn concurrent(suite: &Suite<'_>) -> &'static [Self] {
+        &Self::ALL[1..if suite.options.devices { 3 } else { 4 }]
+    }
 }
 
 pub(super) fn run(
@@ -33,7 +36,9 @@ pub(super) fn run(
     manner: Manner,
     rng: &mut Rng,
 ) -> Checked {
-    if let Err(error) = finish(comm, &mut calls, manner, rng) {
+    // Only on devices is there anything left to wait for.
+    let passed = |()| comm.device_path().map_or(Ok(()), |_| comm.synchronize());
+    if let Err(error) = finish(comm, &mut calls, manner, rng).and_then(passed) {
         // Whatever is still in flight must end before its memory does.
         comm.abort();
         let name = if let [call] = &calls[..] { &call.name } else { "several calls" };
@@ -51,6 +56,7 @@ fn finish(
     manner: Manner,
     rng: &mut Rng,
 ) -> comm::Result<()> {
+    calls.iter_mut().try_for_each(|call| call.memory.upload())?;
     if manner == Manner::Blocking {
         return calls.iter_mut().try_for_each(|call| call.run(comm));
     }

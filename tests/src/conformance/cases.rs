@@ -55,8 +55,7 @@ impl Wish {
         let (dtype, op) =
             arithmetic.unwrap_or((pick(DataType::ALL, rng), pick(ReduceOp::ALL, rng)));
         let root = root.unwrap_or(rng.usize(..suite.comm.size()));
-        let count =
-            count.unwrap_or_else(|| pick(&counts::interesting(form.kind, &suite.hosts), rng));
+        let count = count.unwrap_or_else(|| pick(&counts::interesting(form.kind, suite), rng));
         Collective { form, dtype, op, root, count: count.of(dtype), seed: rng.u64(..), given: None }
     }
 }
@@ -91,7 +90,7 @@ fn draw(suite: &Suite<'_>, rng: &mut Rng) -> Vec<Case> {
     let (is_full, mut wishes) = (suite.options.full, Vec::new());
     for forms in forms().chunk_by(|a, b| a.kind == b.kind) {
         let kind = forms[0].kind;
-        let counts = counts::interesting(kind, &suite.hosts).into_iter().map(Some);
+        let counts = counts::interesting(kind, suite).into_iter().map(Some);
         let roots = (0..if kind.is_rooted() { suite.comm.size() } else { 1 }).map(Some);
         let ops = if kind.is_reduction() { ReduceOp::ALL } else { &[ReduceOp::Sum] };
         let arithmetics =
@@ -113,7 +112,7 @@ fn draw(suite: &Suite<'_>, rng: &mut Rng) -> Vec<Case> {
         }
     }
     let mut cases: Vec<_> = wishes.into_iter().map(Case::Collective).collect();
-    cases.extend(counts::interesting(OpKind::Send, &suite.hosts).into_iter().map(Case::Exchange));
+    cases.extend(counts::interesting(OpKind::Send, suite).into_iter().map(Case::Exchange));
     cases.extend(iter::repeat_with(|| MIXTURE).take(if is_full { 1000 } else { 40 }));
     rng.shuffle(&mut cases);
     cases
@@ -140,10 +139,11 @@ pub(super) fn run_alone(collective: &Collective, suite: &Suite<'_>, rng: &mut Rn
 /// `steps` collectives and rounds of messages, none longer than `longest`, as one batch.
 fn mixture(suite: &Suite<'_>, steps: usize, longest: usize, rng: &mut Rng) -> Checked {
     let (rank, size) = (suite.comm.rank(), suite.comm.size());
-    let manner = pick(if steps > 100 { Manner::CONCURRENT } else { Manner::ALL }, rng);
+    let manner = pick(if steps > 100 { Manner::concurrent(suite) } else { Manner::ALL }, rng);
+    let is_concurrent = Manner::concurrent(suite).contains(&manner);
     let barrier = Form { kind: OpKind::Barrier, uneven: false, in_place: false };
     let forms = [forms(), vec![barrier]].concat();
-    let lengths = counts::interesting(OpKind::Send, &suite.hosts);
+    let lengths = counts::interesting(OpKind::Send, suite);
     let mut calls = Vec::new();
     for _ in 0..steps {
         if rng.u8(..3) == 0 {
@@ -156,13 +156,13 @@ fn mixture(suite: &Suite<'_>, steps: usize, longest: usize, rng: &mut Rng) -> Ch
             let (from, to) = (rng.usize(..size), rng.usize(..size));
             let mut message = Message::draw(from, to, pick(&lengths, rng), rng);
             // Only a short send is sure to return before its receive is posted.
-            let waits_for_itself = from == to && manner == Manner::Blocking;
+            let waits_for_itself = from == to && !is_concurrent;
             message.count = message.count.min(if waits_for_itself { 8 } else { longest });
-            calls.extend(message.calls(rank));
+            calls.extend(message.calls(suite));
         }
     }
     let own = &mut stream(rng.u64(..), [rank]);
-    if manner != Manner::Blocking {
+    if is_concurrent {
         calls = messages::reorder(calls, own);
     }
     batch::run(suite.comm, calls, manner, own)

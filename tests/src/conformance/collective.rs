@@ -65,7 +65,7 @@ impl Collective {
         }
         let lens = layouts.each_ref().map(Blocks::span);
         let lens = if is_shared { [0, lens[whole]] } else { lens };
-        let (mut memory, mut views) = Memory::new(self.dtype, lens, rng);
+        let (mut memory, mut views) = Memory::new(self.dtype, lens, suite.site(self.seed), rng);
         let buffer = views[1];
         if is_shared {
             views = sides.each_ref().map(|side| match (side, &sides[whole]) {

@@ -3,7 +3,7 @@
 use comm::DataType;
 use iccl_core::{OpKind, Topology};
 
-use super::reference::Hosts;
+use super::Suite;
 
 /// The length of a block, for whichever type it comes to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,9 +20,11 @@ impl Count {
 
 /// Nothing, next to nothing, both sides of every threshold that the library states for `kind`, and
 /// several rounds of the longest.
-pub(super) fn interesting(kind: OpKind, hosts: &Hosts) -> Vec<Count> {
-    let mut thresholds = iccl_native::thresholds();
-    if kind.is_collective() {
+pub(super) fn interesting(kind: OpKind, suite: &Suite<'_>) -> Vec<Count> {
+    let (hosts, mut thresholds) = (&suite.hosts, iccl_native::thresholds());
+    if suite.options.devices {
+        thresholds = iccl_hetero::thresholds(kind, suite.comm.size());
+    } else if kind.is_collective() {
         thresholds.extend(iccl_algo::thresholds(
             kind,
             &Topology::from_labels(&hosts.labels),

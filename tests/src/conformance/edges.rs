@@ -38,7 +38,7 @@ pub(super) fn known_results(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
     let labels = &suite.hosts.labels;
     if size >= 3 && labels[0] == labels[1] && !suite.options.foreign_arithmetic {
         let column = padded(&[1e8, 1.0, -1e8], 0.0, size, |value| from_float(F32, value));
-        for count in counts::interesting(forms[0].kind, &suite.hosts) {
+        for count in counts::interesting(forms[0].kind, suite) {
             check((F32, Sum, column.clone(), 0), Some(count), rng)?;
         }
     }

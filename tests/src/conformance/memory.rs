@@ -2,7 +2,7 @@
 
 use std::ops::{DerefMut, Range};
 
-use comm::{DataType, HostBuffer, RawBuffer};
+use comm::{DataType, Device, DeviceBuffer, HostBuffer, RawBuffer};
 use fastrand::Rng;
 
 use super::Checked;
@@ -45,8 +45,20 @@ impl Pattern {
     }
 }
 
+/// Where a call finds its buffers.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Site {
+    /// In host memory, on a rank that has no other.
+    Unstated,
+    Host,
+    Device(Device),
+}
+
 pub(super) struct Memory {
     dtype: DataType,
+    site: Site,
+    /// A copy of `bytes`, from [`Self::upload`] on.
+    on_device: Option<DeviceBuffer<u8>>,
     bytes: Box<dyn DerefMut<Target = [u8]> + Send>,
     expected: Vec<u8>,
     buffers: [View; 2],
@@ -54,8 +66,14 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    /// Two buffers of `lens` elements. Each starts on a cache line, on an element or on any byte.
-    pub(super) fn new(dtype: DataType, lens: [usize; 2], rng: &mut Rng) -> (Self, [View; 2]) {
+    /// Two buffers of `lens` elements. Each starts on a cache line, on an element or, in host
+    /// memory, on any byte.
+    pub(super) fn new(
+        dtype: DataType,
+        lens: [usize; 2],
+        site: Site,
+        rng: &mut Rng,
+    ) -> (Self, [View; 2]) {
         let total = (lens[0] + lens[1]) * dtype.size() + 3 * GUARD_BYTES + 4 * CACHE_LINE;
         let expected = vec![rng.u8(..); total];
         // Peers read a `HostBuffer` in place. Each rank makes its own choice.
@@ -66,13 +84,17 @@ impl Memory {
         bytes.copy_from_slice(&expected);
         let mut end = 0;
         let buffers = lens.map(|len| {
-            let line = end + GUARD_BYTES + bytes[end..].as_ptr().align_offset(CACHE_LINE);
-            let grain = super::pick(&[CACHE_LINE, dtype.size(), 1], rng);
+            let (base, finest) = match site {
+                Site::Device(_) => (0, dtype.size()),
+                _ => (bytes.as_ptr().addr(), 1),
+            };
+            let line = (base + end).next_multiple_of(CACHE_LINE) - base + GUARD_BYTES;
+            let grain = super::pick(&[CACHE_LINE, dtype.size(), finest], rng);
             let first_byte = line + rng.usize(..CACHE_LINE) / grain * grain;
             end = first_byte + len * dtype.size();
             View { first_byte, len }
         });
-        (Self { dtype, expected, bytes, buffers, inexact: None }, buffers)
+        (Self { dtype, site, on_device: None, expected, bytes, buffers, inexact: None }, buffers)
     }
 
     pub(super) fn part(&self, view: View, elements: Range<usize>) -> View {
@@ -99,16 +121,33 @@ impl Memory {
         self.inexact = (!pattern.bounds.is_empty()).then_some((view, pattern.bounds));
     }
 
+    /// Ends the filling.
+    pub(super) fn upload(&mut self) -> comm::Result<()> {
+        if let Site::Device(device) = self.site {
+            self.on_device = Some(DeviceBuffer::from_slice(device, &self.bytes)?);
+        }
+        Ok(())
+    }
+
     /// # Safety
     ///
     /// This memory is neither used nor dropped while a call has the buffer.
     pub(super) unsafe fn lend(&mut self, view: View) -> RawBuffer {
-        let address = self.bytes.as_mut_ptr().wrapping_add(view.first_byte);
-        // SAFETY: views lie within `bytes`, and the caller keeps everybody else away.
-        unsafe { RawBuffer::new(address.cast(), view.len, self.dtype) }
+        let base =
+            self.on_device.as_mut().map_or(self.bytes.as_mut_ptr(), |it| it.as_mut_ptr().cast());
+        // SAFETY: views lie within `bytes` and its copy, and the caller keeps everybody else away.
+        unsafe {
+            let buffer =
+                RawBuffer::new(base.wrapping_add(view.first_byte).cast(), view.len, self.dtype);
+            // Not every runtime can tell.
+            if self.site == Site::Host { buffer.in_memory(comm::Memory::Host) } else { buffer }
+        }
     }
 
     pub(super) fn check(mut self) -> Checked {
+        if let Some(on_device) = &self.on_device {
+            self.bytes.copy_from_slice(&on_device.to_vec()?);
+        }
         self.forgive_rounding();
         if **self.bytes == self.expected {
             return Ok(());
@@ -153,7 +192,8 @@ mod tests {
 
     /// What `check` says once `damage` has been at an input of 1.0s and an output of 2.0s.
     fn verdict(bound: Option<f64>, damage: impl FnOnce(&mut [u8], [Range<usize>; 2])) -> String {
-        let (mut memory, views) = Memory::new(DataType::F32, [3, 2000], &mut Rng::with_seed(1));
+        let (mut memory, views) =
+            Memory::new(DataType::F32, [3, 2000], Site::Unstated, &mut Rng::with_seed(1));
         let pattern = |value: f32, bounds| Pattern { bytes: value.to_le_bytes().into(), bounds };
         memory.fill(views[0], &pattern(1.0, Vec::new()));
         memory.fill(views[1], &pattern(2.0, Vec::new()));

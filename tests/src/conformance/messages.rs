@@ -9,7 +9,7 @@ use iccl_core::OpKind;
 use super::batch::{self, Manner};
 use super::call::{Call, Form};
 use super::counts::{self, Count};
-use super::memory::{Memory, Pattern};
+use super::memory::{Memory, Pattern, Site};
 use super::{Checked, Suite, expect_eq, pick, stream};
 
 /// Few, so that messages share them, and at the edges of what an MPI or an `int` takes.
@@ -34,16 +34,18 @@ impl Message {
         Self { from, to, tag: pick(TAGS, rng), dtype, count: count.of(dtype), seed: rng.u64(..) }
     }
 
-    /// What `rank` has to do for it: send, receive, both or nothing.
-    pub(super) fn calls(&self, rank: usize) -> impl Iterator<Item = Call> + use<> {
-        let send = (rank == self.from).then(|| self.call(OpKind::Send));
-        send.into_iter().chain((rank == self.to).then(|| self.call(OpKind::Recv)))
+    /// What this rank has to do for it: send, receive, both or nothing.
+    pub(super) fn calls(&self, suite: &Suite<'_>) -> impl Iterator<Item = Call> + use<> {
+        let (rank, site) = (suite.comm.rank(), suite.site(self.seed));
+        let send = (rank == self.from).then(|| self.call(OpKind::Send, site));
+        send.into_iter().chain((rank == self.to).then(|| self.call(OpKind::Recv, site)))
     }
 
-    fn call(&self, kind: OpKind) -> Call {
+    fn call(&self, kind: OpKind, site: Site) -> Call {
         let Self { from, to, tag, dtype, count, seed } = *self;
         let (lens, peer) = if kind == OpKind::Send { ([count, 0], to) } else { ([0, count], from) };
-        let (mut memory, views) = Memory::new(dtype, lens, &mut stream(seed, [kind as usize]));
+        let (mut memory, views) =
+            Memory::new(dtype, lens, site, &mut stream(seed, [kind as usize]));
         let pattern = Pattern::noise(dtype, count, stream(seed, []));
         memory.fill(views[0], &pattern);
         memory.expect(views[1], pattern);
@@ -69,21 +71,23 @@ pub(super) fn reorder(calls: Vec<Call>, rng: &mut Rng) -> Vec<Call> {
 
 /// Every rank sends to every rank, itself included, before it receives.
 pub(super) fn exchange(suite: &Suite<'_>, count: Count, rng: &mut Rng) -> Checked {
-    let (rank, size) = (suite.comm.rank(), suite.comm.size());
+    let size = suite.comm.size();
     let messages = (0..size * size).map(|pair| Message::draw(pair / size, pair % size, count, rng));
-    let mut calls: Vec<_> = messages.flat_map(|message| message.calls(rank)).collect();
+    let mut calls: Vec<_> = messages.flat_map(|message| message.calls(suite)).collect();
     calls.sort_by_key(|call| call.form.kind == OpKind::Recv);
-    batch::run(suite.comm, calls, pick(Manner::CONCURRENT, rng), rng)
+    batch::run(suite.comm, calls, pick(Manner::concurrent(suite), rng), rng)
 }
 
 /// Short messages go round a ring, and are received by blocking calls in another order.
 pub(super) fn tags_out_of_order(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
-    let (rank, size) = (suite.comm.rank(), suite.comm.size());
-    let shortest = counts::interesting(OpKind::Send, &suite.hosts)[0];
+    let size = suite.comm.size();
+    let shortest = counts::interesting(OpKind::Send, suite)[0];
     let mut calls = Vec::new();
     for from in (0..size).cycle().take(12 * size) {
         let message = Message::draw(from, (from + 1) % size, shortest, rng);
-        calls.extend(Message { count: rng.usize(..8), ..message }.calls(rank));
+        // A vendor's library takes the tag 0, and there even a short send may wait for its receive.
+        let tag = message.tag.max(suite.options.devices.into());
+        calls.extend(Message { count: rng.usize(..8), tag, ..message }.calls(suite));
     }
     let mut calls = reorder(calls, rng);
     calls.sort_by_key(|call| call.form.kind == OpKind::Recv);
@@ -93,7 +97,7 @@ pub(super) fn tags_out_of_order(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
 /// Every rank sends three messages to one, which takes them as they come, in each of three manners.
 pub(super) fn from_any(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
     let (comm, size) = (suite.comm, suite.comm.size());
-    let counts = counts::interesting(OpKind::Send, &suite.hosts);
+    let counts = counts::interesting(OpKind::Send, suite);
     for count in [counts[1], pick(&counts, rng), counts[counts.len() - 1]] {
         let (reader, count) = (rng.usize(..size), count.of(DataType::U32));
         let text = |from: usize, nth: usize| -> Vec<u32> {

@@ -28,6 +28,7 @@ use std::fmt;
 use comm::Communicator;
 use fastrand::Rng;
 
+use self::memory::Site;
 use self::reference::Hosts;
 
 /// What to check. Every rank passes the same.
@@ -53,6 +54,9 @@ pub struct Options {
     /// order, and the mean of n floats may be off by n + 2 roundings of their mean magnitude
     #[arg(long)]
     pub foreign_arithmetic: bool,
+    /// Put most buffers on the rank's device, if it has one, and order the calls as streams need
+    #[arg(long)]
+    pub devices: bool,
 }
 
 /// Prints as the flags that select the same cases.
@@ -64,6 +68,7 @@ impl fmt::Display for Options {
             self.full.then(|| "--full".into()),
             (!hosts.is_empty()).then(|| format!("--hosts {}", hosts.join(","))),
             self.foreign_arithmetic.then(|| "--foreign-arithmetic".into()),
+            self.devices.then(|| "--devices".into()),
             self.only.map(|number| format!("--only {number}")),
         ];
         write!(f, "--seed {}", self.seed)?;
@@ -105,6 +110,19 @@ struct Suite<'a> {
 }
 
 impl Suite<'_> {
+    /// Where this rank keeps the buffers of the call that has `seed`. A vendor's ranks agree.
+    fn site(&self, seed: u64) -> Site {
+        match self.comm.device().vendor() {
+            None => Site::Unstated,
+            Some(vendor)
+                if self.options.devices && stream(seed, [7, 7, 7, vendor as usize]).u8(..8) > 0 =>
+            {
+                Site::Device(self.comm.device())
+            }
+            Some(_) => Site::Host,
+        }
+    }
+
     /// A failure comes with the number of its case.
     fn run(&self) -> Result<usize, (Option<usize>, Failure)> {
         let Options { seed, only, .. } = *self.options;

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use iccl_core::{Blocks, DataType, Extent, Op, OpKind, Operand, ReduceOp, Stream, Topology};
+use iccl_core::{Blocks, DataType, Extent, Op, OpKind, Operand, ReduceOp, Topology};
 
 /// A digest of the expression that made a value. Combining is neither associative nor commutative.
 pub(crate) type Symbol = u64;
@@ -90,7 +90,7 @@ impl Call {
             count: self.count(rank, rank),
             input: operand(input, &|peer| self.count(rank, peer)),
             output: operand(output, &|peer| self.count(peer, rank)),
-            stream: Stream::default(),
+            ..Op::barrier()
         }
     }
 

@@ -14,11 +14,12 @@
  * Handles    are checked: one that is null, made up or destroyed gives infinicclInvalidArgument.
  * Pointers   to results are written only on success, and never read. Null is refused unless the
  *            function allows it; any other pointer must be valid.
- * Buffers    need no alignment, and may be null if they hold nothing. Counts and offsets are in
- *            elements. `sendbuff` and `recvbuff` may overlap only as the in-place form has them.
- *            They belong to a call until it has finished or failed.
- * Streams    order calls on device memory. Calls on host memory ignore `stream`, and outside a
- *            group they have finished on return.
+ * Buffers    are both in host memory, with any alignment, or both on the rank's device, aligned for
+ *            their type. They may be null if they hold nothing. Counts and offsets are in elements.
+ *            `sendbuff` and `recvbuff` may overlap only as the in-place form has them. They belong
+ *            to a call until it has finished or failed, or until its stream has passed it.
+ * Streams    order calls on device memory, which return once they are queued. Calls on host memory
+ *            ignore `stream`, and outside a group they have finished on return.
  * Refusals   for a bad argument send nothing, and leave the communicator usable. Any other failure
  *            of an operation stays: every later operation on that communicator returns it.
  *
@@ -32,7 +33,7 @@
 #define INFINICCL_VERSION_CODE INFINICCL_VERSION(INFINICCL_MAJOR, INFINICCL_MINOR, INFINICCL_PATCH)
 
 // An `infinicclConfig_t` with every option at its default.
-#define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0 }
+#define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
 
 // How a call ended.
 typedef enum {
@@ -72,6 +73,7 @@ typedef enum {
 
 // How a reduction combines the ranks' elements. The order is fixed, so a result has the same bits
 // on every rank and in every run. 16-bit floats are accumulated in 32 bits and rounded once.
+// Inside a vendor's library that holds only with the option `reproducible`.
 typedef enum {
   infinicclSum = 0,   // Integers wrap.
   infinicclProd = 1,  // Integers wrap.
@@ -111,6 +113,12 @@ typedef struct {
   // How long joining, or a call, may wait without moving before it fails. The default is the
   // variable `INFINICCL_TIMEOUT`, or else 600.
   double timeout_seconds;
+  // If not 0, the rank takes no device. The default is the variable `INFINICCL_DEVICE`, or else
+  // whichever device there is.
+  int host_only;
+  // If not 0, reductions on devices give the bits that CPUs give. Every rank says the same. The
+  // default is the variable `INFINICCL_REPRODUCIBLE`.
+  int reproducible;
 } infinicclConfig_t;
 
 // Calls in flight, from `infinicclGroupEndAsync` to `infinicclWait`.
@@ -145,8 +153,8 @@ infinicclResult_t infinicclGetRank(int *rank);
 infinicclResult_t infinicclGetSize(int *size);
 
 // Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
-// Every rank calls it. `devlist` has `ndev` entries, one for each rank of a host, or is null; it
-// has no effect on a rank without a device.
+// Every rank calls it. `devlist` has the device for each rank of a host, and `ndev` is at least
+// their number. With null they take the devices in turn. A rank without any ignores its entry.
 infinicclResult_t infinicclCommInitAll(infinicclComm_t *comm, int ndev, const int *devlist);
 
 // Makes a fresh id, to pass to every rank by any means. The process that made it must live until
@@ -154,8 +162,8 @@ infinicclResult_t infinicclCommInitAll(infinicclComm_t *comm, int ndev, const in
 infinicclResult_t infinicclGetUniqueId(infinicclUniqueId *id);
 
 // Joins, as `rank` of `nranks`, the processes or threads that pass the same `id`. This needs no
-// `infinicclInit`. In a group, one thread can join as several ranks: `*comm` is then set by the
-// call that ends the group.
+// `infinicclInit`, and takes the thread's current device. In a group, one thread can join as
+// several ranks: `*comm` is then set by the call that ends the group.
 infinicclResult_t infinicclCommInitRank(infinicclComm_t *comm,
                                         int nranks,
                                         infinicclUniqueId id,
@@ -195,6 +203,14 @@ infinicclResult_t infinicclCommCount(infinicclComm_t comm, int *count);
 // This rank's number in `comm`.
 infinicclResult_t infinicclCommUserRank(infinicclComm_t comm, int *rank);
 
+// The number of this rank's device, as its vendor's runtime counts them, or -1 if it has none.
+infinicclResult_t infinicclCommDevice(infinicclComm_t comm, int *device);
+
+// Blocks until the streams have passed all calls of `comm` on device memory, and returns its first
+// failure. A failure frees the streams and leaves the outputs unspecified, so a program that waits
+// for a stream by itself must then ask `infinicclCommGetAsyncError`.
+infinicclResult_t infinicclCommSynchronize(infinicclComm_t comm);
+
 // The first failure of `comm`, or `infinicclSuccess`, without waiting for any rank. A failure
 // also becomes the text of `infinicclGetLastError`.
 infinicclResult_t infinicclCommGetAsyncError(infinicclComm_t comm, infinicclResult_t *asyncError);
@@ -203,8 +219,8 @@ infinicclResult_t infinicclCommGetAsyncError(infinicclComm_t comm, infinicclResu
 // return. Unlike in NCCL, the handle stays valid until `infinicclCommDestroy`.
 infinicclResult_t infinicclCommAbort(infinicclComm_t comm);
 
-// Ends the handle, without waiting for any rank. Calls that are under way, in other threads or as
-// requests, run to their end, and the rank leaves after the last of them.
+// Ends the handle. It waits only for the calls that streams still hold. Calls that are under way
+// in other threads or as requests run to their end, and the rank leaves after the last of them.
 infinicclResult_t infinicclCommDestroy(infinicclComm_t comm);
 
 // Combines `count` elements of every rank's `sendbuff` with `op`, and leaves the result in every
@@ -405,8 +421,8 @@ infinicclResult_t infinicclRecvAny(void *recvbuff,
 infinicclResult_t infinicclGroupStart(void);
 
 // Ends a group. The end of the outermost runs all its calls together, so that none has to wait for
-// an earlier one, and blocks until they have finished. If one of them was refused, this fails
-// with the same code and nothing is sent.
+// an earlier one, and blocks until those on host memory have finished. If one of them was
+// refused, this fails with the same code and nothing is sent.
 infinicclResult_t infinicclGroupEnd(void);
 
 // Ends the outermost group and starts its calls without waiting for them. They go on while the
@@ -414,8 +430,8 @@ infinicclResult_t infinicclGroupEnd(void);
 // requests may be in flight. On failure there is no request, and no buffer is in use.
 infinicclResult_t infinicclGroupEndAsync(infinicclRequest_t *request);
 
-// Blocks until the calls of `request` have finished or failed, and returns how they ended. Either
-// way their buffers are free and the handle is no longer valid. Every request needs one wait, on
+// Blocks until the calls of `request` have finished or failed, on devices too, and returns how.
+// Either way their buffers are free and the handle is no longer valid. Every request needs one wait, on
 // any thread and in any order.
 infinicclResult_t infinicclWait(infinicclRequest_t request);
 

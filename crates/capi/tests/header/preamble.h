@@ -6,11 +6,12 @@
  * Handles    are checked: one that is null, made up or destroyed gives infinicclInvalidArgument.
  * Pointers   to results are written only on success, and never read. Null is refused unless the
  *            function allows it; any other pointer must be valid.
- * Buffers    need no alignment, and may be null if they hold nothing. Counts and offsets are in
- *            elements. `sendbuff` and `recvbuff` may overlap only as the in-place form has them.
- *            They belong to a call until it has finished or failed.
- * Streams    order calls on device memory. Calls on host memory ignore `stream`, and outside a
- *            group they have finished on return.
+ * Buffers    are both in host memory, with any alignment, or both on the rank's device, aligned for
+ *            their type. They may be null if they hold nothing. Counts and offsets are in elements.
+ *            `sendbuff` and `recvbuff` may overlap only as the in-place form has them. They belong
+ *            to a call until it has finished or failed, or until its stream has passed it.
+ * Streams    order calls on device memory, which return once they are queued. Calls on host memory
+ *            ignore `stream`, and outside a group they have finished on return.
  * Refusals   for a bad argument send nothing, and leave the communicator usable. Any other failure
  *            of an operation stays: every later operation on that communicator returns it.
  *
@@ -24,7 +25,7 @@
 #define INFINICCL_VERSION_CODE INFINICCL_VERSION(INFINICCL_MAJOR, INFINICCL_MINOR, INFINICCL_PATCH)
 
 // An `infinicclConfig_t` with every option at its default.
-#define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0 }
+#define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
 
 // How a call ended.
 typedef enum {
@@ -64,6 +65,7 @@ typedef enum {
 
 // How a reduction combines the ranks' elements. The order is fixed, so a result has the same bits
 // on every rank and in every run. 16-bit floats are accumulated in 32 bits and rounded once.
+// Inside a vendor's library that holds only with the option `reproducible`.
 typedef enum {
   infinicclSum = 0,   // Integers wrap.
   infinicclProd = 1,  // Integers wrap.

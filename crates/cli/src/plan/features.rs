@@ -6,9 +6,6 @@ use iccl_core::{Fault, Result};
 
 use crate::cluster::{Node, TYPES};
 
-/// The features that this version can be built with.
-const AVAILABLE: [&str; 1] = ["mpi"];
-
 /// What `-DWITH_X=ON` turns on, where X is not a type of node.
 const BACKENDS: [(&str, &str); 3] = [("OMPI", "mpi"), ("MPICH", "mpi"), ("NCCL", "nccl")];
 
@@ -20,25 +17,19 @@ pub(super) struct Features {
     pub(super) mpicc: Option<&'static str>,
 }
 
-/// The feature for devices of type `kind`, if this version lacks it.
-pub(super) fn lacking(kind: &str) -> Option<&'static str> {
-    of_type(kind).flatten().filter(|feature| !AVAILABLE.contains(feature))
-}
-
 fn of_type(kind: &str) -> Option<Option<&'static str>> {
     TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(kind)).map(|&(_, feature)| feature)
 }
 
 pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> Result<Features> {
     let refuse = |problem: String| Fault::Unsupported(format!("node {}: {problem}", node.ip));
-    let vendor = of_type(node.kind).flatten();
-    let mut wanted = vec![(format!("`type: {}`", node.kind), vendor)];
     let mut features = Features::default();
+    features.names.extend(of_type(node.kind).flatten());
     for option in switched_on(flags) {
         let flag = format!("`-DWITH_{option}=ON`");
         let backend = BACKENDS.iter().find(|(name, _)| *name == option);
         match backend.map(|&(_, feature)| Some(feature)).or(of_type(option)) {
-            Some(feature) => wanted.push((flag, feature)),
+            Some(feature) => features.names.extend(feature),
             None if option == "MCCL" && ["metax", "moore"].contains(&node.kind) => {}
             None if option == "MCCL" => {
                 return Err(refuse(format!("{flag} needs the type metax or moore")).into());
@@ -56,15 +47,8 @@ pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> 
             );
         }
     }
-    for (cause, feature) in wanted {
-        if let Some(feature) = feature.filter(|feature| !AVAILABLE.contains(feature)) {
-            let problem = format!(
-                "{cause} needs the cargo feature `{feature}`, which this version does not have; \
-                 it builds for `type: cpu`, with -DWITH_OMPI=ON or -DWITH_MPICH=ON if you like"
-            );
-            return Err(refuse(problem).into());
-        }
-        features.names.extend(feature);
+    if node.kind == "nvidia" && !features.names.contains("nccl") {
+        notes.push("NVIDIA's GPUs will be staged through the host; add -DWITH_NCCL=ON to `cmake_flags` to use NCCL".into());
     }
     Ok(features)
 }

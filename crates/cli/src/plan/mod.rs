@@ -85,14 +85,6 @@ impl ClusterJob {
         }
         let builds = self.build.then(|| build::plan(self, &sites, &remote, &mut notes));
         let builds = builds.transpose()?.unwrap_or_default();
-        for kind in self.cluster.nodes.iter().map(|node| node.kind) {
-            notes.extend(features::lacking(kind).map(|feature| {
-                format!(
-                    "`type: {kind}` only chooses directories: this version has no cargo feature \
-                     `{feature}`, and works on host memory alone"
-                )
-            }));
-        }
         let start = |(program, args): (&String, &[String])| match self.launcher {
             Launcher::Ompi | Launcher::Mpich => {
                 mpirun::plan(self, &sites, &remote, (program, args), &mut notes).map(Start::Become)

@@ -13,6 +13,7 @@ pub(super) fn command(
 ) -> Vec<String> {
     let prefix = cluster.prefix(node);
     let mut steps = vec![prepend("LD_LIBRARY_PATH", &path(&format!("{prefix}/lib")))];
+    steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
     steps.extend(exports(cluster, node));
     // Inside the script, the arguments are safe from `mpirun`, to which `:` starts another program.
     steps.push(format!("set -- {}", join(args)));

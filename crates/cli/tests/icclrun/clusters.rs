@@ -108,7 +108,57 @@ fn the_script_runs_examples_and_tells_which_failed() {
 }
 
 mod full {
+    use iccl_standins::{Counters, Standin, Vendor};
+
     use super::*;
+
+    #[test]
+    fn hosts_that_are_built_for_one_vendor_each_run_every_example() {
+        let hosts = Hosts::new(2);
+        let (directory, path) = (hosts.directory(), env::var("PATH").unwrap());
+        let node = |host: usize, vendor: Vendor, flags: &str| {
+            let standin = Standin::new(vendor).counters(directory.join("counters"));
+            let variables =
+                standin.env().into_iter().map(|(name, value)| format!("{name}: {value:?}"));
+            format!(
+                "  - {{ip: {}, type: {}, cmake_flags: -DWITH_OMPI=ON {flags}, backend_env: {{{}}}}}\n",
+                hosts[host].name,
+                vendor.name(),
+                Vec::from_iter(variables).join(", ")
+            )
+        };
+        let keys = format!(
+            "common_dir: {REPOSITORY:?}\ninstall_dir: {directory:?}\n\
+             backend_env: {{PATH: {path:?}, CARGO_NET_OFFLINE: true, INFINICCL_LOG: info}}\nnodes:\n{}{}",
+            node(0, Vendor::Nvidia, "-DWITH_NCCL=ON"),
+            node(1, Vendor::Metax, "-DWITH_MCCL=ON")
+        );
+        let mut command =
+            on_cluster(&hosts, &format!("{REPOSITORY}/scripts/run_examples.py"), 8, "");
+        fs::write(directory.join("cluster.yaml"), keys).unwrap();
+        command.env("CARGO_NET_OFFLINE", "true").args(["--build", "--logs"]).arg(directory);
+        let outcome =
+            iccl_tests::Running::start([command], std::time::Duration::from_secs(2400)).wait();
+        outcome.assert_success().assert_printed(0, " 0 failed");
+        println!("{outcome}");
+
+        let log = fs::read_to_string(directory.join("all_reduce.log")).unwrap();
+        for words in
+            ["islands of nvidia ranks 0-7 and metax ranks 8-15", "transport=Mpi", "on metax:7"]
+        {
+            assert!(log.contains(words), "{log}");
+        }
+        let counters = Counters::read(directory.join("counters"));
+        for (vendor, other) in [(Vendor::Nvidia, "metax"), (Vendor::Metax, "cuda")] {
+            assert!(counters.iter().any(|it| it.vendor == vendor && it.reduce_scatter.calls > 0));
+            let mut info =
+                Command::new(directory.join(format!("install/{}/bin/icclrun", vendor.name())));
+            let info = String::from_utf8(info.arg("--info").output().unwrap().stdout).unwrap();
+            assert!(
+                !info.lines().find(|line| line.starts_with("features")).unwrap().contains(other)
+            );
+        }
+    }
 
     #[test]
     fn a_cmake_project_is_built_on_the_nodes_and_run() {

@@ -4,6 +4,8 @@
 
 mod cluster_file;
 mod clusters;
+#[cfg(feature = "all-devices")]
+mod devices;
 mod endings;
 mod harness;
 mod start;

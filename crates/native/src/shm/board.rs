@@ -41,6 +41,8 @@ pub(crate) struct Seat {
     heartbeat: AtomicU64,
     /// One more than the rank that it was then waiting for, or 0.
     pub(super) awaited: AtomicU64,
+    /// The number of collectives that the rank has given to its device, past the engine.
+    pub(super) device_calls: AtomicU64,
     records: [Record; RECORDS as usize],
     /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
     pub(super) pulse: AtomicU32,
@@ -176,6 +178,11 @@ impl Seat {
     #[inline]
     pub(crate) fn finish(&self, seq: u64) {
         self.finished.store(seq + 1, Release);
+    }
+
+    #[inline]
+    pub(crate) fn show_device_calls(&self, count: u64) {
+        self.device_calls.store(count, Relaxed);
     }
 
     pub(crate) fn entered(&self) -> u64 {

@@ -12,6 +12,7 @@ mod presence;
 mod ring;
 mod sighting;
 mod sync;
+mod words;
 
 use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
@@ -20,3 +21,4 @@ pub(crate) use link::{LEAST_LOAN_BYTES, ShmLink, THRESHOLDS};
 pub(crate) use mapping::Mapped;
 pub(crate) use presence::Presence;
 pub(crate) use sighting::Sighting;
+pub use words::SharedWords;

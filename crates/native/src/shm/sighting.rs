@@ -15,6 +15,8 @@ pub(crate) struct Sighting {
     /// The number of collectives that the rank has begun, and finished.
     pub entered: u64,
     pub finished: u64,
+    /// The number that it has given to its device.
+    pub device_calls: u64,
     silence_ms: u64,
     fate: u64,
     awaited: u64,
@@ -35,6 +37,7 @@ impl Sighting {
         let (fate, finished, entered) = (seat.fate() as u64, seat.finished(), seat.entered());
         let (silence_ms, awaited) = (seat.silence(), seat.awaited.load(Relaxed));
         let mut sighting = Self { entered, finished, silence_ms, fate, awaited, ..Self::zeroed() };
+        sighting.device_calls = seat.device_calls.load(Relaxed);
         let calls = (entered.saturating_sub(RECORDS)..entered).filter_map(|seq| seat.call(seq));
         for Call { seq, signature } in calls {
             sighting.records[(seq % RECORDS) as usize] = Record { stamp: seq + 1, signature };

@@ -150,7 +150,7 @@ impl Witness {
         }
     }
 
-    fn timeout(
+    pub(super) fn timeout(
         &self,
         waited: Duration,
         culprit: Option<usize>,

@@ -1,6 +1,7 @@
 //! Decides when a call that does not move has failed.
 
 mod blame;
+mod devices;
 mod witness;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use iccl_core::link::{Header, LANES, Lane, Link};
 use iccl_core::{Error, OpKind, Result};
 
+pub use self::devices::DeviceWait;
 pub(crate) use self::witness::Departure;
 use self::witness::Witness;
 use crate::collectives::Collectives;

@@ -1,8 +1,8 @@
 //! The memory that calls are given.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
-use comm::{HostBuffer, Result};
+use comm::{DataType, Device, DeviceBuffer, HostBuffer, Memory, RawBuffer, Result};
 use iccl_core::Context;
 
 use crate::options::Options;
@@ -16,8 +16,27 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(bytes: usize, options: &Options) -> Result<Self> {
-        Ok(Self { input: Aligned::new(bytes, options)?, output: Aligned::new(bytes, options)? })
+    pub(crate) fn new(bytes: usize, device: Device, options: &Options) -> Result<Self> {
+        let new = || Aligned::new(bytes, device, options);
+        Ok(Self { input: new()?, output: new()? })
+    }
+
+    /// Gives the device what the host has written.
+    pub(crate) fn upload(&mut self) -> Result<()> {
+        [&mut self.input, &mut self.output].into_iter().try_for_each(|buffer| {
+            let Some(mut on_device) = buffer.on_device.take() else { return Ok(()) };
+            let copied = on_device.copy_from_slice(&buffer[..on_device.len()]);
+            buffer.on_device = Some(on_device);
+            copied
+        })
+    }
+
+    /// Gives the host the device's output.
+    pub(crate) fn download(&mut self) -> Result<()> {
+        if let Some(bytes) = self.output.on_device.as_ref().map(DeviceBuffer::to_vec).transpose()? {
+            self.output[..bytes.len()].copy_from_slice(&bytes);
+        }
+        Ok(())
     }
 }
 
@@ -25,6 +44,8 @@ impl Buffers {
 pub(crate) struct Aligned {
     storage: Storage,
     start: usize,
+    /// What calls use instead, on a rank that has a device.
+    on_device: Option<DeviceBuffer<u8>>,
 }
 
 enum Storage {
@@ -33,20 +54,41 @@ enum Storage {
 }
 
 impl Aligned {
-    fn new(bytes: usize, options: &Options) -> Result<Self> {
+    fn new(bytes: usize, device: Device, options: &Options) -> Result<Self> {
+        let on_device =
+            (device != Device::CPU).then(|| DeviceBuffer::zeroed(device, bytes)).transpose()?;
         let (room, skew) = (bytes + PAGE + 1, usize::from(options.awkward));
         let mut buffer = if options.local_register {
-            Self { storage: Storage::Shared(HostBuffer::zeroed(room)?), start: skew }
+            Self { storage: Storage::Shared(HostBuffer::zeroed(room)?), start: skew, on_device }
         } else {
             let mut storage = Vec::<u8>::new();
             storage.try_reserve_exact(room).context(format_args!("allocate {bytes} bytes"))?;
             storage.resize(room, 0);
             let start = storage.as_ptr().addr().wrapping_neg() % PAGE + skew;
-            Self { storage: Storage::Private(storage), start }
+            Self { storage: Storage::Private(storage), start, on_device }
         };
         // Not zeros: every page must be real before anything is timed.
         buffer.fill(1);
         Ok(buffer)
+    }
+
+    /// `bytes` of it, for a call.
+    ///
+    /// # Safety
+    ///
+    /// The host's bytes are left alone until the call has finished. The device's are safe, since
+    /// every other use of them waits for its streams.
+    #[inline(always)]
+    pub(crate) unsafe fn lend(&mut self, bytes: Range<usize>, dtype: DataType) -> RawBuffer {
+        let (start, count) = (bytes.start, bytes.len() / dtype.size());
+        let on_host = self[bytes].as_mut_ptr().cast();
+        // SAFETY: the caller's promise, and the device's copy is as long as any case.
+        unsafe {
+            match &mut self.on_device {
+                Some(it) => RawBuffer::new(it.as_mut_ptr().wrapping_byte_add(start), count, dtype),
+                None => RawBuffer::new(on_host, count, dtype).in_memory(Memory::Host),
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Makes the calls of one iteration.
 
-use comm::{Call, Communicator, Group, Result, Untyped, op};
+use comm::{Call, Communicator, Device, Group, RawBuffer, Result, op};
 
 use crate::buffers::Buffers;
 use crate::case::Case;
@@ -32,6 +32,12 @@ impl Workload<'_> {
                 group.run().map(drop)
             }
         }
+    }
+
+    /// Waits for the calls that a device still has.
+    #[inline]
+    pub(crate) fn finish(&self) -> Result<()> {
+        if self.comm.device() == Device::CPU { Ok(()) } else { self.comm.synchronize() }
     }
 
     /// Leaves the inputs modified in this core's cache, as a program that has computed them would.
@@ -86,7 +92,8 @@ fn submit<'a>(
             Kind::Scatter if root != case.rank => case.output.clone(),
             _ => 0..case.bytes(),
         };
-        let buffer = Untyped::new(&mut buffers.output[range], case.dtype)?;
+        // SAFETY: the sink borrows the buffers until the call has run.
+        let buffer = unsafe { buffers.output.lend(range, case.dtype) };
         return sink.take(match (operation.kind, operation.uneven) {
             (Kind::AllReduce, _) => op::all_reduce_in_place(buffer, op),
             (Kind::Reduce, _) => op::reduce_in_place(buffer, op, root),
@@ -104,7 +111,8 @@ fn submit<'a>(
             (Kind::Barrier | Kind::SendRecv | Kind::PingPong, _) => unreachable!("not in place"),
         });
     }
-    let (input, output) = operands(case, buffers)?;
+    // SAFETY: as above.
+    let (input, output) = unsafe { operands(case, buffers) };
     let call = match (operation.kind, operation.uneven) {
         (Kind::AllReduce, _) => op::all_reduce(input, output, op),
         (Kind::Reduce, _) => op::reduce(input, output, op, root),
@@ -131,7 +139,8 @@ fn submit<'a>(
 }
 
 fn ping_pong(comm: &Communicator, case: &Case, buffers: &mut Buffers) -> Result<()> {
-    let (input, mut output) = operands(case, buffers)?;
+    // SAFETY: the calls have run when this returns.
+    let (input, mut output) = unsafe { operands(case, buffers) };
     if case.rank == 0 {
         comm.send(&input, case.partner(), TAG)?;
         comm.recv(&mut output, case.partner(), TAG)?;
@@ -142,10 +151,13 @@ fn ping_pong(comm: &Communicator, case: &Case, buffers: &mut Buffers) -> Result<
     Ok(())
 }
 
+/// # Safety
+///
+/// As for [`crate::buffers::Aligned::lend`].
 #[inline(always)]
-fn operands<'a>(case: &Case, Buffers { input, output }: &'a mut Buffers) -> Result<Typed<'a>> {
-    let input = Untyped::new(&input[..case.input.len()], case.dtype)?;
-    Ok((input, Untyped::new(&mut output[..case.output.len()], case.dtype)?))
+unsafe fn operands(case: &Case, Buffers { input, output }: &mut Buffers) -> (RawBuffer, RawBuffer) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (input.lend(0..case.input.len(), case.dtype), output.lend(0..case.output.len(), case.dtype))
+    }
 }
-
-type Typed<'a> = (Untyped<&'a [u8]>, Untyped<&'a mut [u8]>);

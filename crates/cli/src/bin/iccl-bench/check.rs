@@ -22,9 +22,11 @@ const PERIOD: usize = 4093;
 pub(crate) fn count_wrong(workload: &mut Workload<'_>, seed: u64) -> Result<u64> {
     let mut wrong = 0;
     for root in workload.case.distinct_roots() {
-        prepare(workload, root, seed);
+        prepare(workload, root, seed)?;
         workload.iterate(root)?;
+        workload.finish()?;
         for (data, buffers) in calls(workload, root, seed) {
+            buffers.download()?;
             wrong += data.count_wrong(buffers);
         }
     }
@@ -32,8 +34,11 @@ pub(crate) fn count_wrong(workload: &mut Workload<'_>, seed: u64) -> Result<u64>
 }
 
 /// Writes the inputs, and makes every element of the outputs wrong.
-pub(crate) fn prepare(workload: &mut Workload<'_>, root: usize, seed: u64) {
-    calls(workload, root, seed).for_each(|(data, buffers)| data.prepare(buffers));
+pub(crate) fn prepare(workload: &mut Workload<'_>, root: usize, seed: u64) -> Result<()> {
+    calls(workload, root, seed).try_for_each(|(data, buffers)| {
+        data.prepare(buffers);
+        buffers.upload()
+    })
 }
 
 fn calls<'a>(

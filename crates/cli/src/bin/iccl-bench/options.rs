@@ -115,11 +115,11 @@ pub(crate) struct Options {
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     pub local_register: bool,
 
-    /// Make every count odd, and start the buffers one byte into a page
+    /// Make every count odd, and start host buffers one byte into a page
     #[arg(long)]
     pub awkward: bool,
 
-    /// Write the input again before each iteration, which is then timed by itself after a barrier
+    /// Write a host input again before each iteration, which is then timed by itself after a barrier
     #[arg(long, conflicts_with = "blocking")]
     pub fresh: bool,
 
@@ -129,7 +129,7 @@ pub(crate) struct Options {
 
     // These three are accepted at their usual values, so that habitual command lines work.
     #[arg(short = 'g', long, hide = true)]
-    #[arg(value_parser = only("1", "each rank is a process with buffers in host memory; see --ranks"))]
+    #[arg(value_parser = only("1", "each rank is a process with at most one device; see --ranks"))]
     ngpus: Option<()>,
 
     #[arg(short = 't', long, hide = true)]
@@ -137,7 +137,7 @@ pub(crate) struct Options {
     nthreads: Option<()>,
 
     #[arg(short = 'G', long, hide = true)]
-    #[arg(value_parser = only("0", "calls on host memory cannot be captured in a graph"))]
+    #[arg(value_parser = only("0", "the benchmark does not capture graphs"))]
     cudagraph: Option<()>,
 }
 
@@ -150,12 +150,15 @@ pub(crate) enum Roots {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Pacing {
-    /// Nothing; so does 2, since a call on host memory always waits for its result
-    #[value(name = "0", alias = "2")]
+    /// Nothing
+    #[value(name = "0")]
     BackToBack,
     /// A barrier, whose time is counted
     #[value(name = "1")]
     TimedBarrier,
+    /// A wait for the device
+    #[value(name = "2")]
+    Synchronized,
     /// A barrier, whose time is not counted
     #[value(name = "3")]
     UntimedBarrier,

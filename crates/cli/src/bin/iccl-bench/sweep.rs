@@ -13,8 +13,9 @@ use crate::{check, timing};
 /// Measures everything, with rank 0 reporting. Returns the wrong elements of all ranks.
 pub(crate) fn run(comm: &Communicator, options: &Options, join_ms: f64) -> Result<u64> {
     let largest = options.size_range().1;
-    let buffers =
-        (0..options.agg_iters).map(|_| Buffers::new(largest, options)).collect::<Result<_>>()?;
+    let buffers = (0..options.agg_iters)
+        .map(|_| Buffers::new(largest, comm.device(), options))
+        .collect::<Result<_>>()?;
     let mut sweep = Sweep { comm, options, buffers, wrong: 0, checks: 0 };
     let mut report =
         (comm.rank() == 0).then(|| Report::open(comm, options, join_ms)).transpose()?;
@@ -88,7 +89,7 @@ impl Sweep<'_> {
         let Self { comm, options, .. } = *self;
         let mut workload = Workload { comm, case, in_place, buffers: &mut self.buffers };
         // Another case's bytes could be subnormal numbers here, which some CPUs reduce slowly.
-        check::prepare(&mut workload, case.distinct_roots().start, options.seed);
+        check::prepare(&mut workload, case.distinct_roots().start, options.seed)?;
         let timing = timing::measure(&mut workload, options)?;
         if options.check == 0 || case.operation.kind == Kind::Barrier {
             return Ok(Measurement::new(case, timing, None));

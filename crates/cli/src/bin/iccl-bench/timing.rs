@@ -76,6 +76,7 @@ fn round(workload: &mut Workload<'_>, iterations: usize, pacing: Pacing) -> Resu
         for root in roots.take(iterations) {
             workload.iterate(root)?;
         }
+        workload.finish()?;
         total = start.elapsed();
     } else {
         time_each(workload, iterations, pacing, |time| total += time)?;
@@ -96,6 +97,7 @@ fn time_each(
         }
         let start = Instant::now();
         workload.iterate(root)?;
+        workload.finish()?;
         if pacing == Pacing::TimedBarrier {
             workload.comm.barrier()?;
         }

@@ -1,24 +1,15 @@
 //! `icclrun --info`. What goes wrong is part of the report, which never fails.
 
 use std::fmt::Display;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use iccl_bootstrap::mpi::Library;
 use iccl_bootstrap::{Interface, Launch};
-use iccl_core::{Result, Settings};
+use iccl_core::{Result, Settings, Vendor};
+use iccl_device::{HAS_NCCL, Runtime, feature_of, has_card, is_built};
 use iccl_reduce::Kernels;
 
 const PROGRAMS: [&str; 6] = ["mpirun", "mpirun.openmpi", "mpirun.mpich", "srun", "torchrun", "ssh"];
-
-/// Device files, by how their names begin.
-const DEVICES: [(&str, &str); 6] = [
-    ("nvidia", "NVIDIA"),
-    ("mxcd", "MetaX"),
-    ("kfd", "AMD"),
-    ("mtgpu", "Moore Threads"),
-    ("iluvatar", "Iluvatar"),
-    ("cambricon_dev", "Cambricon"),
-];
 
 pub(crate) fn report() -> String {
     let system = rustix::system::uname();
@@ -30,17 +21,18 @@ pub(crate) fn report() -> String {
     let interfaces = Interface::chosen().and_then(|chosen| chosen.map_or_else(Interface::all, Ok));
     let lines = [
         ("version", env!("CARGO_PKG_VERSION").into()),
-        ("features", list(cfg!(feature = "mpi").then_some("mpi"))),
+        ("features", list(features())),
         ("host", format!("{host}, Linux {release} on {machine}, {cpus} CPUs, {simd:?} kernels")),
         ("launcher", or_error(Launch::peek().map(|launch| format!("{launch:?}")))),
         ("programs", list(PROGRAMS.into_iter().filter_map(find_program))),
         ("MPI", list(Library::loaded())),
         ("libraries", list(["libpmix.so.2"].into_iter().filter(|name| loads(name)))),
-        ("devices", list(devices())),
         ("interfaces", or_error(interfaces.map(list))),
-        ("settings", or_error(settings.map(|_| list(variables())))),
+        ("settings", or_error(settings.clone().map(|_| list(variables())))),
     ];
-    lines.iter().map(|(name, value)| format!("{name:12}{value}\n")).collect()
+    let lines = lines.into_iter().chain(Vendor::ALL.iter().copied().filter_map(devices));
+    let paths = settings.ok().map(|settings| ("device path", or_error(device_paths(&settings))));
+    lines.chain(paths).map(|(name, value)| format!("{name:12}{value}\n")).collect()
 }
 
 fn list(items: impl IntoIterator<Item: Display>) -> String {
@@ -64,13 +56,31 @@ fn loads(name: &str) -> bool {
     unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok()
 }
 
-fn devices() -> Vec<String> {
-    let entries = fs::read_dir("/dev").into_iter().flatten().flatten();
-    let names: Vec<_> =
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    let found =
-        DEVICES.iter().filter(|(start, _)| names.iter().any(|name| name.starts_with(start)));
-    found.map(|(_, vendor)| format!("{vendor} (this build uses host memory only)")).collect()
+fn features() -> Vec<&'static str> {
+    let vendors = Vendor::ALL.iter().filter(|&&it| is_built(it)).map(|&it| feature_of(it));
+    let others = [("nccl", HAS_NCCL), ("mpi", cfg!(feature = "mpi"))];
+    vendors.chain(others.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))).collect()
+}
+
+/// What there is of `vendor`'s, unless neither this build nor this host has anything.
+fn devices(vendor: Vendor) -> Option<(&'static str, String)> {
+    let describe = |runtime: &'static Runtime| {
+        let library = runtime.collectives().map(|it| or_error(it.map(|library| library.name())));
+        let library = library.unwrap_or("no NCCL in this build".into());
+        format!("{} devices by {}, {library}", runtime.device_count(), runtime.path().display())
+    };
+    let found = || Runtime::of(vendor).map_or_else(|error| format!("none: {error}"), describe);
+    (is_built(vendor) || has_card(vendor)).then(|| (vendor.name(), found()))
+}
+
+fn device_paths(settings: &Settings) -> Result<String> {
+    let line = |(ranks, path): (usize, _)| format!("with {ranks} on this host, {}", or_error(path));
+    let lines = Vec::from_iter(iccl_hetero::forecast(&settings.device)?.into_iter().map(line));
+    Ok(if lines.is_empty() {
+        "none, since ranks here have no device".into()
+    } else {
+        lines.join(&format!("\n{:12}", ""))
+    })
 }
 
 fn variables() -> Vec<String> {

@@ -20,6 +20,9 @@ use crate::timing::{Spread, Timing};
 struct Run {
     version: &'static str,
     backend: String,
+    /// Rank 0's device, and the path of calls on devices if any rank has one.
+    device: String,
+    device_path: Option<String>,
     ranks: usize,
     /// The longest that a rank took to get its communicator.
     join_ms: f64,
@@ -112,6 +115,8 @@ impl Report {
         let run = Run {
             version: env!("CARGO_PKG_VERSION"),
             backend: comm.backend().into(),
+            device: comm.device().to_string(),
+            device_path: comm.device_path().map(Into::into),
             ranks: comm.size(),
             join_ms,
             arguments: std::env::args_os().skip(1).map(|it| it.display().to_string()).collect(),

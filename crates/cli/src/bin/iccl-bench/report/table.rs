@@ -45,9 +45,14 @@ impl Table {
         let iters = options.iters.map_or("auto".into(), |iters| iters.to_string());
         let Options { warmup_iters, agg_iters, check, .. } = options;
         let rounds = options.rounds();
+        let devices = run
+            .device_path
+            .as_ref()
+            .map(|path| format!("# rank 0 on {}, path: {path}\n", run.device));
+        let devices = devices.unwrap_or_default();
         print(&format!(
             "# iccl-bench {version} ranks: {ranks} backend: {backend} joined in {join_ms:.1} ms\n\
-             # minBytes {first} maxBytes {last} warmup iters: {warmup_iters} iters: {iters} \
+             {devices}# minBytes {first} maxBytes {last} warmup iters: {warmup_iters} iters: {iters} \
              rounds: {rounds} agg iters: {agg_iters} validation: {check}"
         ))?;
         let columns = if options.per_iter_timing { MEASUREMENT.len() } else { 4 };

@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Times two ranks on one NVIDIA GPU beside torch's Gloo, and one rank beside NCCL itself.
+
+Every contestant does an f32 all-reduce in place, and waits for the GPU after each call. They take
+turns, and the medians are reported. This needs torch, nvcc and NCCL's header.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from chart import size_name
+
+HERE = Path(__file__).resolve().parent
+CALLS = {1 << 10: 200, 4 << 20: 100, 64 << 20: 20}
+WARM_UP = 5
+
+
+def gloo_rank(rank: int, store: str) -> None:
+    torch, group = (importlib.import_module(name) for name in ["torch", "torch.distributed"])
+    group.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for size, calls in CALLS.items():
+        tensor, start = torch.zeros(size // 4, device="cuda"), 0.0
+        for call in range(WARM_UP + calls):
+            if call == WARM_UP:
+                group.barrier()
+                start = time.perf_counter()
+            group.all_reduce(tensor)
+            torch.cuda.synchronize()
+        print(1e6 * (time.perf_counter() - start) / calls)
+    group.destroy_process_group()
+
+
+def gloo() -> list[float]:
+    with tempfile.TemporaryDirectory() as directory:
+        command = [sys.executable, __file__, "--gloo-rank"]
+        variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        ranks = [
+            subprocess.Popen(
+                [*command, str(rank), f"{directory}/store"], stdout=subprocess.PIPE, env=variables
+            )
+            for rank in range(2)
+        ]
+        lines = [rank.communicate()[0].splitlines()[-len(CALLS) :] for rank in ranks]
+    return [(float(first) + float(second)) / 2 for first, second in zip(*lines, strict=True)]
+
+
+def ours(prefix: Path, path: str) -> list[float]:
+    variables = os.environ | {"INFINICCL_DEVICE": "nvidia:0", "INFINICCL_DEVICE_PATH": path}
+    times = []
+    for size, calls in CALLS.items():
+        flags = f"all_reduce --ranks 2 -b {size} -e {size} -n {calls} -w {WARM_UP} -z 2 --json -"
+        printed = subprocess.check_output(
+            [prefix / "bin/iccl-bench", *flags.split()], env=variables
+        )
+        times.append(json.loads(printed)["results"][0]["in_place"]["time_us"])
+    return times
+
+
+def beside_gloo(prefix: Path, count: int) -> None:
+    turns = [(gloo(), ours(prefix, "staged"), ours(prefix, "ipc")) for _ in range(count)]
+    print(f"{'size':10}{'Gloo µs':>10}{'staged µs':>12}{'ratio':>8}{'IPC µs':>10}{'ratio':>8}")
+    for index, size in enumerate(CALLS):
+        theirs, staged, ipc = (median(turn[who][index] for turn in turns) for who in range(3))
+        ratios = [median(turn[0][index] / turn[who][index] for turn in turns) for who in [1, 2]]
+        print(f"{size_name(size):10}{theirs:10.0f}{staged:12.0f}{ratios[0]:8.1f}", end="")
+        print(f"{ipc:10.0f}{ratios[1]:8.1f}", flush=True)
+
+
+def beside_nccl(prefix: Path) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        program, source = f"{directory}/overhead", HERE / "nccl_overhead.c"
+        flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Xlinker=-rpath={prefix}/lib"]
+        libraries = ["-linfiniccl", "-lnccl"]
+        subprocess.run(["nvcc", "-O2", source, "-o", program, *flags, *libraries], check=True)
+        variables = os.environ | {"INFINICCL_DEVICE": "nvidia", "INFINICCL_DEVICE_PATH": "vendor"}
+        printed = subprocess.check_output([program], env=variables, text=True)
+    for form in ["in-place", "out-of-place"]:
+        rows = [line.split()[1:] for line in printed.splitlines() if line.startswith(form)]
+        direct = median(float(row[0]) for row in rows)
+        extra = median(float(row[1]) - float(row[0]) for row in rows)
+        print(f"one rank, {form}: NCCL takes {direct:.2f} µs, and through us {extra:.2f} µs more")
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["--gloo-rank"]:
+        return gloo_rank(int(sys.argv[2]), sys.argv[3])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", type=Path, help="an installation with the feature nccl")
+    parser.add_argument("--turns", type=int, default=3)
+    arguments = parser.parse_args()
+    beside_nccl(arguments.prefix.resolve())
+    beside_gloo(arguments.prefix.resolve(), arguments.turns)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"gpu.py: {error}")

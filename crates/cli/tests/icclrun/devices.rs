@@ -1,0 +1,55 @@
+//! The command lines on stand-in devices.
+
+use std::fs;
+use std::process::Command;
+
+use iccl_standins::{Standin, Vendor};
+use iccl_tests::devices::Devices;
+use iccl_tests::launchers::run;
+
+use crate::harness::ICCLRUN;
+
+const BENCH: &str = env!("CARGO_BIN_EXE_iccl-bench");
+
+#[test]
+fn info_tells_the_devices_the_path_and_where_it_looked() {
+    let mut info = Command::new(ICCLRUN);
+    info.arg("--info").envs(Standin::new(Vendor::Nvidia).devices(1).env());
+    let outcome = run([info]);
+    for words in [
+        "1 devices by libcuda.so.1, NCCL 2.28.3",
+        "with 1 on this host, vendor, since",
+        "with 2 on this host, ipc, since all ranks share one GPU",
+        "there is no libmcruntime.so in",
+    ] {
+        outcome.assert_success().assert_printed(0, words);
+    }
+}
+
+#[test]
+fn a_nodes_type_asks_for_its_vendor() {
+    let directory = tempfile::tempdir().unwrap();
+    let on_node = |kind: &str| {
+        let file = directory.path().join("cluster.yaml");
+        fs::write(
+            &file,
+            format!("common_dir: /\nnodes: [{{ip: localhost, type: {kind}, slots: 2}}]"),
+        )
+        .unwrap();
+        let mut command = Command::new(ICCLRUN);
+        command.envs(Standin::new(Vendor::Rocm).env()).arg("--config").arg(file);
+        command.args(["--launcher", "ssh", BENCH, "all_reduce", "-e", "8", "-n", "1"]);
+        run([command])
+    };
+    on_node("rocm").assert_success().assert_printed(0, "rank 0 on rocm:0, path: vendor");
+    assert!(!on_node("cpu").assert_success().ranks[0].output.contains("path:"));
+    on_node("metax").assert_success_but(&[0]).assert_printed(0, "cannot use metax devices");
+}
+
+#[test]
+fn the_benchmark_checks_every_operation_in_device_memory() {
+    let devices = Devices::of("nvidia nvidia cpu metax");
+    let job = devices.job([BENCH, "all", "-b", "64", "-e", "1M", "-f", "128", "-n", "1"]);
+    devices.run(&job).assert_success().assert_printed(0, "path: islands");
+    assert!(devices.counters(0).total().calls > 0 && devices.counters(3).bytes_to_host > 0);
+}

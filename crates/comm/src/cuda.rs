@@ -1,0 +1,56 @@
+//! cudarc's slices as buffers.
+//!
+//! Asking a slice for its address on its own stream makes that stream wait for the slice's earlier
+//! uses, and marks the stream's end as its latest use. So calls ask before and after they are
+//! queued.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
+use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
+use iccl_core::{Stream, Vendor};
+
+use crate::Element;
+use crate::buffer::{Buffer, BufferMut, Region, sealed};
+use crate::residence::Home;
+
+fn region<T: Element>(address: u64, len: usize, stream: &CudaStream) -> Region {
+    let index = stream.context().ordinal() as u32;
+    // SAFETY: the slice keeps its stream alive, and a stream that is destroyed first finishes its
+    // work. The handle is used only while the call holds the slice.
+    let stream = Some(unsafe { Stream::from_raw(stream.cu_stream().cast()) });
+    let address = ptr::without_provenance_mut(address as usize);
+    Region {
+        address,
+        len,
+        dtype: T::DTYPE,
+        home: Home::Device { vendor: Vendor::Nvidia, index, stream },
+    }
+}
+
+macro_rules! slices {
+    (read $type:ty) => {
+        impl<T: Element> Buffer<T> for $type {}
+        impl<T: Element> sealed::Read for $type {
+            fn region(&self) -> Region {
+                let stream = DeviceSlice::stream(self);
+                region::<T>(self.device_ptr(stream).0, self.len(), stream)
+            }
+        }
+    };
+    (write $type:ty) => {
+        slices!(read $type);
+        impl<T: Element> BufferMut<T> for $type {}
+        impl<T: Element> sealed::Write for $type {
+            fn region_mut(&mut self) -> Region {
+                let (stream, len) = (Arc::clone(DeviceSlice::stream(self)), self.len());
+                region::<T>(self.device_ptr_mut(&stream).0, len, &stream)
+            }
+        }
+    };
+}
+
+slices!(write CudaSlice<T>);
+slices!(write CudaViewMut<'_, T>);
+slices!(read CudaView<'_, T>);

@@ -1,0 +1,112 @@
+//! Cambricon's runtime, whose streams are queues and whose events are notifiers.
+
+use std::ffi::{c_int, c_uint};
+use std::ptr::null_mut;
+
+use libloading::Library;
+
+use super::{Basics, Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{answer, call, function};
+use crate::pointers::Report;
+
+struct Cnrt {
+    basics: Basics,
+    allocate_pinned: function!(*mut *mut u8, usize),
+    create_queue: function!(*mut Handle),
+    create_notifier: function!(*mut Handle),
+    place_notifier: function!(Handle, Handle, c_uint),
+    wait_for_notifier: function!(Handle, Handle, c_uint),
+    copy: function!(*mut u8, *const u8, usize, Handle, c_int),
+}
+
+pub(super) fn load(library: &'static Library) -> Result<(Common, Box<dyn Particular>), String> {
+    let symbols = Symbols(library, "cnrt");
+    // SAFETY: the types are those of `cnrt.h`.
+    unsafe {
+        let common = Common {
+            device_count: symbols.required("GetDeviceCount")?,
+            synchronize: symbols.required("SyncDevice")?,
+            allocate: symbols.required("Malloc")?,
+            free: symbols.required("Free")?,
+            free_pinned: symbols.required("FreeHost")?,
+            register: None,
+            destroy_stream: symbols.required("QueueDestroy")?,
+            synchronize_stream: symbols.required("QueueSync")?,
+            destroy_event: symbols.required("NotifierDestroy")?,
+            synchronize_event: symbols.required("WaitNotifier")?,
+            query_event: symbols.required("QueryNotifier")?,
+            not_ready: Some(1),
+            values: None,
+        };
+        let cnrt = Cnrt {
+            basics: Basics::load(&symbols, "GetErrorStr")?,
+            allocate_pinned: symbols.required("HostMalloc")?,
+            create_queue: symbols.required("QueueCreate")?,
+            create_notifier: symbols.required("NotifierCreate")?,
+            place_notifier: symbols.required("PlaceNotifierWithFlags")?,
+            wait_for_notifier: symbols.required("QueueWaitNotifier")?,
+            copy: symbols.required("MemcpyAsync_V2")?,
+        };
+        Ok((common, Box::new(cnrt)))
+    }
+}
+
+impl Particular for Cnrt {
+    fn describe(&self, code: c_int) -> String {
+        self.basics.describe(code)
+    }
+
+    fn current(&self) -> Outcome<usize> {
+        self.basics.current()
+    }
+
+    unsafe fn set_current(&self, token: usize) -> Outcome {
+        self.basics.set_current(token)
+    }
+
+    fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {
+        // SAFETY: the pointer is to a pointer.
+        answer(null_mut(), |address| unsafe { call!(self.allocate_pinned, address, len) })
+    }
+
+    fn create_stream(&self) -> Outcome<Handle> {
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |queue| unsafe { call!(self.create_queue, queue) })
+    }
+
+    fn create_event(&self) -> Outcome<Handle> {
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |notifier| unsafe { call!(self.create_notifier, notifier) })
+    }
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.place_notifier, event, stream, 0) }
+    }
+
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.wait_for_notifier, event, stream, 0) }
+    }
+
+    unsafe fn copy(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        direction: Direction,
+        stream: Handle,
+    ) -> Outcome {
+        let kind = match direction {
+            Direction::ToDevice => 0,
+            Direction::WithinDevice => 1,
+            Direction::ToHost => 2,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.copy, to, from, len, stream, kind) }
+    }
+
+    fn report(&self, address: *const u8) -> Option<Report> {
+        self.basics.report(address, true)
+    }
+}

@@ -1,0 +1,254 @@
+//! CUDA's driver, which Iluvatar has too.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr::{self, null, null_mut};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{answer, call, function, read_text};
+use crate::pointers::Report;
+use crate::search::Found;
+
+const PORTABLE: c_uint = 1;
+const NON_BLOCKING: c_uint = 1;
+const UNTIMED: c_uint = 2;
+const RELAXED_CAPTURE: c_int = 2;
+
+/// Attributes of a pointer.
+const MEMORY_TYPE: c_int = 2;
+const DEVICE_ORDINAL: c_int = 9;
+
+/// How another process maps some device memory.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct IpcHandle([u8; 64]);
+
+type Dimension = c_uint;
+
+/// What only NVIDIA's driver is asked for: kernels, and memory that processes share.
+pub(crate) struct Nvidia {
+    pub load_module: function!(*mut Handle, *const c_char),
+    pub get_function: function!(*mut Handle, Handle, *const c_char),
+    #[rustfmt::skip]
+    pub launch: function!(
+        Handle, Dimension, Dimension, Dimension, Dimension, Dimension, Dimension,
+        c_uint, Handle, *mut *mut c_void, *mut *mut c_void
+    ),
+    pub export: function!(*mut IpcHandle, *mut u8),
+    pub import: function!(*mut *mut u8, IpcHandle, c_uint),
+    pub close_import: function!(*mut u8),
+    pub device_address: function!(*mut *mut u8, *mut u8, c_uint),
+    pub write_half: function!(Handle, *mut u32, u32, c_uint),
+}
+
+struct Driver {
+    error_text: function!(c_int, *mut *const c_char),
+    device: function!(*mut c_int, c_int),
+    retain_context: function!(*mut Handle, c_int),
+    get_context: function!(*mut Handle),
+    set_context: function!(Handle),
+    context_device: function!(*mut c_int),
+    uuid: Option<function!(*mut [u8; 16], c_int)>,
+    allocate_pinned: function!(*mut *mut u8, usize, c_uint),
+    create_stream: function!(*mut Handle, c_uint),
+    create_event: function!(*mut Handle, c_uint),
+    record: function!(Handle, Handle),
+    wait_for_event: function!(Handle, Handle, c_uint),
+    copy: function!(*mut u8, *const u8, usize, Handle),
+    attribute: function!(*mut u32, c_int, *const u8),
+    capture_info: Option<function!(Handle, *mut c_int, *mut u64, Handle, Handle, Handle)>,
+    exchange_capture_mode: Option<function!(*mut c_int)>,
+    nvidia: Option<Nvidia>,
+}
+
+pub(super) fn load(
+    found: &Found,
+    is_nvidia: bool,
+) -> Result<(Common, Box<dyn Particular>), String> {
+    // SAFETY: the symbol is never called.
+    let has_mark =
+        unsafe { Symbols(found.library, "ix").optional::<*const ()>("drvInit") }.is_some();
+    match (is_nvidia, has_mark || found.is_in_root()) {
+        (true, true) => return Err("is Iluvatar's".into()),
+        (false, false) => return Err("lacks ixdrvInit, so it is not Iluvatar's".into()),
+        _ => {}
+    }
+    let symbols = Symbols(found.library, "cu");
+    // SAFETY: the types are those of `cuda.h`, in which a device address is a 64-bit integer.
+    let (init, common, driver) = unsafe {
+        let nvidia = || {
+            Some(Nvidia {
+                load_module: symbols.optional("ModuleLoadData")?,
+                get_function: symbols.optional("ModuleGetFunction")?,
+                launch: symbols.optional("LaunchKernel")?,
+                export: symbols.optional("IpcGetMemHandle")?,
+                import: symbols.optional("IpcOpenMemHandle_v2")?,
+                close_import: symbols.optional("IpcCloseMemHandle")?,
+                device_address: symbols.optional("MemHostGetDevicePointer_v2")?,
+                write_half: symbols.optional("StreamWriteValue32_v2")?,
+            })
+        };
+        let values =
+            symbols.optional("StreamWaitValue64_v2").zip(symbols.optional("StreamWriteValue64_v2"));
+        let common = Common {
+            device_count: symbols.required("DeviceGetCount")?,
+            synchronize: symbols.required("CtxSynchronize")?,
+            allocate: symbols.required("MemAlloc_v2")?,
+            free: symbols.required("MemFree_v2")?,
+            free_pinned: symbols.required("MemFreeHost")?,
+            register: symbols
+                .optional("MemHostRegister_v2")
+                .zip(symbols.optional("MemHostUnregister")),
+            destroy_stream: symbols.required("StreamDestroy_v2")?,
+            synchronize_stream: symbols.required("StreamSynchronize")?,
+            destroy_event: symbols.required("EventDestroy_v2")?,
+            synchronize_event: symbols.required("EventSynchronize")?,
+            query_event: symbols.required("EventQuery")?,
+            not_ready: Some(600),
+            values: values.map(Into::into),
+        };
+        let driver = Driver {
+            error_text: symbols.required("GetErrorString")?,
+            device: symbols.required("DeviceGet")?,
+            retain_context: symbols.required("DevicePrimaryCtxRetain")?,
+            get_context: symbols.required("CtxGetCurrent")?,
+            set_context: symbols.required("CtxSetCurrent")?,
+            context_device: symbols.required("CtxGetDevice")?,
+            uuid: symbols.optional("DeviceGetUuid_v2"),
+            allocate_pinned: symbols.required("MemHostAlloc")?,
+            create_stream: symbols.required("StreamCreate")?,
+            create_event: symbols.required("EventCreate")?,
+            record: symbols.required("EventRecord")?,
+            wait_for_event: symbols.required("StreamWaitEvent")?,
+            copy: symbols.required("MemcpyAsync")?,
+            attribute: symbols.required("PointerGetAttribute")?,
+            capture_info: symbols.optional("StreamGetCaptureInfo_v2"),
+            exchange_capture_mode: symbols.optional("ThreadExchangeStreamCaptureMode"),
+            nvidia: nvidia().filter(|_| is_nvidia),
+        };
+        let init: function!(c_uint) = symbols.required("Init")?;
+        (init, common, driver)
+    };
+    // SAFETY: the flags must be 0.
+    match unsafe { call!(init, 0) } {
+        // With no device, so says the count.
+        Ok(()) | Err(super::Refusal { code: 100, .. }) => Ok((common, Box::new(driver))),
+        Err(refusal) => Err(refusal.explained_by(&driver).to_string()),
+    }
+}
+
+/// Puts this thread in the mode in which no other thread's capture restricts it.
+pub(super) fn relax(exchange_mode: Option<function!(*mut c_int)>) {
+    // SAFETY: the pointer is to a mode.
+    _ = exchange_mode.map(|it| answer(RELAXED_CAPTURE, |mode| unsafe { call!(it, mode) }));
+}
+
+impl Driver {
+    fn device(&self, index: usize) -> Outcome<c_int> {
+        // SAFETY: the pointer is to an `int`, and the driver checks the number.
+        answer(0, |device| unsafe { call!(self.device, device, index as c_int) })
+    }
+}
+
+impl Particular for Driver {
+    fn describe(&self, code: c_int) -> String {
+        // SAFETY: the function takes any code, and gives a static string or null.
+        unsafe {
+            read_text(answer(null(), |text| call!(self.error_text, code, text)).unwrap_or(null()))
+        }
+    }
+
+    /// The device's primary context, which CUDA's runtime, cudarc and PyTorch use too.
+    fn token(&self, index: usize) -> Outcome<usize> {
+        let device = self.device(index)?;
+        // SAFETY: the pointer is to a handle. The context is never released.
+        let context = answer(null_mut(), |it| unsafe { call!(self.retain_context, it, device) })?;
+        Ok(context.expose_provenance())
+    }
+
+    #[inline]
+    fn current(&self) -> Outcome<usize> {
+        // SAFETY: the pointer is to a handle.
+        Ok(answer(null_mut(), |it| unsafe { call!(self.get_context, it) })?.expose_provenance())
+    }
+
+    fn current_index(&self) -> Outcome<usize> {
+        if self.current()? == 0 {
+            return Ok(0);
+        }
+        // SAFETY: the pointer is to an `int`.
+        Ok(answer(0, |device| unsafe { call!(self.context_device, device) })? as usize)
+    }
+
+    unsafe fn set_current(&self, token: usize) -> Outcome {
+        // SAFETY: the caller's promise makes it a context, or null.
+        unsafe { call!(self.set_context, ptr::with_exposed_provenance_mut(token)) }
+    }
+
+    fn serial(&self, index: usize) -> Option<Vec<u8>> {
+        let (uuid, device) = (self.uuid?, self.device(index).ok()?);
+        // SAFETY: the pointer is to 16 bytes.
+        answer([0; 16], |id| unsafe { call!(uuid, id, device) }).ok().map(Into::into)
+    }
+
+    fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {
+        // SAFETY: the pointer is to a pointer.
+        answer(null_mut(), |address| unsafe { call!(self.allocate_pinned, address, len, PORTABLE) })
+    }
+
+    fn create_stream(&self) -> Outcome<Handle> {
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |stream| unsafe { call!(self.create_stream, stream, NON_BLOCKING) })
+    }
+
+    fn create_event(&self) -> Outcome<Handle> {
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |event| unsafe { call!(self.create_event, event, UNTIMED) })
+    }
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.record, event, stream) }
+    }
+
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.wait_for_event, stream, event, 0) }
+    }
+
+    unsafe fn copy(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        _: Direction,
+        stream: Handle,
+    ) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.copy, to, from, len, stream) }
+    }
+
+    fn report(&self, address: *const u8) -> Option<Report> {
+        // SAFETY: any address may be asked about, and both attributes have four bytes.
+        let ask =
+            |which| answer(0, |out| unsafe { call!(self.attribute, out, which, address) }).ok();
+        Some(Report { kind: ask(MEMORY_TYPE)?, device: ask(DEVICE_ORDINAL).map(|it| it as usize) })
+    }
+
+    unsafe fn capture(&self, stream: Handle) -> Outcome<Option<u64>> {
+        let (Some(info), mut status, mut id) = (self.capture_info, 0, 0) else { return Ok(None) };
+        let unasked = null_mut();
+        // SAFETY: the caller's promise, and the pointers are to an `int` and a `u64`.
+        unsafe { call!(info, stream, &raw mut status, &raw mut id, unasked, unasked, unasked) }?;
+        Ok((status != 0).then_some(id))
+    }
+
+    fn ignore_captures(&self) {
+        relax(self.exchange_capture_mode);
+    }
+
+    fn nvidia(&self) -> Option<&Nvidia> {
+        self.nvidia.as_ref()
+    }
+}

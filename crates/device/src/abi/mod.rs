@@ -1,0 +1,276 @@
+//! The C interfaces of the runtimes, as tables of functions.
+//!
+//! There are three: CUDA's `driver`, the `runtime` shape that most vendors took from CUDA, and
+//! Cambricon's `cnrt`. What they declare alike is in [`Common`], and the rest behind [`Particular`].
+//!
+//! cudarc's bindings are not used for this. They panic on a missing symbol, take result codes as
+//! Rust enums, and can load only one `libcuda`, from the loader's path.
+
+mod cnrt;
+mod driver;
+mod runtime;
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use iccl_core::{Error, Fault};
+use libloading::Library;
+
+pub use self::driver::IpcHandle;
+pub(crate) use self::driver::Nvidia;
+pub(crate) use self::runtime::Flavour;
+use crate::pointers::Report;
+use crate::search::Found;
+
+/// A stream, an event or some other thing of a runtime's.
+pub(crate) type Handle = *mut c_void;
+
+/// Which interface a runtime has.
+#[derive(Clone, Copy)]
+pub(crate) enum Abi {
+    Driver { is_nvidia: bool },
+    Runtime(Flavour),
+    Cnrt,
+}
+
+/// Where a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Direction {
+    ToDevice,
+    ToHost,
+    WithinDevice,
+}
+
+/// A function that did not return 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Refusal {
+    pub function: &'static str,
+    pub code: c_int,
+}
+
+impl Refusal {
+    #[cold]
+    pub(crate) fn explained_by(self, runtime: &dyn Particular) -> Error {
+        let Self { function, code } = self;
+        Fault::Vendor { call: function.into(), code, text: runtime.describe(code) }.into()
+    }
+}
+
+pub(crate) type Outcome<T = ()> = Result<T, Refusal>;
+
+/// A function, and the name by which errors call it.
+#[derive(Clone, Copy)]
+pub(crate) struct Function<F> {
+    pub name: &'static str,
+    pub pointer: F,
+}
+
+/// The type of a [`Function`] that returns a result code.
+macro_rules! function {
+    ($($argument:ty),*) => {
+        $crate::abi::Function<unsafe extern "C" fn($($argument),*) -> std::ffi::c_int>
+    };
+}
+pub(crate) use function;
+
+/// Calls such a function, and gives an [`Outcome`].
+macro_rules! call {
+    ($function:expr $(, $argument:expr)* $(,)?) => {
+        match ($function.pointer)($($argument),*) {
+            0 => Ok(()),
+            code => Err($crate::abi::Refusal { function: $function.name, code }),
+        }
+    };
+}
+pub(crate) use call;
+
+/// What `fill` writes through the pointer that it is given.
+#[inline]
+pub(crate) fn answer<T>(mut initial: T, fill: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
+    fill(&raw mut initial).map(|()| initial)
+}
+
+/// A library's functions that begin with a prefix.
+struct Symbols(&'static Library, &'static str);
+
+impl Symbols {
+    /// # Safety
+    ///
+    /// `F` is the function's type.
+    unsafe fn optional<F: Copy>(&self, name: &str) -> Option<Function<F>> {
+        let name = format!("{}{name}", self.1);
+        // SAFETY: the caller's promise, and the library is never closed.
+        let pointer = *unsafe { self.0.get::<F>(name.as_bytes()) }.ok()?;
+        Some(Function { name: name.leak(), pointer })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::optional`].
+    unsafe fn required<F: Copy>(&self, name: &str) -> Result<Function<F>, String> {
+        // SAFETY: the caller's promise.
+        unsafe { self.optional(name) }.ok_or_else(|| format!("lacks {}{name}", self.1))
+    }
+}
+
+type Register = function!(*mut u8, usize, c_uint);
+type ValueCall = function!(Handle, *mut u64, u64, c_uint);
+
+/// The functions that differ only in their names.
+pub(crate) struct Common {
+    pub device_count: function!(*mut c_int),
+    pub synchronize: function!(),
+    pub allocate: function!(*mut *mut u8, usize),
+    pub free: function!(*mut u8),
+    pub free_pinned: function!(*mut u8),
+    pub register: Option<(Register, function!(*mut u8))>,
+    pub destroy_stream: function!(Handle),
+    pub synchronize_stream: function!(Handle),
+    pub destroy_event: function!(Handle),
+    pub synchronize_event: function!(Handle),
+    pub query_event: function!(Handle),
+    /// What that query returns for an event that is still to come, if we know.
+    pub not_ready: Option<c_int>,
+    /// A stream's wait until a word has reached a value, and its write of one.
+    pub values: Option<[ValueCall; 2]>,
+}
+
+/// The calls whose arguments differ between the interfaces.
+///
+/// The unsafe ones take only handles and addresses that are valid for them on the current device.
+pub(crate) trait Particular: Send + Sync {
+    fn describe(&self, code: c_int) -> String;
+
+    /// The token that stands for device `index`.
+    fn token(&self, index: usize) -> Outcome<usize> {
+        Ok(index)
+    }
+
+    /// The token of this thread's device.
+    fn current(&self) -> Outcome<usize>;
+
+    /// The number of this thread's device, or 0 if it has none yet.
+    fn current_index(&self) -> Outcome<usize> {
+        self.current()
+    }
+
+    /// # Safety
+    ///
+    /// `token` came from [`Self::token`] or [`Self::current`].
+    unsafe fn set_current(&self, token: usize) -> Outcome;
+
+    /// What tells the card from all others of its host, however they are numbered.
+    fn serial(&self, _index: usize) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8>;
+
+    /// A stream that does not synchronise with the default one.
+    fn create_stream(&self) -> Outcome<Handle>;
+
+    fn create_event(&self) -> Outcome<Handle>;
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome;
+
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Outcome;
+
+    unsafe fn copy(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        direction: Direction,
+        stream: Handle,
+    ) -> Outcome;
+
+    /// What the runtime says of `address`, which may be any. `None` if it knows nothing of it.
+    fn report(&self, address: *const u8) -> Option<Report>;
+
+    /// The number of the graph capture that `stream` is in, if any.
+    unsafe fn capture(&self, _stream: Handle) -> Outcome<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Keeps this thread's calls from spoiling the captures of other threads.
+    fn ignore_captures(&self) {}
+
+    fn nvidia(&self) -> Option<&Nvidia> {
+        None
+    }
+}
+
+impl Abi {
+    /// The error says what `found` lacks.
+    pub(crate) fn load(self, found: &Found) -> Result<(Common, Box<dyn Particular>), String> {
+        match self {
+            Self::Driver { is_nvidia } => driver::load(found, is_nvidia),
+            Self::Runtime(flavour) => runtime::load(found.library, flavour),
+            Self::Cnrt => cnrt::load(found.library),
+        }
+    }
+}
+
+/// # Safety
+///
+/// `text` is null or a C string.
+unsafe fn read_text(text: *const c_char) -> String {
+    match text.is_null() {
+        true => "unknown error".into(),
+        // SAFETY: the caller's promise.
+        false => unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned(),
+    }
+}
+
+/// The calls for devices, errors and pointers that the runtime shape and CNRT share.
+struct Basics {
+    get_device: function!(*mut c_int),
+    set_device: function!(c_int),
+    error_text: Function<unsafe extern "C" fn(c_int) -> *const c_char>,
+    attributes: Option<function!(*mut [u64; 32], *const u8)>,
+    /// Takes back the error that a query of ours would leave for the program's next check.
+    last_error: Option<function!()>,
+}
+
+impl Basics {
+    fn load(symbols: &Symbols, error_text: &str) -> Result<Self, String> {
+        // SAFETY: the types are those of the vendors' headers.
+        unsafe {
+            Ok(Self {
+                get_device: symbols.required("GetDevice")?,
+                set_device: symbols.required("SetDevice")?,
+                error_text: symbols.required(error_text)?,
+                attributes: symbols.optional("PointerGetAttributes"),
+                last_error: symbols.optional("GetLastError"),
+            })
+        }
+    }
+
+    fn describe(&self, code: c_int) -> String {
+        // SAFETY: the function takes any code, and returns a static string.
+        unsafe { read_text((self.error_text.pointer)(code)) }
+    }
+
+    fn current(&self) -> Outcome<usize> {
+        // SAFETY: the pointer is to an `int`.
+        answer(0, |index| unsafe { call!(self.get_device, index) }).map(|index| index as usize)
+    }
+
+    fn set_current(&self, index: usize) -> Outcome {
+        // SAFETY: the runtime checks the number.
+        unsafe { call!(self.set_device, index as c_int) }
+    }
+
+    /// With `has_device`, the second field is known to be the device's number.
+    fn report(&self, address: *const u8, has_device: bool) -> Option<Report> {
+        let attributes = self.attributes?;
+        // SAFETY: any address may be asked about, and no release has needed 256 bytes to answer.
+        let Ok(words) = answer([0; 32], |out| unsafe { call!(attributes, out, address) }) else {
+            // SAFETY: it takes no arguments.
+            _ = self.last_error.map(|forget| unsafe { call!(forget) });
+            return None;
+        };
+        let [kind, device]: [u32; 2] = bytemuck::cast(words[0]);
+        Some(Report { kind, device: has_device.then_some(device as usize) })
+    }
+}

@@ -1,0 +1,158 @@
+//! The shape of CUDA's runtime, which MetaX, AMD and Moore Threads have under their own prefixes.
+
+use std::ffi::{c_int, c_uint};
+use std::ptr::null_mut;
+
+use libloading::Library;
+
+use super::{Basics, Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{answer, call, function};
+use crate::pointers::Report;
+
+const NON_BLOCKING: c_uint = 1;
+
+/// How one vendor departs from the shape.
+#[derive(Clone, Copy)]
+pub(crate) struct Flavour {
+    pub prefix: &'static str,
+    /// The names that allocate and free pinned memory.
+    pub pinned: [&'static str; 2],
+    pub untimed_event: c_uint,
+    pub not_ready: Option<c_int>,
+    pub has_stream_waits: bool,
+    /// Whether the layout of a pointer's attributes is known beyond its first field.
+    pub knows_pointers: bool,
+}
+
+struct Runtime {
+    flavour: Flavour,
+    basics: Basics,
+    bus_id: Option<function!(*mut [u8; 64], c_int, c_int)>,
+    allocate_pinned: function!(*mut *mut u8, usize, c_uint),
+    create_stream: function!(*mut Handle, c_uint),
+    create_event: function!(*mut Handle, c_uint),
+    record: function!(Handle, Handle),
+    wait_for_event: function!(Handle, Handle, c_uint),
+    copy: function!(*mut u8, *const u8, usize, c_int, Handle),
+    capture_info: Option<function!(Handle, *mut c_int, *mut u64)>,
+    exchange_capture_mode: Option<function!(*mut c_int)>,
+}
+
+pub(super) fn load(
+    library: &'static Library,
+    flavour: Flavour,
+) -> Result<(Common, Box<dyn Particular>), String> {
+    let symbols = Symbols(library, flavour.prefix);
+    // SAFETY: the types are those of CUDA's runtime, which these vendors follow.
+    unsafe {
+        let values =
+            symbols.optional("StreamWaitValue64").zip(symbols.optional("StreamWriteValue64"));
+        let common = Common {
+            device_count: symbols.required("GetDeviceCount")?,
+            synchronize: symbols.required("DeviceSynchronize")?,
+            allocate: symbols.required("Malloc")?,
+            free: symbols.required("Free")?,
+            free_pinned: symbols.required(flavour.pinned[1])?,
+            register: symbols.optional("HostRegister").zip(symbols.optional("HostUnregister")),
+            destroy_stream: symbols.required("StreamDestroy")?,
+            synchronize_stream: symbols.required("StreamSynchronize")?,
+            destroy_event: symbols.required("EventDestroy")?,
+            synchronize_event: symbols.required("EventSynchronize")?,
+            query_event: symbols.required("EventQuery")?,
+            not_ready: flavour.not_ready,
+            values: values.filter(|_| flavour.has_stream_waits).map(Into::into),
+        };
+        let runtime = Runtime {
+            flavour,
+            basics: Basics::load(&symbols, "GetErrorString")?,
+            bus_id: symbols.optional("DeviceGetPCIBusId"),
+            allocate_pinned: symbols.required(flavour.pinned[0])?,
+            create_stream: symbols.required("StreamCreateWithFlags")?,
+            create_event: symbols.required("EventCreateWithFlags")?,
+            record: symbols.required("EventRecord")?,
+            wait_for_event: symbols.required("StreamWaitEvent")?,
+            copy: symbols.required("MemcpyAsync")?,
+            capture_info: symbols.optional("StreamGetCaptureInfo"),
+            exchange_capture_mode: symbols.optional("ThreadExchangeStreamCaptureMode"),
+        };
+        Ok((common, Box::new(runtime)))
+    }
+}
+
+impl Particular for Runtime {
+    fn describe(&self, code: c_int) -> String {
+        self.basics.describe(code)
+    }
+
+    fn current(&self) -> Outcome<usize> {
+        self.basics.current()
+    }
+
+    unsafe fn set_current(&self, token: usize) -> Outcome {
+        self.basics.set_current(token)
+    }
+
+    fn serial(&self, index: usize) -> Option<Vec<u8>> {
+        let bus_id = self.bus_id?;
+        // SAFETY: the length is the buffer's.
+        answer([0; 64], |id| unsafe { call!(bus_id, id, 64, index as c_int) }).ok().map(Into::into)
+    }
+
+    fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {
+        // SAFETY: the pointer is to a pointer.
+        answer(null_mut(), |address| unsafe { call!(self.allocate_pinned, address, len, 0) })
+    }
+
+    fn create_stream(&self) -> Outcome<Handle> {
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |stream| unsafe { call!(self.create_stream, stream, NON_BLOCKING) })
+    }
+
+    fn create_event(&self) -> Outcome<Handle> {
+        let flags = self.flavour.untimed_event;
+        // SAFETY: the pointer is to a handle.
+        answer(null_mut(), |event| unsafe { call!(self.create_event, event, flags) })
+    }
+
+    unsafe fn record(&self, event: Handle, stream: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.record, event, stream) }
+    }
+
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.wait_for_event, stream, event, 0) }
+    }
+
+    unsafe fn copy(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        direction: Direction,
+        stream: Handle,
+    ) -> Outcome {
+        let kind = match direction {
+            Direction::ToDevice => 1,
+            Direction::ToHost => 2,
+            Direction::WithinDevice => 3,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.copy, to, from, len, kind, stream) }
+    }
+
+    fn report(&self, address: *const u8) -> Option<Report> {
+        self.basics.report(address, self.flavour.knows_pointers)
+    }
+
+    unsafe fn capture(&self, stream: Handle) -> Outcome<Option<u64>> {
+        let (Some(info), mut status, mut id) = (self.capture_info, 0, 0) else { return Ok(None) };
+        // SAFETY: the caller's promise, and the pointers are to an `int` and a `u64`.
+        unsafe { call!(info, stream, &raw mut status, &raw mut id) }?;
+        Ok((status != 0).then_some(id))
+    }
+
+    fn ignore_captures(&self) {
+        super::driver::relax(self.exchange_capture_mode);
+    }
+}

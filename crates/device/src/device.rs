@@ -1,0 +1,163 @@
+//! One card, and a thread's visit to it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+use std::{env, fmt};
+
+use iccl_core::{Fault, Result, Vendor};
+
+use crate::abi::{Outcome, Particular, call};
+use crate::pointers::Kinds;
+use crate::{Fold, Runtime};
+
+/// What is found out about a card once for each process.
+pub(crate) struct Card {
+    token: usize,
+    pub kinds: OnceLock<Option<Kinds>>,
+    pub has_stream_waits: OnceLock<bool>,
+    pub fold: OnceLock<Result<Fold>>,
+}
+
+/// One card.
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub(crate) runtime: &'static Runtime,
+    pub(crate) card: &'static Card,
+    index: usize,
+}
+
+/// Makes a device this thread's current one, and the former one again when it is dropped.
+pub struct Current {
+    pub(crate) device: Device,
+    former: usize,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Device {
+    /// Device `index` of `runtime`.
+    pub fn open(runtime: &'static Runtime, index: usize) -> Result<Self> {
+        let Some(card) = runtime.cards.get(index) else {
+            let (vendor, last) = (runtime.vendor(), runtime.device_count().saturating_sub(1));
+            let problem = format!("is {index}, but this process sees {vendor} devices 0 to {last}");
+            return Err(Fault::argument("device", problem));
+        };
+        let card = card.get_or_init(|| {
+            Ok(Card {
+                token: runtime.check(runtime.particular.token(index))?,
+                kinds: OnceLock::new(),
+                has_stream_waits: OnceLock::new(),
+                fold: OnceLock::new(),
+            })
+        });
+        Ok(Self { runtime, card: card.as_ref().map_err(Clone::clone)?, index })
+    }
+
+    /// The runtime that drives it.
+    pub fn runtime(self) -> &'static Runtime {
+        self.runtime
+    }
+
+    /// Its maker.
+    #[inline]
+    pub fn vendor(self) -> Vendor {
+        self.runtime.kit.vendor
+    }
+
+    /// Its number in this process.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// Equal for the processes of a host that have the same card, whatever number they know it by.
+    pub fn identity(self) -> u64 {
+        let by_mask = || {
+            let mask = self.runtime.kit.masks.iter().find_map(|mask| env::var(mask).ok());
+            let entry = mask.and_then(|it| Some(it.split(',').nth(self.index)?.trim().to_owned()));
+            entry.unwrap_or(self.index.to_string()).into_bytes()
+        };
+        let mut hasher = DefaultHasher::new();
+        self.runtime.particular.serial(self.index).unwrap_or_else(by_mask).hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// Makes this the thread's device for a while.
+    #[inline]
+    pub fn enter(self) -> Result<Current> {
+        let former = self.runtime.check(self.runtime.particular.current())?;
+        if former != self.card.token {
+            // SAFETY: the token came from this runtime.
+            self.runtime.check(unsafe { self.runtime.particular.set_current(self.card.token) })?;
+        }
+        Ok(Current { device: self, former, on_this_thread: PhantomData })
+    }
+
+    /// Gives something back to the runtime. There is nothing to do about a failure but to log it.
+    pub(crate) fn release(self, release: impl FnOnce() -> Outcome) {
+        if let Err(error) = self.enter().and_then(|current| current.check(release())) {
+            tracing::debug!(%error, "a device's resource was not released");
+        }
+    }
+}
+
+impl Current {
+    /// The device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Blocks until all streams of the device are idle.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no arguments.
+        self.check(unsafe { call!(self.device.runtime.common.synchronize) })
+    }
+
+    /// Keeps this thread's calls, from now on, from spoiling the graph captures of other threads.
+    pub fn ignore_captures(&self) {
+        self.particular().ignore_captures();
+    }
+
+    #[inline]
+    pub(crate) fn particular(&self) -> &'static dyn Particular {
+        &*self.device.runtime.particular
+    }
+
+    #[inline]
+    pub(crate) fn check<T>(&self, outcome: Outcome<T>) -> Result<T> {
+        self.device.runtime.check(outcome)
+    }
+}
+
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        if self.former != self.device.card.token {
+            // SAFETY: the token came from this runtime, on this thread.
+            _ = unsafe { self.particular().set_current(self.former) };
+        }
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.card, other.card)
+    }
+}
+
+impl Eq for Device {}
+
+/// Prints as `INFINICCL_DEVICE` spells it, such as `nvidia:0`.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.vendor(), self.index)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,158 @@
+//! Our own reduction kernel for NVIDIA's devices, whose results have the bits of the CPU's.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::null_mut;
+
+use iccl_core::{DataType, ReduceOp, Result, Stream, Topology};
+
+use crate::abi::{Handle, answer, call};
+use crate::{Current, DeviceMemory, OwnedStream};
+
+/// `kernels/fold.cu`, which the driver compiles further.
+const PTX: &str =
+    if cfg!(feature = "cuda") { concat!(include_str!("../kernels/fold.ptx"), "\0") } else { "\0" };
+
+const THREADS: c_uint = 256;
+const MOST_BLOCKS: usize = 4096;
+
+/// The kernel, loaded on one device.
+pub struct Fold(Handle);
+
+// SAFETY: any thread may launch a function.
+unsafe impl Send for Fold {}
+// SAFETY: as above.
+unsafe impl Sync for Fold {}
+
+/// Every rank's part of some elements, in device memory.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    /// Rank 0's part. This and the stride are multiples of [`Fold::ALIGN`].
+    pub first: *const u8,
+    /// The bytes from one rank's part to the next.
+    pub stride: usize,
+    /// The number of parts.
+    pub ranks: usize,
+    /// The elements in each.
+    pub count: usize,
+    /// A copy of [`Fold::order`] on the device, or null for ranks that are all on one host.
+    pub order: *const u32,
+}
+
+impl Fold {
+    /// How many bytes a thread takes at a time.
+    pub const ALIGN: usize = 16;
+
+    /// The kernel for the current device. The first call waits for the device.
+    pub fn load(current: &Current) -> Result<&'static Self> {
+        let load = || {
+            let nvidia = current.nvidia()?;
+            // SAFETY: the pointers are to handles and to C strings. The module is never unloaded.
+            let fold = Self(current.check(unsafe {
+                answer(null_mut(), |it| call!(nvidia.load_module, it, PTX.as_ptr().cast()))
+                    .and_then(|module| {
+                        answer(null_mut(), |it| {
+                            call!(nvidia.get_function, it, module, c"iccl_fold".as_ptr())
+                        })
+                    })
+            })?);
+            // A first launch may wait for every stream, which later on could be waiting for a peer.
+            let (memory, stream) = (DeviceMemory::new(current, 32)?, OwnedStream::new(current)?);
+            let first = memory.as_ptr();
+            let parts = Parts { first, stride: 16, ranks: 1, count: 1, order: std::ptr::null() };
+            // SAFETY: the part and the output lie apart in `memory`, which outlives the kernel.
+            unsafe {
+                fold.run(
+                    current,
+                    first.wrapping_add(16),
+                    parts,
+                    (DataType::U8, ReduceOp::Sum),
+                    stream.get(),
+                )?;
+                current.synchronize_stream(stream.get())?;
+            }
+            Ok(fold)
+        };
+        current.device.card.fold.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    /// The kernel's program for ranks on several hosts: fold each host from left to right, and join
+    /// the hosts as a pairwise tree. An entry has a rank, in bit 16 whether that begins a host, and
+    /// above that how many subtrees then end.
+    pub fn order(topology: &Topology) -> Vec<u32> {
+        let (hosts, mut order) = (topology.hosts(), Vec::with_capacity(topology.size()));
+        for (host, ranks) in hosts.iter().enumerate() {
+            let mut joins = host.trailing_ones();
+            if host + 1 == hosts.len() {
+                joins += hosts.len().count_ones() - 1;
+            }
+            order.extend(ranks.iter().enumerate().map(|(position, &rank)| {
+                let joins = if position + 1 == ranks.len() { joins } else { 0 };
+                rank as u32 | u32::from(position == 0) << 16 | joins << 17
+            }));
+        }
+        order
+    }
+
+    /// Queues the reduction of `parts` into `output`.
+    ///
+    /// # Safety
+    ///
+    /// The kernel was loaded on the current device. Until the stream has passed it, each part is
+    /// readable up to a multiple of [`Self::ALIGN`], and `output`, which is aligned for its
+    /// elements and lies apart from them, is writable.
+    pub unsafe fn run(
+        &self,
+        current: &Current,
+        mut output: *mut u8,
+        Parts { mut first, mut stride, ranks, mut count, mut order }: Parts,
+        (dtype, reduce): (DataType, ReduceOp),
+        stream: Stream,
+    ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let bytes_per_block = Self::ALIGN * THREADS as usize;
+        let blocks = (count * dtype.size()).div_ceil(bytes_per_block).min(MOST_BLOCKS) as c_uint;
+        let [mut dtype, mut reduce, mut ranks] = [dtype as u32, reduce as u32, ranks as u32];
+        let mut arguments: [*mut c_void; 8] = [
+            (&raw mut output).cast(),
+            (&raw mut first).cast(),
+            (&raw mut stride).cast(),
+            (&raw mut count).cast(),
+            (&raw mut dtype).cast(),
+            (&raw mut reduce).cast(),
+            (&raw mut ranks).cast(),
+            (&raw mut order).cast(),
+        ];
+        let (launch, arguments, stream) =
+            (current.nvidia()?.launch, arguments.as_mut_ptr(), stream.as_raw());
+        // SAFETY: the arguments have the kernel's types, and the caller vouches for the memory.
+        current.check(unsafe {
+            call!(launch, self.0, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_program_folds_hosts_and_joins_them_in_pairs() {
+        let run = |labels: &str| {
+            let mut stack = Vec::<String>::new();
+            for entry in Fold::order(&Topology::from_labels(labels.chars())) {
+                stack.push((entry & 0xffff).to_string());
+                for _ in 0..(entry >> 17) + (!entry >> 16 & 1) {
+                    let (upper, lower) = (stack.pop().unwrap(), stack.pop().unwrap());
+                    stack.push(format!("({lower} {upper})"));
+                }
+            }
+            stack.join(" and ")
+        };
+        assert_eq!(run("ababa"), "(((0 2) 4) (1 3))");
+        assert_eq!(run("abc"), "((0 1) 2)");
+        assert_eq!(run("abcdef"), "(((0 1) (2 3)) (4 5))");
+        assert_eq!(run("abcdefg"), "(((0 1) (2 3)) ((4 5) 6))");
+    }
+}

@@ -1,0 +1,147 @@
+//! The table of vendors: which libraries each has, and where.
+
+use std::fs;
+
+use iccl_ccl::Dialect;
+use iccl_core::Vendor;
+
+use crate::abi::{Abi, Flavour};
+
+/// One vendor's software, under one set of names.
+pub(crate) struct Kit {
+    pub vendor: Vendor,
+    pub abi: Abi,
+    pub runtime: &'static [&'static str],
+    pub dialect: Dialect,
+    pub collectives: &'static [&'static str],
+    /// The variables that name the installation, and where it is without them.
+    pub roots: (&'static [&'static str], Option<&'static str>),
+    /// The variables that hide and renumber cards.
+    pub masks: &'static [&'static str],
+}
+
+const CUDA_LIKE: Flavour = Flavour {
+    prefix: "",
+    pinned: ["HostAlloc", "FreeHost"],
+    untimed_event: 2,
+    not_ready: Some(600),
+    has_stream_waits: false,
+    knows_pointers: false,
+};
+
+const MACA: Flavour = Flavour {
+    prefix: "mc",
+    pinned: ["MallocHost", "FreeHost"],
+    has_stream_waits: true,
+    ..CUDA_LIKE
+};
+
+/// In the order in which a rank looks for a device. Iluvatar's driver has NVIDIA's name, so it goes
+/// first: it is recognised by its directory too.
+pub(crate) const KITS: &[Kit] = &[
+    Kit {
+        vendor: Vendor::Iluvatar,
+        abi: Abi::Driver { is_nvidia: false },
+        runtime: &["libcuda.so.1"],
+        dialect: Dialect::Iluvatar,
+        collectives: &["libnccl.so.2"],
+        roots: (&["COREX_HOME", "COREX_PATH"], Some("/usr/local/corex")),
+        masks: &["CUDA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES"],
+    },
+    Kit {
+        vendor: Vendor::Nvidia,
+        abi: Abi::Driver { is_nvidia: true },
+        runtime: &["libcuda.so.1"],
+        dialect: Dialect::Nccl,
+        collectives: &["libnccl.so.2"],
+        roots: (&[], None),
+        masks: &["CUDA_VISIBLE_DEVICES"],
+    },
+    Kit {
+        vendor: Vendor::Metax,
+        abi: Abi::Runtime(MACA),
+        runtime: &["libmcruntime.so"],
+        dialect: Dialect::Metax,
+        collectives: &["libmccl.so"],
+        roots: (&["MACA_PATH"], Some("/opt/maca")),
+        masks: &["MACA_VISIBLE_DEVICES"],
+    },
+    Kit {
+        vendor: Vendor::Metax,
+        abi: Abi::Runtime(Flavour { prefix: "hc", ..MACA }),
+        runtime: &["libhcruntime.so"],
+        dialect: Dialect::MetaxHpcc,
+        collectives: &["libhccl.so"],
+        roots: (&["HPCC_PATH"], Some("/opt/hpcc")),
+        masks: &[],
+    },
+    Kit {
+        vendor: Vendor::Moore,
+        abi: Abi::Runtime(Flavour {
+            prefix: "musa",
+            untimed_event: 0,
+            not_ready: None,
+            ..CUDA_LIKE
+        }),
+        runtime: &["libmusart.so", "libmusart.so.5", "libmusart.so.4"],
+        dialect: Dialect::Moore,
+        collectives: &["libmccl.so.2"],
+        roots: (&["MUSA_HOME", "MUSA_PATH", "MUSA_ROOT"], Some("/usr/local/musa")),
+        masks: &["MUSA_VISIBLE_DEVICES"],
+    },
+    Kit {
+        vendor: Vendor::Cambricon,
+        abi: Abi::Cnrt,
+        runtime: &["libcnrt.so"],
+        dialect: Dialect::Cncl,
+        collectives: &["libcncl.so"],
+        roots: (&["NEUWARE_HOME"], Some("/usr/local/neuware")),
+        masks: &["MLU_VISIBLE_DEVICES"],
+    },
+    Kit {
+        vendor: Vendor::Rocm,
+        // HIP's stream waits need memory of a special kind, which the host cannot write.
+        abi: Abi::Runtime(Flavour {
+            prefix: "hip",
+            pinned: ["HostMalloc", "HostFree"],
+            knows_pointers: true,
+            ..CUDA_LIKE
+        }),
+        runtime: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+        dialect: Dialect::Rccl,
+        collectives: &["librccl.so.1"],
+        roots: (&["ROCM_PATH"], Some("/opt/rocm")),
+        masks: &["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"],
+    },
+];
+
+/// The cargo feature for `vendor`, whether this build has it, and how its device files begin.
+const fn facts(vendor: Vendor) -> (&'static str, bool, &'static str) {
+    match vendor {
+        Vendor::Nvidia => ("cuda", cfg!(feature = "cuda"), "nvidia"),
+        Vendor::Metax => ("metax", cfg!(feature = "metax"), "mxcd"),
+        Vendor::Iluvatar => ("iluvatar", cfg!(feature = "iluvatar"), "iluvatar"),
+        Vendor::Moore => ("moore", cfg!(feature = "moore"), "mtgpu"),
+        Vendor::Cambricon => ("cambricon", cfg!(feature = "cambricon"), "cambricon_dev"),
+        _ => ("rocm", cfg!(feature = "rocm"), "kfd"),
+    }
+}
+
+/// Whether this build uses NVIDIA's collective library. The other vendors' come with their runtimes.
+pub const HAS_NCCL: bool = cfg!(feature = "nccl");
+
+/// The cargo feature that `vendor`'s devices need.
+pub const fn feature_of(vendor: Vendor) -> &'static str {
+    facts(vendor).0
+}
+
+/// Whether this build has that feature.
+pub const fn is_built(vendor: Vendor) -> bool {
+    facts(vendor).1
+}
+
+/// Whether the kernel shows a card of `vendor`'s, whatever libraries there are.
+pub fn has_card(vendor: Vendor) -> bool {
+    let mut files = fs::read_dir("/dev").into_iter().flatten().flatten();
+    files.any(|file| file.file_name().as_encoded_bytes().starts_with(facts(vendor).2.as_bytes()))
+}

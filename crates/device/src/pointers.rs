@@ -1,0 +1,60 @@
+//! Tells a device's memory from the host's.
+//!
+//! Runtimes number the kinds of memory differently, and some do not document how. So each is asked
+//! once about memory whose kind we know.
+
+use crate::{Current, DeviceMemory, Pinned};
+
+/// A runtime's own words for an address.
+#[derive(Clone, Copy)]
+pub(crate) struct Report {
+    pub kind: u32,
+    pub device: Option<usize>,
+}
+
+/// What a runtime calls pageable and pinned memory.
+pub(crate) struct Kinds {
+    host: [Option<u32>; 2],
+}
+
+/// Where an address is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// In the host's memory.
+    Host,
+    /// On a device of this vendor, with its number if the runtime tells. Managed memory is too.
+    Device(Option<usize>),
+    /// The runtime does not tell.
+    Unknown,
+}
+
+impl Current {
+    /// Whether [`Self::locate`] can tell. The first call waits for the device.
+    pub fn can_locate(&self) -> bool {
+        self.kinds().is_some()
+    }
+
+    /// Where `address` is, which may be any.
+    #[inline]
+    pub fn locate(&self, address: *const u8) -> Whereabouts {
+        let Some(kinds) = self.kinds() else { return Whereabouts::Unknown };
+        match self.particular().report(address) {
+            Some(Report { kind, device }) if !kinds.host.contains(&Some(kind)) => {
+                Whereabouts::Device(device)
+            }
+            _ => Whereabouts::Host,
+        }
+    }
+
+    #[inline]
+    fn kinds(&self) -> Option<&Kinds> {
+        let learn = || {
+            let (on_device, pinned) =
+                (DeviceMemory::new(self, 64).ok()?, Pinned::new(self, 64).ok()?);
+            let kind = |address| self.particular().report(address).map(|report| report.kind);
+            let host = [kind([0_u8; 64].as_ptr()), kind(pinned.as_ptr())];
+            (!host.contains(&Some(kind(on_device.as_ptr())?))).then_some(Kinds { host })
+        };
+        self.device.card.kinds.get_or_init(learn).as_ref()
+    }
+}

@@ -1,0 +1,141 @@
+//! A vendor's libraries, once they are loaded.
+
+use std::ffi::c_int;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use iccl_ccl::Collectives;
+use iccl_core::settings::DeviceChoice;
+use iccl_core::{Fault, Result, Vendor};
+
+use crate::abi::{Common, Outcome, Particular, Refusal, answer, call};
+use crate::device::Card;
+use crate::kit::{HAS_NCCL, KITS, Kit, feature_of, has_card, is_built};
+use crate::search::{Found, search};
+
+/// What CUDA and its imitators return when they find no card.
+const NO_DEVICE: c_int = 100;
+
+/// One vendor's runtime. It stays loaded for as long as the process lives.
+pub struct Runtime {
+    pub(crate) kit: &'static Kit,
+    pub(crate) common: Common,
+    pub(crate) particular: Box<dyn Particular>,
+    /// By index, each once it has been opened.
+    pub(crate) cards: Box<[OnceLock<Result<Card>>]>,
+    path: PathBuf,
+    collectives: OnceLock<Result<Collectives, String>>,
+}
+
+impl Runtime {
+    /// The runtime that `choice` asks for. It has at least one device.
+    pub fn choose(choice: DeviceChoice) -> Result<Option<&'static Self>> {
+        match choice {
+            DeviceChoice::Cpu => Ok(None),
+            DeviceChoice::Of(vendor) => Self::of(vendor).map(Some),
+            DeviceChoice::Any => Ok(KITS.iter().find_map(|kit| Self::if_usable(kit.vendor))),
+        }
+    }
+
+    /// `vendor`'s runtime. The error says where it was looked for.
+    pub fn of(vendor: Vendor) -> Result<&'static Self> {
+        let runtime = Self::load(vendor)?;
+        if runtime.cards.is_empty() {
+            let masks = runtime.kit.masks.iter().map(|mask| format!(" and {mask}"));
+            let (path, masks) = (runtime.path.display(), masks.collect::<String>());
+            return Err(unusable(vendor, format!("{path} finds none; check the driver{masks}")));
+        }
+        Ok(runtime)
+    }
+
+    fn if_usable(vendor: Vendor) -> Option<&'static Self> {
+        let warn = |error: &_| {
+            if is_built(vendor) && has_card(vendor) {
+                tracing::warn!("a card is present but is not used: {error}");
+            }
+        };
+        Self::load(vendor).inspect_err(warn).ok().filter(|runtime| !runtime.cards.is_empty())
+    }
+
+    fn load(vendor: Vendor) -> Result<&'static Self> {
+        static LOADED: [OnceLock<Result<Runtime>>; Vendor::ALL.len()] =
+            [const { OnceLock::new() }; Vendor::ALL.len()];
+        if !is_built(vendor) {
+            let feature = feature_of(vendor);
+            let lack = format!(
+                "{vendor} devices need the cargo feature `{feature}`, which this build lacks"
+            );
+            return Err(Fault::Unsupported(lack).into());
+        }
+        let loaded = LOADED[vendor as usize].get_or_init(|| {
+            let mut problems = Vec::new();
+            let mut kits = KITS.iter().filter(|kit| kit.vendor == vendor);
+            let found = kits.find_map(|kit| Self::open(kit).map_err(|it| problems.push(it)).ok());
+            found.ok_or_else(|| unusable(vendor, problems.join("; ")))
+        });
+        loaded.as_ref().map_err(Clone::clone)
+    }
+
+    fn open(kit: &'static Kit) -> Result<Self, String> {
+        search(kit, kit.runtime, |found| {
+            let (common, particular) = kit.abi.load(&found)?;
+            // SAFETY: the pointer is to an `int`.
+            let count = match answer(0, |count| unsafe { call!(common.device_count, count) }) {
+                // A driver that has found no card stays uninitialised, which is code 3.
+                Err(Refusal { code: 3 | NO_DEVICE, .. }) => 0,
+                count => count.map_err(|it| it.explained_by(&*particular).to_string())?,
+            };
+            let cards = (0..count).map(|_| OnceLock::new()).collect();
+            let collectives = OnceLock::new();
+            Ok(Self { kit, common, particular, cards, path: found.path, collectives })
+        })
+    }
+
+    /// Whose runtime this is.
+    pub fn vendor(&self) -> Vendor {
+        self.kit.vendor
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The number of devices that this process sees.
+    pub fn device_count(&self) -> usize {
+        self.cards.len()
+    }
+
+    /// The number of this thread's current device.
+    pub fn current_index(&self) -> Result<usize> {
+        self.check(self.particular.current_index())
+    }
+
+    /// The vendor's collective library, or `None` if this build leaves it out.
+    pub fn collectives(&'static self) -> Option<Result<&'static Collectives>> {
+        let Kit { vendor, dialect, collectives: files, .. } = *self.kit;
+        let accept = |found: Found| {
+            // Iluvatar's file has the name and the symbols of NVIDIA's.
+            if vendor == Vendor::Iluvatar && self.path.is_absolute() && !found.is_in_root() {
+                return Err("is not in CoreX's directory".into());
+            }
+            Collectives::load(found.library, dialect)
+        };
+        let load = || search(self.kit, files, accept);
+        (vendor != Vendor::Nvidia || HAS_NCCL).then(|| {
+            self.collectives.get_or_init(load).as_ref().map_err(|cause| {
+                let action = format!("load the collective library for {vendor} devices");
+                Fault::System { action, cause: cause.clone() }.into()
+            })
+        })
+    }
+
+    #[inline]
+    pub(crate) fn check<T>(&self, outcome: Outcome<T>) -> Result<T> {
+        outcome.map_err(|refusal| refusal.explained_by(&*self.particular))
+    }
+}
+
+fn unusable(vendor: Vendor, cause: String) -> iccl_core::Error {
+    Fault::System { action: format!("use {vendor} devices"), cause }.into()
+}

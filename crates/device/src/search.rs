@@ -1,0 +1,77 @@
+//! Finds a vendor's library, and says where it looked.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use libloading::Library;
+
+use crate::kit::Kit;
+
+/// A library that has been opened. It is never closed: vendors' libraries leave threads behind.
+pub(crate) struct Found {
+    pub library: &'static Library,
+    pub path: PathBuf,
+}
+
+impl Found {
+    /// Whether it lies in the vendor's own directory, and was not just the loader's choice.
+    pub(crate) fn is_in_root(&self) -> bool {
+        self.path.is_absolute()
+    }
+}
+
+/// What `accept` makes of the first of `files` that it likes. They are looked for under the kit's
+/// variables, then wherever the loader looks, then in the kit's usual directory.
+///
+/// The error tells of every place.
+pub(crate) fn search<T>(
+    kit: &Kit,
+    files: &[&str],
+    accept: impl Fn(Found) -> Result<T, String>,
+) -> Result<T, String> {
+    let (variables, usual) = kit.roots;
+    let named = variables.iter().filter_map(env::var_os).filter(|root| !root.is_empty());
+    let named = named.filter_map(|root| std::path::absolute(root).ok());
+    let under = |root: PathBuf| ["lib64", "lib"].map(|directory| root.join(directory));
+    let usual = usual.map(PathBuf::from).into_iter().flat_map(under);
+    let directories = named.flat_map(under).chain([PathBuf::new()]).chain(usual);
+
+    let (mut absent, mut problems) = (Vec::new(), Vec::new());
+    for directory in directories {
+        let before = problems.len();
+        for path in files.iter().map(|file| directory.join(file)) {
+            match open(&path).map(|opened| opened.and_then(&accept)) {
+                Some(Ok(accepted)) => return Ok(accepted),
+                Some(Err(problem)) => problems.push(format!("{}: {problem}", path.display())),
+                None => {}
+            }
+        }
+        if problems.len() == before {
+            absent.push(match directory.is_absolute() {
+                true => directory.display().to_string(),
+                false => "the loader's path (LD_LIBRARY_PATH)".into(),
+            });
+        }
+    }
+    if !absent.is_empty() {
+        problems.push(format!("there is no {} in {}", files.join(" or "), absent.join(", ")));
+    }
+    problems.extend(variables.first().map(|name| format!("{name} names the installation")));
+    Err(problems.join("; "))
+}
+
+/// `None` if there is no such file.
+fn open(path: &Path) -> Option<Result<Found, String>> {
+    // SAFETY: the file has the name of a vendor's library, and lies where the user or the system
+    // put it. Its initialisers are trusted as those of a library that we had linked would be.
+    match unsafe { Library::new(path) } {
+        Ok(library) => Some(Ok(Found { library: Box::leak(Box::new(library)), path: path.into() })),
+        Err(error) => {
+            // The loader names the file that it missed, which may be one that this one needs.
+            let text = error.to_string();
+            let own = text.strip_prefix(&format!("{}: ", path.display()));
+            let is_absent = own.is_some_and(|text| text.starts_with("cannot open shared object"));
+            (!is_absent).then(|| Err(own.unwrap_or(&text).into()))
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Queues work on streams, and orders it.
+//!
+//! A [`Stream`] vouches for its handle. That it is one of the current device's, the runtime checks.
+
+use std::ffi::c_uint;
+
+use iccl_core::{Result, Stream};
+
+use crate::abi::{Direction, Handle, Refusal, call};
+use crate::memory::lacks;
+use crate::{Current, Device, Pinned};
+
+const AT_LEAST: c_uint = 0;
+
+/// A stream that does not synchronise with the default one.
+pub struct OwnedStream {
+    device: Device,
+    stream: Stream,
+}
+
+/// A point in a stream.
+pub struct Event {
+    device: Device,
+    handle: Handle,
+}
+
+// SAFETY: runtimes let any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl OwnedStream {
+    /// A new stream.
+    pub fn new(current: &Current) -> Result<Self> {
+        let handle = current.check(current.particular().create_stream())?;
+        // SAFETY: only `Self::get` hands it out.
+        Ok(Self { device: current.device, stream: unsafe { Stream::from_raw(handle) } })
+    }
+
+    /// The stream.
+    ///
+    /// # Safety
+    ///
+    /// It is not used after `self` has been dropped.
+    pub unsafe fn get(&self) -> Stream {
+        self.stream
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        let destroy = self.device.runtime.common.destroy_stream;
+        // SAFETY: the stream is ours, and nobody uses it again.
+        self.device.release(|| unsafe { call!(destroy, self.stream.as_raw()) });
+    }
+}
+
+impl Event {
+    /// An event that counts as passed until it is recorded.
+    pub fn new(current: &Current) -> Result<Self> {
+        let handle = current.check(current.particular().create_event())?;
+        Ok(Self { device: current.device, handle })
+    }
+
+    /// Moves the event to the end of what `stream` holds now.
+    #[inline]
+    pub fn record(&self, current: &Current, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are valid.
+        current.check(unsafe { current.particular().record(self.handle, stream.as_raw()) })
+    }
+
+    /// Holds `stream` back until the event, as it is recorded now, has passed.
+    #[inline]
+    pub fn hold_back(&self, current: &Current, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are valid.
+        current.check(unsafe { current.particular().wait_for_event(stream.as_raw(), self.handle) })
+    }
+
+    /// Whether the stream has passed the event.
+    pub fn has_passed(&self, current: &Current) -> Result<bool> {
+        let common = &self.device.runtime.common;
+        // SAFETY: the handle is valid.
+        match unsafe { call!(common.query_event, self.handle) } {
+            Err(Refusal { code, .. }) if common.not_ready.is_none_or(|it| it == code) => Ok(false),
+            outcome => current.check(outcome).map(|()| true),
+        }
+    }
+
+    /// Blocks until it has.
+    pub fn synchronize(&self, current: &Current) -> Result<()> {
+        // SAFETY: the handle is valid.
+        current.check(unsafe { call!(self.device.runtime.common.synchronize_event, self.handle) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let destroy = self.device.runtime.common.destroy_event;
+        // SAFETY: the event is ours, and nobody uses it again.
+        self.device.release(|| unsafe { call!(destroy, self.handle) });
+    }
+}
+
+impl Current {
+    /// Queues a copy of `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are where `direction` says, do not overlap, and stay valid until the stream has
+    /// passed the copy.
+    #[inline]
+    pub unsafe fn copy(
+        &self,
+        (to, from): (*mut u8, *const u8),
+        len: usize,
+        direction: Direction,
+        stream: Stream,
+    ) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        self.check(unsafe { self.particular().copy(to, from, len, direction, stream.as_raw()) })
+    }
+
+    /// Blocks until `stream` is idle.
+    pub fn synchronize_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the handle is valid.
+        self.check(unsafe { call!(self.device.runtime.common.synchronize_stream, stream.as_raw()) })
+    }
+
+    /// Holds `later` back until `earlier` has passed all that it holds now.
+    pub fn order(&self, earlier: Stream, later: Stream) -> Result<()> {
+        let event = Event::new(self)?;
+        event.record(self, earlier)?;
+        event.hold_back(self, later)
+    }
+
+    /// The number of the graph capture that `stream` is in, if any.
+    #[inline]
+    pub fn capture(&self, stream: Stream) -> Result<Option<u64>> {
+        // SAFETY: the handle is valid.
+        self.check(unsafe { self.particular().capture(stream.as_raw()) })
+    }
+
+    /// Whether [`Self::wait_for_word`] and [`Self::write_word`] work. A runtime may have them and
+    /// a card not, so the first call tries them, and waits for the device.
+    pub fn has_stream_waits(&self) -> bool {
+        let attempt = || -> Result<bool> {
+            let (pinned, stream) = (Pinned::new(self, 8)?, OwnedStream::new(self)?);
+            let word = pinned.as_ptr().cast::<u64>();
+            // SAFETY: the word is pinned and aligned, and is read once the stream is idle.
+            unsafe {
+                self.write_word(word, 1, stream.stream)?;
+                self.wait_for_word(word, 1, stream.stream)?;
+                self.synchronize_stream(stream.stream)?;
+                Ok(word.read_volatile() == 1)
+            }
+        };
+        let note = |error: &_| tracing::debug!(%error, "no stream waits");
+        *self
+            .device
+            .card
+            .has_stream_waits
+            .get_or_init(|| attempt().inspect_err(note).unwrap_or(false))
+    }
+
+    /// Holds `stream` back until `word` is at least `value`.
+    ///
+    /// # Safety
+    ///
+    /// `word` is an aligned [device address](Pinned::device_address) of memory that stays pinned
+    /// until the stream has passed this. The host accesses it only atomically.
+    pub unsafe fn wait_for_word(&self, word: *mut u64, value: u64, stream: Stream) -> Result<()> {
+        let values = self.device.runtime.common.values;
+        let [wait, _] = values.ok_or_else(|| lacks(self.device, "wait for a value"))?;
+        // SAFETY: the caller's promise.
+        self.check(unsafe { call!(wait, stream.as_raw(), word, value, AT_LEAST) })
+    }
+
+    /// Queues a write of `word`, which shows only after all that the stream did before.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::wait_for_word`].
+    pub unsafe fn write_word(&self, word: *mut u64, value: u64, stream: Stream) -> Result<()> {
+        let values = self.device.runtime.common.values;
+        let [_, write] = values.ok_or_else(|| lacks(self.device, "write a value"))?;
+        // SAFETY: the caller's promise.
+        self.check(unsafe { call!(write, stream.as_raw(), word, value, 0) })
+    }
+
+    /// [`Self::write_word`] for the low half of `word`, on NVIDIA's devices.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::wait_for_word`].
+    pub unsafe fn write_low_half(&self, word: *mut u64, value: u32, stream: Stream) -> Result<()> {
+        let write = self.nvidia()?.write_half;
+        // SAFETY: the caller's promise. CUDA's hosts are little-endian.
+        self.check(unsafe { call!(write, stream.as_raw(), word.cast(), value, 0) })
+    }
+}

@@ -1,0 +1,255 @@
+//! Collectives among processes that share one GPU.
+//!
+//! Rank 0 allocates a slot for each rank and one for results, and all map them. A rank writes only
+//! its own slot, and is not done before its readers are. The GPU runs one process at a time and
+//! takes long to switch, so rank 0 does a reduction's arithmetic for all.
+//!
+//! Streams signal each other through flags in shared host memory. The waiter takes a flag down
+//! again, so no count is baked into the work, and a graph replays it.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Zeroable;
+use iccl_compose::longest_block;
+use iccl_core::{Op, OpKind, ReduceOp, Result};
+use iccl_device::{Current, DeviceMemory, Direction, Fold, IpcHandle, Parts, Pinned};
+use iccl_native::{Native, SharedWords};
+
+use super::Queue;
+use super::transfer::Transfer;
+use crate::patience::lock;
+use crate::rank::all_gather;
+use crate::round::{Round, cut};
+
+/// Two ranks reduce 64 MiB in one round. Each further round costs two switches of process.
+const SHARED_BYTES: usize = 192 << 20;
+
+const LEADER: usize = 0;
+
+/// Streams write only a flag's low half, so this ends its waits for good.
+const RELEASED: u64 = 1 << 32;
+
+/// Memory that its rank is done with, until the others have unmapped it.
+static PARKED: Mutex<Vec<(DeviceMemory, Flags)>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy)]
+enum Flag {
+    /// The first rank's slot holds something for the second.
+    Full(usize, usize),
+    /// The second is done with it.
+    Done(usize, usize),
+    /// The rank has mapped the memory.
+    Mapped(usize),
+}
+
+#[derive(Clone)]
+struct Flags {
+    words: Arc<SharedWords>,
+    size: usize,
+}
+
+impl Flags {
+    fn index(&self, flag: Flag) -> usize {
+        match flag {
+            Flag::Full(writer, reader) => 2 * (writer * self.size + reader),
+            Flag::Done(writer, reader) => 2 * (writer * self.size + reader) + 1,
+            Flag::Mapped(rank) => 2 * self.size * self.size + rank,
+        }
+    }
+
+    fn show_mapped(&self, rank: usize, is_mapped: bool) {
+        self.words[self.index(Flag::Mapped(rank))].store(is_mapped.into(), Release);
+    }
+
+    fn is_mapped(&self) -> bool {
+        (0..self.size).any(|rank| self.words[self.index(Flag::Mapped(rank))].load(Acquire) != 0)
+    }
+}
+
+pub(crate) struct Ipc {
+    rank: usize,
+    size: usize,
+    memory: ManuallyDrop<DeviceMemory>,
+    flags: Flags,
+    /// Where streams find the flags, which this keeps pinned.
+    pinned: (usize, Pinned),
+    fold: &'static Fold,
+}
+
+impl Ipc {
+    /// This is a collective. The inner error is this rank's alone, and leaves `host` usable.
+    pub(crate) fn connect(host: &Native, current: &Current) -> Result<Result<Self>> {
+        free_parked();
+        let (rank, size) = (host.rank(), host.topology().size());
+        let flags = Flags { words: Arc::new(host.share_words((2 * size + 1) * size)?), size };
+        let offer = (rank == LEADER).then(|| -> Result<_> {
+            let memory = DeviceMemory::new(current, SHARED_BYTES)?;
+            Ok((memory.export(current)?, memory))
+        });
+        let handle =
+            offer.as_ref().and_then(|it| it.as_ref().ok()).map_or(IpcHandle::zeroed(), |it| it.0);
+        flags.show_mapped(rank, rank != LEADER);
+        let handle = all_gather(host, handle)?[LEADER];
+
+        let attach = || {
+            let words = (flags.words.as_ptr().cast_mut().cast(), size_of_val(&**flags.words));
+            // SAFETY: the words are whole pages, which the clone keeps mapped.
+            let pinned =
+                unsafe { Pinned::adopt(current, words, Box::new(Arc::clone(&flags.words))) }?;
+            let (address, fold) = (pinned.device_address(current)?.addr(), Fold::load(current)?);
+            Ok(((address, pinned), fold))
+        };
+        let memory = match offer {
+            Some(offer) => offer.map(|(_, memory)| memory),
+            // SAFETY: the leader keeps the memory for as long as this rank shows that it is mapped.
+            None => unsafe { DeviceMemory::import(current, handle) },
+        };
+        Ok(match (memory, attach()) {
+            (Ok(memory), Ok((pinned, fold))) => {
+                Ok(Self { rank, size, memory: ManuallyDrop::new(memory), flags, pinned, fold })
+            }
+            (Ok(memory), Err(error)) => Err(error).inspect_err(|_| let_go(memory, &flags, rank)),
+            (Err(error), _) => Err(error).inspect_err(|_| flags.show_mapped(rank, false)),
+        })
+    }
+
+    /// Queues `op`, a collective.
+    ///
+    /// # Safety
+    ///
+    /// The buffers are on the device until the stream has passed this. The stream comes after this
+    /// rank's earlier calls.
+    pub(crate) unsafe fn enqueue(&self, op: &Op, queue: Queue<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match op.reduce {
+                Some(reduce) => self.reduce(op, reduce, queue),
+                None => self.move_blocks(op, queue),
+            }
+        }
+    }
+
+    /// Ends every wait of every rank's streams, now and later.
+    pub(crate) fn release(&self) {
+        let waited_for = &self.flags.words[..self.flags.index(Flag::Mapped(0))];
+        waited_for.iter().for_each(|flag| _ = flag.fetch_or(RELEASED, Release));
+    }
+
+    unsafe fn reduce(&self, op: &Op, reduce: ReduceOp, queue: Queue<'_>) -> Result<()> {
+        let (me, stride, results) = (self.rank, self.stride(), self.slot(self.size));
+        let (rounds, followers) = (cut(op, self.size, stride, longest_block(op)), 1..self.size);
+        for number in 0..rounds.count {
+            let Round { input, output } = Round::new(op, (me, self.size), rounds, number);
+            let (first, count) = (self.slot(0).cast_const(), input.len() / op.dtype.size());
+            let parts = Parts { first, stride, ranks: self.size, count, order: std::ptr::null() };
+            let own = input.places().nth(me).filter(|_| op.kind == OpKind::ReduceScatter);
+            // SAFETY: the caller's promise, and a round fits a slot. The results are overwritten only
+            // after every rank has filled its slot again, which it does after it has read them.
+            unsafe {
+                queue.pack(&input, self.slot(me), Direction::WithinDevice)?;
+                if me == LEADER {
+                    followers
+                        .clone()
+                        .try_for_each(|rank| self.take(Flag::Full(rank, me), queue))?;
+                    self.fold.run(
+                        queue.current,
+                        results,
+                        parts,
+                        (op.dtype, reduce),
+                        queue.stream,
+                    )?;
+                    followers
+                        .clone()
+                        .try_for_each(|rank| self.raise(Flag::Done(rank, me), queue))?;
+                } else {
+                    self.raise(Flag::Full(me, LEADER), queue)?;
+                    self.take(Flag::Done(me, LEADER), queue)?;
+                }
+                queue.unpack(
+                    results.wrapping_add(own.map_or(0, |it| it.start)),
+                    &output,
+                    Direction::WithinDevice,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A slot is cut into a mailbox for each reader, so only pairs need to agree on lengths.
+    unsafe fn move_blocks(&self, op: &Op, queue: Queue<'_>) -> Result<()> {
+        let (me, piece) = (self.rank, self.stride() / self.size / 256 * 256);
+        let mailbox = |writer, reader| self.slot(writer).wrapping_add(reader * piece);
+        let transfers = Vec::from_iter((0..self.size).map(|peer| Transfer::of(op, me, peer)));
+        // SAFETY: the caller's promise, and a piece fits a mailbox.
+        let copy = |to, from, len| unsafe { queue.copy(to, from, len, Direction::WithinDevice) };
+        for round in Transfer::in_rounds(&transfers, piece) {
+            let others = || round.iter().enumerate().filter(|&(peer, _)| peer != me);
+            let sends = || others().map(|(peer, it)| (peer, it.send)).filter(|it| it.1.len > 0);
+            for (peer, send) in sends() {
+                copy(mailbox(me, peer), send.address, send.len)?;
+                self.raise(Flag::Full(me, peer), queue)?;
+            }
+            let Transfer { send, recv } = round[me];
+            copy(recv.address, send.address, send.len.min(recv.len))?;
+            for (peer, Transfer { recv, .. }) in others().filter(|it| it.1.recv.len > 0) {
+                self.take(Flag::Full(peer, me), queue)?;
+                copy(recv.address, mailbox(peer, me), recv.len)?;
+                self.raise(Flag::Done(peer, me), queue)?;
+            }
+            sends().try_for_each(|(peer, _)| self.take(Flag::Done(me, peer), queue))?;
+        }
+        Ok(())
+    }
+
+    fn raise(&self, flag: Flag, queue: Queue<'_>) -> Result<()> {
+        // SAFETY: the word is pinned until the device is idle, and the host's uses are atomic.
+        unsafe { queue.current.write_low_half(self.word(flag), 1, queue.stream) }
+    }
+
+    /// Waits for `flag`, and takes it down.
+    fn take(&self, flag: Flag, queue: Queue<'_>) -> Result<()> {
+        // SAFETY: as in `raise`.
+        unsafe {
+            queue.current.wait_for_word(self.word(flag), 1, queue.stream)?;
+            queue.current.write_low_half(self.word(flag), 0, queue.stream)
+        }
+    }
+
+    fn word(&self, flag: Flag) -> *mut u64 {
+        std::ptr::without_provenance_mut::<u64>(self.pinned.0).wrapping_add(self.flags.index(flag))
+    }
+
+    fn stride(&self) -> usize {
+        SHARED_BYTES / (self.size + 1) / 256 * 256
+    }
+
+    fn slot(&self, rank: usize) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(rank * self.stride())
+    }
+}
+
+impl Drop for Ipc {
+    fn drop(&mut self) {
+        // SAFETY: `self.memory` is not used again.
+        let_go(unsafe { ManuallyDrop::take(&mut self.memory) }, &self.flags, self.rank);
+    }
+}
+
+/// The leader does not wait for the others. Its memory goes with a later communicator's.
+fn let_go(memory: DeviceMemory, flags: &Flags, rank: usize) {
+    if rank == LEADER {
+        lock(&PARKED).push((memory, flags.clone()));
+    } else {
+        drop(memory);
+        flags.show_mapped(rank, false);
+    }
+    free_parked();
+}
+
+fn free_parked() {
+    let unmapped = Vec::from_iter(lock(&PARKED).extract_if(.., |(_, flags)| !flags.is_mapped()));
+    // This waits for the device, so the lock is free by now.
+    drop(unmapped);
+}

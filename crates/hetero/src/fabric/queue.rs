@@ -1,0 +1,66 @@
+//! A stream, while the calling thread gives it work.
+
+use iccl_core::{Result, Stream};
+use iccl_device::{Current, Direction};
+
+use crate::round::Side;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Queue<'a> {
+    pub current: &'a Current,
+    pub stream: Stream,
+    /// Whether the work goes into a graph.
+    pub is_captured: bool,
+}
+
+impl Queue<'_> {
+    /// # Safety
+    ///
+    /// As for [`Current::copy`], except that the ranges may be the same.
+    #[inline]
+    pub(crate) unsafe fn copy(
+        self,
+        to: *mut u8,
+        from: *mut u8,
+        len: usize,
+        direction: Direction,
+    ) -> Result<()> {
+        let len = if to == from { 0 } else { len };
+        // SAFETY: the caller's promise.
+        unsafe { self.current.copy((to, from), len, direction, self.stream) }
+    }
+
+    /// Copies the pieces of `side` to lie one after the other at `packed`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::copy`].
+    pub(crate) unsafe fn pack(
+        self,
+        side: &Side,
+        packed: *mut u8,
+        direction: Direction,
+    ) -> Result<()> {
+        side.runs().into_iter().try_for_each(|(run, at)| {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(packed.wrapping_add(at), run.address, run.len, direction) }
+        })
+    }
+
+    /// The reverse of [`Self::pack`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::copy`].
+    pub(crate) unsafe fn unpack(
+        self,
+        packed: *mut u8,
+        side: &Side,
+        direction: Direction,
+    ) -> Result<()> {
+        side.runs().into_iter().try_for_each(|(run, at)| {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy(run.address, packed.wrapping_add(at), run.len, direction) }
+        })
+    }
+}

@@ -1,0 +1,271 @@
+//! What the ranks tell each other about their devices, and what all of them conclude from it.
+
+use std::collections::HashMap;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_core::settings::DevicePath;
+use iccl_core::{DataType, Fault, RankList, ReduceOp, Result, Topology, Vendor};
+
+/// With more, a pair's mailbox would be too small to be worth its flags.
+const MOST_IPC_RANKS: usize = 64;
+
+/// One rank's device. A CPU rank's is all zeros.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Card {
+    /// Equal on the ranks of a host that share a card.
+    pub identity: u64,
+    /// A digest of `NCCL_HOSTID`, by which NCCL takes one host for several.
+    pub pretended_host: u64,
+    pub process: u64,
+    /// A digest of the collective library's name and version, or 0 for none.
+    pub library: u64,
+    pub reductions: Reductions,
+    pub can_split: u32,
+    pub has_stream_waits: u32,
+}
+
+/// A set of pairs of a type and an operator.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Reductions(u64);
+
+impl Reductions {
+    pub(crate) fn of(has: impl Fn(DataType, ReduceOp) -> bool) -> Self {
+        let pairs = DataType::ALL
+            .iter()
+            .flat_map(|&dtype| ReduceOp::ALL.iter().map(move |&op| (dtype, op)));
+        Self(
+            pairs
+                .filter(|&(dtype, op)| has(dtype, op))
+                .map(|(dtype, op)| Self::bit(dtype, op))
+                .sum(),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn has(self, dtype: DataType, op: ReduceOp) -> bool {
+        self.0 & Self::bit(dtype, op) != 0
+    }
+
+    #[inline]
+    fn bit(dtype: DataType, op: ReduceOp) -> u64 {
+        const { assert!(DataType::ALL.len() * ReduceOp::ALL.len() <= 64) };
+        1 << (dtype as usize * ReduceOp::ALL.len() + op as usize)
+    }
+}
+
+/// How calls on device memory travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// One vendor's library serves all ranks.
+    Vendor,
+    /// All ranks share one GPU.
+    Ipc,
+    /// Libraries serve some ranks, and the host joins them.
+    Islands,
+    /// The host carries everything.
+    Staged,
+}
+
+pub(crate) struct Layout {
+    pub mode: Mode,
+    /// The ranks that each fabric serves, ascending.
+    pub islands: Vec<Vec<usize>>,
+    island_of: Vec<Option<usize>>,
+    /// What every island's library may be asked to reduce.
+    pub reductions: Reductions,
+    pub can_split: bool,
+    /// The mode and why it was chosen, for people.
+    pub account: String,
+}
+
+/// What a layout is made from. It is the same on every rank.
+pub(crate) struct Survey<'a> {
+    pub topology: &'a Topology,
+    pub vendors: Vec<Option<Vendor>>,
+    pub cards: Vec<Card>,
+    pub path: Option<DevicePath>,
+    pub reproducible: bool,
+}
+
+impl Survey<'_> {
+    pub(crate) fn layout(&self) -> Result<Layout> {
+        let (size, islands, no_ipc) = (self.cards.len(), self.islands(), self.obstacle_to_ipc());
+        let is_whole = islands.first().is_some_and(|island| island.len() == size);
+        let no_islands = "no two ranks have separate cards and the same collective library";
+        let refuse = |path, obstacle| {
+            Err(Fault::Unsupported(format!(
+                "INFINICCL_DEVICE_PATH={path} cannot be had: {obstacle}"
+            ))
+            .into())
+        };
+        let ipc =
+            |why| self.conclude(Mode::Ipc, vec![(0..size).collect()], format!("ipc, since {why}"));
+        let asked = "INFINICCL_DEVICE_PATH asks for it";
+        Ok(match (self.path, no_ipc) {
+            (Some(DevicePath::Staged), _) => self.staged(asked),
+            (Some(DevicePath::Ipc), None) => ipc(asked),
+            (Some(DevicePath::Ipc), Some(obstacle)) => return refuse("ipc", obstacle),
+            (Some(DevicePath::Vendor), _) if islands.is_empty() => {
+                return refuse("vendor", no_islands);
+            }
+            _ if is_whole => {
+                let account =
+                    format!("vendor, since one library reaches {}", self.name(&islands[0]));
+                self.conclude(Mode::Vendor, islands, account)
+            }
+            _ if !islands.is_empty() => {
+                let names =
+                    Vec::from_iter(islands.iter().map(|island| self.name(island))).join(" and ");
+                let account = format!(
+                    "islands of {names}, staged beyond them, since no library reaches all ranks"
+                );
+                self.conclude(Mode::Islands, islands, account)
+            }
+            (_, None) if size > 1 => ipc("all ranks share one GPU"),
+            _ if size == 1 => self.staged("there is no collective library"),
+            (_, obstacle) => {
+                self.staged(&format!("{no_islands}, and {}", obstacle.unwrap_or_default()))
+            }
+        })
+    }
+
+    pub(crate) fn staged(&self, why: &str) -> Layout {
+        self.conclude(Mode::Staged, Vec::new(), format!("staged, since {why}"))
+    }
+
+    /// Whether `rank` has the card of another rank of its process. Their streams then share the
+    /// card's queues, where one that waits may hold up the one that it waits for.
+    pub(crate) fn shares_queues(&self, rank: usize) -> bool {
+        let place =
+            |rank: usize| (self.vendors[rank], self.cards[rank].identity, self.cards[rank].process);
+        self.topology
+            .neighbours(rank)
+            .iter()
+            .any(|&other| other != rank && place(other) == place(rank))
+    }
+
+    /// A library takes each card once, so a card's second rank joins a second island.
+    fn islands(&self) -> Vec<Vec<usize>> {
+        let (mut takers, mut numbers) = (HashMap::<_, usize>::new(), HashMap::new());
+        let mut islands = Vec::<Vec<usize>>::new();
+        for (rank, card) in self.cards.iter().enumerate() {
+            if card.library == 0 || self.shares_queues(rank) {
+                continue;
+            }
+            let (vendor, host) = (self.vendors[rank], self.topology.host_of(rank));
+            let turn =
+                takers.entry((vendor, host, card.pretended_host, card.identity)).or_default();
+            *turn += 1;
+            let number = *numbers.entry((vendor, card.library, *turn)).or_insert(islands.len());
+            islands.resize(islands.len().max(number + 1), Vec::new());
+            islands[number].push(rank);
+        }
+        islands.retain(|island| island.len() > 1 || self.cards.len() == 1);
+        islands
+    }
+
+    fn obstacle_to_ipc(&self) -> Option<&'static str> {
+        let (size, first) = (self.cards.len(), self.cards[0]);
+        let is_one_gpu = self.topology.hosts().len() == 1
+            && self.vendors.iter().all(|&vendor| vendor == Some(Vendor::Nvidia))
+            && self.cards.iter().all(|card| card.identity == first.identity);
+        match () {
+            _ if !is_one_gpu => Some("the ranks are not all on one NVIDIA GPU"),
+            _ if size > MOST_IPC_RANKS => Some("more than 64 ranks share the GPU"),
+            _ if (0..size).any(|rank| self.shares_queues(rank)) => Some("ranks share a process"),
+            _ if self.cards.iter().any(|card| card.has_stream_waits == 0) => {
+                Some("a rank has no stream waits")
+            }
+            _ => None,
+        }
+    }
+
+    fn name(&self, island: &[usize]) -> String {
+        let vendor = self.vendors[island[0]].map_or("", Vendor::name);
+        format!("{vendor} {}", RankList(island.into()))
+    }
+
+    fn conclude(&self, mode: Mode, islands: Vec<Vec<usize>>, account: String) -> Layout {
+        let mut island_of = vec![None; self.cards.len()];
+        for (number, island) in islands.iter().enumerate() {
+            island.iter().for_each(|&rank| island_of[rank] = Some(number));
+        }
+        let cards = || islands.iter().flatten().map(|&rank| self.cards[rank]);
+        let reductions = Reductions::of(|dtype, op| {
+            !self.reproducible && cards().all(|card| card.reductions.has(dtype, op))
+        });
+        let can_split = mode == Mode::Vendor && cards().all(|card| card.can_split != 0);
+        Layout { mode, islands, island_of, reductions, can_split, account }
+    }
+}
+
+impl Layout {
+    /// The ranks of `rank`'s island, or none.
+    #[inline]
+    pub(crate) fn island(&self, rank: usize) -> &[usize] {
+        self.island_of[rank].map_or(&[], |number| &self.islands[number])
+    }
+
+    /// Whether one fabric serves all ranks.
+    #[inline]
+    pub(crate) fn is_whole(&self) -> bool {
+        matches!(self.mode, Mode::Vendor | Mode::Ipc)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each word is a rank: its host, its vendor (`n`, `m` or `-`), its card and its process.
+    fn layout(ranks: &str, path: Option<DevicePath>) -> Result<Layout> {
+        let ranks = Vec::from_iter(ranks.split(' ').map(str::as_bytes));
+        let vendor = |rank: &&[u8]| match rank[1] {
+            b'n' => Some(Vendor::Nvidia),
+            b'm' => Some(Vendor::Metax),
+            _ => None,
+        };
+        let card = |rank: &&[u8]| Card {
+            identity: rank[2].into(),
+            process: rank[3].into(),
+            library: (rank[1] != b'-').into(),
+            has_stream_waits: 1,
+            ..Card::zeroed()
+        };
+        let topology = &Topology::from_labels(ranks.iter().map(|rank| rank[0]));
+        let (vendors, cards) =
+            (ranks.iter().map(vendor).collect(), ranks.iter().map(card).collect());
+        Survey { topology, vendors, cards, path, reproducible: false }.layout()
+    }
+
+    #[test]
+    fn the_devices_decide_the_mode() {
+        let cases: [(_, _, &[&[usize]]); 8] = [
+            ("an0p", Mode::Vendor, &[&[0]]),
+            ("an0p an1p bn0q", Mode::Vendor, &[&[0, 1, 2]]),
+            ("an0p an0q", Mode::Ipc, &[&[0, 1]]),
+            ("an0p an0p", Mode::Staged, &[]),
+            ("am0p am0q", Mode::Staged, &[]),
+            ("an0p an0q a-0r", Mode::Staged, &[]),
+            ("an0p bm0q a-0r bm1s", Mode::Islands, &[&[1, 3]]),
+            ("an0p an1q an0r an1s", Mode::Islands, &[&[0, 1], &[2, 3]]),
+        ];
+        for (ranks, mode, islands) in cases {
+            let layout = layout(ranks, None).unwrap();
+            assert_eq!(
+                (layout.mode, layout.islands),
+                (mode, islands.iter().map(|it| it.to_vec()).collect()),
+                "{ranks}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_path_that_cannot_be_had_is_refused_with_the_reason() {
+        let refusal = |ranks, path| layout(ranks, Some(path)).err().unwrap().to_string();
+        assert!(refusal("an0p an1q", DevicePath::Ipc).contains("not all on one NVIDIA GPU"));
+        assert!(refusal("an0p an0q", DevicePath::Vendor).contains("separate cards"));
+    }
+}

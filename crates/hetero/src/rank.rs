@@ -1,0 +1,152 @@
+//! What one rank's threads share.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::Pod;
+use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Result, Settings};
+use iccl_device::Device;
+use iccl_native::Native;
+use iccl_reduce::Kernels;
+
+use crate::fabric::Fabric;
+use crate::layout::Layout;
+use crate::staging::Ring;
+use crate::watch::Ledger;
+
+pub(crate) struct Rank {
+    /// `None` on a CPU rank.
+    pub gear: Option<Gear>,
+    pub host: Native,
+    pub layout: Layout,
+    pub settings: Settings,
+    pub kernels: Kernels,
+    /// The bytes that a round of a collective carries each way.
+    pub chunk: usize,
+    /// How many calls on the host the workers have begun, and ended.
+    pub exchanges: [AtomicU64; 2],
+}
+
+/// What a rank has for its device.
+pub(crate) struct Gear {
+    pub device: Device,
+    pub ledger: Ledger,
+    pub fabric: Option<Fabric>,
+    pub collectives: Ring,
+    pub messages: Ring,
+}
+
+impl Rank {
+    #[inline]
+    pub(crate) fn number(&self) -> usize {
+        self.host.rank()
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.host.topology().size()
+    }
+
+    #[inline]
+    pub(crate) fn place(&self) -> (usize, usize) {
+        (self.number(), self.size())
+    }
+
+    /// The ranks that this one's fabric serves, or none.
+    #[inline]
+    pub(crate) fn island(&self) -> &[usize] {
+        self.layout.island(self.number())
+    }
+
+    #[inline]
+    pub(crate) fn gear(&self) -> Result<&Gear> {
+        self.gear
+            .as_ref()
+            .ok_or_else(|| Fault::Internal("a CPU rank was given device memory".into()).into())
+    }
+
+    #[inline]
+    pub(crate) fn fabric(&self) -> Option<&Fabric> {
+        self.gear.as_ref()?.fabric.as_ref()
+    }
+
+    /// Whether all ranks can reduce on their devices, whatever their library lacks.
+    #[inline]
+    pub(crate) fn has_kernel(&self) -> bool {
+        self.fabric().is_some_and(Fabric::has_kernel)
+    }
+
+    /// The communicator's failure, which this looks for in the vendor's library too.
+    pub(crate) fn status(&self) -> Result<()> {
+        self.host.status().and_then(|()| self.verdict())
+    }
+
+    /// Whether what the streams have passed is right. Unlike [`Self::status`], this does not mind
+    /// a peer that has died since.
+    pub(crate) fn verdict(&self) -> Result<()> {
+        self.host.check()?;
+        self.fabric().map_or(Ok(()), Fabric::status).map_err(|error| self.fail(error))
+    }
+
+    /// Fails the communicator, and only then lets the streams pass what waits for the host. So a
+    /// caller that finds no failure after its stream has passed a call has the call's result.
+    #[cold]
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let failure = self.host.fail(error);
+        if let Some(gear) = self.gear.as_ref().filter(|_| !self.host.is_inherited()) {
+            gear.collectives.release();
+            gear.messages.release();
+            gear.fabric.iter().for_each(Fabric::release);
+        }
+        failure
+    }
+
+    /// Runs a worker's job, unless the communicator has failed. Nobody is there to take an error.
+    pub(crate) fn attempt(&self, job: impl FnOnce() -> Result<()>) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.host.check().and_then(|()| job())));
+        let panicked = |_| Err(Fault::Internal("a staging thread panicked".into()).into());
+        _ = outcome.unwrap_or_else(panicked).map_err(|error| self.fail(error));
+    }
+
+    /// Runs a worker's call on the host, which has a deadline of its own.
+    pub(crate) fn on_host<T>(&self, call: impl FnOnce(&Native) -> Result<T>) -> Result<T> {
+        self.exchanges[0].fetch_add(1, Relaxed);
+        let outcome = call(&self.host);
+        self.exchanges[1].fetch_add(1, Relaxed);
+        outcome
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::run`], and `op` is on host memory.
+    pub(crate) unsafe fn exchange(&self, op: Op) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.on_host(|host| unsafe { host.run(&[op]) }).map(drop)
+    }
+}
+
+/// Every rank's `mine`.
+pub(crate) fn all_gather<T: Pod>(host: &Native, mine: T) -> Result<Vec<T>> {
+    swap(host, OpKind::AllGather, &[mine])
+}
+
+/// What each rank has for this one, if this one has `mine[rank]` for each.
+pub(crate) fn all_to_all<T: Pod>(host: &Native, mine: &[T]) -> Result<Vec<T>> {
+    assert_eq!(mine.len(), host.topology().size());
+    swap(host, OpKind::AllToAll, mine)
+}
+
+fn swap<T: Pod>(host: &Native, kind: OpKind, mine: &[T]) -> Result<Vec<T>> {
+    let mut all = vec![T::zeroed(); host.topology().size()];
+    let op = Op {
+        kind,
+        count: size_of::<T>(),
+        input: Operand { address: ptr::from_ref(mine).cast_mut().cast(), blocks: None },
+        output: Operand { address: all.as_mut_ptr().cast(), blocks: None },
+        ..Op::barrier()
+    };
+    // SAFETY: the callers pass as many values as `kind` reads, and `all` has one for each rank.
+    unsafe { host.run(&[op]) }.map(|_| all)
+}

@@ -1,0 +1,154 @@
+//! The pieces of a call's buffers that one round carries, and where they lie once packed.
+
+use std::ops::Range;
+use std::ptr;
+
+use iccl_compose::Rounds;
+use iccl_core::{Blocks, Extent, Memory, Op, OpKind, Operand, Result};
+
+/// Rounds in which all pieces of a side fit `room` bytes, for blocks of up to `longest` elements.
+#[inline]
+pub(crate) fn cut(op: &Op, size: usize, room: usize, longest: usize) -> Rounds {
+    Rounds::of((room / op.dtype.size() / most_blocks(op.kind, size)).max(1), longest)
+}
+
+/// How many blocks a side has on the rank where it has most.
+#[inline]
+pub(crate) fn most_blocks(kind: OpKind, size: usize) -> usize {
+    if kind.extents(true) == (Extent::One, Extent::One) { 1 } else { size }
+}
+
+/// Bytes in a caller's buffer or in one of ours.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: *mut u8,
+    pub len: usize,
+}
+
+impl Span {
+    pub(crate) const EMPTY: Self = Self { address: ptr::null_mut(), len: 0 };
+
+    /// `elements` of `operand`, which is one of `op`'s.
+    #[inline]
+    pub(crate) fn of(op: &Op, operand: &Operand, elements: Range<usize>) -> Self {
+        let width = op.dtype.size();
+        Self {
+            address: operand.address.wrapping_add(elements.start * width),
+            len: elements.len() * width,
+        }
+    }
+
+    /// What there is of `bytes`.
+    #[inline]
+    pub(crate) fn part(self, bytes: Range<usize>) -> Self {
+        let (start, end) = (bytes.start.min(self.len), bytes.end.min(self.len));
+        Self { address: self.address.wrapping_add(start), len: end - start }
+    }
+}
+
+/// The pieces of an input or an output: none, one, or one for each rank.
+pub(crate) struct Side {
+    extent: Extent,
+    pieces: Vec<Span>,
+}
+
+impl Side {
+    /// The bytes in all pieces.
+    pub(crate) fn len(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.len).sum()
+    }
+
+    /// The bytes of each piece, once they are packed.
+    pub(crate) fn places(&self) -> impl Iterator<Item = Range<usize>> {
+        self.pieces
+            .iter()
+            .scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.len)..*end))
+    }
+
+    /// The copies that pack this side: each stretch of it, and its offset there.
+    pub(crate) fn runs(&self) -> Vec<(Span, usize)> {
+        let mut runs = Vec::<(Span, usize)>::new();
+        for (&piece, place) in self.pieces.iter().zip(self.places()).filter(|it| it.0.len > 0) {
+            match runs.last_mut() {
+                Some((run, _)) if run.address.wrapping_add(run.len) == piece.address => {
+                    run.len += piece.len
+                }
+                _ => runs.push((piece, place.start)),
+            }
+        }
+        runs
+    }
+
+    fn packed_at(&self, address: *mut u8, width: usize, uneven: bool) -> Result<Operand> {
+        let counts = || Vec::from_iter(self.pieces.iter().map(|piece| piece.len / width));
+        let blocks = (uneven && self.extent == Extent::PerRank).then(|| Blocks::packed(&counts()));
+        let address = if self.len() == 0 { ptr::null_mut() } else { address };
+        Ok(Operand { address, blocks: blocks.transpose()? })
+    }
+}
+
+/// One round of a call, on one rank.
+pub(crate) struct Round {
+    pub input: Side,
+    pub output: Side,
+}
+
+impl Round {
+    pub(crate) fn new(
+        op: &Op,
+        (rank, size): (usize, usize),
+        rounds: Rounds,
+        number: usize,
+    ) -> Self {
+        let side = |operand, extent| {
+            let pieces = rounds.pieces(op, (operand, extent), size, number);
+            Side { extent, pieces: pieces.map(|piece| Span::of(op, operand, piece)).collect() }
+        };
+        let extents = op.extents(rank);
+        Self { input: side(&op.input, extents.0), output: side(&op.output, extents.1) }
+    }
+
+    /// Leaves out what goes to and comes from `peers`, in a gather, a scatter or an all-to-all.
+    pub(crate) fn without(mut self, op: &Op, peers: &[usize]) -> Self {
+        for side in [&mut self.input, &mut self.output] {
+            match side.extent {
+                Extent::PerRank => peers.iter().for_each(|&peer| side.pieces[peer].len = 0),
+                Extent::One if op.peer.is_some_and(|root| peers.contains(&root)) => {
+                    side.pieces[0].len = 0
+                }
+                _ => {}
+            }
+        }
+        self
+    }
+
+    /// This round as a call of its own, on pieces that are packed in host memory.
+    pub(crate) fn as_op(
+        &self,
+        op: &Op,
+        rank: usize,
+        [input, output]: [*mut u8; 2],
+        uneven: bool,
+    ) -> Result<Op> {
+        let own = match (self.input.extent, op.kind) {
+            (_, OpKind::AllToAll) => self.input.pieces[rank],
+            (Extent::One, _) => self.input.pieces[0],
+            _ => self.output.pieces[0],
+        };
+        let width = op.dtype.size();
+        Ok(Op {
+            uneven,
+            count: own.len / width,
+            input: self.input.packed_at(input, width, uneven)?,
+            output: self.output.packed_at(output, width, uneven)?,
+            memory: Memory::Host,
+            ..op.clone()
+        })
+    }
+}
+
+/// Share `index` of `0..len`, of `shares` that are equal but for the last ones.
+pub(crate) fn share(len: usize, shares: usize, index: usize) -> Range<usize> {
+    let each = len.div_ceil(shares);
+    len.min(index * each)..len.min((index + 1) * each)
+}

@@ -1,0 +1,110 @@
+//! Which device a rank takes.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
+
+use bytemuck::Zeroable;
+use iccl_ccl::Collectives;
+use iccl_core::settings::{DeviceChoice, DevicePath, DeviceSettings};
+use iccl_core::{Result, Vendor};
+use iccl_device::{Current, Device, Runtime};
+use iccl_native::Native;
+
+use crate::layout::{Card, Reductions};
+
+/// A rank's wish for a device, before the ranks have met. If it cannot be had, the error waits
+/// until all ranks can be told.
+pub struct Claim {
+    choice: DeviceChoice,
+    runtime: Result<Option<&'static Runtime>>,
+    index: Option<usize>,
+}
+
+impl Claim {
+    /// Loads the runtime that `settings` ask for.
+    pub fn new(settings: &DeviceSettings) -> Self {
+        Self {
+            choice: settings.choice,
+            runtime: Runtime::choose(settings.choice),
+            index: settings.index,
+        }
+    }
+
+    /// Unless the settings name a device, takes this thread's current one.
+    #[must_use]
+    pub fn or_current(self) -> Self {
+        let current = || self.runtime.as_ref().ok()?.as_ref()?.current_index().ok();
+        Self { index: self.index.or_else(current), ..self }
+    }
+
+    /// Which of the vendor's devices the rank wants, unless that is left to its place on its host.
+    pub fn index(&self) -> Option<usize> {
+        self.index
+    }
+
+    /// Whose device the rank wants.
+    pub fn vendor(&self) -> Option<Vendor> {
+        match self.choice {
+            DeviceChoice::Of(vendor) => Some(vendor),
+            _ => self.runtime.as_ref().ok()?.map(Runtime::vendor),
+        }
+    }
+
+    /// By default, a host's ranks take a vendor's devices in turn.
+    pub(super) fn take(self, host: &Native) -> Result<Option<Device>> {
+        let Some(runtime) = self.runtime? else { return Ok(None) };
+        let earlier =
+            host.topology().neighbours(host.rank()).iter().take_while(|&&rank| rank != host.rank());
+        let turn = earlier.filter(|&&rank| host.vendor(rank) == Some(runtime.vendor())).count();
+        Device::open(runtime, self.index.unwrap_or(turn % runtime.device_count())).map(Some)
+    }
+}
+
+/// The collective library for `device`, if it is to be used. One that is missing is an error only
+/// for a rank that asked for its vendor.
+pub(super) fn library(
+    device: Device,
+    settings: &DeviceSettings,
+) -> Result<Option<&'static Collectives>> {
+    if matches!(settings.path, Some(DevicePath::Staged | DevicePath::Ipc)) {
+        return Ok(None);
+    }
+    match device.runtime().collectives().transpose() {
+        Err(error) if settings.choice == DeviceChoice::Any && settings.path.is_none() => {
+            tracing::warn!("{device} does without its vendor's collectives: {error}");
+            Ok(None)
+        }
+        library => library,
+    }
+}
+
+/// This also makes the checks that wait for the device, which later on might wait for a peer.
+pub(super) fn card(
+    current: &Current,
+    library: Option<&Collectives>,
+    settings: &DeviceSettings,
+) -> Result<Card> {
+    static PROCESS: OnceLock<Result<[u8; 8]>> = OnceLock::new();
+    let process = (PROCESS.get_or_init(iccl_bootstrap::random).clone()?, std::process::id());
+    if !current.can_locate() {
+        tracing::info!(taken_for = ?settings.pointers, "the runtime cannot tell where an address is");
+    }
+    Ok(Card {
+        identity: current.device().identity(),
+        pretended_host: digest(
+            std::env::var_os("NCCL_HOSTID").filter(|_| current.device().vendor() == Vendor::Nvidia),
+        ),
+        process: digest(process),
+        library: library.map_or(0, |it| digest(it.name()) | 1),
+        reductions: library
+            .map_or(Reductions::zeroed(), |it| Reductions::of(|dtype, op| it.reduces(dtype, op))),
+        can_split: library.is_some_and(Collectives::can_split).into(),
+        has_stream_waits: (settings.stream_waits && current.has_stream_waits()).into(),
+    })
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,28 @@
+//! The path that a job on this host would take, for people who have yet to start one.
+
+use iccl_core::settings::DeviceSettings;
+use iccl_core::{Result, Topology};
+use iccl_device::{Device, Runtime};
+
+use super::claim;
+use crate::layout::{Card, Survey};
+
+/// For one and for two processes on each device: how many ranks that is, and their path and why.
+pub fn forecast(settings: &DeviceSettings) -> Result<Vec<(usize, Result<String>)>> {
+    let Some(runtime) = Runtime::choose(settings.choice)? else { return Ok(Vec::new()) };
+    let device = Device::open(runtime, settings.index.unwrap_or(0))?;
+    let card = claim::card(&device.enter()?, claim::library(device, settings)?, settings)?;
+    let cards = settings.index.map_or(runtime.device_count(), |_| 1);
+    let account = |size: usize| {
+        let place = |rank| Card { identity: (rank % cards) as u64, process: rank as u64, ..card };
+        let survey = Survey {
+            topology: &Topology::from_labels(vec![(); size]),
+            vendors: vec![Some(runtime.vendor()); size],
+            cards: (0..size).map(place).collect(),
+            path: settings.path,
+            reproducible: settings.reproducible,
+        };
+        (size, survey.layout().map(|layout| layout.account))
+    };
+    Ok([cards, 2 * cards].map(account).into())
+}

@@ -1,0 +1,223 @@
+//! Gives a communicator's ranks their devices, and all that calls on them need.
+//!
+//! Everything is made here and not on first use: allocating, pinning and loading may wait for all
+//! streams, and a stream may by then be waiting for a peer.
+
+mod claim;
+mod forecast;
+mod vendor;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_ccl::Collectives;
+use iccl_core::settings::{DevicePath, name_of};
+use iccl_core::{Backend, Fault, Result, Settings};
+use iccl_device::{Current, Device, Fold};
+use iccl_native::Native;
+use iccl_reduce::Kernels;
+
+pub use self::claim::Claim;
+pub use self::forecast::forecast;
+use crate::backend::Hetero;
+use crate::fabric::{Comms, Fabric, Ipc, Library};
+use crate::layout::{Card, Layout, Mode, Survey};
+use crate::rank::{Gear, Rank, all_gather};
+use crate::staging::Ring;
+
+/// With a ring's eight halves, messages pin 8 MiB.
+pub(crate) const MESSAGE_CHUNK: usize = 1 << 20;
+
+/// Collectives pin 16 to 48 MiB. A chunk may have a piece for each rank, so it grows with them.
+pub(crate) fn chunk_for(size: usize) -> usize {
+    (size * (256 << 10)).clamp(2 << 20, 6 << 20)
+}
+
+/// The backend for the ranks of `host`, and this rank's device. If none has any, it is `host`.
+pub fn equip(
+    host: Native,
+    claim: Claim,
+    settings: &Settings,
+) -> Result<(Box<dyn Backend>, Option<Device>)> {
+    let device = claim.take(&host).map_err(|error| host.fail(error))?;
+    Ok((wrap(host, device, None, settings)?, device))
+}
+
+pub(crate) fn split(parent: &Rank, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
+    let (part, device) = (parent.host.part(members)?, parent.gear.as_ref().map(|gear| gear.device));
+    let library = parent.fabric().and_then(Fabric::library).filter(|_| parent.layout.can_split);
+    let comms = library.zip(device).map_or(Ok(None), |(library, device)| {
+        vendor::split((&parent.host, device, &library.comms), members, parent.settings.timeout)
+    });
+    let comms = comms.map_err(|error| parent.fail(error))?;
+    part.map(|host| wrap(host, device, comms, &parent.settings)).transpose()
+}
+
+pub(crate) fn shrink(parent: &Rank, members: &[usize]) -> Result<Box<dyn Backend>> {
+    let device = parent.gear.as_ref().map(|gear| gear.device);
+    wrap(parent.host.survivors(members)?, device, None, &parent.settings)
+}
+
+fn wrap(
+    host: Native,
+    device: Option<Device>,
+    comms: Option<Comms>,
+    settings: &Settings,
+) -> Result<Box<dyn Backend>> {
+    let size = host.topology().size();
+    if (0..size).all(|rank| host.vendor(rank).is_none()) {
+        return Ok(Box::new(host));
+    }
+    let chunk = chunk_for(size);
+    let (layout, gear) =
+        build(&host, device, comms, (settings, chunk)).map_err(|error| host.fail(error))?;
+    let name = device.map_or("cpu".into(), |it| it.to_string());
+    tracing::info!(rank = host.rank(), device = %name, "device path: {}", layout.account);
+    let (kernels, settings) = (Kernels::detect(settings.simd), settings.clone());
+    Ok(Box::new(Hetero::new(Rank {
+        gear,
+        host,
+        layout,
+        settings,
+        kernels,
+        chunk,
+        exchanges: Default::default(),
+    })?))
+}
+
+fn build(
+    host: &Native,
+    device: Option<Device>,
+    inherited: Option<Comms>,
+    (settings, chunk): (&Settings, usize),
+) -> Result<(Layout, Option<Gear>)> {
+    if !host.allows_threads() {
+        let rule = "devices need a thread of ours to call MPI; initialise it with MPI_THREAD_MULTIPLE, or set INFINICCL_DEVICE=cpu";
+        return Err(Fault::Usage(rule.into()).into());
+    }
+    let current = device.map(Device::enter).transpose()?;
+    let library = device.map_or(Ok(None), |it| claim::library(it, &settings.device))?;
+    let card = current
+        .as_ref()
+        .map_or(Ok(Card::zeroed()), |it| claim::card(it, library, &settings.device))?;
+    let survey = survey(host, card, settings)?;
+    let mut layout = survey.layout()?;
+
+    let fabric = match (layout.mode, &current) {
+        (Mode::Ipc, Some(current)) => match unanimous(host, Ipc::connect(host, current)?)? {
+            Ok(ipc) => Some(Fabric::Ipc(ipc)),
+            Err(why) if survey.path.is_some() => {
+                return Err(Fault::Unsupported(format!("CUDA IPC cannot be had: {why}")).into());
+            }
+            Err(why) => {
+                layout = survey.staged(&format!("CUDA IPC cannot be had: {why}"));
+                None
+            }
+        },
+        (Mode::Vendor | Mode::Islands, _) => {
+            connect(host, &layout, current.as_ref().zip(library), inherited, settings)?
+                .map(Fabric::Library)
+        }
+        _ => None,
+    };
+    if let Some(library) =
+        library.filter(|_| !layout.island(host.rank()).is_empty() && layout.mode != Mode::Ipc)
+    {
+        layout.account += &format!("; this rank has {}", library.name());
+    }
+
+    let obstacle = match () {
+        _ if !settings.device.stream_waits => Some("INFINICCL_STREAM_WAITS is off"),
+        _ if card.has_stream_waits == 0 => Some("the runtime has no stream waits on memory"),
+        _ if survey.shares_queues(host.rank()) => Some("ranks share a process and a card"),
+        _ => None,
+    };
+    let gear = current.map(|current| -> Result<_> {
+        layout
+            .account
+            .extend(obstacle.map(|why| format!("; staged calls block their caller, since {why}")));
+        let ring = |chunk| Ring::new(&current, chunk, obstacle.is_none());
+        let (collectives, messages) = (ring(chunk)?, ring(MESSAGE_CHUNK)?);
+        Ok(Gear {
+            device: current.device(),
+            ledger: Default::default(),
+            fabric,
+            collectives,
+            messages,
+        })
+    });
+    let gear = gear.transpose()?;
+    // No rank starts while another may still fail to.
+    all_gather(host, 0_u8).map(|_| (layout, gear))
+}
+
+/// A rank's card, with the settings that all ranks must share.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Terms {
+    card: Card,
+    shared: [u64; 3],
+}
+
+fn survey<'a>(host: &'a Native, card: Card, settings: &Settings) -> Result<Survey<'a>> {
+    let (path, reproducible) = (settings.device.path, settings.device.reproducible);
+    let word = DevicePath::NAMES.iter().position(|it| it.1 == path).unwrap_or(0);
+    let all = all_gather(
+        host,
+        Terms { card, shared: [word as u64, reproducible.into(), settings.check.into()] },
+    )?;
+    for (index, subject) in ["INFINICCL_DEVICE_PATH", "INFINICCL_REPRODUCIBLE", "INFINICCL_CHECK"]
+        .into_iter()
+        .enumerate()
+    {
+        let spell = |rank: usize| match (index, all[rank].shared[index]) {
+            (0, word) => {
+                name_of(DevicePath::NAMES.get(word as usize).and_then(|it| it.1), DevicePath::NAMES)
+                    .into()
+            }
+            (_, switch) => switch.to_string(),
+        };
+        if let Some(rank) = all.iter().position(|it| it.shared[index] != all[0].shared[index]) {
+            let claims = format!("rank 0 has {}, but rank {rank} has {}", spell(0), spell(rank));
+            return Err(Fault::Disagreement { subject: subject.into(), rank, claims }.into());
+        }
+    }
+    let vendors = (0..all.len()).map(|rank| host.vendor(rank)).collect();
+    let cards = all.iter().map(|it| it.card).collect();
+    Ok(Survey { topology: host.topology(), vendors, cards, path, reproducible })
+}
+
+/// Joins this rank's island, if it has one. Every rank calls this.
+fn connect(
+    host: &Native,
+    layout: &Layout,
+    own: Option<(&Current, &'static Collectives)>,
+    inherited: Option<Comms>,
+    settings: &Settings,
+) -> Result<Option<Library>> {
+    let island = layout.island(host.rank());
+    let own = own.filter(|_| !island.is_empty());
+    let fold = match own.filter(|_| layout.is_whole()) {
+        Some((current, _)) => unanimous(host, Fold::load(current))?
+            .inspect_err(|why| {
+                tracing::debug!("reductions that the library lacks are staged: {why}")
+            })
+            .ok(),
+        None => None,
+    };
+    let seat = own.map(|(current, library)| (island, current.device(), library));
+    let comms =
+        inherited.map_or_else(|| vendor::join(host, seat, settings.timeout), |it| Ok(Some(it)))?;
+    let Some(((current, _), comms)) = own.zip(comms) else { return Ok(None) };
+    let position = island.partition_point(|&rank| rank < host.rank());
+    Library::new(current, comms, (island.into(), position), fold.map(|it| (it, host.topology())))
+        .map(Some)
+}
+
+/// `mine`, if every rank has succeeded, or else why not.
+fn unanimous<T>(host: &Native, mine: Result<T>) -> Result<Result<T, String>> {
+    let failed = all_gather(host, u8::from(mine.is_err()))?.iter().position(|&failed| failed != 0);
+    Ok(match (mine, failed) {
+        (Err(error), _) => Err(error.to_string()),
+        (Ok(_), Some(rank)) => Err(format!("rank {rank} failed at it")),
+        (Ok(mine), None) => Ok(mine),
+    })
+}

@@ -1,0 +1,80 @@
+//! Makes an island's communicators, with a deadline that the vendor's library does not have.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use iccl_ccl::{Collectives, Comm, Id};
+use iccl_core::{Backend, Fault, Result};
+use iccl_device::Device;
+use iccl_native::Native;
+
+use crate::fabric::Comms;
+use crate::patience::unless_stuck;
+use crate::rank::all_gather;
+
+/// Every rank calls this. Those in an island pass it, with their device and its library.
+pub(super) fn join(
+    host: &Native,
+    seat: Option<(&[usize], Device, &'static Collectives)>,
+    timeout: Duration,
+) -> Result<Option<Comms>> {
+    let offer = match seat {
+        Some((island, _, library)) if island[0] == host.rank() => {
+            [library.unique_id()?, library.unique_id()?]
+        }
+        _ => [Id::zeroed(); 2],
+    };
+    let offers = all_gather(host, offer)?;
+    let Some((island, device, library)) = seat else { return Ok(None) };
+    let (ids, size, position) =
+        (offers[island[0]], island.len(), island.partition_point(|&it| it < host.rank()));
+    make(host, device, timeout, move |which| {
+        library.join(&ids[which], position, size, device.index()).map(Some)
+    })
+}
+
+/// Every rank of `host` calls this, each with its own part of a partition, or none.
+pub(super) fn split(
+    (host, device, parent): (&Native, Device, &Comms),
+    members: &[usize],
+    timeout: Duration,
+) -> Result<Option<Comms>> {
+    let (color, position) =
+        (members.first().map(|&it| it as u32), members.iter().position(|&it| it == host.rank()));
+    let parents = [Arc::clone(&parent.collectives), Arc::clone(&parent.messages)];
+    make(host, device, timeout, move |which| parents[which].split(color, position.unwrap_or(0)))
+}
+
+fn make(
+    host: &Native,
+    device: Device,
+    timeout: Duration,
+    one: impl Fn(usize) -> Result<Option<Comm>> + Send + 'static,
+) -> Result<Option<Comms>> {
+    let both = move || {
+        let _current = device.enter()?;
+        let pair = one(0)?.zip(one(1)?);
+        Ok(pair.map(|(first, second)| Comms {
+            collectives: Arc::new(first),
+            messages: Arc::new(second),
+        }))
+    };
+    unless_stuck(both, |waited| {
+        if waited < timeout {
+            return host.status();
+        }
+        let (rank, awaited) = (host.rank(), format!("the {} collective library", device.vendor()));
+        let advice =
+            "every rank has joined, so check that library's own log and network settings".into();
+        Err(Fault::Timeout {
+            rank,
+            waited,
+            awaited,
+            call: "start-up".into(),
+            advice,
+            culprit: None,
+        }
+        .into())
+    })
+}

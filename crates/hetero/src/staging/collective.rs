@@ -1,0 +1,140 @@
+//! A collective's two halves: a worker's on the host, and a stream's.
+
+use iccl_compose::{Rounds, longest_block};
+use iccl_core::{Memory, Op, OpKind, Result};
+use iccl_device::Direction;
+
+use super::Turns;
+use super::islands::{Crossing, Inland};
+use super::preamble::Preamble;
+use super::ring::Slot;
+use crate::fabric::{Fabric, Queue};
+use crate::rank::Rank;
+use crate::round::{Round, cut};
+use crate::route::{Route, uses_device};
+
+/// A collective that a worker has a part in.
+#[derive(Clone)]
+pub(crate) struct Collective {
+    pub op: Op,
+    pub route: Route,
+    /// Its stream's rounds. On a fabric, that is one which only holds the stream back, or none.
+    pub turns: Turns,
+}
+
+impl Collective {
+    /// Reserves the rounds for `op`.
+    pub(crate) fn new(op: &Op, route: Route, rank: &Rank) -> Result<Self> {
+        let count = match route {
+            _ if !uses_device(op) => 0,
+            Route::Fabric => Self::is_gated(rank).into(),
+            _ => cut(op, rank.size(), rank.chunk, longest_block(op)).count,
+        };
+        let turns =
+            if count == 0 { Turns::default() } else { rank.gear()?.collectives.reserve(count) };
+        Ok(Self { op: op.clone(), route, turns })
+    }
+
+    /// Whether a fabric's calls wait until the ranks have compared them.
+    #[inline]
+    pub(crate) fn is_gated(rank: &Rank) -> bool {
+        rank.settings.check || matches!(rank.fabric(), Some(Fabric::Ipc(_)))
+    }
+
+    /// The worker's half.
+    ///
+    /// # Safety
+    ///
+    /// If the buffers are in host memory, they are as [`iccl_core::Backend::run`] needs them.
+    pub(crate) unsafe fn serve(&self, rank: &Rank) -> Result<()> {
+        let Self { op, route, turns } = self;
+        let preamble = (*route != Route::Plain).then(|| Preamble::hold(op, rank)).transpose()?;
+        if !preamble.as_ref().map_or(uses_device(op), Preamble::is_on_any_device) {
+            // SAFETY: the caller's promise, or else there are no buffers.
+            return unsafe { rank.exchange(Op { memory: Memory::Host, ..op.clone() }) };
+        }
+        if *route == Route::Fabric {
+            if turns.count > 0 {
+                rank.gear()?.collectives.count_served(*turns, 0);
+            }
+            return Ok(());
+        }
+
+        let longest = preamble.as_ref().map_or(longest_block(op), |it| it.longest);
+        let rounds = cut(op, rank.size(), rank.chunk, longest);
+        let is_on_device = |peer| preamble.as_ref().is_some_and(|it| it.is_on_device(peer));
+        let mut crossing = self.has_windows().then(|| Crossing::new(rank, is_on_device)).flatten();
+        let uneven = op.uneven || *route == Route::Islands && !self.has_windows();
+        let mut spare = [Vec::new(), Vec::new()];
+        for number in 0..rounds.count {
+            let round = self.round(rank, rounds, number);
+            // SAFETY: a slot holds the round's packed pieces, and nobody else uses it meanwhile.
+            let mut work = |slot: Slot| unsafe {
+                match &mut crossing {
+                    Some(crossing) => crossing.run(op, (rounds, number), slot),
+                    None => rank.exchange(round.as_op(op, rank.number(), slot, uneven)?),
+                }
+            };
+            if number < turns.count {
+                rank.gear()?.collectives.serve(&rank.host, (*turns, number), work)?;
+                continue;
+            }
+            spare[0].resize(round.input.len(), 0);
+            spare[1].resize(round.output.len(), 0);
+            let [input, output] = spare.each_mut().map(|half| half.as_mut_ptr());
+            // SAFETY: the caller's promise, for a device's pieces end with its turns. Packed pieces
+            // have the lengths above.
+            unsafe {
+                for (run, at) in round.input.runs() {
+                    input.add(at).copy_from_nonoverlapping(run.address, run.len);
+                }
+                work([input, output])?;
+                for (run, at) in round.output.runs() {
+                    run.address.copy_from_nonoverlapping(output.add(at), run.len);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The stream's half.
+    ///
+    /// # Safety
+    ///
+    /// The buffers are on the queue's device, and stay valid until the stream has passed this.
+    pub(crate) unsafe fn enqueue(&self, rank: &Rank, queue: Queue<'_>) -> Result<()> {
+        let Self { op, route, turns } = self;
+        let rounds = cut(op, rank.size(), rank.chunk, longest_block(op));
+        let library = rank.fabric().and_then(Fabric::library).filter(|_| *route == Route::Islands);
+        let inland = library.filter(|_| self.has_windows()).map(|it| Inland::new(op, it, queue));
+        let round = |number| self.round(rank, rounds, number);
+        // SAFETY: the caller's promise, and a round's pieces fit a slot.
+        unsafe {
+            let fill = |number, slot| match &inland {
+                Some(inland) if op.kind.is_reduction() => inland.reduce(&round(number).input, slot),
+                _ => queue.pack(&round(number).input, slot, Direction::ToHost),
+            };
+            let drain = |number, slot| match &inland {
+                Some(inland) if Inland::gathers(op) => inland.gather(slot, &round(number).output),
+                _ => queue.unpack(slot, &round(number).output, Direction::ToDevice),
+            };
+            rank.gear()?.collectives.pump((queue, &rank.host), *turns, fill, drain)?;
+            library
+                .filter(|_| !self.has_windows())
+                .map_or(Ok(()), |it| it.move_blocks(op, rank.number(), queue))
+        }
+    }
+
+    /// Whether islands share or combine what crosses. In the other calls each block has one
+    /// reader, so an island can only move those that stay inside it.
+    fn has_windows(&self) -> bool {
+        self.route == Route::Islands
+            && !matches!(self.op.kind, OpKind::Gather | OpKind::Scatter | OpKind::AllToAll)
+    }
+
+    fn round(&self, rank: &Rank, rounds: Rounds, number: usize) -> Round {
+        let round = Round::new(&self.op, rank.place(), rounds, number);
+        let is_split = self.route == Route::Islands && !self.has_windows() && uses_device(&self.op);
+        if is_split { round.without(&self.op, rank.island()) } else { round }
+    }
+}

@@ -1,0 +1,244 @@
+//! The steps on the host, between the islands.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use iccl_compose::Rounds;
+use iccl_core::{Blocks, Op, OpKind, Operand, ReduceOp, Result};
+use iccl_reduce::Form;
+
+use super::Inland;
+use crate::rank::Rank;
+use crate::round::share;
+use crate::route::partial;
+use crate::staging::ring::Slot;
+
+/// The elements of a window that each rank has.
+type Holdings = Vec<Range<usize>>;
+
+/// The ranks of one call, in teams: an island on its devices, or the other ranks of a host.
+pub(in crate::staging) struct Crossing<'a> {
+    rank: &'a Rank,
+    seats: Vec<Seat>,
+    teams: Vec<Team>,
+    /// Each rank's place in the order of the owners.
+    owners: Vec<usize>,
+    /// The parts that are about to be reduced, and what the latest two steps made.
+    stack: Vec<u8>,
+    results: [Vec<u8>; 2],
+}
+
+#[derive(Clone, Copy)]
+struct Seat {
+    team: usize,
+    position: usize,
+}
+
+struct Team {
+    size: usize,
+    is_island: bool,
+}
+
+impl<'a> Crossing<'a> {
+    /// `None` if no island has its buffers on its devices.
+    pub(in crate::staging) fn new(
+        rank: &'a Rank,
+        is_on_device: impl Fn(usize) -> bool,
+    ) -> Option<Self> {
+        let (mut numbers, mut teams) = (HashMap::new(), Vec::new());
+        let seat = |peer| {
+            let leader = rank.layout.island(peer).first().filter(|_| is_on_device(peer));
+            let name = leader.ok_or(rank.host.topology().host_of(peer));
+            let team = *numbers.entry(name).or_insert(teams.len());
+            if team == teams.len() {
+                teams.push(Team { size: 0, is_island: leader.is_some() });
+            }
+            teams[team].size += 1;
+            Seat { team, position: teams[team].size - 1 }
+        };
+        let seats = Vec::from_iter((0..rank.size()).map(seat));
+        // Ranks own what lies in or near their slices, so that a part of each slice stays at home.
+        let mut order = Vec::from_iter(0..seats.len());
+        order.sort_by_key(|&peer| {
+            (2 * seats[peer].position + 1) * seats.len() / teams[seats[peer].team].size
+        });
+        let mut owners = vec![0; seats.len()];
+        order.into_iter().enumerate().for_each(|(place, peer)| owners[peer] = place);
+        let (stack, results) = Default::default();
+        teams.iter().any(|team| team.is_island).then_some(Self {
+            rank,
+            seats,
+            teams,
+            owners,
+            stack,
+            results,
+        })
+    }
+
+    /// Makes the output of `slot` from its input. On an island's devices, a side that is the whole
+    /// window on all ranks is only this rank's slice.
+    ///
+    /// # Safety
+    ///
+    /// `slot` holds those packed pieces of the round, and nothing else uses it.
+    pub(in crate::staging) unsafe fn run(
+        &mut self,
+        op: &Op,
+        round: (Rounds, usize),
+        [mut input, output]: Slot,
+    ) -> Result<()> {
+        let (size, me) = (self.seats.len(), self.rank.number());
+        let (len, mut have, need) = window(op, size, round);
+        let slice = |seat: &Seat| share(len, self.teams[seat.team].size, seat.position);
+        let slices = Holdings::from_iter(self.seats.iter().map(slice));
+        let Team { size: teammates, is_island } = self.teams[self.seats[me].team];
+        let is_on_host = |team: &Team| !team.is_island && team.size > 1;
+        let (has_host_teams, is_in_host_team) =
+            (self.teams.iter().any(is_on_host), !is_island && teammates > 1);
+        let (seats, team) = (self.seats.clone(), self.seats[me].team);
+        let is_teammate = |peer: usize| is_in_host_team && seats[peer].team == team;
+        let [first, second] = self.results.each_mut().map(|it| room(it, len * op.dtype.size()));
+
+        // SAFETY: each step reads what the one before it wrote, or the slot's input, and writes at
+        // most a window to other memory. The last writes what the caller's output is for.
+        unsafe {
+            if let Some(reduce) = op.reduce {
+                if has_host_teams {
+                    let partial = partial(op.dtype, reduce).unwrap_or(reduce);
+                    let layer = |peer: usize| is_teammate(peer).then_some(seats[peer].position);
+                    self.reduce((op, partial), [&have, &slices], layer, [input, first])?;
+                    input = if is_in_host_team { first } else { input };
+                }
+                let layer = |peer: usize| Some(seats[peer].team);
+                if op.kind == OpKind::ReduceScatter {
+                    return self.reduce((op, reduce), [&slices, &need], layer, [input, output]);
+                }
+                have = self.owners.iter().map(|&place| share(len, size, place)).collect();
+                self.reduce((op, reduce), [&slices, &have], layer, [input, second])?;
+                input = second;
+            }
+            if !Inland::gathers(op) {
+                return self.shuffle(op, [&have, &need], |_| Some(0), [input, output]);
+            }
+            let slice = if is_in_host_team { first } else { output };
+            self.shuffle(op, [&have, &slices], |_| Some(0), [input, slice])?;
+            if has_host_teams {
+                self.shuffle(
+                    op,
+                    [&slices, &need],
+                    |peer| is_teammate(peer).then_some(0),
+                    [first, output],
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// [`Self::shuffle`], with the layers reduced in their order.
+    unsafe fn reduce(
+        &mut self,
+        (op, reduce): (&Op, ReduceOp),
+        [have, need]: [&Holdings; 2],
+        layer: impl Fn(usize) -> Option<usize>,
+        [input, output]: Slot,
+    ) -> Result<()> {
+        let count = need[self.rank.number()].len();
+        let layers = (0..have.len()).filter_map(&layer).max().map_or(0, |last| last + 1);
+        let stack = room(&mut self.stack, layers * count * op.dtype.size());
+        let part = |layer| stack.wrapping_add(layer * count * op.dtype.size()).cast_const();
+        let (parts, kernel) = (
+            Vec::from_iter((0..layers).map(part)),
+            self.rank.kernels.get(op.dtype, reduce, Form::Element, Form::Element),
+        );
+        // SAFETY: the caller's promise, and the stack has room for every layer.
+        unsafe {
+            self.shuffle(op, [have, need], layer, [input, stack])?;
+            if layers > 0 {
+                kernel.run(output, &parts, count, have.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each rank what it needs of what each has. Ranks exchange only with those that have a
+    /// `layer`, which is the copy of the output that takes their elements.
+    ///
+    /// # Safety
+    ///
+    /// `input` holds what this rank has. `output` lies apart, with room for each layer.
+    unsafe fn shuffle(
+        &self,
+        op: &Op,
+        [have, need]: [&Holdings; 2],
+        layer: impl Fn(usize) -> Option<usize>,
+        [input, output]: Slot,
+    ) -> Result<()> {
+        let me = self.rank.number();
+        let operand =
+            |address, own: &Range<usize>, others: &Holdings, stride: usize| -> Result<_> {
+                let block = |(peer, other): (usize, &Range<usize>)| {
+                    let common = own.start.max(other.start)..own.end.min(other.end);
+                    layer(peer).map_or((0, 0), |layer| {
+                        (common.len(), layer * stride + common.start - own.start)
+                    })
+                };
+                let (counts, offsets): (Vec<_>, Vec<_>) =
+                    others.iter().enumerate().map(block).unzip();
+                let blocks = Blocks::with_offsets(&counts, &offsets)?;
+                let address = if blocks.span() == 0 { null_mut() } else { address };
+                Ok((Operand { address, blocks: Some(blocks) }, counts[me]))
+            };
+        let (input, count) = operand(input, &have[me], need, 0)?;
+        let (output, _) = operand(output, &need[me], have, need[me].len())?;
+        let (kind, dtype) = (OpKind::AllToAll, op.dtype);
+        // SAFETY: the caller's promise. The ranks of a layer have elements that lie apart.
+        unsafe {
+            self.rank.exchange(Op {
+                kind,
+                uneven: true,
+                dtype,
+                count,
+                input,
+                output,
+                ..Op::barrier()
+            })
+        }
+    }
+}
+
+/// The length of a round's window, what each rank has of it, and what each needs.
+fn window(op: &Op, size: usize, (rounds, number): (Rounds, usize)) -> (usize, Holdings, Holdings) {
+    let piece = |operand, block| rounds.piece(op.block(operand, block), number).len();
+    let packed = |operand| {
+        let place =
+            |end: &mut usize, rank| Some(std::mem::replace(end, *end + piece(operand, rank))..*end);
+        Holdings::from_iter((0..size).scan(0, place))
+    };
+    let whole = |len| vec![0..len; size];
+    let at_root = |len| {
+        Holdings::from_iter((0..size).map(|rank| 0..if op.peer == Some(rank) { len } else { 0 }))
+    };
+    match op.kind {
+        OpKind::AllGather => {
+            let have = packed(&op.output);
+            let len = have[size - 1].end;
+            (len, have, whole(len))
+        }
+        OpKind::ReduceScatter => {
+            let need = packed(&op.input);
+            let len = need[size - 1].end;
+            (len, whole(len), need)
+        }
+        kind => {
+            let len = piece(&op.input, 0);
+            let have = if kind == OpKind::Broadcast { at_root(len) } else { whole(len) };
+            (len, have, if kind == OpKind::Reduce { at_root(len) } else { whole(len) })
+        }
+    }
+}
+
+fn room(bytes: &mut Vec<u8>, len: usize) -> *mut u8 {
+    bytes.resize(bytes.len().max(len), 0);
+    bytes.as_mut_ptr()
+}

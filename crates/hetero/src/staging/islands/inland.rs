@@ -1,0 +1,84 @@
+//! The steps that a vendor's library takes within its island.
+
+use iccl_ccl::Call;
+use iccl_core::{Op, OpKind, Result};
+use iccl_device::Direction;
+
+use crate::fabric::{Library, Queue};
+use crate::round::{Side, share};
+use crate::route::partial;
+
+pub(in crate::staging) struct Inland<'a> {
+    op: &'a Op,
+    library: &'a Library,
+    queue: Queue<'a>,
+}
+
+/// This rank's slice of a window in the library's scratch memory.
+struct Slice {
+    address: *mut u8,
+    /// Its bytes, and those of a slice that the window's end does not cut short.
+    len: usize,
+    padded: usize,
+}
+
+impl<'a> Inland<'a> {
+    pub(in crate::staging) fn new(op: &'a Op, library: &'a Library, queue: Queue<'a>) -> Self {
+        Self { op, library, queue }
+    }
+
+    /// Whether every rank needs the whole window.
+    pub(in crate::staging) fn gathers(op: &Op) -> bool {
+        matches!(op.kind, OpKind::AllReduce | OpKind::Broadcast | OpKind::AllGather)
+    }
+
+    /// Reduces the island's windows, and copies this rank's slice to `slot`.
+    ///
+    /// # Safety
+    ///
+    /// `window` is on the device and fits `slot`. Both last until the stream has passed this.
+    pub(in crate::staging) unsafe fn reduce(&self, window: &Side, slot: *mut u8) -> Result<()> {
+        let Self { op, library, queue } = *self;
+        let (scratch, slice) = (library.scratch(), self.slice(window));
+        let call = Call {
+            kind: OpKind::ReduceScatter,
+            reduction: op.reduce.and_then(|reduce| Some((op.dtype, partial(op.dtype, reduce)?))),
+            peer: 0,
+            count: slice.padded / op.dtype.size(),
+            input: scratch,
+            output: slice.address,
+        };
+        // SAFETY: the caller's promise, and the scratch memory holds a padded window.
+        unsafe {
+            queue.pack(window, scratch, Direction::WithinDevice)?;
+            library.submit(&[call], queue)?;
+            queue.copy(slot, slice.address, slice.len, Direction::ToHost)
+        }
+    }
+
+    /// Makes `window` of the island's slices, of which this rank's is in `slot`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::reduce`].
+    pub(in crate::staging) unsafe fn gather(&self, slot: *mut u8, window: &Side) -> Result<()> {
+        let Self { library, queue, .. } = *self;
+        let (scratch, slice) = (library.scratch(), self.slice(window));
+        let (kind, count) = (OpKind::AllGather, slice.padded);
+        let call =
+            Call { kind, reduction: None, peer: 0, count, input: slice.address, output: scratch };
+        // SAFETY: as above.
+        unsafe {
+            queue.copy(slice.address, slot, slice.len, Direction::ToDevice)?;
+            library.submit(&[call], queue)?;
+            queue.unpack(scratch, window, Direction::WithinDevice)
+        }
+    }
+
+    fn slice(&self, window: &Side) -> Slice {
+        let (width, Library { members, position, .. }) = (self.op.dtype.size(), self.library);
+        let len = |position| share(window.len() / width, members.len(), position).len() * width;
+        let address = self.library.scratch().wrapping_add(position * len(0));
+        Slice { address, len: len(*position), padded: len(0) }
+    }
+}

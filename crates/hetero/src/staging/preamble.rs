@@ -1,0 +1,64 @@
+//! What ranks tell each other before a call that takes several steps, or passes the host by.
+
+use iccl_compose::{census, longest_block};
+use iccl_core::{Backend, Fault, Memory, Op, Result, Signature};
+
+use crate::rank::{Rank, all_gather, all_to_all};
+
+/// Where a rank's buffers are.
+const NOWHERE: u8 = 0;
+const ON_HOST: u8 = 1;
+const ON_DEVICE: u8 = 2;
+
+pub(super) struct Preamble {
+    /// The elements in the longest block of any rank.
+    pub longest: usize,
+    whereabouts: Vec<u8>,
+}
+
+impl Preamble {
+    /// Fails unless all ranks make the same call, each island in one kind of memory.
+    pub(super) fn hold(op: &Op, rank: &Rank) -> Result<Self> {
+        let (me, size, mut longest) = (rank.number(), rank.size(), longest_block(op));
+        let mine = match op.memory {
+            _ if longest == 0 => NOWHERE,
+            Memory::Device => ON_DEVICE,
+            _ => ON_HOST,
+        };
+        let is_on_all_devices = rank.layout.is_whole() && !op.has_pairwise_counts();
+        let announces = Some(Signature::of(op).announced(is_on_all_devices));
+        let whereabouts = rank.on_host(|host| {
+            // SAFETY: a barrier has no buffers.
+            unsafe { host.run(&[Op { announces, ..Op::barrier() }]) }?;
+            if op.has_pairwise_counts() {
+                let mut entries = vec![[0; 2]; size];
+                census::write(op, me, &mut entries);
+                longest = census::read(op, me, &all_to_all(host, &entries)?)?;
+            }
+            if is_on_all_devices { Ok(vec![mine; size]) } else { all_gather(host, mine) }
+        })?;
+
+        let differs = |&&peer: &&usize| whereabouts[peer] | mine == ON_HOST | ON_DEVICE;
+        if let Some(&peer) = rank.island().iter().find(differs) {
+            let call = |on| {
+                format!(
+                    "{} in {} memory",
+                    Signature::of(op),
+                    if on == ON_HOST { "host" } else { "device" }
+                )
+            };
+            let (place, mine, theirs) =
+                ("the kind of memory".into(), call(mine), call(whereabouts[peer]));
+            return Err(Fault::Mismatch { place, rank: me, mine, peer, theirs }.into());
+        }
+        Ok(Self { longest, whereabouts })
+    }
+
+    pub(super) fn is_on_device(&self, rank: usize) -> bool {
+        self.whereabouts[rank] == ON_DEVICE
+    }
+
+    pub(super) fn is_on_any_device(&self) -> bool {
+        self.whereabouts.contains(&ON_DEVICE)
+    }
+}

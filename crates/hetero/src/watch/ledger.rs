@@ -1,0 +1,135 @@
+//! The batches that streams have yet to pass. Each comes after the one before, whatever its stream.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use iccl_core::{Result, Signature, Stream};
+use iccl_device::{Current, Event};
+
+use crate::patience::lock;
+
+/// Beyond this many entries, a batch that nobody waits for shares its event with the next.
+const MOST_ENTRIES: usize = 64;
+
+/// CUDA's and HIP's name for a different stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
+/// What an error says of a batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Note {
+    pub call: Signature,
+    /// The other end, if that call is a message.
+    pub peer: Option<usize>,
+    /// The collectives that the fabric had been given by the batch's end.
+    pub calls: u64,
+}
+
+struct Entry {
+    number: u64,
+    note: Note,
+    stream: Stream,
+    /// Recorded after the batch. `None` while it is being queued, which may block.
+    event: Option<Arc<Event>>,
+    is_awaited: bool,
+}
+
+#[derive(Default)]
+struct Pages {
+    entries: VecDeque<Entry>,
+    latest: u64,
+    /// An event is recorded again only while nobody else has it.
+    spare: Vec<Arc<Event>>,
+}
+
+/// No device call is made under its lock, since the sentinel must never wait for the driver.
+#[derive(Default)]
+pub(crate) struct Ledger(Mutex<Pages>);
+
+impl Ledger {
+    /// Enters a batch that is about to be queued, and returns the event that `stream` must first
+    /// wait for. One thread at a time goes from here to [`Self::close`] or [`Self::strike`].
+    #[inline]
+    pub(crate) fn open(&self, note: Note, stream: Stream, is_awaited: bool) -> Option<Arc<Event>> {
+        let mut pages = lock(&self.0);
+        let is_other =
+            |it: &&Entry| it.stream != stream || stream.as_raw().addr() == PER_THREAD_STREAM;
+        let earlier = pages.entries.back().filter(is_other).and_then(|it| it.event.clone());
+        pages.latest += 1;
+        let number = pages.latest;
+        pages.entries.push_back(Entry { number, note, stream, event: None, is_awaited });
+        earlier
+    }
+
+    /// Marks the open batch's end on `stream`, and returns its number.
+    #[inline]
+    pub(crate) fn close(&self, current: &Current, stream: Stream) -> Result<u64> {
+        let spare = lock(&self.0).spare.pop();
+        let event = spare.map_or_else(|| Event::new(current).map(Arc::new), Ok);
+        let event = event
+            .and_then(|it| it.record(current, stream).map(|()| it))
+            .inspect_err(|_| self.strike())?;
+        let mut pages = lock(&self.0);
+        let len = pages.entries.len();
+        pages.entries[len - 1].event = Some(event);
+        if len > MOST_ENTRIES && !pages.entries[len - 2].is_awaited {
+            let merged = pages.entries.remove(len - 2);
+            let retired = pages.recycle(merged);
+            let latest = pages.latest;
+            drop((pages, retired));
+            return Ok(latest);
+        }
+        Ok(pages.latest)
+    }
+
+    /// Takes the open batch out again.
+    pub(crate) fn strike(&self) {
+        lock(&self.0).entries.pop_back();
+    }
+
+    /// The oldest batch that has not been seen to pass, and its number.
+    pub(crate) fn oldest(&self) -> Option<(u64, Note)> {
+        lock(&self.0).entries.front().map(|entry| (entry.number, entry.note))
+    }
+
+    /// Whether the streams have passed batch `number`. This asks the driver.
+    pub(crate) fn has_passed(&self, current: &Current, number: u64) -> Result<bool> {
+        loop {
+            let pages = lock(&self.0);
+            let Some(oldest) = pages.entries.front().filter(|it| it.number <= number) else {
+                return Ok(true);
+            };
+            let (oldest, Some(event)) = (oldest.number, oldest.event.clone()) else {
+                return Ok(false);
+            };
+            drop(pages);
+            if !event.has_passed(current)? {
+                return Ok(false);
+            }
+            drop(event);
+            let mut pages = lock(&self.0);
+            let is_first = pages.entries.front().is_some_and(|it| it.number == oldest);
+            let passed = is_first.then(|| pages.entries.pop_front()).flatten();
+            let retired = pages.recycle(passed);
+            drop((pages, retired));
+        }
+    }
+
+    /// Keeps the latest batch from sharing a later one's event, and returns its number.
+    pub(crate) fn await_latest(&self) -> u64 {
+        let mut pages = lock(&self.0);
+        pages.entries.back_mut().into_iter().for_each(|entry| entry.is_awaited = true);
+        pages.latest
+    }
+}
+
+impl Pages {
+    /// Returns an event that somebody else still has, to be dropped without the lock.
+    fn recycle(&mut self, entry: Option<Entry>) -> Option<Arc<Event>> {
+        let mut event = entry?.event?;
+        if Arc::get_mut(&mut event).is_none() {
+            return Some(event);
+        }
+        self.spare.push(event);
+        None
+    }
+}

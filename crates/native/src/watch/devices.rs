@@ -1,0 +1,91 @@
+//! Decides when a call that a device runs, past the engine, has failed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use iccl_core::{Error, RankList, Result, Signature};
+
+use super::Watch;
+use crate::shm::Fate;
+
+/// A rank that cannot be reached may have left in good order, having done its part of a call.
+const BENEFIT_OF_THE_DOUBT: Duration = Duration::from_millis(500);
+
+/// A call that a stream has yet to pass.
+#[derive(Clone, Copy)]
+pub struct DeviceWait<'a> {
+    /// The call.
+    pub call: Signature,
+    /// The other end, if it is a message.
+    pub peer: Option<usize>,
+    /// The collectives that this rank had given to its device by then.
+    pub calls: u64,
+    /// The ranks whose devices run them together.
+    pub members: &'a [usize],
+    /// How long the stream has not been seen to move.
+    pub waited: Duration,
+}
+
+impl Watch {
+    pub(crate) fn patrol_device(&mut self, wait: &DeviceWait<'_>) -> Result<()> {
+        let &DeviceWait { call, peer, calls, members, waited } = wait;
+        self.witness.inquire(peer.as_ref().map_or(members, std::slice::from_ref), waited);
+        for departure in self.witness.departures() {
+            let sighting = self.witness.sighting(departure.rank, Duration::MAX);
+            let is_fatal = match departure.fate {
+                Fate::Died => true,
+                _ if !members.contains(&departure.rank) => false,
+                _ if sighting
+                    .is_some_and(|it| it.fate() == Fate::Left && it.device_calls < calls) =>
+                {
+                    true
+                }
+                Fate::Unreachable => {
+                    peer.is_none_or(|peer| peer == departure.rank) && waited >= BENEFIT_OF_THE_DOUBT
+                }
+                _ => false,
+            };
+            if is_fatal {
+                let when = format!(" while a device was in {call}");
+                return Err(self.witness.lost(departure, &when));
+            }
+        }
+        if waited + self.canvass_ahead() >= self.timeout {
+            self.witness.canvass();
+        }
+        if waited < self.timeout { Ok(()) } else { Err(self.device_timeout(wait)) }
+    }
+
+    fn device_timeout(&self, wait: &DeviceWait<'_>) -> Error {
+        let &DeviceWait { call, peer, calls, members, waited } = wait;
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for &rank in members {
+            let sighting = self.witness.sighting(rank, 2 * self.canvass_ahead());
+            groups.entry(sighting.map(|it| it.device_calls)).or_default().push(rank);
+        }
+        let behind = groups.iter().find(|(issued, _)| issued.is_none_or(|issued| issued < calls));
+        let behind = behind.map(|(_, ranks)| ranks[0]);
+        let groups = groups.into_iter().rev().map(|(issued, ranks)| match issued {
+            Some(0) => format!("{} issued no collective on a device", RankList(ranks)),
+            Some(issued) => format!("{} last issued #{}", RankList(ranks), issued - 1),
+            None => format!("{} did not answer", RankList(ranks)),
+        });
+        let mut advice: Vec<_> = groups.collect();
+        advice.push(match (behind, peer) {
+            (Some(rank), _) => {
+                format!("check that rank {rank} is running and makes the same calls in the same order")
+            }
+            (None, Some(_)) => "check that the message is matched, and is in device memory on both \
+                                ranks; ranks that send to each other before they receive need a group"
+                .into(),
+            (None, None) => "so the calls differ, which INFINICCL_CHECK=1 shows, or other work \
+                             holds up a stream"
+                .into(),
+        });
+        let call = match peer {
+            Some(_) => format!("{call} on its device"),
+            None => format!("{call} #{} on its device", calls.saturating_sub(1)),
+        };
+        self.witness.timeout(waited, behind.or(peer), call, advice.join("; "))
+    }
+}

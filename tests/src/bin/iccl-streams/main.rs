@@ -1,0 +1,176 @@
+//! Checks how calls get on with a program's own work on NVIDIA's GPUs. Start it as the ranks of a
+//! job, each of which has such a GPU.
+
+mod gpu;
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
+
+use comm::ReduceOp::{Max, Sum};
+use comm::{Communicator, DeviceBuffer, ErrorKind, op};
+use iccl_tests::conformance::Failure;
+
+use self::gpu::Gpu;
+
+type Checked<T = ()> = Result<T, Failure>;
+
+/// More than one round on the staged path.
+const COUNT: usize = 3_000_001;
+const DELAY: Duration = Duration::from_millis(300);
+const GO_AHEAD: u32 = 9;
+
+type Check = fn(&Communicator, &Gpu) -> Checked<String>;
+
+const CHECKS: &[(&str, Check)] = &[
+    ("cudarc's slices", slices),
+    ("a slow kernel on the input", slow_kernel),
+    ("cudaFree while a peer is late", |comm, gpu| {
+        let spare = DeviceBuffer::<u8>::zeroed(comm.device(), 1 << 20)?;
+        while_peers_are_late(comm, gpu, || {
+            drop(spare);
+            Ok(())
+        })
+    }),
+    ("a first launch while a peer is late", |comm, gpu| {
+        let mut spare = DeviceBuffer::zeroed(comm.device(), 1000)?;
+        while_peers_are_late(comm, gpu, || gpu.fill_slowly(&mut spare, 1.0, Duration::ZERO))
+    }),
+    ("two streams", two_streams),
+    ("graph capture", graph),
+];
+
+fn main() -> ExitCode {
+    run().map_or_else(
+        |failure| {
+            eprint!("{}", format!("iccl-streams: {failure}\n").as_str());
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run() -> Checked {
+    comm::init_logging()?;
+    let comm = Communicator::world()?;
+    let gpu = Gpu::new(comm.device().index().ok_or("this rank has no device")?)?;
+    let say = |line: String| (comm.rank() == 0).then(|| println!("{line}"));
+    say(format!("path: {}", comm.device_path().unwrap_or_default()));
+    for (name, check) in CHECKS {
+        let verdict = check(&comm, &gpu)
+            .map_err(|failure| format!("rank {}, {name}: {failure}", comm.rank()))?;
+        comm.barrier()?;
+        say(format!("{name}: {verdict}"));
+    }
+    Ok(())
+}
+
+/// The sum of `base + rank` over the ranks.
+fn sum(comm: &Communicator, base: usize) -> f32 {
+    (0..comm.size()).map(|rank| base + rank).sum::<usize>() as f32
+}
+
+fn filled(comm: &Communicator, base: usize, len: usize) -> comm::Result<DeviceBuffer<f32>> {
+    DeviceBuffer::from_slice(comm.device(), &vec![(base + comm.rank()) as f32; len])
+}
+
+fn expect_all(found: &[f32], expected: f32) -> Checked<String> {
+    match found.iter().position(|&it| it != expected) {
+        Some(at) => Err(format!("element {at} is {}, but must be {expected}", found[at]).into()),
+        None => Ok("right".into()),
+    }
+}
+
+fn slices(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
+    let input = gpu.stream.clone_htod(&vec![comm.rank() as f32; COUNT])?;
+    let other = gpu.stream.context().new_stream()?;
+    let mut output = other.alloc_zeros::<f32>(COUNT)?;
+    comm.all_reduce(&input, &mut output, Sum)?;
+    drop(input);
+    let found = other.clone_dtoh(&output)?;
+    other.synchronize()?;
+    comm.status()?;
+    expect_all(&found, sum(comm, 0))
+}
+
+fn slow_kernel(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
+    let mut buffer = filled(comm, 0, COUNT)?;
+    gpu.fill_slowly(&mut buffer, (7 + comm.rank()) as f32, DELAY)?;
+    comm.run(op::all_reduce_in_place(&mut buffer, Sum).on(gpu.stream()))?;
+    comm.synchronize()?;
+    expect_all(&buffer.to_vec()?, sum(comm, 7))
+}
+
+/// Rank 0's call must return before the others make theirs. It then does `blocking`, which waits
+/// for its stream inside the driver.
+fn while_peers_are_late(
+    comm: &Communicator,
+    gpu: &Gpu,
+    blocking: impl FnOnce() -> Checked,
+) -> Checked<String> {
+    let mut buffer = filled(comm, 1, COUNT)?;
+    let mut reduce = || comm.run(op::all_reduce_in_place(&mut buffer, Sum).on(gpu.stream()));
+    // A vendor's library may wait for its peers in the first call of a kind.
+    reduce()?;
+    comm.synchronize()?;
+    if comm.rank() == 0 {
+        reduce()?;
+        (1..comm.size()).try_for_each(|peer| comm.send(&[0_u8], peer, GO_AHEAD))?;
+        blocking()?;
+    } else {
+        comm.recv(&mut [0_u8], 0, GO_AHEAD)?;
+        thread::sleep(DELAY);
+        reduce()?;
+    }
+    comm.synchronize()?;
+    expect_all(&buffer.to_vec()?, sum(comm, 1) * comm.size() as f32)
+}
+
+/// A call on the default stream must not take the memory of one that a kernel still holds up.
+fn two_streams(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
+    let (mut first, mut second) = (filled(comm, 0, COUNT)?, filled(comm, 5, COUNT)?);
+    gpu.fill_slowly(&mut first, (2 + comm.rank()) as f32, DELAY)?;
+    comm.run(op::all_reduce_in_place(&mut first, Sum).on(gpu.stream()))?;
+    comm.all_reduce_in_place(&mut second, Sum)?;
+    comm.synchronize()?;
+    expect_all(&first.to_vec()?, sum(comm, 2))?;
+    expect_all(&second.to_vec()?, sum(comm, 5))
+}
+
+/// A sum, a maximum and an all-to-all either replay on new inputs, or are refused with a reason.
+fn graph(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
+    const REPLAYS: usize = 20;
+    let (len, stream) = (1000 * comm.size(), gpu.stream());
+    let mut input = filled(comm, 0, len)?;
+    let [mut total, mut top, mut swapped] =
+        [filled(comm, 0, len)?, filled(comm, 0, len)?, filled(comm, 0, len)?];
+    let mut calls = || {
+        comm.run(op::all_reduce(&input, &mut total, Sum).on(stream))?;
+        comm.run(op::all_reduce(&input, &mut top, Max).on(stream))?;
+        comm.run(op::all_to_all(&input, &mut swapped).on(stream)).map(drop)
+    };
+    calls()?;
+    comm.synchronize()?;
+    let graph = match gpu.capture(&mut calls)? {
+        Ok(graph) => graph,
+        Err(refusal) if refusal.kind() == ErrorKind::InvalidUsage => {
+            calls()?;
+            comm.synchronize()?;
+            return expect_all(&total.to_vec()?, sum(comm, 0))
+                .map(|_| format!("refused: {refusal}"));
+        }
+        Err(error) => return Err(error.into()),
+    };
+    for base in 1..=REPLAYS {
+        input.copy_from_slice(&vec![(base + comm.rank()) as f32; len])?;
+        // SAFETY: the buffers are dropped after the graph.
+        unsafe { graph.replay() }?;
+        comm.status()?;
+        expect_all(&total.to_vec()?, sum(comm, base))?;
+        expect_all(&top.to_vec()?, (base + comm.size() - 1) as f32)?;
+        for (rank, block) in swapped.to_vec()?.chunks(1000).enumerate() {
+            expect_all(block, (base + rank) as f32)?;
+        }
+    }
+    Ok(format!("replayed {REPLAYS} times"))
+}

@@ -1,0 +1,27 @@
+//! Device memory, on stand-ins for the vendors' libraries.
+
+mod bad_input;
+mod conformance;
+mod faults;
+mod streams;
+mod traffic;
+
+use comm::{Communicator, DeviceBuffer, ReduceOp};
+
+/// All-reduces `count` ones on the rank's device, and checks the sum.
+fn sum_ones(comm: &Communicator, count: usize) -> comm::Result<()> {
+    let mut buffer = DeviceBuffer::from_slice(comm.device(), &vec![1.0_f32; count])?;
+    comm.all_reduce_in_place(&mut buffer, ReduceOp::Sum)?;
+    comm.synchronize()?;
+    assert!(buffer.to_vec()?.iter().all(|&sum| sum == comm.size() as f32));
+    Ok(())
+}
+
+/// A world of each path.
+const PATHS: [(&str, &str); 5] = [
+    ("vendor", "nvidia nvidia nvidia"),
+    ("ipc", "nvidia:0 nvidia:0 nvidia:0"),
+    ("islands", "nvidia nvidia metax"),
+    ("staged", "nvidia metax cpu"),
+    ("staged", "rocm moore cambricon"),
+];

@@ -1,0 +1,41 @@
+//! Slow kernels, frees, first launches and graphs, on each path.
+
+use iccl_tests::devices::Devices;
+
+fn checks(ranks: &str, variables: &[(&str, &str)], path: &str, graph: &str) {
+    let devices = Devices::of(ranks);
+    let job = devices.job([env!("CARGO_BIN_EXE_iccl-streams")]);
+    let outcome =
+        devices.run(&variables.iter().fold(job, |job, (name, value)| job.env(name, value)));
+    outcome.assert_success().assert_printed(0, &format!("path: {path}"));
+    outcome.assert_printed(0, &format!("graph capture: {graph}"));
+}
+
+const REFUSAL: &str = "cannot be captured in a graph: it is staged through the host";
+
+#[test]
+fn on_the_vendors_library() {
+    checks("nvidia nvidia", &[], "vendor", "replayed");
+}
+
+#[test]
+fn on_the_vendors_library_with_calls_compared_first() {
+    checks("nvidia nvidia", &[("INFINICCL_CHECK", "1")], "vendor", "replayed");
+}
+
+#[test]
+fn on_a_shared_gpu() {
+    checks("nvidia:0 nvidia:0 nvidia:0", &[], "ipc", "replayed");
+}
+
+#[test]
+fn staged() {
+    let refused = format!("refused: all_reduce(2000 x f32, sum) {REFUSAL}");
+    checks("nvidia nvidia", &[("INFINICCL_DEVICE_PATH", "staged")], "staged", &refused);
+}
+
+#[test]
+fn on_islands() {
+    let refused = format!("refused: all_reduce(4000 x f32, sum) {REFUSAL}");
+    checks("nvidia:0 nvidia:1 nvidia:0 nvidia:1", &[], "islands", &refused);
+}

@@ -1,0 +1,68 @@
+//! What crosses between islands, and what is pinned.
+
+use comm::{Communicator, DeviceBuffer};
+use iccl_tests::devices::Devices;
+use iccl_tests::{Hosts, as_rank};
+
+use crate::sum_ones;
+
+const MOST_PINNED: u64 = 64 << 20;
+
+#[test]
+#[ignore = "needs root"]
+fn an_all_reduce_crosses_once_each_way_between_hosts_of_8_and_8() {
+    const BYTES: u64 = 32 << 20;
+    let program =
+        as_rank(|| sum_ones(&Communicator::world().unwrap(), BYTES as usize / 4).unwrap());
+    let devices = Devices::of([["nvidia"; 8], ["metax"; 8]].concat().join(" ").as_str());
+    let (hosts, placement) = (Hosts::new(2), [[0; 8], [1; 8]].concat());
+    let port = hosts.port();
+    let start =
+        |rank, program: &_| devices.equip(rank, hosts.rank(&placement, rank, port, program));
+    devices.job(program).start_with(start).wait().assert_success();
+
+    for host in hosts.iter() {
+        let share = host.traffic().sent as f64 / BYTES as f64;
+        println!("{} sent {share:.3} S", host.name);
+        assert!((1.0..=1.1).contains(&share));
+    }
+    for rank in 0..16 {
+        let counters = devices.counters(rank);
+        println!("rank {rank}: {counters:?}");
+        // Each rank has an eighth of the window, in its library and through the host. The test's
+        // own copies make the rest.
+        assert_eq!(
+            (counters.reduce_scatter.bytes, counters.all_gather.bytes),
+            (BYTES / 8, BYTES / 8)
+        );
+        assert!((BYTES / 8..BYTES / 7).contains(&(counters.bytes_to_host - BYTES)));
+        assert!(counters.peak_pinned_bytes <= MOST_PINNED);
+    }
+}
+
+#[test]
+fn calls_longer_than_any_of_our_buffers_are_right_and_pin_no_more() {
+    const COUNT: usize = 20 << 20;
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        sum_ones(&comm, COUNT).unwrap();
+        let block =
+            |from: usize, to: usize| (0..COUNT / 2).map(move |at| (4 * at + 2 * from + to) as u32);
+        let sent = Vec::from_iter((0..2).flat_map(|to| block(comm.rank(), to)));
+        let mut buffer = DeviceBuffer::from_slice(comm.device(), &sent).unwrap();
+        comm.all_to_all_in_place(&mut buffer).unwrap();
+        comm.synchronize().unwrap();
+        assert!(
+            buffer
+                .to_vec()
+                .unwrap()
+                .into_iter()
+                .eq((0..2).flat_map(|from| block(from, comm.rank())))
+        );
+    });
+    for ranks in ["nvidia metax", "nvidia nvidia", "nvidia:0 nvidia:0"] {
+        let devices = Devices::of(ranks);
+        devices.run(&devices.job(&program).env("INFINICCL_REPRODUCIBLE", "1")).assert_success();
+        assert!((1..=MOST_PINNED).contains(&devices.counters(0).peak_pinned_bytes));
+    }
+}
