@@ -99,7 +99,8 @@ def run(check: Check, host: Host, arguments: argparse.Namespace) -> tuple[bool, 
     """Whether the check passed, and all that its ranks printed."""
     command = [str(host.programs / check.program), *check.flags]
     if check.program == "iccl-conformance":
-        command += ["--devices", "--seed", str(arguments.seed), "--cases", str(arguments.cases)]
+        command += ["--devices", "--seed", str(arguments.seed)]
+        command += ["--cases", str(arguments.cases)] if arguments.cases is not None else []
     size = str(len(check.ranks))
     shared = {"INFINICCL_LOG": "info", "INFINICCL_TIMEOUT": str(arguments.timeout / 2)}
     if check.under_mpirun:
@@ -111,7 +112,7 @@ def run(check: Check, host: Host, arguments: argparse.Namespace) -> tuple[bool, 
         places = [own | {"INFINICCL_RANK": str(rank)} for rank, own in enumerate(check.ranks)]
     with tempfile.TemporaryFile("a+") as log:
         processes = [
-            subprocess.Popen(command, env=os.environ | shared | place, stdout=log, stderr=log)
+            subprocess.Popen(command, env={**os.environ, **shared, **place}, stdout=log, stderr=log)
             for place in places
         ]
         deadline = time.monotonic() + arguments.timeout
@@ -146,7 +147,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--report", type=Path, default=Path("device-report.txt"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=200, help="drawn cases in each check")
+    parser.add_argument("--cases", type=int, help="in each check (default: every form and type)")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each check")
     arguments = parser.parse_args()
     for part in set(arguments.parts) - set(PARTS):

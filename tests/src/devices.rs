@@ -40,7 +40,11 @@ impl Devices {
 
     /// A job of `command` with a rank for each device.
     pub fn job(&self, command: impl IntoIterator<Item: Into<std::ffi::OsString>>) -> Job {
-        Job::new(self.ranks.len(), command).env("INFINICCL_TIMEOUT", "60")
+        let size = self.ranks.len();
+        // However few cores there are, half of the jobs stage with two threads.
+        let job =
+            Job::new(size, command).env("INFINICCL_STAGING_THREADS", (1 + size % 2).to_string());
+        job.env("INFINICCL_TIMEOUT", "60")
     }
 
     /// Gives `command` the variables of `rank`.

@@ -103,9 +103,10 @@ pub(crate) unsafe fn operate<B: Send + 'static>(
         let comm = COMMUNICATORS.get(handle)?;
         let Operation { call, sender } = describe(&comm)?;
         // SAFETY: the caller's promise.
-        let call = call.on(unsafe { Stream::from_raw(stream) });
+        let stream = unsafe { Stream::from_raw(stream) };
+        let call = call.on(stream);
         if recording::is_open() {
-            return recording::add(handle, &comm, Operation { call, sender });
+            return recording::add(handle, &comm, Operation { call, sender }, stream);
         }
         Sender::tell(sender, comm.run(call)?.senders());
         Ok(())

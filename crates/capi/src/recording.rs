@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::thread;
 
-use comm::{Communicator, Device, Group};
+use comm::{Communicator, Device, Group, Stream};
 
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::failure::{Failure, Outcome, contain};
@@ -18,6 +18,7 @@ pub(crate) type Join = Box<dyn FnOnce() -> Outcome + Send>;
 pub(crate) struct Part {
     handle: infinicclComm_t,
     has_device: bool,
+    has_threads_stream: bool,
     pub group: Group<'static>,
     pub senders: Vec<Sender>,
 }
@@ -79,14 +80,22 @@ pub(crate) fn add<B: Send + 'static>(
     handle: infinicclComm_t,
     comm: &Communicator,
     operation: Operation<B>,
+    stream: Stream,
 ) -> Outcome {
     with(|Recording { parts, .. }| {
         let index = parts.iter().position(|part| part.handle == handle).unwrap_or_else(|| {
             let has_device = comm.device() != Device::CPU;
-            parts.push(Part { handle, has_device, group: comm.group(), senders: Vec::new() });
+            parts.push(Part {
+                handle,
+                has_device,
+                has_threads_stream: false,
+                group: comm.group(),
+                senders: Vec::new(),
+            });
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
+        parts[index].has_threads_stream |= stream.is_per_thread();
         parts[index].senders.extend(operation.sender);
         Ok(())
     })
@@ -112,6 +121,11 @@ pub(crate) fn close<T>(verdict: impl FnOnce() -> Outcome<T>) -> Outcome<(T, Vec<
     });
     refusal.map_or(Ok(()), Err)?;
     let accepted = verdict()?;
+    if need_threads(&parts) && parts.iter().any(|part| part.has_threads_stream) {
+        return Err(Failure::usage(
+            "a group on several devices cannot use the per-thread default stream",
+        ));
+    }
     for part in &parts {
         let comm = COMMUNICATORS.get(part.handle)?;
         // One communicator's failure should keep the others from starting, where it is known.

@@ -164,8 +164,11 @@ impl Communicator {
         let mut request = unsafe { Request::start(&self.backend, slice::from_ref(&op), buffers) };
         if let Some(loan) = loan {
             loan.end();
-            // SAFETY: with a loan, the operation points only into device memory.
-            _ = request.as_mut().map(|it| it.buffers().map(|it| unsafe { it.visit(call.locate) }));
+            match &mut request {
+                // SAFETY: with a loan, the operation points only into device memory.
+                Ok(request) => _ = request.buffers().map(|it| unsafe { it.visit(call.locate) }),
+                Err(failed) => _ = (call.locate)(&mut failed.buffers),
+            }
         }
         request
     }

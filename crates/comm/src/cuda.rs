@@ -16,7 +16,7 @@ use crate::buffer::{Buffer, BufferMut, Region, sealed};
 use crate::residence::Home;
 
 fn region<T: Element>(address: u64, len: usize, stream: &CudaStream) -> Region {
-    let index = stream.context().ordinal() as u32;
+    let (index, is_primary) = (stream.context().ordinal() as u32, stream.context().is_primary());
     // SAFETY: the slice keeps its stream alive, and a stream that is destroyed first finishes its
     // work. The handle is used only while the call holds the slice.
     let stream = Some(unsafe { Stream::from_raw(stream.cu_stream().cast()) });
@@ -25,7 +25,11 @@ fn region<T: Element>(address: u64, len: usize, stream: &CudaStream) -> Region {
         address,
         len,
         dtype: T::DTYPE,
-        home: Home::Device { vendor: Vendor::Nvidia, index, stream },
+        home: if is_primary {
+            Home::Device { vendor: Vendor::Nvidia, index, stream }
+        } else {
+            Home::OtherContext
+        },
     }
 }
 

@@ -106,8 +106,11 @@ impl Group<'static> {
         let buffers = GroupBuffers { _pinned: self.buffers, loans: self.loans };
         let (buffers, ()) = Pinned::new(buffers, |_| ());
         // SAFETY: `add` validated each operation and pinned its buffers.
-        let mut request =
-            unsafe { Request::start(&self.communicator.backend, &self.ops, buffers) }?;
+        let request = unsafe { Request::start(&self.communicator.backend, &self.ops, buffers) };
+        let mut request = request.map_err(|mut failed| {
+            end(&mut failed.buffers.loans);
+            failed.error
+        })?;
         if let Some(buffers) = request.buffers() {
             // SAFETY: each call's buffers are pinned apart from the lists that own them.
             unsafe { buffers.visit(|it| end(&mut it.loans)) };

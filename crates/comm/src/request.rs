@@ -12,7 +12,8 @@ use crate::pinned::Pinned;
 ///
 /// The call goes on while its caller does something else, and keeps its communicator open.
 /// Dropping the request neither blocks nor cancels: the call runs to its end, unless the
-/// communicator is dropped first, and its buffers are dropped after that.
+/// communicator is dropped first, and its buffers are dropped after that. A communicator with
+/// devices first finishes what it is staging.
 #[must_use = "only `wait` tells whether the call succeeded, and returns its buffers"]
 pub struct Request<B: Send + 'static>(
     /// Empty only between `wait` and the drop that follows it.

@@ -13,6 +13,9 @@ pub(crate) enum Home {
     Unstated,
     /// On whichever device the rank has.
     RanksDevice,
+    /// In a CUDA context whose streams are not the primary one's.
+    #[cfg(feature = "cuda")]
+    OtherContext,
     /// `stream` is the one in whose order the buffer is used and freed, if it has one.
     Device {
         vendor: Vendor,
@@ -71,7 +74,7 @@ impl Residence {
         let is_host = |home| match home {
             Home::Host => true,
             Home::Unstated => self.device.is_none(),
-            Home::RanksDevice | Home::Device { .. } => false,
+            _ => false,
         };
         is_host(input.home) && is_host(output.home)
     }
@@ -106,8 +109,14 @@ impl Residence {
             // With nothing to move, the call is of the kind that does not block.
             _ => read.or(written).unwrap_or(Memory::Device),
         };
-        let lenders = [output.home.stream(), input.home.stream()];
+        let mut lenders = [output.home.stream(), input.home.stream()];
         op.stream = stream.or(lenders[0]).or(lenders[1]).unwrap_or_default();
+        if stream.is_none() && lenders != [None; 2] {
+            // A buffer that has no stream of its own is otherwise used on the default one.
+            for (lender, memory) in lenders.iter_mut().zip([written, read]) {
+                *lender = lender.or(memory.map(|_| Stream::default()));
+            }
+        }
         let is_lent = op.memory == Memory::Device && lenders != [None; 2];
         let loan = is_lent.then(|| Loan { device, borrower: op.stream, lenders }.begin());
         Ok((op, loan.transpose()?))
@@ -124,6 +133,13 @@ impl Residence {
         };
         let memory = match (home, self.device) {
             (Home::Host, _) | (Home::Unstated, None) => Memory::Host,
+            #[cfg(feature = "cuda")]
+            (Home::OtherContext, _) => {
+                return Err(Fault::argument(
+                    name,
+                    "is in a CUDA context that is not its device's primary one",
+                ));
+            }
             (Home::RanksDevice, None) => return elsewhere("a device".into()),
             (Home::RanksDevice, Some(_)) => Memory::Device,
             (Home::Device { vendor, index, .. }, own) => {

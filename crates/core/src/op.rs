@@ -121,6 +121,12 @@ impl Stream {
         Self(handle.expose_provenance())
     }
 
+    /// Whether this is the handle by which CUDA and HIP mean another stream on each thread.
+    #[inline]
+    pub fn is_per_thread(self) -> bool {
+        self.0 == 2
+    }
+
     /// The vendor's handle.
     #[inline]
     pub fn as_raw(self) -> *mut c_void {

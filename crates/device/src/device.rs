@@ -93,11 +93,12 @@ impl Device {
         Ok(Current { device: self, former, on_this_thread: PhantomData })
     }
 
-    /// Gives something back to the runtime. There is nothing to do about a failure but to log it.
-    pub(crate) fn release(self, release: impl FnOnce() -> Outcome) {
-        if let Err(error) = self.enter().and_then(|current| current.check(release())) {
-            tracing::debug!(%error, "a device's resource was not released");
-        }
+    /// Gives something back to the runtime, and returns whether it was taken.
+    pub(crate) fn release(self, release: impl FnOnce() -> Outcome) -> bool {
+        let outcome = self.enter().and_then(|current| current.check(release()));
+        outcome
+            .inspect_err(|error| tracing::debug!(%error, "a device's resource was not released"))
+            .is_ok()
     }
 }
 

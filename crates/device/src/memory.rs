@@ -163,10 +163,14 @@ impl Drop for Pinned {
         let unregister = common.register.filter(|_| self.owner.is_some());
         let unpin = unregister.map_or(common.free_pinned, |(_, unregister)| unregister);
         // SAFETY: the runtime pinned the address, and the first call ends all work on it.
-        self.device.release(|| unsafe {
+        let is_unpinned = self.device.release(|| unsafe {
             call!(common.synchronize)?;
             call!(unpin, self.address)
         });
+        if !is_unpinned {
+            // The device would go on taking this address for the old pages.
+            std::mem::forget(self.owner.take());
+        }
     }
 }
 

@@ -7,10 +7,11 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use iccl_ccl::Call;
-use iccl_core::{Backend, Fault, Memory, Op, OpKind, Result, Signature, Stream, Ticket};
+use iccl_core::{Backend, Fault, Memory, Op, OpKind, Result, Signature, Stream};
 use iccl_device::{Current, Event};
 
 use crate::fabric::{Fabric, Library, Queue};
+use crate::flight::Flight;
 use crate::patience::{lock, until};
 use crate::rank::Rank;
 use crate::route::{Route, uses_device};
@@ -19,22 +20,13 @@ use crate::staging::messages::Messages;
 use crate::watch::Note;
 use crate::worker::Worker;
 
-/// What must end before a batch has.
-#[derive(Default)]
-pub(crate) struct Flight {
-    pub host: Option<Ticket>,
-    /// The last jobs of the two workers that somebody waits for.
-    pub collective_job: u64,
-    pub message_job: u64,
-    pub messages: Option<Arc<Messages>>,
-    /// Its number in the ledger.
-    pub on_device: Option<u64>,
-}
-
+// Dropped in this order: buffers go only once nothing can touch them.
 pub(crate) struct Issuer {
-    pub rank: Arc<Rank>,
     pub collectives: Worker,
     pub messages: Worker,
+    pub rank: Arc<Rank>,
+    /// Batches that nobody waits for, with their buffers.
+    pub abandoned: Mutex<Vec<(Flight, Box<dyn Send>)>>,
     order: Mutex<Order>,
     /// The tags of staged messages that have no place in the host's order yet.
     unplaced: Mutex<Vec<Weak<[u32]>>>,
@@ -63,7 +55,8 @@ struct Sorted<'a> {
 impl Issuer {
     pub(crate) fn new(rank: Arc<Rank>) -> Self {
         let (collectives, messages) = (Worker::new("iccl-staging"), Worker::new("iccl-messages"));
-        Self { rank, collectives, messages, order: Mutex::default(), unplaced: Mutex::default() }
+        let (abandoned, order, unplaced) = Default::default();
+        Self { rank, collectives, messages, abandoned, order, unplaced }
     }
 
     pub(crate) fn order(&self) -> MutexGuard<'_, Order> {
@@ -120,11 +113,11 @@ impl Issuer {
             earlier.map_or(Ok(()), |event| event.hold_back(current, stream))?;
             others.iter().try_for_each(|&other| current.order(other, stream))?;
             // SAFETY: the caller's promise, and this thread holds the order.
-            unsafe {
-                enqueue(rank, queue, (flight.messages.as_deref(), &library_messages), &steps)
-            }?;
-            others.iter().try_for_each(|&other| current.order(stream, other))
+            unsafe { enqueue(rank, queue, (flight.messages.as_deref(), &library_messages), &steps) }
         })();
+        // After a failure too, since their buffers must outlast whatever has been queued.
+        let rejoin = |&other| current.order(stream, other).or_else(|_| current.synchronize());
+        let queued = queued.and(others.iter().try_for_each(rejoin));
         let marked = match capture {
             Some(graph) => {
                 gear.ledger.strike();

@@ -21,8 +21,10 @@ pub(crate) struct Card {
     /// A digest of the collective library's name and version, or 0 for none.
     pub library: u64,
     pub reductions: Reductions,
-    pub can_split: u32,
-    pub has_stream_waits: u32,
+    pub can_split: u16,
+    pub has_stream_waits: u16,
+    /// Whether it was crowded in the communicator that this one comes from.
+    pub is_crowded: u32,
 }
 
 /// A set of pairs of a type and an operator.
@@ -76,6 +78,8 @@ pub(crate) struct Layout {
     /// What every island's library may be asked to reduce.
     pub reductions: Reductions,
     pub can_split: bool,
+    /// By rank: see [`Survey::is_crowded`].
+    pub crowded: Vec<bool>,
     /// The mode and why it was chosen, for people.
     pub account: String,
 }
@@ -137,13 +141,15 @@ impl Survey<'_> {
 
     /// Whether `rank` has the card of another rank of its process. Their streams then share the
     /// card's queues, where one that waits may hold up the one that it waits for.
-    pub(crate) fn shares_queues(&self, rank: usize) -> bool {
+    fn is_crowded(&self, rank: usize) -> bool {
         let place =
             |rank: usize| (self.vendors[rank], self.cards[rank].identity, self.cards[rank].process);
-        self.topology
-            .neighbours(rank)
-            .iter()
-            .any(|&other| other != rank && place(other) == place(rank))
+        self.cards[rank].is_crowded != 0
+            || self
+                .topology
+                .neighbours(rank)
+                .iter()
+                .any(|&other| other != rank && place(other) == place(rank))
     }
 
     /// A library takes each card once, so a card's second rank joins a second island.
@@ -151,7 +157,7 @@ impl Survey<'_> {
         let (mut takers, mut numbers) = (HashMap::<_, usize>::new(), HashMap::new());
         let mut islands = Vec::<Vec<usize>>::new();
         for (rank, card) in self.cards.iter().enumerate() {
-            if card.library == 0 || self.shares_queues(rank) {
+            if card.library == 0 || self.is_crowded(rank) {
                 continue;
             }
             let (vendor, host) = (self.vendors[rank], self.topology.host_of(rank));
@@ -174,7 +180,7 @@ impl Survey<'_> {
         match () {
             _ if !is_one_gpu => Some("the ranks are not all on one NVIDIA GPU"),
             _ if size > MOST_IPC_RANKS => Some("more than 64 ranks share the GPU"),
-            _ if (0..size).any(|rank| self.shares_queues(rank)) => Some("ranks share a process"),
+            _ if (0..size).any(|rank| self.is_crowded(rank)) => Some("ranks share a process"),
             _ if self.cards.iter().any(|card| card.has_stream_waits == 0) => {
                 Some("a rank has no stream waits")
             }
@@ -197,7 +203,8 @@ impl Survey<'_> {
             !self.reproducible && cards().all(|card| card.reductions.has(dtype, op))
         });
         let can_split = mode == Mode::Vendor && cards().all(|card| card.can_split != 0);
-        Layout { mode, islands, island_of, reductions, can_split, account }
+        let crowded = (0..self.cards.len()).map(|rank| self.is_crowded(rank)).collect();
+        Layout { crowded, mode, islands, island_of, reductions, can_split, account }
     }
 }
 

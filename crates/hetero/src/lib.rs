@@ -2,7 +2,8 @@
 //!
 //! - `setup` takes a device for each rank, and agrees on a `layout`: which ranks form *islands*
 //!   that one library serves.
-//! - `backend` is what threads call. `issue` gives each call a `route`, and queues it.
+//! - `backend` is what threads call. `issue` gives each call a `route`, and queues it, and
+//!   `flight` waits for it.
 //! - A `fabric` moves device memory without the host: a vendor's library, or CUDA IPC.
 //! - `staging` passes device memory through the host, in pieces that `round` describes.
 //! - `watch` knows what the streams still hold, and frees them when something has failed.
@@ -15,6 +16,7 @@
 
 mod backend;
 mod fabric;
+mod flight;
 mod issue;
 mod layout;
 mod patience;

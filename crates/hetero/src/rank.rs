@@ -1,9 +1,11 @@
 //! What one rank's threads share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
+use std::sync::Once;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use bytemuck::Pod;
 use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Result, Settings};
@@ -16,10 +18,17 @@ use crate::layout::Layout;
 use crate::staging::Ring;
 use crate::watch::Ledger;
 
+/// A stream that is freed may hand its island what was never written. Word of the failure must
+/// reach the island's other hosts before that does.
+const HEAD_START: Duration = Duration::from_millis(200);
+
 pub(crate) struct Rank {
     /// `None` on a CPU rank.
     pub gear: Option<Gear>,
     pub host: Native,
+    /// The same ranks again, through which a second thread takes every other round of a long call.
+    /// One core moves less than a device's link does.
+    pub twin: Option<Native>,
     pub layout: Layout,
     pub settings: Settings,
     pub kernels: Kernels,
@@ -36,6 +45,7 @@ pub(crate) struct Gear {
     pub fabric: Option<Fabric>,
     pub collectives: Ring,
     pub messages: Ring,
+    pub head_start: Once,
 }
 
 impl Rank {
@@ -95,7 +105,12 @@ impl Rank {
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         let failure = self.host.fail(error);
+        self.twin.iter().for_each(|twin| _ = twin.fail(failure.clone()));
         if let Some(gear) = self.gear.as_ref().filter(|_| !self.host.is_inherited()) {
+            let host_of = |&rank| self.host.topology().host_of(rank);
+            if self.island().windows(2).any(|pair| host_of(&pair[0]) != host_of(&pair[1])) {
+                gear.head_start.call_once(|| thread::sleep(HEAD_START));
+            }
             gear.collectives.release();
             gear.messages.release();
             gear.fabric.iter().for_each(Fabric::release);
@@ -120,10 +135,10 @@ impl Rank {
 
     /// # Safety
     ///
-    /// As for [`Backend::run`], and `op` is on host memory.
-    pub(crate) unsafe fn exchange(&self, op: Op) -> Result<()> {
+    /// As for [`Backend::run`], and `op` is on host memory. `host` is this rank's or its twin.
+    pub(crate) unsafe fn exchange(&self, host: &Native, op: Op) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.on_host(|host| unsafe { host.run(&[op]) }).map(drop)
+        self.on_host(|_| unsafe { host.run(&[op]) }).map(drop)
     }
 }
 

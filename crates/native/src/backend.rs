@@ -61,7 +61,7 @@ impl Native {
         let connection = connect(meeting, settings, network.as_deref(), vendor)?;
         let inner = Inner {
             background: OnceLock::new(),
-            patience: Patience::new(connection.crowded),
+            patience: Patience::new(connection.cores == 0),
             connection,
             settings: settings.clone(),
             network,
@@ -149,6 +149,11 @@ impl Native {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         !self.owner.is_current()
+    }
+
+    /// The cores that each rank of this host has.
+    pub fn cores_per_rank(&self) -> usize {
+        self.inner.connection.cores
     }
 
     /// Whether any thread may make calls. An MPI that the program initialised may forbid it.

@@ -13,7 +13,7 @@ use iccl_core::{Delegate, Fault, Result, Settings, Vendor};
 use iccl_reduce::Kernels;
 
 use crate::collectives::{Collectives, Plans};
-use crate::cores::{CpuMask, are_crowded};
+use crate::cores::{CpuMask, cores_per_rank};
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::links::Links;
@@ -35,8 +35,8 @@ pub(crate) struct Connection {
     _presence: Presence,
     pub service: Option<Service>,
     pub table: Table,
-    /// Whether this host's ranks outnumber their cores.
-    pub crowded: bool,
+    /// The cores that each rank of this host has. With 0, they outnumber them.
+    pub cores: usize,
     /// Whether threads other than the callers' may drive the engine.
     pub allows_background: bool,
     pub route: Option<IpAddr>,
@@ -93,14 +93,14 @@ pub(crate) fn connect(
     let shm = ShmLink::new(memory.file(), Arc::clone(&roster), settings).map_err(report)?;
 
     let masks: Vec<_> = roster.neighbours().map(|(_, seat)| seat.cpus()).collect();
-    let (crowded, kernels) = (are_crowded(&masks), Kernels::detect(settings.simd));
+    let (cores, kernels) = (cores_per_rank(&masks), Kernels::detect(settings.simd));
     let (rank, size, hosts) = (roster.rank, roster.size(), roster.topology.hosts().len());
     let (transport, allows_background) = match agreement.carrier {
         None => (Transport::Shm, true),
         Some(Carrier::Tcp) => (Transport::Tcp, true),
         Some(Carrier::Foreign(network)) => (network.transport(), network.allows_background()),
     };
-    tracing::info!(rank, size, hosts, ?transport, crowded, simd = ?kernels.simd(), "joined");
+    tracing::info!(rank, size, hosts, ?transport, crowded = cores == 0, simd = ?kernels.simd(), "joined");
 
     let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| link.is_none());
     let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), cache);
@@ -112,15 +112,7 @@ pub(crate) fn connect(
     let engine = Engine::new(Arc::clone(&roster), links, collectives, messages, watch);
     let driver = Arc::new(Driver::new(engine, roster));
     let route = meeting.exchange.route();
-    Ok(Connection {
-        driver,
-        _presence: presence,
-        service,
-        table,
-        crowded,
-        allows_background,
-        route,
-    })
+    Ok(Connection { driver, _presence: presence, service, table, cores, allows_background, route })
 }
 
 /// What a rank needs beyond its host's memory.

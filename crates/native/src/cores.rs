@@ -24,11 +24,11 @@ impl CpuMask {
     }
 }
 
-/// Whether ranks that may run on `masks` outnumber their CPUs, or this process's CPU quota.
-pub(crate) fn are_crowded(masks: &[CpuMask]) -> bool {
+/// The whole CPUs that each of the ranks on `masks` has, within this process's CPU quota.
+pub(crate) fn cores_per_rank(masks: &[CpuMask]) -> usize {
     let union = |word| masks.iter().fold(0, |union, mask: &CpuMask| union | mask.0[word]);
     let cpus: u32 = (0..CpuMask::WORDS).map(|word| u64::count_ones(union(word))).sum();
-    masks.len() as f64 > quota().unwrap_or(f64::INFINITY).min(cpus.into())
+    quota().unwrap_or(f64::INFINITY).min(cpus.into()) as usize / masks.len()
 }
 
 /// The bytes in the cache that a core has to itself, and in the last one.
@@ -88,6 +88,6 @@ mod tests {
     fn ranks_pinned_to_one_cpu_are_crowded() {
         let mut mask = CpuMask([0; CpuMask::WORDS]);
         mask.0[3] = 4;
-        assert!(are_crowded(&[mask, mask]));
+        assert_eq!(cores_per_rank(&[mask, mask]), 0);
     }
 }

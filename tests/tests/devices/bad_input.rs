@@ -157,7 +157,11 @@ fn threads_of_one_process_take_a_device_each_or_share_one() {
             std::thread::scope(|scope| {
                 for comm in config.threads(3).unwrap() {
                     assert!(comm.device_path().unwrap().contains(path), "{:?}", comm.device_path());
-                    scope.spawn(move || sum_ones(&comm, 1 << 20).unwrap());
+                    scope.spawn(move || {
+                        sum_ones(&comm, 1 << 20).unwrap();
+                        let alone = comm.split(Some(comm.rank() as u32), 0).unwrap().unwrap();
+                        assert!(alone.device_path().unwrap().contains(path));
+                    });
                 }
             });
         }

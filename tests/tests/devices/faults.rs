@@ -196,6 +196,54 @@ fn a_request_that_is_dropped_still_does_its_part() {
 }
 
 #[test]
+fn dropping_a_host_call_that_owns_device_memory_does_not_hold_up_the_staging() {
+    let program = as_rank(|| {
+        let comm = world();
+        let (empty, mut buffer) = (
+            DeviceBuffer::<u8>::zeroed(comm.device(), 0).unwrap(),
+            DeviceBuffer::<f32>::zeroed(comm.device(), LONG).unwrap(),
+        );
+        if comm.rank() == 1 {
+            comm.recv(&mut [0_u8; 0], 0, 3).unwrap();
+            thread::sleep(Duration::from_millis(200));
+        }
+        comm.all_reduce_in_place(&mut buffer, Sum).unwrap();
+        if comm.rank() == 0 {
+            drop(comm.start(op::send(empty, 1, 3)).unwrap());
+        }
+        comm.synchronize().unwrap();
+    });
+    let devices = Devices::of("nvidia metax cpu");
+    devices.run(&devices.job(program)).assert_success();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_of_another_host_may_do_its_part_and_leave() {
+    let program = as_rank(|| {
+        let comm = world();
+        let mut buffer = DeviceBuffer::from_slice(comm.device(), &[comm.rank() as u8]).unwrap();
+        if comm.rank() == 1 {
+            return;
+        }
+        // Ranks 0 and 2 go on among themselves, and rank 0 waits.
+        if comm.rank() == 2 {
+            thread::sleep(Duration::from_millis(1500));
+            comm.send(&buffer, 0, 0).unwrap();
+        } else {
+            comm.recv(&mut buffer, 2, 0).unwrap();
+        }
+        comm.synchronize().unwrap();
+        assert_eq!(buffer.to_vec().unwrap(), [2]);
+    });
+    let (devices, hosts) = (Devices::of("nvidia nvidia nvidia"), iccl_tests::Hosts::new(2));
+    let port = hosts.port();
+    let start =
+        |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1, 0], rank, port, program));
+    devices.job(program).start_with(start).wait().assert_success();
+}
+
+#[test]
 fn a_device_receives_from_any_rank() {
     let program = as_rank(|| {
         let comm = world();

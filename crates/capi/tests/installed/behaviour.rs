@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use iccl_standins::{Standin, Vendor};
+use iccl_tests::devices::Devices;
+
 use crate::prefix::{Program, RANKS, icclrun, plain_flags, source, succeed};
 
 /// Builds a program, and lists its cases.
@@ -45,6 +48,15 @@ fn groups() {
 #[test]
 fn communicators() {
     pass_every_case("communicators.c");
+}
+
+#[test]
+fn stand_in_devices() {
+    let driver = format!("{}/libcuda.so.1", Standin::new(Vendor::Nvidia).directory().display());
+    let program = Program::build(&source("devices.c"), &[plain_flags(), vec![driver]].concat());
+    let devices = Devices::of("nvidia nvidia");
+    devices.run(&devices.job([program.path()])).assert_success().assert_printed(1, "passed");
+    assert!(devices.counters(0).all_reduce.calls > 0 && devices.counters(0).send.calls > 0);
 }
 
 #[test]

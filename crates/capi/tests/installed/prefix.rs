@@ -19,7 +19,9 @@ pub(crate) static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     lock.lock().unwrap();
     // In the workspace's target directory, this would replace programs that other tests are running.
     let flags = ["--target-dir", "a build", "--profile=dev", "--config=profile.dev.opt-level=0"];
-    succeed(install_script().current_dir(&scratch).arg("a prefix").args(flags));
+    succeed(
+        install_script().current_dir(&scratch).args(["a prefix", "--features=nccl"]).args(flags),
+    );
     scratch.join("a prefix")
 });
 
@@ -49,6 +51,7 @@ pub(crate) fn icclrun(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(PREFIX.join("bin/icclrun"));
     command
         .env("INFINICCL_TIMEOUT", "60")
+        .env("INFINICCL_DEVICE", "cpu")
         .env_remove("LD_LIBRARY_PATH")
         .env_remove("INFINICCL_LOG");
     command.args(["-n", &RANKS.to_string()]).arg(program);

@@ -148,11 +148,14 @@ impl Ipc {
             // SAFETY: the caller's promise, and a round fits a slot. The results are overwritten only
             // after every rank has filled its slot again, which it does after it has read them.
             unsafe {
-                queue.pack(&input, self.slot(me), Direction::WithinDevice)?;
                 if me == LEADER {
+                    // Work that came before these waits would cost a switch to this process.
                     followers
                         .clone()
                         .try_for_each(|rank| self.take(Flag::Full(rank, me), queue))?;
+                }
+                queue.pack(&input, self.slot(me), Direction::WithinDevice)?;
+                if me == LEADER {
                     self.fold.run(
                         queue.current,
                         results,

@@ -98,6 +98,7 @@ pub(super) fn card(
         library: library.map_or(0, |it| digest(it.name()) | 1),
         reductions: library
             .map_or(Reductions::zeroed(), |it| Reductions::of(|dtype, op| it.reduces(dtype, op))),
+        is_crowded: 0,
         can_split: library.is_some_and(Collectives::can_split).into(),
         has_stream_waits: (settings.stream_waits && current.has_stream_waits()).into(),
     })

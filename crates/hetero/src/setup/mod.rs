@@ -7,6 +7,8 @@ mod claim;
 mod forecast;
 mod vendor;
 
+use std::sync::Once;
+
 use bytemuck::{Pod, Zeroable};
 use iccl_ccl::Collectives;
 use iccl_core::settings::{DevicePath, name_of};
@@ -23,6 +25,9 @@ use crate::layout::{Card, Layout, Mode, Survey};
 use crate::rank::{Gear, Rank, all_gather};
 use crate::staging::Ring;
 
+/// Two for the threads that stage, and one for the program.
+const CORES_FOR_TWIN: usize = 3;
+
 /// With a ring's eight halves, messages pin 8 MiB.
 pub(crate) const MESSAGE_CHUNK: usize = 1 << 20;
 
@@ -38,7 +43,7 @@ pub fn equip(
     settings: &Settings,
 ) -> Result<(Box<dyn Backend>, Option<Device>)> {
     let device = claim.take(&host).map_err(|error| host.fail(error))?;
-    Ok((wrap(host, device, None, settings)?, device))
+    Ok((wrap(host, Legacy { device, comms: None, is_crowded: false }, settings)?, device))
 }
 
 pub(crate) fn split(parent: &Rank, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
@@ -48,33 +53,52 @@ pub(crate) fn split(parent: &Rank, members: &[usize]) -> Result<Option<Box<dyn B
         vendor::split((&parent.host, device, &library.comms), members, parent.settings.timeout)
     });
     let comms = comms.map_err(|error| parent.fail(error))?;
-    part.map(|host| wrap(host, device, comms, &parent.settings)).transpose()
+    part.map(|host| wrap(host, Legacy { comms, ..Legacy::of(parent) }, &parent.settings))
+        .transpose()
 }
 
 pub(crate) fn shrink(parent: &Rank, members: &[usize]) -> Result<Box<dyn Backend>> {
-    let device = parent.gear.as_ref().map(|gear| gear.device);
-    wrap(parent.host.survivors(members)?, device, None, &parent.settings)
+    wrap(parent.host.survivors(members)?, Legacy::of(parent), &parent.settings)
 }
 
-fn wrap(
-    host: Native,
+/// What a rank brings to a new communicator.
+struct Legacy {
     device: Option<Device>,
+    /// Its part of the vendor's split. Later, whichever communicators it has made.
     comms: Option<Comms>,
-    settings: &Settings,
-) -> Result<Box<dyn Backend>> {
+    /// Whether another rank of its process has its card, in this communicator or another.
+    is_crowded: bool,
+}
+
+impl Legacy {
+    fn of(parent: &Rank) -> Self {
+        let device = parent.gear.as_ref().map(|gear| gear.device);
+        Self { device, comms: None, is_crowded: parent.layout.crowded[parent.number()] }
+    }
+}
+
+fn wrap(host: Native, mut legacy: Legacy, settings: &Settings) -> Result<Box<dyn Backend>> {
     let size = host.topology().size();
     if (0..size).all(|rank| host.vendor(rank).is_none()) {
         return Ok(Box::new(host));
     }
     let chunk = chunk_for(size);
-    let (layout, gear) =
-        build(&host, device, comms, (settings, chunk)).map_err(|error| host.fail(error))?;
-    let name = device.map_or("cpu".into(), |it| it.to_string());
+    let built = build(&host, &mut legacy, (settings, chunk));
+    let built =
+        built.and_then(|(layout, gear)| Ok((twin(&host, &layout, settings)?, layout, gear)));
+    let (twin, layout, gear) = built.map_err(|error| {
+        let failure = host.fail(error);
+        // Their destructors could wait for ranks that will never call theirs.
+        legacy.comms.iter().for_each(Comms::abort);
+        failure
+    })?;
+    let name = legacy.device.map_or("cpu".into(), |it| it.to_string());
     tracing::info!(rank = host.rank(), device = %name, "device path: {}", layout.account);
     let (kernels, settings) = (Kernels::detect(settings.simd), settings.clone());
     Ok(Box::new(Hetero::new(Rank {
         gear,
         host,
+        twin,
         layout,
         settings,
         kernels,
@@ -85,20 +109,20 @@ fn wrap(
 
 fn build(
     host: &Native,
-    device: Option<Device>,
-    inherited: Option<Comms>,
+    legacy: &mut Legacy,
     (settings, chunk): (&Settings, usize),
 ) -> Result<(Layout, Option<Gear>)> {
     if !host.allows_threads() {
         let rule = "devices need a thread of ours to call MPI; initialise it with MPI_THREAD_MULTIPLE, or set INFINICCL_DEVICE=cpu";
         return Err(Fault::Usage(rule.into()).into());
     }
+    let device = legacy.device;
     let current = device.map(Device::enter).transpose()?;
     let library = device.map_or(Ok(None), |it| claim::library(it, &settings.device))?;
     let card = current
         .as_ref()
         .map_or(Ok(Card::zeroed()), |it| claim::card(it, library, &settings.device))?;
-    let survey = survey(host, card, settings)?;
+    let survey = survey(host, Card { is_crowded: legacy.is_crowded.into(), ..card }, settings)?;
     let mut layout = survey.layout()?;
 
     let fabric = match (layout.mode, &current) {
@@ -113,7 +137,7 @@ fn build(
             }
         },
         (Mode::Vendor | Mode::Islands, _) => {
-            connect(host, &layout, current.as_ref().zip(library), inherited, settings)?
+            connect(host, &layout, current.as_ref().zip(library), &mut legacy.comms, settings)?
                 .map(Fabric::Library)
         }
         _ => None,
@@ -127,7 +151,7 @@ fn build(
     let obstacle = match () {
         _ if !settings.device.stream_waits => Some("INFINICCL_STREAM_WAITS is off"),
         _ if card.has_stream_waits == 0 => Some("the runtime has no stream waits on memory"),
-        _ if survey.shares_queues(host.rank()) => Some("ranks share a process and a card"),
+        _ if layout.crowded[host.rank()] => Some("ranks share a process and a card"),
         _ => None,
     };
     let gear = current.map(|current| -> Result<_> {
@@ -139,14 +163,23 @@ fn build(
         Ok(Gear {
             device: current.device(),
             ledger: Default::default(),
+            head_start: Once::new(),
             fabric,
             collectives,
             messages,
         })
     });
     let gear = gear.transpose()?;
-    // No rank starts while another may still fail to.
-    all_gather(host, 0_u8).map(|_| (layout, gear))
+    Ok((layout, gear))
+}
+
+/// [`Rank::twin`], if all ranks want one. Their answers also keep any from starting while another
+/// may still fail to.
+fn twin(host: &Native, layout: &Layout, settings: &Settings) -> Result<Option<Native>> {
+    let asked = settings.device.staging_threads.map(|count| count > 1);
+    let is_wanted = asked.unwrap_or(host.cores_per_rank() >= CORES_FOR_TWIN) && !layout.is_whole();
+    let wishes = all_gather(host, u8::from(is_wanted))?;
+    if wishes.contains(&0) { Ok(None) } else { host.part(&Vec::from_iter(0..wishes.len())) }
 }
 
 /// A rank's card, with the settings that all ranks must share.
@@ -190,7 +223,7 @@ fn connect(
     host: &Native,
     layout: &Layout,
     own: Option<(&Current, &'static Collectives)>,
-    inherited: Option<Comms>,
+    comms: &mut Option<Comms>,
     settings: &Settings,
 ) -> Result<Option<Library>> {
     let island = layout.island(host.rank());
@@ -204,9 +237,10 @@ fn connect(
         None => None,
     };
     let seat = own.map(|(current, library)| (island, current.device(), library));
-    let comms =
-        inherited.map_or_else(|| vendor::join(host, seat, settings.timeout), |it| Ok(Some(it)))?;
-    let Some(((current, _), comms)) = own.zip(comms) else { return Ok(None) };
+    if comms.is_none() {
+        *comms = vendor::join(host, seat, settings.timeout)?;
+    }
+    let Some(((current, _), comms)) = own.zip(comms.clone()) else { return Ok(None) };
     let position = island.partition_point(|&rank| rank < host.rank());
     Library::new(current, comms, (island.into(), position), fold.map(|it| (it, host.topology())))
         .map(Some)

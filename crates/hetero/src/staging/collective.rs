@@ -1,8 +1,11 @@
 //! A collective's two halves: a worker's on the host, and a stream's.
 
+use std::thread;
+
 use iccl_compose::{Rounds, longest_block};
-use iccl_core::{Memory, Op, OpKind, Result};
+use iccl_core::{Context, Memory, Op, OpKind, Result};
 use iccl_device::Direction;
+use iccl_native::Native;
 
 use super::Turns;
 use super::islands::{Crossing, Inland};
@@ -51,7 +54,7 @@ impl Collective {
         let preamble = (*route != Route::Plain).then(|| Preamble::hold(op, rank)).transpose()?;
         if !preamble.as_ref().map_or(uses_device(op), Preamble::is_on_any_device) {
             // SAFETY: the caller's promise, or else there are no buffers.
-            return unsafe { rank.exchange(Op { memory: Memory::Host, ..op.clone() }) };
+            return unsafe { rank.exchange(&rank.host, Op { memory: Memory::Host, ..op.clone() }) };
         }
         if *route == Route::Fabric {
             if turns.count > 0 {
@@ -62,17 +65,46 @@ impl Collective {
 
         let longest = preamble.as_ref().map_or(longest_block(op), |it| it.longest);
         let rounds = cut(op, rank.size(), rank.chunk, longest);
-        let is_on_device = |peer| preamble.as_ref().is_some_and(|it| it.is_on_device(peer));
-        let mut crossing = self.has_windows().then(|| Crossing::new(rank, is_on_device)).flatten();
+        // SAFETY: the caller's promise, and each round has its own pieces.
+        let carry = |host, first, step| unsafe {
+            self.carry((rank, host), preamble.as_ref(), rounds, (first, step))
+        };
+        let Some(twin) = rank.twin.as_ref().filter(|_| rounds.count > 1) else {
+            return carry(&rank.host, 0, 1);
+        };
+        thread::scope(|scope| {
+            let odd =
+                thread::Builder::new().spawn_scoped(scope, || rank.attempt(|| carry(twin, 1, 2)));
+            rank.attempt(|| odd.context("start a thread").and_then(|_| carry(&rank.host, 0, 2)));
+        });
+        Ok(())
+    }
+
+    /// Takes every `step`th round from `first` on through `host`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::serve`], and no other thread has those rounds.
+    unsafe fn carry(
+        &self,
+        (rank, host): (&Rank, &Native),
+        preamble: Option<&Preamble>,
+        rounds: Rounds,
+        (first, step): (usize, usize),
+    ) -> Result<()> {
+        let Self { op, route, turns } = self;
+        let is_on_device = |peer| preamble.is_some_and(|it| it.is_on_device(peer));
+        let mut crossing =
+            self.has_windows().then(|| Crossing::new((rank, host), is_on_device)).flatten();
         let uneven = op.uneven || *route == Route::Islands && !self.has_windows();
         let mut spare = [Vec::new(), Vec::new()];
-        for number in 0..rounds.count {
+        for number in (first..rounds.count).step_by(step) {
             let round = self.round(rank, rounds, number);
             // SAFETY: a slot holds the round's packed pieces, and nobody else uses it meanwhile.
             let mut work = |slot: Slot| unsafe {
                 match &mut crossing {
                     Some(crossing) => crossing.run(op, (rounds, number), slot),
-                    None => rank.exchange(round.as_op(op, rank.number(), slot, uneven)?),
+                    None => rank.exchange(host, round.as_op(op, rank.number(), slot, uneven)?),
                 }
             };
             if number < turns.count {

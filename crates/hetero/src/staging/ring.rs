@@ -125,6 +125,10 @@ impl Ring {
     ) -> Result<()> {
         until(|| host.check().map(|()| self.counter(FILLED).load(Acquire) >= turns.after(round)))?;
         work(self.slot(turns, round))?;
+        // Another thread may still have the round before.
+        until(|| {
+            host.check().map(|()| self.counter(SERVED).load(Acquire) + 1 >= turns.after(round))
+        })?;
         self.count_served(turns, round);
         Ok(())
     }

@@ -11,9 +11,6 @@ use crate::patience::lock;
 /// Beyond this many entries, a batch that nobody waits for shares its event with the next.
 const MOST_ENTRIES: usize = 64;
 
-/// CUDA's and HIP's name for a different stream on each thread.
-const PER_THREAD_STREAM: usize = 2;
-
 /// What an error says of a batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Note {
@@ -51,8 +48,7 @@ impl Ledger {
     #[inline]
     pub(crate) fn open(&self, note: Note, stream: Stream, is_awaited: bool) -> Option<Arc<Event>> {
         let mut pages = lock(&self.0);
-        let is_other =
-            |it: &&Entry| it.stream != stream || stream.as_raw().addr() == PER_THREAD_STREAM;
+        let is_other = |it: &&Entry| it.stream != stream || stream.is_per_thread();
         let earlier = pages.entries.back().filter(is_other).and_then(|it| it.event.clone());
         pages.latest += 1;
         let number = pages.latest;

@@ -12,11 +12,13 @@ use iccl_native::DeviceWait;
 
 use super::Note;
 use crate::fabric::Fabric;
-use crate::rank::{Gear, Rank};
+use crate::issue::Issuer;
+use crate::rank::Gear;
 
 const TICK: Duration = Duration::from_millis(50);
 
-type Duty = fn(&Rank, &Gear, &AtomicBool);
+/// The ticks for which the driver may refuse. It does while a process exits in good order.
+const PATIENCE: u64 = 10;
 
 /// One thread asks the driver what the streams have passed, and may be stuck behind a `cudaFree`
 /// that waits for those streams. The other never asks it, and so can always free them.
@@ -26,14 +28,16 @@ pub(crate) struct Sentinel {
 }
 
 impl Sentinel {
-    /// A CPU rank's has no threads.
-    pub(crate) fn post(rank: &Arc<Rank>) -> Result<Self> {
+    pub(crate) fn post(issuer: &Arc<Issuer>) -> Result<Self> {
         let mut sentinel = Self { closing: Arc::default(), threads: Vec::new() };
-        let duties: [(_, Duty); 2] = [("iccl-sentinel", guard), ("iccl-ledger", keep_books)];
-        for (name, duty) in duties.into_iter().filter(|_| rank.gear.is_some()) {
-            let (rank, closing) = (Arc::clone(rank), Arc::clone(&sentinel.closing));
-            let serve = move || rank.gear.iter().for_each(|gear| duty(&rank, gear, &closing));
-            sentinel.threads.push(process::spawn(name, serve)?);
+        let mut spawn = |name, duty: fn(&Issuer, &AtomicBool)| {
+            let (issuer, closing) = (Arc::clone(issuer), Arc::clone(&sentinel.closing));
+            process::spawn(name, move || duty(&issuer, &closing))
+                .map(|it| sentinel.threads.push(it))
+        };
+        spawn("iccl-ledger", keep_books)?;
+        if issuer.rank.gear.is_some() {
+            spawn("iccl-sentinel", guard)?;
         }
         Ok(sentinel)
     }
@@ -61,7 +65,8 @@ fn patrol(closing: &AtomicBool, mut look: impl FnMut() -> Result<()>) -> Result<
     Ok(())
 }
 
-fn guard(rank: &Rank, gear: &Gear, closing: &AtomicBool) {
+fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
+    let Some(gear) = &rank.gear else { return };
     let (alone, mut moved) = ([rank.number()], (None, Instant::now()));
     let members = if rank.island().is_empty() { &alone } else { rank.island() };
     let verdict = patrol(closing, || {
@@ -88,10 +93,25 @@ fn guard(rank: &Rank, gear: &Gear, closing: &AtomicBool) {
     }
 }
 
-fn keep_books(rank: &Rank, gear: &Gear, closing: &AtomicBool) {
-    let verdict = gear.device.enter().and_then(|current| {
+fn keep_books(issuer: &Issuer, closing: &AtomicBool) {
+    let (rank, mut refusals) = (&issuer.rank, 0);
+    let look = |gear: &Gear| {
+        let current = gear.device.enter()?;
         current.ignore_captures();
-        patrol(closing, || gear.ledger.has_passed(&current, u64::MAX).map(drop))
+        gear.ledger.has_passed(&current, u64::MAX)
+    };
+    _ = patrol(closing, || {
+        if let Some(Err(error)) = rank.gear.as_ref().map(look) {
+            refusals += 1;
+            if refusals == PATIENCE {
+                rank.fail(error);
+            }
+        }
+        if rank.gear.is_none() {
+            // A CPU rank has no guard to pass a failure on to the twin.
+            _ = rank.host.check().map_err(|error| rank.fail(error));
+        }
+        issuer.sweep();
+        Ok(())
     });
-    _ = verdict.map_err(|error| rank.fail(error));
 }

@@ -8,9 +8,6 @@ use iccl_core::{Error, RankList, Result, Signature};
 use super::Watch;
 use crate::shm::Fate;
 
-/// A rank that cannot be reached may have left in good order, having done its part of a call.
-const BENEFIT_OF_THE_DOUBT: Duration = Duration::from_millis(500);
-
 /// A call that a stream has yet to pass.
 #[derive(Clone, Copy)]
 pub struct DeviceWait<'a> {
@@ -32,20 +29,10 @@ impl Watch {
         self.witness.inquire(peer.as_ref().map_or(members, std::slice::from_ref), waited);
         for departure in self.witness.departures() {
             let sighting = self.witness.sighting(departure.rank, Duration::MAX);
-            let is_fatal = match departure.fate {
-                Fate::Died => true,
-                _ if !members.contains(&departure.rank) => false,
-                _ if sighting
-                    .is_some_and(|it| it.fate() == Fate::Left && it.device_calls < calls) =>
-                {
-                    true
-                }
-                Fate::Unreachable => {
-                    peer.is_none_or(|peer| peer == departure.rank) && waited >= BENEFIT_OF_THE_DOUBT
-                }
-                _ => false,
-            };
-            if is_fatal {
+            // One that cannot be reached may have done its part, and left in good order.
+            let left_early = members.contains(&departure.rank)
+                && sighting.is_some_and(|it| it.fate() == Fate::Left && it.device_calls < calls);
+            if left_early || departure.fate == Fate::Died {
                 let when = format!(" while a device was in {call}");
                 return Err(self.witness.lost(departure, &when));
             }

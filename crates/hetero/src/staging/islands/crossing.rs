@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 
 use iccl_compose::Rounds;
 use iccl_core::{Blocks, Op, OpKind, Operand, ReduceOp, Result};
+use iccl_native::Native;
 use iccl_reduce::Form;
 
 use super::Inland;
@@ -20,6 +21,7 @@ type Holdings = Vec<Range<usize>>;
 /// The ranks of one call, in teams: an island on its devices, or the other ranks of a host.
 pub(in crate::staging) struct Crossing<'a> {
     rank: &'a Rank,
+    host: &'a Native,
     seats: Vec<Seat>,
     teams: Vec<Team>,
     /// Each rank's place in the order of the owners.
@@ -43,7 +45,7 @@ struct Team {
 impl<'a> Crossing<'a> {
     /// `None` if no island has its buffers on its devices.
     pub(in crate::staging) fn new(
-        rank: &'a Rank,
+        (rank, host): (&'a Rank, &'a Native),
         is_on_device: impl Fn(usize) -> bool,
     ) -> Option<Self> {
         let (mut numbers, mut teams) = (HashMap::new(), Vec::new());
@@ -68,6 +70,7 @@ impl<'a> Crossing<'a> {
         let (stack, results) = Default::default();
         teams.iter().any(|team| team.is_island).then_some(Self {
             rank,
+            host,
             seats,
             teams,
             owners,
@@ -194,15 +197,10 @@ impl<'a> Crossing<'a> {
         let (kind, dtype) = (OpKind::AllToAll, op.dtype);
         // SAFETY: the caller's promise. The ranks of a layer have elements that lie apart.
         unsafe {
-            self.rank.exchange(Op {
-                kind,
-                uneven: true,
-                dtype,
-                count,
-                input,
-                output,
-                ..Op::barrier()
-            })
+            self.rank.exchange(
+                self.host,
+                Op { kind, uneven: true, dtype, count, input, output, ..Op::barrier() },
+            )
         }
     }
 }
