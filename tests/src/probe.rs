@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::{Duration, Instant};
 
 use comm::{Communicator, ReduceOp, op};
 
@@ -33,6 +34,17 @@ pub fn exercise_beyond_2_to_the_31(comm: &Communicator) {
     comm.all_reduce_in_place(&mut bytes, ReduceOp::Sum).unwrap();
     let doubled: Vec<_> = period.iter().map(|byte| 2 * byte).collect();
     assert!(bytes.chunks(period.len()).all(|part| doubled.starts_with(part)));
+}
+
+/// The share of a core that this process takes while `wait` runs.
+pub fn cpu_share(wait: impl FnOnce()) -> f64 {
+    let used = || {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    };
+    let (start, before) = (Instant::now(), used());
+    wait();
+    (used() - before).as_secs_f64() / start.elapsed().as_secs_f64()
 }
 
 /// The number of entries in a directory of `/proc/self`, such as `fd` or `task`.

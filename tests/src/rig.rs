@@ -1,5 +1,7 @@
 //! The ways in which a job's ranks can be joined, for tests that hold on all of them.
 
+use std::process::Command;
+
 use crate::{Hosts, Job, Running};
 
 /// Where a job runs.
@@ -16,14 +18,22 @@ pub enum Rig {
 impl Rig {
     /// Starts `job`.
     pub fn start(&self, job: &Job) -> Running {
-        match self {
-            Self::Shm => job.start(),
-            Self::Tcp => job.clone().env("INFINICCL_TRANSPORT", "tcp").start(),
-            Self::Hosts(hosts) => {
-                let hosts_of_ranks = (0..job.size()).map(|rank| rank % hosts.len());
-                hosts.start(job, &Vec::from_iter(hosts_of_ranks))
-            }
-        }
+        self.start_with(job, |_, command| command)
+    }
+
+    /// Starts `job`, with each rank's command as `change` leaves it.
+    pub fn start_with(&self, job: &Job, change: impl Fn(usize, Command) -> Command) -> Running {
+        let Self::Hosts(hosts) = self else {
+            let job = if matches!(self, Self::Tcp) {
+                &job.clone().env("INFINICCL_TRANSPORT", "tcp")
+            } else {
+                job
+            };
+            return job.start_with(|rank, program| change(rank, Command::new(program)));
+        };
+        let (placement, port) =
+            (Vec::from_iter((0..job.size()).map(|rank| rank % hosts.len())), hosts.port());
+        job.start_with(|rank, program| change(rank, hosts.rank(&placement, rank, port, program)))
     }
 }
 

@@ -18,19 +18,14 @@ on_every_rig! {
     a_short_send_does_not_wait_for_a_long_one,
 }
 
-fn cpu_time() -> Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
 fn a_late_peer_is_awaited_with_next_to_no_cpu(rig: &Rig) {
     let program = as_rank(|| {
         let is_late = comm::World::detect().unwrap().rank() == 2;
         let timed = |what: &str, wait: &mut dyn FnMut()| {
-            let (start, used) = (Instant::now(), cpu_time());
-            thread::sleep(Duration::from_secs(2) * u32::from(is_late));
-            wait();
-            let share = (cpu_time() - used).as_secs_f64() / start.elapsed().as_secs_f64();
+            let share = iccl_tests::probe::cpu_share(|| {
+                thread::sleep(Duration::from_secs(2) * u32::from(is_late));
+                wait();
+            });
             println!("{what}: {:.2}% of a core", 100.0 * share);
             assert!(share < 0.05);
         };

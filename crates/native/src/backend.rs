@@ -182,6 +182,11 @@ impl Native {
         self.inner.driver().roster.own_seat().show_device_calls(count);
     }
 
+    /// Shows the other ranks that this process runs. Once called, it must be called often.
+    pub fn tick(&self) {
+        self.inner.driver().roster.own_seat().tick();
+    }
+
     /// Fails the communicator if `wait` cannot or will not end. Call this often while it lasts.
     pub fn patrol_device(&self, wait: &DeviceWait<'_>) -> Result<()> {
         let inner = self.inner()?;

@@ -5,8 +5,11 @@ use std::time::Duration;
 use std::{env, thread};
 
 use clap::Parser;
-use comm::{Communicator, Config, HostBuffer, ReduceOp, op};
+use comm::{
+    Communicator, Config, DataType, Device, DeviceBuffer, HostBuffer, RawBuffer, ReduceOp, op,
+};
 use fastrand::Rng;
+use iccl_tests::devices::Devices;
 use iccl_tests::{Hosts, Job, Rig, probe};
 use rustix::process::Signal;
 
@@ -26,6 +29,9 @@ struct Arguments {
     /// Also run on several hosts, and cut them off. This needs root
     #[arg(long)]
     hosts: bool,
+    /// Give the ranks stand-in devices. This needs the feature all-devices
+    #[arg(long)]
+    devices: bool,
     /// Be a rank of the round with this seed
     #[arg(long, hide = true)]
     rank_of: Option<u64>,
@@ -39,20 +45,20 @@ enum Fault {
 }
 
 fn main() {
-    let Arguments { seed, rounds, jobs, hosts, rank_of } = Arguments::parse();
+    let Arguments { seed, rounds, jobs, hosts, devices, rank_of } = Arguments::parse();
     if let Some(seed) = rank_of {
         return be_a_rank(seed);
     }
     let next = AtomicU64::new(seed);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        seeds.take_while(|&next| next < seed + rounds).for_each(|seed| round(seed, hosts));
+        seeds.take_while(|&next| next < seed + rounds).for_each(|seed| round(seed, hosts, devices));
     };
     thread::scope(|scope| (0..jobs).for_each(|_| _ = scope.spawn(work)));
     println!("{rounds} rounds passed");
 }
 
-fn round(seed: u64, has_hosts: bool) {
+fn round(seed: u64, has_hosts: bool, has_devices: bool) {
     let mut rng = Rng::with_seed(seed).fork();
     let size = rng.usize(2..=5);
     let (victim, hosts) = (rng.usize(..size), rng.usize(2..=size.min(3)));
@@ -66,8 +72,26 @@ fn round(seed: u64, has_hosts: bool) {
 
     let program =
         [env::current_exe().expect("a path").into_os_string(), format!("--rank-of={seed}").into()];
-    let timeout = if fault == Fault::Kill { "3600" } else { "2" };
-    let mut running = rig.start(&Job::new(size, program).env("INFINICCL_TIMEOUT", timeout));
+    let devices = has_devices.then(|| {
+        let mixed = ["nvidia", "nvidia", "metax", "cpu", "metax"];
+        let worlds = [
+            ["nvidia"; 5],
+            ["nvidia:0"; 5],
+            ["rocm"; 5],
+            mixed,
+            mixed,
+            ["nvidia", "cpu", "metax", "moore", "cpu"],
+        ];
+        Devices::of(&worlds[rng.usize(..worlds.len())][..size].join(" "))
+    });
+    // A vendor's library does not tell a host that has died from one that has left.
+    let is_noticed = fault == Fault::Kill && !(has_devices && matches!(rig, Rig::Hosts(_)));
+    let job = devices.as_ref().map_or_else(|| Job::new(size, &program), |it| it.job(&program));
+    let job = job.env("INFINICCL_TIMEOUT", if is_noticed { "3600" } else { "2" });
+    let mut running = rig.start_with(&job, |rank, command| match &devices {
+        Some(devices) => devices.equip(rank, command),
+        None => command,
+    });
     (0..size).for_each(|rank| _ = running.wait_for_output(rank, "running"));
     thread::sleep(Duration::from_micros(rng.u64(..20_000)));
     match (fault, &rig) {
@@ -99,8 +123,12 @@ fn round(seed: u64, has_hosts: bool) {
 fn be_a_rank(seed: u64) {
     let mut buffers = [(); 2].map(|()| HostBuffer::zeroed(5 << 18).expect("memory"));
     let held = || (probe::count("fd"), probe::count("task"));
+    let patiently = Config::new().timeout(Duration::from_secs(60));
+    // A runtime keeps the threads that its first use starts.
+    DeviceBuffer::<u8>::zeroed(patiently.world().expect("a world").device(), 1).expect("memory");
+    thread::sleep(Duration::from_millis(50));
     let before = held();
-    let patient = Config::new().timeout(Duration::from_secs(60)).world().expect("a world");
+    let patient = patiently.world().expect("a world");
     patient.barrier().expect("a barrier");
     let world = Communicator::world().expect("a world");
     drop(patient);
@@ -114,10 +142,9 @@ fn be_a_rank(seed: u64) {
     println!("{error}; culprit {}", error.culprit().expect("somebody is to blame"));
     drop(world);
     // The root of a meeting ends just after its ranks have left.
-    (0..500)
-        .take_while(|_| held() != before)
-        .for_each(|_| thread::sleep(Duration::from_millis(10)));
-    assert_eq!(held(), before, "descriptors and threads");
+    let has_leaked = || held().0 > before.0 || held().1 > before.1;
+    (0..500).take_while(|_| has_leaked()).for_each(|_| thread::sleep(Duration::from_millis(10)));
+    assert!(!has_leaked(), "descriptors and threads: {before:?}, and then {:?}", held());
 }
 
 /// Makes a random call, and panics if it succeeds with a wrong result.
@@ -133,36 +160,47 @@ fn call(
     let sum = |at: usize| (0..size).map(|rank| value(rank, at)).sum();
     let (input, output) = (&mut input[..size * count], &mut output[..size * count]);
     input.iter_mut().enumerate().for_each(|(at, element)| *element = value(rank, at));
-    let (block, left) = (&input[..count], (rank + size - 1) % size);
-    let check = |found: &[u32], expected: &dyn Fn(usize) -> u32| {
-        assert!(found.iter().enumerate().all(|(at, &it)| it == expected(at)), "a wrong result");
-    };
+    let (left, if_root) = ((rank + size - 1) % size, if rank == root { size * count } else { 0 });
     let gathered = |at: usize| value(at / count, at % count);
-    let if_root = if rank == root { size * count } else { 0 };
+    let scattered = |at: usize| value(root, rank * count + at);
+    let swapped = |at: usize| value(at / count, rank * count + at % count);
+    let upload = |it: &[u32]| DeviceBuffer::from_slice(world.device(), it);
+    let mut on_device = (world.device() != Device::CPU).then(|| [&*input, &*output].map(upload));
+    let addresses = match &mut on_device {
+        Some([input, output]) => {
+            [input, output].map(|it| it.as_mut().expect("memory").as_mut_ptr())
+        }
+        None => [input.as_mut_ptr().cast(), output.as_mut_ptr().cast()],
+    };
+    // SAFETY: both buffers have `size * count` elements, and outlive the call.
+    let [[input, block], [mut whole, mut part]] = addresses.map(|address| {
+        [size * count, count].map(|len| unsafe { RawBuffer::new(address, len, DataType::U32) })
+    });
 
-    match rng.usize(..10) {
-        0 => world.all_reduce(input, output, ReduceOp::Sum).map(|()| check(output, &sum)),
-        1 => world
-            .reduce(input, output, ReduceOp::Sum, root)
-            .map(|()| check(&output[..if_root], &sum)),
-        2 => world.broadcast(input, output, root).map(|()| check(output, &|at| value(root, at))),
-        3 => world.all_gather(block, output).map(|()| check(output, &gathered)),
-        4 => world.gather(block, output, root).map(|()| check(&output[..if_root], &gathered)),
-        5 => world
-            .scatter(input, &mut output[..count], root)
-            .map(|()| check(&output[..count], &|at| value(root, rank * count + at))),
-        6 => world
-            .reduce_scatter(input, &mut output[..count], ReduceOp::Sum)
-            .map(|()| check(&output[..count], &|at| sum(rank * count + at))),
-        7 => world
-            .all_to_all(input, output)
-            .map(|()| check(output, &|at| value(at / count, rank * count + at % count))),
+    let (outcome, len, expected): (_, _, &dyn Fn(usize) -> u32) = match rng.usize(..10) {
+        0 => (world.all_reduce(&input, &mut whole, ReduceOp::Sum), size * count, &sum),
+        1 => (world.reduce(&input, &mut whole, ReduceOp::Sum, root), if_root, &sum),
+        2 => (world.broadcast(&input, &mut whole, root), size * count, &|at| value(root, at)),
+        3 => (world.all_gather(&block, &mut whole), size * count, &gathered),
+        4 => (world.gather(&block, &mut whole, root), if_root, &gathered),
+        5 => (world.scatter(&input, &mut part, root), count, &scattered),
+        6 => (world.reduce_scatter(&input, &mut part, ReduceOp::Sum), count, &|at| {
+            sum(rank * count + at)
+        }),
+        7 => (world.all_to_all(&input, &mut whole), size * count, &swapped),
         8 => {
             let mut group = world.group();
-            group.add(op::send(&*input, (rank + 1) % size, 0))?;
-            group.add(op::recv(&mut *output, left, 0))?;
-            group.run().map(|_| check(output, &|at| value(left, at)))
+            group.add(op::send(input, (rank + 1) % size, 0))?;
+            group.add(op::recv(whole, left, 0))?;
+            (group.run().map(drop), size * count, &|at| value(left, at))
         }
-        _ => world.start(op::barrier())?.wait().map_err(Into::into),
+        _ => return world.start(op::barrier())?.wait().map_err(Into::into),
+    };
+    outcome?;
+    if let Some([_, Ok(on_device)]) = &on_device {
+        world.synchronize()?;
+        output.copy_from_slice(&on_device.to_vec()?);
     }
+    assert!(output[..len].iter().enumerate().all(|(at, &it)| it == expected(at)), "a wrong result");
+    Ok(())
 }

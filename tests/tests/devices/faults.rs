@@ -1,6 +1,5 @@
 //! Whatever fails, every stream is freed and the guilty rank is named.
 
-use std::ffi::OsString;
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::{PATHS, sum_ones};
+use crate::{on_every_path, sum_ones};
 
 const LONG: usize = 3 << 20;
 
@@ -38,22 +37,6 @@ fn failure(
 fn failed_sum(comm: &Communicator) -> (ErrorKind, Option<usize>) {
     let error = failure(comm, |buffer| comm.all_reduce_in_place(buffer, Sum));
     (error.kind(), error.culprit())
-}
-
-fn on_every_path(
-    program: &[OsString],
-    variables: &[(&str, &str)],
-    victims: &[usize],
-) -> Vec<iccl_tests::Outcome> {
-    let run = |(path, ranks)| {
-        let devices = Devices::of(ranks);
-        let job =
-            variables.iter().fold(devices.job(program), |job, (name, value)| job.env(name, value));
-        let outcome = devices.run(&job);
-        outcome.assert_success_but(victims).assert_printed(0, &format!("path: {path}"));
-        outcome
-    };
-    PATHS.map(run).into()
 }
 
 #[test]
@@ -105,6 +88,27 @@ fn a_rank_that_never_comes_is_named_at_the_deadline() {
     });
     let outcomes = on_every_path(&program, &[("INFINICCL_TIMEOUT", "3")], &[]);
     outcomes[0].assert_printed(0, "rank 1 last issued #0");
+}
+
+#[test]
+fn a_rank_that_is_stopped_after_it_has_queued_its_call_is_named() {
+    let program = as_rank(|| {
+        let comm = world();
+        if comm.rank() == 1 {
+            let mut buffer = DeviceBuffer::<f32>::zeroed(comm.device(), LONG).unwrap();
+            comm.all_reduce_in_place(&mut buffer, Sum).unwrap();
+            thread::sleep(Duration::from_millis(100));
+            kill_process(getpid(), Signal::STOP).unwrap();
+            return;
+        }
+        thread::sleep(Duration::from_millis(500));
+        assert_eq!(failed_sum(&comm), (ErrorKind::Timeout, Some(1)));
+    });
+    let devices = Devices::of("nvidia nvidia nvidia");
+    let mut running = devices.start(&devices.job(program).env("INFINICCL_TIMEOUT", "3"));
+    running.wait_for_output(0, "rank 1 stopped");
+    running.signal(1, Signal::CONT);
+    running.wait().assert_success();
 }
 
 #[test]

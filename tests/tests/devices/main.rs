@@ -2,11 +2,13 @@
 
 mod bad_input;
 mod conformance;
+mod environment;
 mod faults;
 mod streams;
 mod traffic;
 
 use comm::{Communicator, DeviceBuffer, ReduceOp};
+use iccl_tests::devices::Devices;
 
 /// All-reduces `count` ones on the rank's device, and checks the sum.
 fn sum_ones(comm: &Communicator, count: usize) -> comm::Result<()> {
@@ -25,3 +27,20 @@ const PATHS: [(&str, &str); 5] = [
     ("staged", "nvidia metax cpu"),
     ("staged", "rocm moore cambricon"),
 ];
+
+/// Runs `program`, which prints its path, in a world of each.
+fn on_every_path(
+    program: &[std::ffi::OsString],
+    variables: &[(&str, &str)],
+    victims: &[usize],
+) -> Vec<iccl_tests::Outcome> {
+    let run = |(path, ranks)| {
+        let devices = Devices::of(ranks);
+        let job =
+            variables.iter().fold(devices.job(program), |job, (name, value)| job.env(name, value));
+        let outcome = devices.run(&job);
+        outcome.assert_success_but(victims).assert_printed(0, &format!("path: {path}"));
+        outcome
+    };
+    PATHS.map(run).into()
+}

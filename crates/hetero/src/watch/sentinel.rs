@@ -37,6 +37,7 @@ impl Sentinel {
         };
         spawn("iccl-ledger", keep_books)?;
         if issuer.rank.gear.is_some() {
+            issuer.rank.host.tick();
             spawn("iccl-sentinel", guard)?;
         }
         Ok(sentinel)
@@ -70,6 +71,7 @@ fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
     let (alone, mut moved) = ([rank.number()], (None, Instant::now()));
     let members = if rank.island().is_empty() { &alone } else { rank.island() };
     let verdict = patrol(closing, || {
+        rank.host.tick();
         rank.status()?;
         let Some((number, Note { call, peer, calls })) = gear.ledger.oldest() else {
             return Ok(());

@@ -43,6 +43,8 @@ pub(crate) struct Seat {
     pub(super) awaited: AtomicU64,
     /// The number of collectives that the rank has given to its device, past the engine.
     pub(super) device_calls: AtomicU64,
+    /// When the thread that watches its device last ran, which it does unless the process is stopped.
+    tick: AtomicU64,
     records: [Record; RECORDS as usize],
     /// A robust futex, which the kernel marks when the rank's [`Presence`](super::Presence) ends.
     pub(super) pulse: AtomicU32,
@@ -201,6 +203,17 @@ impl Seat {
     /// The milliseconds since [`Self::beat`].
     pub(super) fn silence(&self) -> u64 {
         host_clock().saturating_sub(self.heartbeat.load(Relaxed))
+    }
+
+    pub(crate) fn tick(&self) {
+        self.tick.store(host_clock(), Relaxed);
+    }
+
+    /// The milliseconds since [`Self::tick`], or 0 if there has been none.
+    pub(super) fn standstill(&self) -> u64 {
+        Some(self.tick.load(Relaxed))
+            .filter(|&tick| tick > 0)
+            .map_or(0, |tick| host_clock().saturating_sub(tick))
     }
 
     /// Collective `seq` as the rank called it, if it has and the record is still there.

@@ -17,6 +17,8 @@ pub(crate) struct Sighting {
     pub finished: u64,
     /// The number that it has given to its device.
     pub device_calls: u64,
+    /// How long its process has been stopped, if it has a device.
+    pub standstill_ms: u64,
     silence_ms: u64,
     fate: u64,
     awaited: u64,
@@ -38,6 +40,7 @@ impl Sighting {
         let (silence_ms, awaited) = (seat.silence(), seat.awaited.load(Relaxed));
         let mut sighting = Self { entered, finished, silence_ms, fate, awaited, ..Self::zeroed() };
         sighting.device_calls = seat.device_calls.load(Relaxed);
+        sighting.standstill_ms = seat.standstill();
         let calls = (entered.saturating_sub(RECORDS)..entered).filter_map(|seq| seat.call(seq));
         for Call { seq, signature } in calls {
             sighting.records[(seq % RECORDS) as usize] = Record { stamp: seq + 1, signature };

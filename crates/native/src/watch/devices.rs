@@ -6,7 +6,10 @@ use std::time::Duration;
 use iccl_core::{Error, RankList, Result, Signature};
 
 use super::Watch;
-use crate::shm::Fate;
+use crate::shm::{Fate, Sighting};
+
+/// Several of the ticks that a running process makes.
+const STANDSTILL: Duration = Duration::from_millis(250);
 
 /// A call that a stream has yet to pass.
 #[derive(Clone, Copy)]
@@ -26,6 +29,7 @@ pub struct DeviceWait<'a> {
 impl Watch {
     pub(crate) fn patrol_device(&mut self, wait: &DeviceWait<'_>) -> Result<()> {
         let &DeviceWait { call, peer, calls, members, waited } = wait;
+        self.own_seat().beat(peer);
         self.witness.inquire(peer.as_ref().map_or(members, std::slice::from_ref), waited);
         for departure in self.witness.departures() {
             let sighting = self.witness.sighting(departure.rank, Duration::MAX);
@@ -45,17 +49,24 @@ impl Watch {
 
     fn device_timeout(&self, wait: &DeviceWait<'_>) -> Error {
         let &DeviceWait { call, peer, calls, members, waited } = wait;
+        // In the order of suspicion: ranks that are silent or stopped, and then those furthest behind.
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for &rank in members {
             let sighting = self.witness.sighting(rank, 2 * self.canvass_ahead());
-            groups.entry(sighting.map(|it| it.device_calls)).or_default().push(rank);
+            let runs = |it: &Sighting| {
+                Duration::from_millis(it.standstill_ms) < STANDSTILL.max(waited / 2)
+            };
+            groups.entry(sighting.map(|it| (runs(&it), it.device_calls))).or_default().push(rank);
         }
-        let behind = groups.iter().find(|(issued, _)| issued.is_none_or(|issued| issued < calls));
+        let behind = groups
+            .iter()
+            .find(|(state, _)| state.is_none_or(|(runs, issued)| !runs || issued < calls));
         let behind = behind.map(|(_, ranks)| ranks[0]);
-        let groups = groups.into_iter().rev().map(|(issued, ranks)| match issued {
-            Some(0) => format!("{} issued no collective on a device", RankList(ranks)),
-            Some(issued) => format!("{} last issued #{}", RankList(ranks), issued - 1),
+        let groups = groups.into_iter().rev().map(|(state, ranks)| match state {
             None => format!("{} did not answer", RankList(ranks)),
+            Some((false, _)) => format!("{} stopped", RankList(ranks)),
+            Some((_, 0)) => format!("{} issued no collective on a device", RankList(ranks)),
+            Some((_, issued)) => format!("{} last issued #{}", RankList(ranks), issued - 1),
         });
         let mut advice: Vec<_> = groups.collect();
         advice.push(match (behind, peer) {
