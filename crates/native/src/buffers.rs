@@ -5,8 +5,8 @@ use std::{ptr, slice};
 
 use iccl_algo::{Area, Cut, Span};
 use iccl_core::link::{Lane, Link};
-use iccl_core::{DataType, Extent, Op, ReduceOp, Result};
-use iccl_reduce::{CACHE_LINE, Form, Kernel, Kernels};
+use iccl_core::{Extent, Op, ReduceOp, Result};
+use iccl_reduce::{CACHE_LINE, Form, Kernel, Kernels, copy_past_cache, copy_slice};
 
 /// An operation in flight, whose buffers are ours to use.
 pub(crate) struct Held {
@@ -22,13 +22,13 @@ pub(crate) struct Buffers<'a> {
     op: &'a Op,
     lens: Lens,
     scratch: &'a mut [u8],
-    /// The kernels with which to write past the cache, if that is wanted.
-    pub streams: Option<Kernels>,
+    /// Whether to write past the cache.
+    pub streams: bool,
 }
 
 /// The kernels, and room for the addresses of their operands.
 pub(crate) struct Reducer {
-    pub kernels: Kernels,
+    kernels: Kernels,
     ranks: usize,
     addresses: Vec<*const u8>,
 }
@@ -64,7 +64,7 @@ impl Held {
 
     #[inline]
     pub(crate) fn buffers<'a>(&'a mut self, scratch: &'a mut [u8]) -> Buffers<'a> {
-        Buffers { op: &self.op, lens: self.lens, scratch, streams: None }
+        Buffers { op: &self.op, lens: self.lens, scratch, streams: false }
     }
 
     #[inline]
@@ -94,7 +94,7 @@ impl<'a> Buffers<'a> {
     /// `op` is valid on `rank` of `size`, and the contract of `Backend::start` covers its buffers.
     #[inline(always)]
     pub(crate) unsafe fn new(op: &'a Op, rank: usize, size: usize) -> Self {
-        Self { op, lens: lens(op, rank, size), scratch: &mut [], streams: None }
+        Self { op, lens: lens(op, rank, size), scratch: &mut [], streams: false }
     }
 
     #[inline(always)]
@@ -175,7 +175,7 @@ impl<'a> Buffers<'a> {
         lane: Lane,
         peer: usize,
     ) -> Result<bool> {
-        if self.streams.is_none() || !link.is_in_memory(lane, peer) {
+        if !self.streams || !link.is_in_memory(lane, peer) {
             return link.receive(lane, peer, self.write(span.area, span.bytes.clone()));
         }
         if !link.fetch(lane, peer)? {
@@ -188,11 +188,12 @@ impl<'a> Buffers<'a> {
     #[inline(always)]
     fn store(&mut self, into: &Span, bytes: &[u8]) {
         let (streams, into) = (self.streams, self.write(into.area, into.bytes.clone()));
-        let Some(kernels) = streams else { return into.copy_from_slice(bytes) };
         assert!(into.len() == bytes.len());
-        let kernel = kernels.get(DataType::U8, ReduceOp::Sum, Form::Element, Form::Element);
-        // SAFETY: both are slices of this length, and a sum of one operand is a copy.
-        unsafe { stream(kernel, into.as_mut_ptr(), &mut [bytes.as_ptr()], bytes.len(), (1, 1), 1) };
+        match streams {
+            // SAFETY: both are slices of this length.
+            true => unsafe { copy_past_cache(bytes.as_ptr(), into.as_mut_ptr(), bytes.len()) },
+            false => copy_slice(bytes, into),
+        }
     }
 
     /// Folds the `operand` of each of `sources`, which all have `form`, into `into`.
@@ -224,7 +225,7 @@ impl<'a> Buffers<'a> {
         // SAFETY: every range is valid, as in `read` and `write` or as a slice, and the assertions
         // above checked the lengths and that each operand is the output or apart from it.
         unsafe {
-            match self.streams.is_some() {
+            match self.streams {
                 true => stream(kernel, output, addresses, into.count, widths, *ranks),
                 false => kernel.run(output, addresses, into.count, *ranks),
             }

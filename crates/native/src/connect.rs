@@ -13,7 +13,7 @@ use iccl_core::{Delegate, Fault, Result, Settings, Vendor};
 use iccl_reduce::Kernels;
 
 use crate::collectives::{Collectives, Plans};
-use crate::cores::{CpuMask, cores_per_rank};
+use crate::cores::{CpuMask, cores_per_rank, stream_bytes};
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::links::Links;
@@ -104,8 +104,9 @@ pub(crate) fn connect(
 
     let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| link.is_none());
     let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), cache);
-    let collectives = Collectives::new(plans, kernels, delegate, settings);
-    let messages = Messages::new(rank, size, kernels, settings);
+    let stream_bytes = stream_bytes(settings, masks.len());
+    let collectives = Collectives::new(plans, kernels, delegate, settings, stream_bytes);
+    let messages = Messages::new(rank, size, settings, stream_bytes);
     let links = Links::new(shm, link, agreement.is_forced, &roster);
     let switchboard = service.as_ref().map(Service::switchboard);
     let watch = Watch::new(Arc::clone(&roster), switchboard, settings.timeout);

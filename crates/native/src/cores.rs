@@ -49,8 +49,25 @@ pub fn core_cache() -> usize {
 
 /// The longest output that is likely to stay in the cache, along with its input and the like of
 /// other ranks. Beyond this, writing through the cache only adds the reading of every line.
-pub(crate) fn stream_bytes(settings: &Settings) -> usize {
-    settings.stream_bytes.unwrap_or(caches().1.min(64 << 20) / 4)
+pub(crate) fn stream_bytes(settings: &Settings, ranks_here: usize) -> usize {
+    let sharers = (ranks_here as f64 * last_cache_share().unwrap_or(1.0)).ceil() as usize;
+    settings.stream_bytes.unwrap_or(caches().1.min(64 << 20) / 2 / sharers.max(2))
+}
+
+/// The part of this host's CPUs that share one last cache.
+fn last_cache_share() -> Option<f64> {
+    let count =
+        |file| count_cpus(&fs::read_to_string(format!("/sys/devices/system/cpu/{file}")).ok()?);
+    Some(count("cpu0/cache/index3/shared_cpu_list")? as f64 / count("online")? as f64)
+}
+
+/// Reads a list such as `0-7,16`.
+fn count_cpus(list: &str) -> Option<usize> {
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        (last.parse::<usize>().ok()? + 1).checked_sub(first.parse().ok()?)
+    };
+    list.trim().split(',').map(count).sum()
 }
 
 /// The CPUs' worth of time that this process's control groups allow.
@@ -82,6 +99,11 @@ mod tests {
         assert_eq!(parse_quota("50000\n100000\n"), Some(0.5));
         assert_eq!(parse_quota("max 100000\n"), None);
         assert_eq!(parse_quota("-1\n100000\n"), None);
+    }
+
+    #[test]
+    fn lists_of_cpus_are_counted() {
+        assert_eq!(["0-7,16\n", "3", "x"].map(count_cpus), [Some(9), Some(1), None]);
     }
 
     #[test]

@@ -17,6 +17,7 @@
 //!
 //! This crate is internal. Only what `comm` re-exports is public API.
 
+mod copy;
 mod float_mode;
 mod fold;
 mod format;
@@ -30,6 +31,7 @@ use std::fmt;
 use iccl_core::settings::Simd;
 use iccl_core::{DataType, MAX_RANKS, ReduceOp};
 
+pub use crate::copy::{copy, copy_past_cache, copy_slice};
 use crate::fold::Finish;
 
 /// The alignment that [`Kernel::stream`] needs.

@@ -78,7 +78,7 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
             return Ok(true);
         }
         if let Some(streams) = self.streaming.get(self.cursor.step) {
-            self.buffers.streams = streams.then_some(self.reducer.kernels);
+            self.buffers.streams = *streams;
         }
         match step {
             Step::Send { piece, to } => {

@@ -18,7 +18,6 @@ use self::plans::PlanId;
 pub(crate) use self::plans::Plans;
 use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, Held, Reducer};
-use crate::cores;
 use crate::links::Links;
 use crate::shm::Call;
 use crate::watch::{Stall, Watch};
@@ -79,6 +78,7 @@ impl Collectives {
         kernels: Kernels,
         delegate: Option<Box<dyn Delegate>>,
         settings: &Settings,
+        stream_bytes: usize,
     ) -> Self {
         Self {
             queue: VecDeque::new(),
@@ -91,7 +91,7 @@ impl Collectives {
             reducer: Reducer::new(kernels, plans.place().1),
             plans,
             scratch: Vec::new(),
-            stream_bytes: cores::stream_bytes(settings),
+            stream_bytes,
             delegate,
             // SAFETY: a barrier has no buffers.
             check: settings.check.then(|| unsafe { Held::new(&Op::barrier(), 0, 1) }),

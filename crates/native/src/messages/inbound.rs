@@ -6,7 +6,6 @@ use bytemuck::Zeroable;
 use iccl_algo::{Area, Span};
 use iccl_core::link::{Header, Link};
 use iccl_core::{Fault, Result};
-use iccl_reduce::Kernels;
 
 use super::{GO_AHEAD, LANE, OFFER, Transfer, unless_moved};
 use crate::batches::Batches;
@@ -27,11 +26,10 @@ pub(super) struct Inbox {
     set_aside_bytes: usize,
     /// Receives of at least this many bytes are written past the cache.
     stream_bytes: usize,
-    kernels: Kernels,
 }
 
 impl Inbox {
-    pub(super) fn new(rank: usize, kernels: Kernels, stream_bytes: usize) -> Self {
+    pub(super) fn new(rank: usize, stream_bytes: usize) -> Self {
         Self {
             rank,
             from_any: VecDeque::new(),
@@ -40,7 +38,6 @@ impl Inbox {
             clock: 0,
             set_aside_bytes: 0,
             stream_bytes,
-            kernels,
         }
     }
 
@@ -193,7 +190,7 @@ impl Inbound {
         let span = Span { area: Area::Output, bytes: receive.done..receive.done + len, count: len };
         let is_long = receive.len() >= inbox.stream_bytes;
         let mut buffers = receive.held.buffers(&mut []);
-        buffers.streams = is_long.then_some(inbox.kernels);
+        buffers.streams = is_long;
         if !buffers.receive(&span, link, LANE, peer)? {
             return Ok(false);
         }

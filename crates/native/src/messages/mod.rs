@@ -14,13 +14,11 @@ use std::hint;
 use iccl_algo::Area;
 use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Settings, Signature};
-use iccl_reduce::Kernels;
 
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
 use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, Held};
-use crate::cores;
 use crate::links::Links;
 use crate::shm::ShmLink;
 use crate::watch::Stall;
@@ -82,12 +80,12 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Messages {
-    pub(crate) fn new(rank: usize, size: usize, kernels: Kernels, settings: &Settings) -> Self {
+    pub(crate) fn new(rank: usize, size: usize, settings: &Settings, stream_bytes: usize) -> Self {
         let peers = (0..size).map(|_| None).collect();
         Self {
             peers,
             active: VecDeque::new(),
-            inbox: Inbox::new(rank, kernels, cores::stream_bytes(settings)),
+            inbox: Inbox::new(rank, stream_bytes),
             first_seq: settings.first_call,
         }
     }

@@ -19,6 +19,7 @@ use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
+use super::filler::Filler;
 use super::layout::{Layout, OUTBOX_TIERS};
 use super::loan::{Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
@@ -68,6 +69,7 @@ struct Neighbour {
     channels: [Channel; LANES],
     seat: Mapped<Seat>,
     message_arena: Arena,
+    filler: Filler,
     view: View,
     copies: [Vec<u8>; LANES],
 }
@@ -125,6 +127,7 @@ impl ShmLink {
             }),
             seat: roster.share_seat(rank),
             message_arena: Arena::new(layout.message_arena, first),
+            filler: Filler::default(),
             view: View::default(),
             copies: Default::default(),
         };
@@ -216,11 +219,11 @@ impl ShmLink {
     /// `payload` is readable, and [`Self::reserve`] gave `at` for it. Nobody has been told that the
     /// room is filled.
     #[inline]
-    unsafe fn fill(&self, at: usize, payload: *const [u8]) {
+    unsafe fn fill(&mut self, reader: usize, at: usize, payload: *const [u8]) {
         let room = self.mapping.bytes(at, payload.len());
         // SAFETY: the range is mapped, and `reserve` acquired the release of every earlier letter
         // that pointed into it.
-        unsafe { ptr::copy_nonoverlapping(payload.cast(), room, payload.len()) };
+        unsafe { self.neighbour(reader).filler.fill(payload.cast(), room, payload.len()) };
     }
 
     /// Forgets the loans that have been read, and copies those that cannot be.
@@ -250,7 +253,7 @@ impl ShmLink {
             if let Some(at) = room.filter(|_| !self.channel(lane, reader).is_over(letter, true)) {
                 // SAFETY: `lend`'s caller vouches for the payload. The room is filled only once,
                 // since its other loans forget it below.
-                unsafe { self.fill(at, payload) };
+                unsafe { self.fill(reader, at, payload) };
                 let same = self
                     .loans
                     .iter_mut()
@@ -348,7 +351,7 @@ impl Link for ShmLink {
         }
         let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
         // SAFETY: the room was just reserved, and its letters are posted below.
-        unsafe { self.fill(at, payload) };
+        unsafe { self.fill(to[0], at, payload) };
         self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0 }));
         Ok(true)
     }
@@ -462,7 +465,7 @@ impl Link for ShmLink {
                 return self.release(lane, peer).map(|()| true);
             }
         }
-        into.copy_from_slice(self.payload(lane, peer));
+        iccl_reduce::copy_slice(self.payload(lane, peer), into);
         self.release(lane, peer).map(|()| true)
     }
 

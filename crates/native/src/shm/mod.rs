@@ -3,6 +3,7 @@
 mod arena;
 mod bell;
 mod board;
+mod filler;
 mod heap;
 mod layout;
 mod link;

@@ -1,0 +1,109 @@
+//! Copies of chunks.
+
+use std::hint::black_box;
+use std::ptr;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use iccl_core::settings::Simd;
+use iccl_core::{DataType, ReduceOp};
+
+use crate::{CACHE_LINE, Form, Kernel, Kernels};
+
+/// Below this, `memcpy` has a vector loop of its own.
+const LEAST_BYTES: usize = 2 << 10;
+
+/// A sum of one operand is a copy.
+static VECTORS: LazyLock<Kernel> = LazyLock::new(|| {
+    Kernels::detect(Some(Simd::Avx2)).get(DataType::U8, ReduceOp::Sum, Form::Element, Form::Element)
+});
+
+/// glibc copies chunks with `rep movsb`. On Zen 3 that is eight times slower if the destination is
+/// 16 bytes further into its page than the source, as a long buffer from `malloc` is than ours.
+/// Other CPUs are built for that instruction, so the two ways are timed, once.
+static MEMCPY_STUMBLES: LazyLock<bool> = LazyLock::new(|| {
+    const LEN: usize = 16 << 10;
+    let mut pages = vec![1_u8; 3 * LEN];
+    let from = pages.as_mut_ptr().wrapping_add(pages.as_ptr().align_offset(4096));
+    let time = |copy: unsafe fn(*const u8, *mut u8, usize)| {
+        let attempt = |_| {
+            let start = Instant::now();
+            // SAFETY: both ranges lie apart in `pages`.
+            unsafe { black_box(copy)(from, from.add(LEN + 16), LEN) };
+            start.elapsed()
+        };
+        (0..4).map(attempt).min().unwrap_or_default()
+    };
+    time(ptr::copy_nonoverlapping) > 3 * time(by_vectors)
+});
+
+/// [`ptr::copy_nonoverlapping`], without its worst case.
+///
+/// # Safety
+///
+/// As for that.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len >= LEAST_BYTES && *MEMCPY_STUMBLES {
+            true => by_vectors(from, to, len),
+            false => ptr::copy_nonoverlapping(from, to, len),
+        }
+    }
+}
+
+/// [`copy`] for slices, as far as both reach.
+#[inline(always)]
+pub fn copy_slice(from: &[u8], to: &mut [u8]) {
+    debug_assert_eq!(from.len(), to.len());
+    // SAFETY: both have that many bytes, and the borrows keep them apart.
+    unsafe { copy(from.as_ptr(), to.as_mut_ptr(), from.len().min(to.len())) };
+}
+
+/// `len` is at least a cache line.
+unsafe fn by_vectors(from: *const u8, to: *mut u8, len: usize) {
+    let (head, last) = (to.addr().wrapping_neg() % CACHE_LINE, len - CACHE_LINE);
+    let lines = (len - head) / CACHE_LINE * CACHE_LINE;
+    // SAFETY: the three parts, which may overlap each other, lie within the caller's ranges.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, CACHE_LINE);
+        VECTORS.run(to.add(head), &[from.add(head)], lines, 1);
+        ptr::copy_nonoverlapping(from.add(last), to.add(last), CACHE_LINE);
+    }
+}
+
+/// [`copy`], to memory and past every cache.
+///
+/// # Safety
+///
+/// As for [`copy`].
+pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
+    let head = len.min(to.addr().wrapping_neg() % CACHE_LINE);
+    // SAFETY: the two parts divide the caller's ranges, and the second starts on a cache line.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, head);
+        if head < len {
+            VECTORS.stream(to.add(head), &[from.add(head)], len - head, 1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_copies_exactly_its_range() {
+        let source = Vec::from_iter((0..5000).map(|at| (at % 251) as u8 + 1));
+        for way in [by_vectors, copy_past_cache] {
+            for (to, from, len) in (0..130).map(|it| (it, it * 7 % 64, LEAST_BYTES + 3 * it)) {
+                let mut copy = vec![0; 5000];
+                // SAFETY: both ranges end within 5000 bytes.
+                unsafe { way(source[from..].as_ptr(), copy[to..].as_mut_ptr(), len) };
+                assert_eq!(copy[to..to + len], source[from..from + len]);
+                assert_eq!(copy.iter().filter(|&&byte| byte != 0).count(), len);
+            }
+        }
+    }
+}
