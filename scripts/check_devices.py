@@ -106,7 +106,10 @@ def run(check: Check, host: Host, arguments: argparse.Namespace) -> tuple[bool, 
     if check.under_mpirun:
         allowed = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none"}
-        command, places = ["mpirun", "-n", size, *command], [{**check.ranks[0], **allowed, **unbound}]
+        command, places = (
+            ["mpirun", "-n", size, *command],
+            [{**check.ranks[0], **allowed, **unbound}],
+        )
     else:
         shared |= {"INFINICCL_JOB": secrets.token_hex(8), "INFINICCL_WORLD_SIZE": size}
         places = [own | {"INFINICCL_RANK": str(rank)} for rank, own in enumerate(check.ranks)]
