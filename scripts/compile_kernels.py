@@ -6,13 +6,16 @@ from __future__ import annotations
 import argparse
 import ctypes
 import hashlib
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = ROOT / "crates/device/kernels"
+SOURCES = sorted(ROOT.glob("crates/*/kernels/*.cu"))
+# A source includes any of these by its name alone.
+HEADERS = {path.name.encode(): path.read_bytes() for path in ROOT.glob("crates/*/kernels/*.cuh")}
 
 # A driver refuses PTX from a newer toolkit than its own. This one's needs driver 525.
 COMPILER = "nvidia-cuda-nvrtc-cu12==12.0.140"
@@ -20,15 +23,22 @@ COMPILER = "nvidia-cuda-nvrtc-cu12==12.0.140"
 OPTIONS = [
     "--gpu-architecture=compute_70",
     "--std=c++17",
+    "--device-as-default-execution-space",
     "--fmad=false",
     "--ftz=false",
     "--prec-div=true",
 ]
 
 
+def with_headers(text: bytes) -> bytes:
+    names = re.findall(rb'^#include "(.+)"', text, re.MULTILINE)
+    return text + b"".join(with_headers(HEADERS[name]) for name in names)
+
+
 def stamp(source: Path) -> bytes:
     """The first line of the PTX, which tells without a compiler whether that is current."""
-    digest = hashlib.sha256(" ".join([COMPILER, *OPTIONS]).encode() + source.read_bytes())
+    text = with_headers(source.read_bytes())
+    digest = hashlib.sha256(" ".join([COMPILER, *OPTIONS]).encode() + text)
     return f"// From {source.name} by scripts/compile_kernels.py: {digest.hexdigest()}\n".encode()
 
 
@@ -61,7 +71,9 @@ def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path) -> bytes:
         return text.value
 
     text, name = source.read_bytes(), source.name.encode()
-    call("nvrtcCreateProgram", ctypes.byref(program), text, name, 0, None, None)
+    strings = ctypes.c_char_p * len(HEADERS)
+    headers = len(HEADERS), strings(*HEADERS.values()), strings(*HEADERS)
+    call("nvrtcCreateProgram", ctypes.byref(program), text, name, *headers)
     options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
     try:
         call("nvrtcCompileProgram", program, len(OPTIONS), options)
@@ -79,14 +91,13 @@ def compact(ptx: bytes) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="only fail if any PTX is stale")
-    sources = sorted(KERNELS.glob("*.cu"))
     if parser.parse_args().check:
-        if stale := [source.name for source in sources if not is_current(source)]:
+        if stale := [source.name for source in SOURCES if not is_current(source)]:
             sys.exit(f"the PTX of {', '.join(stale)} is stale; run scripts/compile_kernels.py")
         return
     with tempfile.TemporaryDirectory() as directory:
         nvrtc = install_nvrtc(Path(directory))
-        for source in sources:
+        for source in SOURCES:
             ptx = compact(compile_to_ptx(nvrtc, source))
             source.with_suffix(".ptx").write_bytes(stamp(source) + ptx)
 

@@ -7,16 +7,15 @@ use std::{env, fmt};
 
 use iccl_core::{Fault, Result, Vendor};
 
+use crate::Runtime;
 use crate::abi::{Outcome, Particular, call};
 use crate::pointers::Kinds;
-use crate::{Fold, Runtime};
 
 /// What is found out about a card once for each process.
 pub(crate) struct Card {
     token: usize,
     pub kinds: OnceLock<Option<Kinds>>,
     pub has_stream_waits: OnceLock<bool>,
-    pub fold: OnceLock<Result<Fold>>,
 }
 
 /// One card.
@@ -47,7 +46,6 @@ impl Device {
                 token: runtime.check(runtime.particular.token(index))?,
                 kinds: OnceLock::new(),
                 has_stream_waits: OnceLock::new(),
-                fold: OnceLock::new(),
             })
         });
         Ok(Self { runtime, card: card.as_ref().map_err(Clone::clone)?, index })

@@ -1,27 +1,16 @@
 //! Our own reduction kernel for NVIDIA's devices, whose results have the bits of the CPU's.
 
-use std::ffi::{c_uint, c_void};
-use std::ptr::null_mut;
-
 use iccl_core::{DataType, ReduceOp, Result, Stream, Topology};
 
-use crate::abi::{Handle, answer, call};
-use crate::{Current, DeviceMemory, OwnedStream};
+use crate::{Argument, Current, DeviceMemory, Kernel, Module};
 
-/// `kernels/fold.cu`, which the driver compiles further.
-const PTX: &str =
-    if cfg!(feature = "cuda") { concat!(include_str!("../kernels/fold.ptx"), "\0") } else { "\0" };
+static MODULE: Module<Fold> =
+    Module::new(if cfg!(feature = "cuda") { include_str!("../kernels/fold.ptx") } else { "" });
 
-const THREADS: c_uint = 256;
 const MOST_BLOCKS: usize = 4096;
 
 /// The kernel, loaded on one device.
-pub struct Fold(Handle);
-
-// SAFETY: any thread may launch a function.
-unsafe impl Send for Fold {}
-// SAFETY: as above.
-unsafe impl Sync for Fold {}
+pub struct Fold(Kernel);
 
 /// Every rank's part of some elements, in device memory.
 #[derive(Clone, Copy)]
@@ -44,35 +33,15 @@ impl Fold {
 
     /// The kernel for the current device. The first call waits for the device.
     pub fn load(current: &Current) -> Result<&'static Self> {
-        let load = || {
-            let nvidia = current.nvidia()?;
-            // SAFETY: the pointers are to handles and to C strings. The module is never unloaded.
-            let fold = Self(current.check(unsafe {
-                answer(null_mut(), |it| call!(nvidia.load_module, it, PTX.as_ptr().cast()))
-                    .and_then(|module| {
-                        answer(null_mut(), |it| {
-                            call!(nvidia.get_function, it, module, c"iccl_fold".as_ptr())
-                        })
-                    })
-            })?);
-            // A first launch may wait for every stream, which later on could be waiting for a peer.
-            let (memory, stream) = (DeviceMemory::new(current, 32)?, OwnedStream::new(current)?);
-            let first = memory.as_ptr();
+        MODULE.load(current, |loader| {
+            let (fold, memory) =
+                (Self(loader.cold(c"iccl_fold")?), DeviceMemory::new(current, 32)?);
+            let (first, how) = (memory.as_ptr(), (DataType::U8, ReduceOp::Sum));
             let parts = Parts { first, stride: 16, ranks: 1, count: 1, order: std::ptr::null() };
-            // SAFETY: the part and the output lie apart in `memory`, which outlives the kernel.
-            unsafe {
-                fold.run(
-                    current,
-                    first.wrapping_add(16),
-                    parts,
-                    (DataType::U8, ReduceOp::Sum),
-                    stream.get(),
-                )?;
-                current.synchronize_stream(stream.get())?;
-            }
+            // SAFETY: the part and the output lie apart in `memory`, whose drop waits for the kernel.
+            unsafe { fold.run(current, first.wrapping_add(16), parts, how, loader.stream()) }?;
             Ok(fold)
-        };
-        current.device.card.fold.get_or_init(load).as_ref().map_err(Clone::clone)
+        })
     }
 
     /// The kernel's program for ranks on several hosts: fold each host from left to right, and join
@@ -103,33 +72,29 @@ impl Fold {
     pub unsafe fn run(
         &self,
         current: &Current,
-        mut output: *mut u8,
-        Parts { mut first, mut stride, ranks, mut count, mut order }: Parts,
+        output: *mut u8,
+        Parts { first, stride, ranks, count, order }: Parts,
         (dtype, reduce): (DataType, ReduceOp),
         stream: Stream,
     ) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
-        let bytes_per_block = Self::ALIGN * THREADS as usize;
-        let blocks = (count * dtype.size()).div_ceil(bytes_per_block).min(MOST_BLOCKS) as c_uint;
-        let [mut dtype, mut reduce, mut ranks] = [dtype as u32, reduce as u32, ranks as u32];
-        let mut arguments: [*mut c_void; 8] = [
-            (&raw mut output).cast(),
-            (&raw mut first).cast(),
-            (&raw mut stride).cast(),
-            (&raw mut count).cast(),
-            (&raw mut dtype).cast(),
-            (&raw mut reduce).cast(),
-            (&raw mut ranks).cast(),
-            (&raw mut order).cast(),
+        let blocks =
+            (count * dtype.size()).div_ceil(Self::ALIGN * Kernel::THREADS).min(MOST_BLOCKS);
+        let [dtype, reduce, ranks] = [dtype as u32, reduce as u32, ranks as u32];
+        let arguments = [
+            Argument::of(&output),
+            Argument::of(&first),
+            Argument::of(&stride),
+            Argument::of(&count),
+            Argument::of(&dtype),
+            Argument::of(&reduce),
+            Argument::of(&ranks),
+            Argument::of(&order),
         ];
-        let (launch, arguments, stream) =
-            (current.nvidia()?.launch, arguments.as_mut_ptr(), stream.as_raw());
         // SAFETY: the arguments have the kernel's types, and the caller vouches for the memory.
-        current.check(unsafe {
-            call!(launch, self.0, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, null_mut())
-        })
+        unsafe { self.0.launch(current, blocks, &arguments, stream) }
     }
 }
 

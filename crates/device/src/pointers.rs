@@ -34,6 +34,11 @@ impl Current {
         self.kinds().is_some()
     }
 
+    /// Whether that first call is over, as it must be before a graph capture.
+    pub fn has_tried_to_locate(&self) -> bool {
+        self.device.card.kinds.get().is_some()
+    }
+
     /// Where `address` is, which may be any.
     #[inline]
     pub fn locate(&self, address: *const u8) -> Whereabouts {

@@ -1,0 +1,147 @@
+//! Loads our own PTX on NVIDIA's cards, and launches its kernels.
+
+use std::ffi::{CStr, c_uint, c_void};
+use std::marker::PhantomData;
+use std::ptr::{self, null_mut};
+use std::sync::OnceLock;
+
+use iccl_core::{Result, Stream};
+
+use crate::abi::{Handle, answer, call};
+use crate::{Current, OwnedStream};
+
+/// Some PTX, and for each card the kernels `K` that were taken from it. It belongs in a `static`.
+pub struct Module<K> {
+    ptx: &'static str,
+    cards: OnceLock<Box<[OnceLock<Result<K>>]>>,
+}
+
+/// A module on one card, while its kernels are taken from it.
+///
+/// A kernel's first launch may wait for every stream, which later on could be waiting for a peer. So
+/// each is launched once while it is loaded.
+pub struct Loader<'a> {
+    current: &'a Current,
+    module: Handle,
+    stream: Stream,
+}
+
+/// A kernel on one card.
+#[derive(Clone, Copy)]
+pub struct Kernel(Handle);
+
+// SAFETY: any thread may launch a function, and its module is never unloaded.
+unsafe impl Send for Kernel {}
+// SAFETY: as above.
+unsafe impl Sync for Kernel {}
+
+/// Where a launch finds one of its parameters.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Argument<'a>(*const c_void, PhantomData<&'a ()>);
+
+impl<'a> Argument<'a> {
+    /// `value`, which the launch copies.
+    #[inline]
+    pub fn of<T>(value: &'a T) -> Self {
+        Self(ptr::from_ref(value).cast(), PhantomData)
+    }
+}
+
+impl<K> Module<K> {
+    /// A module that is not loaded anywhere yet.
+    pub const fn new(ptx: &'static str) -> Self {
+        Self { ptx, cards: OnceLock::new() }
+    }
+
+    /// The kernels for the current device. The first call has `take` get them, and may wait for the
+    /// device. Its failure is final.
+    pub fn load(
+        &self,
+        current: &Current,
+        take: impl FnOnce(&Loader<'_>) -> Result<K>,
+    ) -> Result<&K> {
+        let nvidia = current.nvidia()?;
+        let load = || {
+            let text = [self.ptx.as_bytes(), b"\0"].concat();
+            // SAFETY: the pointers are to a handle and to a C string.
+            let module = answer(null_mut(), |it| unsafe {
+                call!(nvidia.load_module, it, text.as_ptr().cast())
+            });
+            let (module, owned) = (current.check(module)?, OwnedStream::new(current)?);
+            // SAFETY: only the loader has it, which `take` cannot keep.
+            let stream = unsafe { owned.get() };
+            let kernels = take(&Loader { current, module, stream })?;
+            current.synchronize_stream(stream).map(|()| kernels)
+        };
+        let cards = || current.device.runtime.cards.iter().map(|_| OnceLock::new()).collect();
+        let card = &self.cards.get_or_init(cards)[current.device.index()];
+        card.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    /// Whether [`Self::load`] returns without calling the runtime, as it must in a graph capture.
+    pub fn is_settled(&self, current: &Current) -> bool {
+        let was_tried = |cards: &[OnceLock<_>]| cards[current.device.index()].get().is_some();
+        current.nvidia().is_err() || self.cards.get().is_some_and(|cards| was_tried(cards))
+    }
+}
+
+impl Loader<'_> {
+    /// The kernel `name`, launched once with zeros for its parameters.
+    ///
+    /// # Safety
+    ///
+    /// It then touches no memory. It has at most 32 parameters.
+    pub unsafe fn warm(&self, name: &CStr) -> Result<Kernel> {
+        // No kernel's parameters are longer.
+        static ZEROS: [u64; 512] = [0; 512];
+        let kernel = self.cold(name)?;
+        // SAFETY: the caller's promise.
+        unsafe { kernel.launch(self.current, 1, &[Argument::of(&ZEROS); 32], self.stream) }?;
+        Ok(kernel)
+    }
+
+    /// The kernel `name`, which the caller launches once on [`Self::stream`].
+    pub(crate) fn cold(&self, name: &CStr) -> Result<Kernel> {
+        let get = self.current.nvidia()?.get_function;
+        // SAFETY: the pointers are to a handle and to a C string.
+        let function =
+            answer(null_mut(), |it| unsafe { call!(get, it, self.module, name.as_ptr()) });
+        self.current.check(function).map(Kernel)
+    }
+
+    pub(crate) fn stream(&self) -> Stream {
+        self.stream
+    }
+}
+
+impl Kernel {
+    /// The threads in every block.
+    pub const THREADS: usize = 256;
+
+    /// Queues `blocks` blocks, or as many as a grid holds. No blocks are no launch.
+    ///
+    /// # Safety
+    ///
+    /// The kernel was loaded on the current device, `arguments` have its parameters' types, and the
+    /// memory that it uses stays valid until the stream has passed it.
+    #[inline]
+    pub unsafe fn launch(
+        self,
+        current: &Current,
+        blocks: usize,
+        arguments: &[Argument<'_>],
+        stream: Stream,
+    ) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        let (blocks, threads) = (blocks.min(i32::MAX as usize) as c_uint, Self::THREADS as c_uint);
+        let (launch, stream) = (current.nvidia()?.launch, stream.as_raw());
+        let arguments = arguments.as_ptr().cast_mut().cast();
+        // SAFETY: the caller's promise. The driver only reads the arguments.
+        current.check(unsafe {
+            call!(launch, self.0, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut())
+        })
+    }
+}
