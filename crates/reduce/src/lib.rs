@@ -25,6 +25,7 @@ mod isa;
 mod mean;
 mod operator;
 mod table;
+mod weighted;
 
 use std::fmt;
 
@@ -33,6 +34,7 @@ use iccl_core::{DataType, MAX_RANKS, ReduceOp};
 
 pub use crate::copy::{copy, copy_past_cache, copy_slice};
 use crate::fold::Finish;
+pub use crate::weighted::Term;
 
 /// The alignment that [`Kernel::stream`] needs.
 pub const CACHE_LINE: usize = 64;

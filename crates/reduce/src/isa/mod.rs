@@ -25,6 +25,9 @@ pub(crate) trait Isa: Copy {
         finish: Finish,
     );
 
+    /// [`Loop::run`], compiled for this instruction set, which the CPU must have.
+    unsafe fn run(work: impl Loop);
+
     /// Writes `value` past the cache, if the instruction set can.
     ///
     /// # Safety
@@ -43,6 +46,25 @@ pub(crate) trait Isa: Copy {
     fn narrow_f16<const N: usize>(self, floats: [f32; N]) -> [u16; N];
 }
 
+/// A loop other than the fold. All that it calls is inlined.
+pub(crate) trait Loop {
+    unsafe fn run(self, isa: impl Isa);
+}
+
+/// Runs `work` with the instruction set of `kernels`, under the conditions that `work` states.
+pub(crate) unsafe fn run(kernels: &Kernels, work: impl Loop) {
+    // SAFETY: the caller vouches for `work`, and `detect` for the CPU.
+    unsafe {
+        match kernels.simd {
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx512 => x86::Avx512::run(work),
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx2 => x86::Avx2::run(work),
+            _ => portable::Portable::run(work),
+        }
+    }
+}
+
 /// Orders what [`Isa::stream`] wrote before whatever follows.
 #[inline]
 pub(crate) fn end_stream() {
@@ -53,7 +75,7 @@ pub(crate) fn end_stream() {
     }
 }
 
-/// Implements [`Isa::fold`] under the given attributes.
+/// Implements [`Isa::fold`] and [`Isa::run`] under the given attributes.
 macro_rules! compile_fold {
     ($(#[$attribute:meta])*) => {
         $(#[$attribute])*
@@ -65,6 +87,12 @@ macro_rules! compile_fold {
         ) {
             // SAFETY: the caller vouches for the buffers and the CPU.
             unsafe { $crate::fold::fold::<_, L, O, S>(Self(()), output, inputs, count, finish) }
+        }
+
+        $(#[$attribute])*
+        unsafe fn run(work: impl $crate::isa::Loop) {
+            // SAFETY: the caller vouches for `work` and the CPU.
+            unsafe { work.run(Self(())) }
         }
     };
 }
