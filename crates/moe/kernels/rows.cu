@@ -1,0 +1,383 @@
+// Moves and sums rows on a CUDA device, to the same bits as `src/rows.rs`, whose structs these are.
+//
+// A few warps share a token. Each lane of a warp looks up one of its routes, and the warp then
+// passes them round. After a change, run `scripts/compile_kernels.py`.
+
+#include "warps.cuh"
+
+struct Rows {
+    const char* first;
+    u64 split;
+    const char* second;
+    u64 len;
+
+    __device__ const char* at(u64 row, u64 row_bytes) const {
+        return row < split ? first + row * row_bytes : second + (row - split) * row_bytes;
+    }
+    __device__ u64 address_bits() const { return u64(first) | u64(second); }
+};
+
+// It has no row if that is negative.
+struct Route {
+    i64 row;
+    u64 cell;
+};
+
+enum Form : u32 { BY_TOKEN, BY_SLOT, BY_EXPERT };
+
+struct Routes {
+    const int *map, *pad_offsets;
+    u64 tokens, width, rows;
+    Form form;
+
+    __device__ const int* line(u64 token) const { return map + token * (2 * width + 1); }
+
+    __device__ u32 slots(u64 token) const {
+        return form == BY_EXPERT ? min(u64(max(__ldg(line(token) + 2 * width), 0)), width) : width;
+    }
+
+    // `slot` may be any.
+    __device__ Route at(u64 token, u64 slot) const {
+        if (slot >= width) return {-1, 0};
+        i64 row;
+        u64 column = slot;
+        if (form == BY_EXPERT) {
+            row = __ldg(line(token) + slot);
+            column = __ldg(line(token) + width + slot);
+        } else {
+            row = __ldg(map + (form == BY_TOKEN ? token * width + slot : slot * tokens + token));
+        }
+        if (slot >= slots(token) || row < 0 || column >= width) return {-1, 0};
+        if (pad_offsets) row += __ldg(pad_offsets + column);
+        return {u64(row) < rows ? row : -1, token * width + column};
+    }
+};
+
+// Calls `work(row, lanes_start, lanes_step)` in each of the `warps` warps of each of `rows`.
+template <typename Work> __device__ __forceinline__ void share_rows(u64 rows, u64 warps, Work work) {
+    for (u64 item = warp_in_grid(); item < rows * warps; item += warps_in_grid()) {
+        const u64 row = item / warps;
+        work(row, (item - row * warps) * WARP, warps * WARP);
+    }
+}
+
+// Calls `work` with a zero of the widest unit that divides `bits`.
+template <typename Work> __device__ __forceinline__ void in_units(u64 bits, Work work) {
+    if (bits % 16 == 0) work(uint4{});
+    else if (bits % 4 == 0) work(u32{});
+    else work(u8{});
+}
+
+template <typename Work> __device__ __forceinline__ void in_format(Type dtype, Work work) {
+    if (dtype == F16) work(Half{});
+    else if (dtype == BF16) work(Bfloat{});
+    else if (dtype == F32) work(Single{});
+    else if (dtype == F64) work(Double{});
+}
+
+// The units of a row that one lane copies at a time. One would not cover the latency of memory.
+template <typename Unit> struct Batch {
+    static constexpr u32 LEN = 4;
+    u64 start, step, end;
+    Unit units[LEN] = {};
+
+    __device__ void load(const char* row) {
+#pragma unroll
+        for (u32 i = 0; i < LEN; i++) {
+            if (start + i * step < end) units[i] = __ldg((const Unit*)row + start + i * step);
+        }
+    }
+    __device__ void store(char* row, bool is_zero = false) const {
+#pragma unroll
+        for (u32 i = 0; i < LEN; i++) {
+            if (start + i * step < end) ((Unit*)row)[start + i * step] = is_zero ? Unit{} : units[i];
+        }
+    }
+};
+
+struct Gather {
+    Rows source;
+    const int* index;
+    u64 count, row_bytes, warps;
+    char* out;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_gather(const Gather job) {
+    in_units(job.source.address_bits() | u64(job.out) | job.row_bytes, [&](auto unit) {
+        using Units = Batch<decltype(unit)>;
+        const u64 end = job.row_bytes / sizeof(unit);
+        share_rows(job.count, job.warps, [&](u64 at, u64 start, u64 step) {
+            const i64 row = __ldg(job.index + at);
+            if (row != -1 && u64(row) >= job.source.len) return;
+            for (; start < end; start += Units::LEN * step) {
+                Units batch = {start + lane(), step, end};
+                if (row != -1) batch.load(job.source.at(row, job.row_bytes));
+                batch.store(job.out + at * job.row_bytes);
+            }
+        });
+    });
+}
+
+// A route's row, and its weight or 1.
+struct Term {
+    i64 row;
+    float weight;
+
+    __device__ Term(const Routes& routes, const float* weights, u64 token, u64 slot) {
+        const Route route = routes.at(token, slot);
+        row = route.row;
+        weight = weights && row >= 0 ? __ldg(weights + route.cell) : 1;
+    }
+};
+
+struct Scatter {
+    const char* input;
+    Routes routes;
+    const float* probs;
+    u64 row_bytes, warps;
+    char* out;
+    float* out_probs;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_scatter(const Scatter job) {
+    in_units(u64(job.input) | u64(job.out) | job.row_bytes, [&](auto unit) {
+        using Units = Batch<decltype(unit)>;
+        const u64 end = job.row_bytes / sizeof(unit);
+        share_rows(job.routes.tokens, job.warps, [&](u64 token, u64 start, u64 step) {
+            const u32 slots = job.routes.slots(token);
+            for (u32 first = 0; first < slots; first += WARP) {
+                const Term mine(job.routes, job.probs, token, first + lane());
+                if (start == 0 && job.probs && mine.row >= 0) job.out_probs[mine.row] = mine.weight;
+                const u32 routed = __ballot_sync(EVERY_LANE, mine.row >= 0);
+                const u32 zeros = __ballot_sync(EVERY_LANE, mine.weight == 0);
+                for (u64 at = start; at < end; at += Units::LEN * step) {
+                    Units batch = {at + lane(), step, end};
+                    batch.load(job.input + token * job.row_bytes);
+                    for (u32 left = routed; left; left &= left - 1) {
+                        const u32 slot = __ffs(left) - 1;
+                        char* const row = job.out + from_lane(mine.row, slot) * job.row_bytes;
+                        batch.store(row, zeros >> slot & 1);
+                    }
+                }
+            }
+        });
+    });
+}
+
+// `N` elements that are loaded and stored together.
+template <typename F, u32 N> struct alignas(N * F::BITS < 128 ? N * F::BITS / 8 : 16) Pack {
+    typename F::Stored at[N];
+
+    __device__ static Pack load(const char* row, u64 index) {
+        if constexpr (N == 1) return {{__ldg((const typename F::Stored*)row + index)}};
+        else {
+            union {
+                uint4 vectors[N / F::LANES];
+                Pack pack;
+            };
+#pragma unroll
+            for (u32 i = 0; i < N / F::LANES; i++) {
+                vectors[i] = __ldg((const uint4*)row + index * (N / F::LANES) + i);
+            }
+            return pack;
+        }
+    }
+};
+
+template <typename F> __device__ typename F::Stored canonical(typename F::Float value) {
+    return value != value ? quiet_nan(F::INF) : F::round(value);
+}
+
+struct Sum {
+    Rows source;
+    Routes routes;
+    const float* weights;
+    u64 hidden, warps;
+    Type dtype;
+    char* out;
+};
+
+template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job) {
+    using Float = typename F::Float;
+    constexpr u32 IN_FLIGHT = 4;
+    const u64 row_bytes = job.hidden * sizeof(typename F::Stored), end = job.hidden / N;
+    share_rows(job.routes.tokens, job.warps, [&](u64 token, u64 start, u64 step) {
+        const u32 slots = job.routes.slots(token);
+        const Term nearest(job.routes, job.weights, token, lane());
+        for (; start < end; start += step) {
+            // Lanes past the end still pass routes round, so they repeat the last pack.
+            const u64 at = min(start + lane(), end - 1);
+            Float sums[N] = {};
+            for (u32 first = 0; first < slots; first += WARP) {
+                const Term mine = first ? Term(job.routes, job.weights, token, first + lane()) : nearest;
+                const u64 row = u64(job.source.at(mine.row, row_bytes));
+                for (u32 left = __ballot_sync(EVERY_LANE, mine.row >= 0); left;) {
+                    Pack<F, N> packs[IN_FLIGHT];
+                    float weights[IN_FLIGHT];
+#pragma unroll
+                    for (u32 i = 0; i < IN_FLIGHT; i++, left &= left - 1) {
+                        const u32 slot = __ffs(left) - 1;
+                        const char* const from = (const char*)from_lane(row, slot);
+                        const float weight = from_lane(mine.weight, slot);
+                        // A sum that starts at +0 is never -0, so adding 0 leaves it as it is.
+                        weights[i] = left ? weight : 0;
+                        packs[i] = left ? Pack<F, N>::load(from, at) : Pack<F, N>{};
+                    }
+#pragma unroll
+                    for (u32 i = 0; i < IN_FLIGHT; i++) {
+#pragma unroll
+                        for (u32 l = 0; l < N; l++) sums[l] += F::widen(packs[i].at[l]) * weights[i];
+                    }
+                }
+            }
+            Pack<F, N> result;
+#pragma unroll
+            for (u32 l = 0; l < N; l++) result.at[l] = canonical<F>(sums[l]);
+            if (start + lane() < end) ((Pack<F, N>*)(job.out + token * row_bytes))[at] = result;
+        }
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_sum(const Sum job) {
+    in_format(job.dtype, [&](auto format) {
+        using F = decltype(format);
+        const u64 bits = job.source.address_bits() | u64(job.out) | job.hidden * F::BITS / 8;
+        bits % 16 == 0 ? sum<F, F::LANES>(job) : sum<F, 1>(job);
+    });
+}
+
+struct Collect {
+    const float* probs;
+    Routes routes;
+    float* out;
+};
+
+extern "C" __global__ void iccl_collect(const Collect job) {
+    const u64 width = job.routes.width;
+    for (u64 token = warp_in_grid(); token < job.routes.tokens; token += warps_in_grid()) {
+        for (u64 column = lane(); column < width; column += WARP) job.out[token * width + column] = 0;
+        __syncwarp();
+        for (u32 slot = lane(); slot < job.routes.slots(token); slot += WARP) {
+            const Route route = job.routes.at(token, slot);
+            if (route.row >= 0) job.out[route.cell] = job.probs[route.row];
+        }
+    }
+}
+
+struct Unweigh {
+    const char *grad, *rows;
+    Routes routes;
+    const float* weights;
+    u64 hidden;
+    Type dtype;
+    char* rows_grad;
+    float* weights_grad;
+};
+
+// A warp keeps the 256 running sums of `Kernels::dot`, so many in each lane.
+constexpr u32 PARTIALS = 8;
+
+// Does one route with a warp.
+template <typename F, u32 N>
+__device__ __forceinline__ void unweigh(const Unweigh& job, u64 token, Route route) {
+    using Float = typename F::Float;
+    const u64 row_bytes = job.hidden * sizeof(typename F::Stored);
+    const Float weight = __ldg(job.weights + route.cell);
+    Float sums[PARTIALS] = {};
+    for (u64 start = lane() * PARTIALS; start < job.hidden; start += WARP * PARTIALS) {
+#pragma unroll
+        for (u32 i = 0; i < PARTIALS; i += N) {
+            if (start + i >= job.hidden) continue;
+            const u64 at = (start + i) / N;
+            const auto row = Pack<F, N>::load(job.rows + route.row * row_bytes, at);
+            auto grad = Pack<F, N>::load(job.grad + token * row_bytes, at);
+#pragma unroll
+            for (u32 l = 0; l < N; l++) {
+                const Float value = F::widen(grad.at[l]);
+                sums[i + l] += F::widen(row.at[l]) * value;
+                // The host's is a sum of one term, which turns -0 into +0.
+                grad.at[l] = canonical<F>(Float(0) + value * weight);
+            }
+            ((Pack<F, N>*)(job.rows_grad + route.row * row_bytes))[at] = grad;
+        }
+    }
+#pragma unroll
+    for (u32 half = WARP / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (Float& sum : sums) sum += __shfl_down_sync(EVERY_LANE, sum, half);
+    }
+    const Float total = sums[0] + sums[4] + (sums[2] + sums[6]) + (sums[1] + sums[5] + (sums[3] + sums[7]));
+    if (lane() == 0) job.weights_grad[route.cell] = Single::widen(canonical<Single>(total));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unweigh job) {
+    const u64 width = job.routes.width;
+    const bool is_packed =
+        (u64(job.grad) | u64(job.rows) | u64(job.rows_grad)) % 16 == 0 && job.hidden % PARTIALS == 0;
+    for (u64 token = blockIdx.x; token < job.routes.tokens; token += gridDim.x) {
+        for (u64 i = threadIdx.x; i < width; i += THREADS) job.weights_grad[token * width + i] = 0;
+        __syncthreads();
+        for (u32 slot = threadIdx.x / WARP; slot < job.routes.slots(token); slot += WARPS) {
+            const Route route = job.routes.at(token, slot);
+            if (route.row < 0) continue;
+            in_format(job.dtype, [&](auto format) {
+                using F = decltype(format);
+                is_packed ? unweigh<F, PARTIALS>(job, token, route) : unweigh<F, 1>(job, token, route);
+            });
+        }
+    }
+}
+
+struct Clear {
+    Routes routes;
+    struct {
+        char* first;
+        u64 row_bytes;
+    } columns[3];
+};
+
+// How many rows the experts up to `last` have without padding. In the other forms that is all rows.
+__device__ u64 rows_up_to(const Routes& routes, u64 last) {
+    if (routes.form != BY_EXPERT) {
+        return sum_over(routes.tokens * routes.width,
+                        [&](u64 i) { return u64(i64(__ldg(routes.map + i))) < routes.rows; });
+    }
+    if (last + 1 >= routes.width) return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
+    return sum_over(routes.tokens, [&](u64 token) {
+        // A token's experts descend, so those that count are at the end.
+        const int* const experts = routes.line(token) + routes.width;
+        const u32 slots = routes.slots(token);
+        u32 low = 0;
+        for (u32 high = slots; low < high;) {
+            const u32 middle = (low + high) / 2;
+            if (u64(__ldg(experts + middle)) > last) low = middle + 1;
+            else high = middle;
+        }
+        return slots - low;
+    });
+}
+
+// A map numbers its rows without holes, so the spare ones follow from counting. With padding, block
+// e takes what follows expert e. The remaining blocks share the end.
+extern "C" __global__ void iccl_clear(const Clear job) {
+    const Routes& routes = job.routes;
+    const int* const pads = routes.pad_offsets;
+    const u64 inner = pads ? routes.width - 1 : 0, expert = min(u64(blockIdx.x), inner);
+    const bool is_end = expert == inner;
+    if (!is_end && pads[expert] == pads[expert + 1]) return;
+    const i64 used = rows_up_to(routes, is_end ? routes.width : expert);
+    const auto in_range = [&](i64 row) { return min(u64(max(row, 0ll)), routes.rows); };
+    const u64 begin = in_range(used + (pads ? pads[expert] : 0));
+    const u64 end = is_end ? routes.rows : in_range(used + pads[expert + 1]);
+    const u64 start = (blockIdx.x - expert) * THREADS + threadIdx.x;
+    const u64 step = (is_end ? gridDim.x - inner : 1) * THREADS;
+#pragma unroll
+    for (const auto& column : job.columns) {
+        in_units(u64(column.first) | column.row_bytes, [&](auto zero) {
+            const u64 units = column.row_bytes / sizeof(zero);
+            for (u64 i = begin * units + start; i < end * units; i += step) {
+                ((decltype(zero)*)column.first)[i] = zero;
+            }
+        });
+    }
+}

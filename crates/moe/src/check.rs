@@ -1,0 +1,102 @@
+//! Refuses maps and indices whose contents are wrong. Each must be in host memory, at its full length.
+
+use std::mem::replace;
+
+use iccl_core::{Fault, Result};
+
+use crate::table::{below, get};
+use crate::{Form, Routes};
+
+/// Every route is in range, and has a row and a probability to itself.
+pub(crate) unsafe fn routes(routes: &Routes) -> Result<()> {
+    let Routes { width, rows, pad_offsets, .. } = *routes;
+    // SAFETY: the caller's promise.
+    unsafe { offsets(pad_offsets, if pad_offsets.is_null() { 0 } else { width }) }?;
+    let (mut is_taken, mut last_cells) = (vec![false; rows], vec![usize::MAX; width]);
+    for token in 0..routes.tokens {
+        let refuse = |what| Err(Fault::argument("map", format!("gives token {token} {what}")));
+        // SAFETY: the caller's promise.
+        let stated = unsafe { routes.stated_slots(token) };
+        let Some(slots) = below(stated, width + 1) else {
+            return refuse(format!("{stated} experts, but there are {width}"));
+        };
+        for slot in 0..slots {
+            // SAFETY: as above, and the slot is below the width.
+            let ((row, column), route) =
+                unsafe { (routes.entry(token, slot), routes.route(token, slot)) };
+            let Some(column) = below(column, width) else {
+                return refuse(format!("expert {column}, but there are {width}"));
+            };
+            let Some(route) = route else {
+                if row == -1 && routes.form != Form::ByExpert {
+                    continue;
+                }
+                let padded = if pad_offsets.is_null() { "" } else { " plus its `pad_offsets`" };
+                return refuse(format!("row {row}{padded}, but there are {rows} rows"));
+            };
+            if replace(&mut is_taken[route.row], true) {
+                return refuse(format!("row {row}, which is taken"));
+            }
+            if replace(&mut last_cells[column], route.cell) == route.cell {
+                return refuse(format!("expert {column} twice"));
+            }
+        }
+    }
+    Ok(())
+}
+
+unsafe fn offsets(pad_offsets: *const i32, experts: usize) -> Result<()> {
+    let mut last = 0;
+    for expert in 0..experts {
+        // SAFETY: the caller's promise.
+        let offset = unsafe { get(pad_offsets, expert) };
+        if offset < replace(&mut last, offset) || expert == 0 && offset != 0 {
+            let problem = format!("has {offset} at {expert}, but must start at 0 and never fall");
+            return Err(Fault::argument("pad_offsets", problem));
+        }
+    }
+    Ok(())
+}
+
+/// `values` has each of 0 to `len` - 1 once.
+pub(crate) unsafe fn permutation(name: &'static str, values: *const i32, len: usize) -> Result<()> {
+    let mut is_taken = vec![false; len];
+    for at in 0..len {
+        // SAFETY: the caller's promise.
+        let value = unsafe { get(values, at) };
+        if below(value, len).is_none_or(|value| replace(&mut is_taken[value], true)) {
+            let problem =
+                format!("has {value} at {at}, but must be a permutation of 0 to {}", len - 1);
+            return Err(Fault::argument(name, problem));
+        }
+    }
+    Ok(())
+}
+
+/// Each selection is an expert, or -1.
+pub(crate) unsafe fn selections(topk_idx: *const i32, len: usize, experts: usize) -> Result<()> {
+    for at in 0..len {
+        // SAFETY: the caller's promise.
+        let expert = unsafe { get(topk_idx, at) };
+        if expert != -1 && below(expert, experts).is_none() {
+            let problem =
+                format!("has {expert} at {at}, but must be -1 or one of {experts} experts");
+            return Err(Fault::argument("topk_idx", problem));
+        }
+    }
+    Ok(())
+}
+
+/// The chunks fit in `rows`.
+pub(crate) unsafe fn sizes(split_sizes: *const i32, chunks: usize, rows: usize) -> Result<()> {
+    let mut left = rows;
+    for at in 0..chunks {
+        // SAFETY: the caller's promise.
+        let size = unsafe { get(split_sizes, at) };
+        left -= below(size, left + 1).ok_or_else(|| {
+            let problem = format!("has {size} at {at}, where {left} of the {rows} rows are left");
+            Fault::argument("split_sizes", problem)
+        })?;
+    }
+    Ok(())
+}

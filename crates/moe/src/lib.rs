@@ -1,0 +1,23 @@
+//! Moves and sums tokens' rows for a mixture of experts, with the same bits on a CPU and on CUDA.
+//!
+//! - An [`Engine`] is where the work runs. Its methods take raw pointers.
+//! - [`Routes`] tell which rows each token has, whatever the form of the map.
+//! - A step of an operation is a `Job`: a struct that is a kernel's one parameter, and that has the
+//!   same work in Rust for the host. `rows` mirrors `kernels/rows.cu`, and `maps` `kernels/maps.cu`.
+//!
+//! Every job skips what is out of range. On the host, an operation refuses it first (`check`).
+//!
+//! This crate is internal.
+
+mod check;
+mod engine;
+mod maps;
+mod permute;
+mod routes;
+mod rows;
+mod table;
+
+pub use engine::{Engine, Kernels};
+pub use permute::{Backward, Permute, Sort, Unpermute};
+pub use routes::{Form, Routes};
+pub use rows::Rows;

@@ -1,0 +1,187 @@
+//! The operations that follow a map, as sequences of jobs.
+//!
+//! A pointer to something optional or empty may be null.
+
+use iccl_core::{DataType, Result};
+
+use crate::rows::{Clear, Collect, Column, Float, Scatter, Sum, Unweigh};
+use crate::{Engine, Routes, Rows, check};
+
+/// Copies each token to its rows, and zeroes the other rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Permute {
+    /// A row for each token.
+    pub input: *const u8,
+    /// Where they go.
+    pub routes: Routes,
+    /// Optionally `[tokens, width]`. A 0 gives a zero row in `output`.
+    pub probs: *const f32,
+    /// Optionally a second row for each token.
+    pub scales: *const u8,
+    /// The length of a row of `input`.
+    pub row_bytes: usize,
+    /// The length of a row of `scales`, or 0.
+    pub scale_bytes: usize,
+    /// The rows.
+    pub output: *mut u8,
+    /// With `probs`, each row's.
+    pub permuted_probs: *mut f32,
+    /// With `scales`, each row's.
+    pub permuted_scales: *mut u8,
+}
+
+/// Sums each token's rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Unpermute {
+    /// The rows.
+    pub input: *const u8,
+    /// Whose they are.
+    pub routes: Routes,
+    /// Optionally `[tokens, width]` weights.
+    pub merging_probs: *const f32,
+    /// Optionally one for each row.
+    pub permuted_probs: *const f32,
+    /// The elements in a row.
+    pub hidden: usize,
+    /// Their type, a float.
+    pub dtype: DataType,
+    /// A row for each token.
+    pub output: *mut u8,
+    /// With `permuted_probs`, those as `[tokens, width]`.
+    pub probs: *mut f32,
+}
+
+/// The gradients of an [`Unpermute`] with merging probabilities.
+#[derive(Clone, Copy, Debug)]
+pub struct Backward {
+    /// That of its output.
+    pub output_grad: *const u8,
+    /// Its input.
+    pub input: *const u8,
+    /// Its routes.
+    pub routes: Routes,
+    /// Its weights.
+    pub merging_probs: *const f32,
+    /// The elements in a row.
+    pub hidden: usize,
+    /// Their type, a float.
+    pub dtype: DataType,
+    /// That of its input.
+    pub input_grad: *mut u8,
+    /// That of its weights.
+    pub probs_grad: *mut f32,
+}
+
+/// Reorders rows by a permutation.
+#[derive(Clone, Copy, Debug)]
+pub struct Sort {
+    /// The rows.
+    pub input: *const u8,
+    /// Each row's destination, or for the inverse its source.
+    pub map: *const i32,
+    /// Optionally one for each row.
+    pub probs: *const f32,
+    /// The number of rows.
+    pub rows: usize,
+    /// The length of each.
+    pub row_bytes: usize,
+    /// Whether `output[i] = input[map[i]]`, and not `output[map[i]] = input[i]`.
+    pub is_inverse: bool,
+    /// The rows in their new order.
+    pub output: *mut u8,
+    /// With `probs`, those in the new order.
+    pub permuted_probs: *mut f32,
+}
+
+impl Engine<'_> {
+    /// Does a [`Permute`].
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for the sizes, as [`Engine`] describes.
+    pub unsafe fn permute(&self, it: Permute) -> Result<()> {
+        let (routes, prob_bytes) = (it.routes, if it.permuted_probs.is_null() { 0 } else { 4 });
+        let columns = [
+            Column { first: it.output, row_bytes: it.row_bytes },
+            Column { first: it.permuted_probs.cast(), row_bytes: prob_bytes },
+            Column { first: it.permuted_scales, row_bytes: it.scale_bytes },
+        ];
+        let rows = Scatter::new(it.input, routes, it.row_bytes, it.output);
+        // SAFETY: the caller's promise. If only one array of probabilities is null, no route is in range.
+        unsafe {
+            self.check(|| check::routes(&routes))?;
+            self.run(&Clear { routes, columns })?;
+            if it.scale_bytes > 0 {
+                self.run(&Scatter::new(it.scales, routes, it.scale_bytes, it.permuted_scales))?;
+            }
+            self.run(&Scatter { probs: it.probs, out_probs: it.permuted_probs, ..rows })
+        }
+    }
+
+    /// Does an [`Unpermute`].
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for the sizes, as [`Engine`] describes.
+    pub unsafe fn unpermute(&self, it: Unpermute) -> Result<()> {
+        let (routes, float) = (it.routes, Float::new(it.dtype)?);
+        let source = Rows::whole(it.input, routes.rows);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.check(|| check::routes(&routes))?;
+            if !it.probs.is_null() {
+                self.run(&Collect { probs: it.permuted_probs, routes, out: it.probs })?;
+            }
+            self.run(&Sum::new(source, routes, it.merging_probs, it.hidden, float, it.output))
+        }
+    }
+
+    /// Does a [`Backward`].
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for the sizes, as [`Engine`] describes.
+    pub unsafe fn unpermute_backward(&self, it: Backward) -> Result<()> {
+        let (routes, none) = (it.routes, Column { first: it.input_grad, row_bytes: 0 });
+        let columns = [Column { row_bytes: it.hidden * it.dtype.size(), ..none }, none, none];
+        let unweigh = Unweigh {
+            grad: it.output_grad,
+            rows: it.input,
+            routes,
+            weights: it.merging_probs,
+            hidden: it.hidden,
+            float: Float::new(it.dtype)?,
+            rows_grad: it.input_grad,
+            weights_grad: it.probs_grad,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.check(|| check::routes(&routes))?;
+            self.run(&Clear { routes, columns })?;
+            self.run(&unweigh)
+        }
+    }
+
+    /// Does a [`Sort`].
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for the sizes, as [`Engine`] describes.
+    pub unsafe fn sort(&self, it: Sort) -> Result<()> {
+        let Sort { map, rows, .. } = it;
+        // SAFETY: the caller's promise.
+        self.check(|| unsafe { check::permutation("map", map, rows) })?;
+        // SAFETY: as above.
+        let reorder = |from, row_bytes, to| unsafe {
+            if it.is_inverse {
+                self.gather(Rows::whole(from, rows), map, rows, row_bytes, to)
+            } else {
+                self.run(&Scatter::new(from, Routes::by_token(map, rows, 1, rows), row_bytes, to))
+            }
+        };
+        if !it.probs.is_null() {
+            reorder(it.probs.cast(), 4, it.permuted_probs.cast())?;
+        }
+        reorder(it.input, it.row_bytes, it.output)
+    }
+}

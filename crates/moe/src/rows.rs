@@ -1,0 +1,359 @@
+//! The jobs that move and sum rows. `kernels/rows.cu` has their kernels.
+
+use std::ptr::copy_nonoverlapping;
+
+use iccl_core::{DataType, Fault, Result};
+use iccl_device::Kernel;
+use iccl_reduce::Term;
+
+use crate::engine::{Entry, Job, SIMD, entry};
+use crate::table::{below, get, set};
+use crate::{Engine, Routes};
+
+pub(crate) const WARPS_PER_BLOCK: usize = Kernel::THREADS / 32;
+
+/// `len` rows in two pieces.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Rows {
+    /// The rows below `split`.
+    pub first: *const u8,
+    /// The number of the first row in `second`.
+    pub split: usize,
+    /// The other rows.
+    pub second: *const u8,
+    /// How many there are in all.
+    pub len: usize,
+}
+
+impl Rows {
+    /// `len` rows in one piece.
+    pub fn whole(first: *const u8, len: usize) -> Self {
+        Self { first, split: len, second: first, len }
+    }
+
+    fn at(&self, row: usize, row_bytes: usize) -> *const u8 {
+        match row.checked_sub(self.split) {
+            None => self.first.wrapping_add(row * row_bytes),
+            Some(row) => self.second.wrapping_add(row * row_bytes),
+        }
+    }
+}
+
+impl Engine<'_> {
+    /// `out[i] = source[index[i]]` for `count` rows. An index of -1 gives a zero row, and any other
+    /// that is out of range leaves its row alone.
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for these sizes, as [`Engine`] describes.
+    pub unsafe fn gather(
+        &self,
+        source: Rows,
+        index: *const i32,
+        count: usize,
+        row_bytes: usize,
+        out: *mut u8,
+    ) -> Result<()> {
+        let warps = warps_per_row(count, row_bytes);
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Gather { source, index, count, row_bytes, warps, out }) }
+    }
+
+    /// `out[t]` is the sum over ascending j of `weights[t, j] * source[index[t, j]]`, from +0, in
+    /// `f32` (`f64` for `f64`) and rounded once. Indices out of range are skipped. `index` is
+    /// `[tokens, k]`, and so is `weights` unless it is null.
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for these sizes, as [`Engine`] describes.
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "inputs, sizes and outputs, as a kernel has them"
+    )]
+    pub unsafe fn sum(
+        &self,
+        source: Rows,
+        index: *const i32,
+        weights: *const f32,
+        tokens: usize,
+        k: usize,
+        hidden: usize,
+        dtype: DataType,
+        out: *mut u8,
+    ) -> Result<()> {
+        let routes = Routes::by_token(index, tokens, k, source.len);
+        let sum = Sum::new(source, routes, weights, hidden, Float::new(dtype)?, out);
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&sum) }
+    }
+}
+
+/// A floating-point [`DataType`] as a kernel takes it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Float(u32);
+
+impl Float {
+    pub(crate) fn new(dtype: DataType) -> Result<Self> {
+        if matches!(dtype, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64) {
+            return Ok(Self(dtype as u32));
+        }
+        Err(Fault::argument("input", format!("holds {dtype}, but must hold f16, bf16, f32 or f64")))
+    }
+
+    fn dtype(self) -> DataType {
+        DataType::ALL[self.0 as usize]
+    }
+}
+
+/// How many warps share a row: enough to fill a large card several times, and no more, since each
+/// must look the routes up.
+pub(crate) fn warps_per_row(rows: usize, row_bytes: usize) -> usize {
+    let (steps, wanted) = (row_bytes.div_ceil(32 * 16).max(1), 32768_usize.div_ceil(rows.max(1)));
+    steps.div_ceil(steps.div_ceil(wanted))
+}
+
+#[repr(C)]
+struct Gather {
+    source: Rows,
+    index: *const i32,
+    count: usize,
+    row_bytes: usize,
+    warps: usize,
+    out: *mut u8,
+}
+
+impl Job for Gather {
+    const KERNELS: &[Entry] = &[entry(c"iccl_gather")];
+
+    fn blocks(&self) -> usize {
+        (self.count * self.warps).div_ceil(WARPS_PER_BLOCK)
+    }
+
+    unsafe fn on_host(&self) {
+        let Self { source, row_bytes, .. } = *self;
+        for at in 0..self.count {
+            // SAFETY: the caller vouches for `count` indices and rows, and the source's row is in range.
+            unsafe {
+                let (index, to) = (get(self.index, at), self.out.add(at * row_bytes));
+                match below(index, source.len) {
+                    Some(row) => copy_nonoverlapping(source.at(row, row_bytes), to, row_bytes),
+                    None if index == -1 => to.write_bytes(0, row_bytes),
+                    None => {}
+                }
+            }
+        }
+    }
+}
+
+/// Copies each token to its rows, and its probabilities to `out_probs`. A probability of 0 gives a
+/// zero row. Both `probs` and `out_probs` are null, or neither.
+#[repr(C)]
+pub(crate) struct Scatter {
+    pub input: *const u8,
+    pub routes: Routes,
+    pub probs: *const f32,
+    pub row_bytes: usize,
+    pub warps: usize,
+    pub out: *mut u8,
+    pub out_probs: *mut f32,
+}
+
+impl Scatter {
+    pub(crate) fn new(input: *const u8, routes: Routes, row_bytes: usize, out: *mut u8) -> Self {
+        let (probs, out_probs) = (std::ptr::null(), std::ptr::null_mut());
+        let warps = warps_per_row(routes.tokens, row_bytes);
+        Self { input, routes, probs, row_bytes, warps, out, out_probs }
+    }
+}
+
+impl Job for Scatter {
+    const KERNELS: &[Entry] = &[entry(c"iccl_scatter")];
+
+    fn blocks(&self) -> usize {
+        (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
+    }
+
+    unsafe fn on_host(&self) {
+        let bytes = self.row_bytes;
+        for token in 0..self.routes.tokens {
+            // SAFETY: the caller vouches for the buffers, and routes are in range.
+            unsafe {
+                for route in self.routes.of(token) {
+                    let prob = (!self.probs.is_null()).then(|| get(self.probs, route.cell));
+                    prob.inspect(|&prob| set(self.out_probs, route.row, prob));
+                    let to = self.out.add(route.row * bytes);
+                    // A comparison of floats would take subnormals for 0 in some threads' modes.
+                    if prob.is_some_and(|prob| std::hint::black_box(prob.to_bits()) << 1 == 0) {
+                        to.write_bytes(0, bytes);
+                    } else {
+                        copy_nonoverlapping(self.input.add(token * bytes), to, bytes);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Sums each token's rows, times `weights` unless that is null.
+#[repr(C)]
+pub(crate) struct Sum {
+    source: Rows,
+    routes: Routes,
+    weights: *const f32,
+    hidden: usize,
+    warps: usize,
+    float: Float,
+    out: *mut u8,
+}
+
+impl Sum {
+    pub(crate) fn new(
+        source: Rows,
+        routes: Routes,
+        weights: *const f32,
+        hidden: usize,
+        float: Float,
+        out: *mut u8,
+    ) -> Self {
+        let warps = warps_per_row(routes.tokens, hidden * float.dtype().size());
+        Self { source, routes, weights, hidden, warps, float, out }
+    }
+}
+
+impl Job for Sum {
+    const KERNELS: &[Entry] = &[entry(c"iccl_sum")];
+
+    fn blocks(&self) -> usize {
+        (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
+    }
+
+    unsafe fn on_host(&self) {
+        let (dtype, mut terms) = (self.float.dtype(), Vec::new());
+        let bytes = self.hidden * dtype.size();
+        for token in 0..self.routes.tokens {
+            terms.clear();
+            // SAFETY: the caller vouches for the buffers, and routes are in range.
+            unsafe {
+                terms.extend(self.routes.of(token).map(|route| Term {
+                    row: self.source.at(route.row, bytes),
+                    weight: if self.weights.is_null() {
+                        1.0
+                    } else {
+                        get(self.weights, route.cell)
+                    },
+                }));
+                SIMD.weighted_sum(&terms, self.hidden, dtype, self.out.add(token * bytes));
+            }
+        }
+    }
+}
+
+/// Brings a probability from each row back to its token's cell. Other cells become zero.
+#[repr(C)]
+pub(crate) struct Collect {
+    pub probs: *const f32,
+    pub routes: Routes,
+    pub out: *mut f32,
+}
+
+impl Job for Collect {
+    const KERNELS: &[Entry] = &[entry(c"iccl_collect")];
+
+    fn blocks(&self) -> usize {
+        self.routes.tokens.div_ceil(WARPS_PER_BLOCK)
+    }
+
+    unsafe fn on_host(&self) {
+        // SAFETY: the caller vouches for the buffers, and routes are in range.
+        unsafe {
+            self.out.cast::<u8>().write_bytes(0, self.routes.tokens * self.routes.width * 4);
+            for route in (0..self.routes.tokens).flat_map(|token| self.routes.of(token)) {
+                set(self.out, route.cell, get(self.probs, route.row));
+            }
+        }
+    }
+}
+
+/// The gradients of a weighted [`Sum`], for its rows and for its weights.
+#[repr(C)]
+pub(crate) struct Unweigh {
+    pub grad: *const u8,
+    pub rows: *const u8,
+    pub routes: Routes,
+    pub weights: *const f32,
+    pub hidden: usize,
+    pub float: Float,
+    pub rows_grad: *mut u8,
+    pub weights_grad: *mut f32,
+}
+
+impl Job for Unweigh {
+    const KERNELS: &[Entry] = &[entry(c"iccl_unweigh")];
+
+    fn blocks(&self) -> usize {
+        self.routes.tokens
+    }
+
+    unsafe fn on_host(&self) {
+        let (Self { routes, hidden, .. }, dtype) = (self, self.float.dtype());
+        let bytes = hidden * dtype.size();
+        // SAFETY: the caller vouches for the buffers, and routes are in range.
+        unsafe {
+            self.weights_grad.cast::<u8>().write_bytes(0, routes.tokens * routes.width * 4);
+            for token in 0..routes.tokens {
+                let grad = self.grad.add(token * bytes);
+                for route in routes.of(token) {
+                    let term = Term { row: grad, weight: get(self.weights, route.cell) };
+                    SIMD.weighted_sum(
+                        &[term],
+                        *hidden,
+                        dtype,
+                        self.rows_grad.add(route.row * bytes),
+                    );
+                    let dot = SIMD.dot([self.rows.add(route.row * bytes), grad], *hidden, dtype);
+                    set(self.weights_grad, route.cell, dot);
+                }
+            }
+        }
+    }
+}
+
+/// An array with an entry for each row. Without bytes, its address may be any.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Column {
+    pub first: *mut u8,
+    pub row_bytes: usize,
+}
+
+/// Zeroes the rows that no token has: the padding, and those after the last.
+#[repr(C)]
+pub(crate) struct Clear {
+    pub routes: Routes,
+    pub columns: [Column; 3],
+}
+
+impl Job for Clear {
+    const KERNELS: &[Entry] = &[entry(c"iccl_clear")];
+
+    /// One for the padding of each expert but the last, and many for the end, which may be long.
+    fn blocks(&self) -> usize {
+        64 + if self.routes.pad_offsets.is_null() { 0 } else { self.routes.width }
+    }
+
+    unsafe fn on_host(&self) {
+        let mut is_spare = vec![true; self.routes.rows];
+        // SAFETY: the caller vouches for the map.
+        for route in (0..self.routes.tokens).flat_map(|token| unsafe { self.routes.of(token) }) {
+            is_spare[route.row] = false;
+        }
+        for row in (0..self.routes.rows).filter(|&row| is_spare[row]) {
+            for Column { first, row_bytes } in self.columns {
+                // SAFETY: the caller vouches for that many rows.
+                unsafe { first.add(row * row_bytes).write_bytes(0, row_bytes) };
+            }
+        }
+    }
+}
