@@ -116,7 +116,7 @@ impl<T: Element> DeviceBuffer<T> {
     }
 }
 
-fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| {
         let action = format!("allocate {len} x {}", T::DTYPE);
         Fault::System { action, cause: "out of memory".into() }.into()

@@ -41,18 +41,18 @@ pub(crate) struct Residence {
 
 /// Buffers that have streams of their own, while a call uses them on its stream. End it once the
 /// call is queued, and then locate the buffers again.
-pub(crate) struct Loan {
-    device: Device,
-    borrower: Stream,
-    lenders: [Option<Stream>; 2],
+pub(crate) struct Loan<const N: usize = 2> {
+    pub device: Device,
+    pub borrower: Stream,
+    pub lenders: [Option<Stream>; N],
 }
 
-impl Loan {
+impl<const N: usize> Loan<N> {
     fn others(&self) -> impl Iterator<Item = Stream> {
         self.lenders.into_iter().flatten().filter(|&lender| lender != self.borrower)
     }
 
-    fn begin(self) -> Result<Self> {
+    pub(crate) fn begin(self) -> Result<Self> {
         self.others().try_for_each(|lender| self.device.enter()?.order(lender, self.borrower))?;
         Ok(self)
     }
@@ -92,7 +92,7 @@ impl Residence {
         let names = if in_place { ["buffer"; 2] } else { ["input", "output"] };
         let locate = |name, extent, operand: &Operand, region: Region| {
             let is_used = extent != Extent::Unused && !operand.address.is_null();
-            is_used.then(|| self.locate(name, region)).transpose()
+            is_used.then(|| self.locate(name, region, "this rank")).transpose()
         };
         let read = locate(names[0], extents.0, &op.input, input)?;
         let is_one_buffer = read.is_some() && input.address == output.address;
@@ -122,14 +122,12 @@ impl Residence {
         Ok((op, loan.transpose()?))
     }
 
-    fn locate(&self, name: &'static str, region: Region) -> Result<Memory> {
+    /// Where `region` is. A refusal calls the owner of the device `who`.
+    pub(crate) fn locate(&self, name: &'static str, region: Region, who: &str) -> Result<Memory> {
         let Region { address, dtype, home, .. } = region;
         let elsewhere = |there: String| {
             let here = self.device.map_or("has no device".into(), |it| format!("is on {it}"));
-            Err(Fault::argument(
-                name,
-                format!("at {address:p} is on {there}, but this rank {here}"),
-            ))
+            Err(Fault::argument(name, format!("at {address:p} is on {there}, but {who} {here}")))
         };
         let memory = match (home, self.device) {
             (Home::Host, _) | (Home::Unstated, None) => Memory::Host,

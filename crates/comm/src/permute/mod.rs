@@ -1,0 +1,37 @@
+//! Sorts tokens by expert and back, for a mixture of experts. Nothing here communicates.
+//!
+//! Each function takes inputs, then sizes, then outputs, and makes a [`Task`]. Add what is optional
+//! to that, and [`run`](Task::run) it.
+//!
+//! ```
+//! use comm::permute::{self, Shape};
+//!
+//! // Of three tokens, the first goes to expert 1, the second to both, and the third to expert 0.
+//! let (routing_map, mut map) = ([0_u8, 1, 1, 1, 1, 0], [0; 3 * 5]);
+//! permute::row_id_map(&routing_map, 3, 2, &mut map).run()?;
+//!
+//! let (shape, mut rows) = (Shape::masked(3, 2, 4, 1), [0.0; 4]);
+//! permute::permute(&[10.0_f32, 20.0, 30.0], &map, shape, &mut rows).run()?;
+//! assert_eq!(rows, [20.0, 30.0, 10.0, 20.0]);
+//!
+//! let (probs, mut tokens) = ([0.0_f32, 1.0, 0.25, 0.25, 1.0, 0.0], [0.0; 3]);
+//! permute::unpermute(&rows, &map, shape, &mut tokens).merging_probs(&probs).run()?;
+//! assert_eq!(tokens, [10.0, 10.0, 30.0]);
+//! # Ok::<(), comm::Error>(())
+//! ```
+//!
+//! Arrays are row-major, and a buffer may be longer than its array. Maps, indices and sizes are
+//! `i32`, and probabilities are `f32`. A task's buffers are all on the host or all on one device,
+//! and the results have the same bits wherever that is.
+
+mod chunks;
+mod maps;
+mod shape;
+mod task;
+mod tokens;
+
+pub use self::chunks::{Sort, sort_chunks, unsort_chunks};
+pub use self::maps::{Map, chunk_map, index_map, row_id_map};
+pub use self::shape::Shape;
+pub use self::task::Task;
+pub use self::tokens::{Backward, Permute, Unpermute, permute, unpermute, unpermute_backward};

@@ -1,0 +1,116 @@
+//! An operation that has its arguments and has not run yet.
+
+use std::fmt;
+
+use iccl_core::{Fault, Result, Stream};
+use iccl_moe::Engine;
+
+use crate::site::{Argument, Site};
+
+/// Where a [`Task`] keeps an argument. Inputs come first.
+#[derive(Clone, Copy)]
+pub(super) enum Slot {
+    Input,
+    Second,
+    Map,
+    Pads,
+    Weights,
+    Probs,
+    Output,
+    SecondOutput,
+    ProbsOutput,
+}
+
+const SLOTS: usize = Slot::ProbsOutput as usize + 1;
+
+#[allow(unreachable_pub, reason = "bounds of public methods must be `pub`")]
+pub(super) mod sealed {
+    pub struct Bound<'a> {
+        pub(in crate::permute) engine: &'a super::Engine<'a>,
+        pub(super) addresses: [*mut u8; super::SLOTS],
+    }
+
+    pub trait Operation {
+        /// Refuses sizes that are out of range.
+        fn check(&self) -> super::Result<()>;
+
+        /// # Safety
+        ///
+        /// The sizes have been checked, and each buffer is as long as its task has asked.
+        unsafe fn run(&self, bound: &Bound<'_>) -> super::Result<()>;
+    }
+}
+
+impl sealed::Bound<'_> {
+    /// Null if the argument is absent or empty.
+    pub(super) fn at<T>(&self, slot: Slot) -> *mut T {
+        self.addresses[slot as usize].cast()
+    }
+}
+
+/// The operation `O` with its buffers.
+#[must_use = "nothing happens until it is run"]
+pub struct Task<'a, O> {
+    pub(super) site: Site,
+    pub(super) operation: O,
+    arguments: [Option<Argument<'a>>; SLOTS],
+}
+
+impl<'a, O: sealed::Operation> Task<'a, O> {
+    pub(super) fn new(what: &'static str, operation: O) -> Self {
+        let site = Site { what, residence: None, stream: None };
+        Self { site, operation, arguments: Default::default() }
+    }
+
+    pub(super) fn with(mut self, slot: Slot, argument: Argument<'a>) -> Self {
+        self.arguments[slot as usize] = Some(argument);
+        self
+    }
+
+    /// Orders it on `stream`, if its buffers are on a device. Otherwise it takes the stream of a
+    /// cudarc slice among them, or the default one.
+    pub fn on(mut self, stream: Stream) -> Self {
+        self.site.stream = Some(stream);
+        self
+    }
+
+    /// Does it. On NVIDIA's cards this returns once it is queued, and elsewhere once it is done.
+    ///
+    /// # Errors
+    ///
+    /// If a buffer is short, of the wrong type or in the wrong place, if an output overlaps another
+    /// buffer, or if a map or an index is out of range. Then nothing is written. Our CUDA kernels
+    /// cannot refuse a buffer's contents, and skip what is out of range instead.
+    ///
+    /// A graph capture is refused on other vendors' cards, and in the first call on a card.
+    pub fn run(self) -> Result<()> {
+        self.operation.check()?;
+        self.site.run(self.arguments, |engine, addresses| {
+            // SAFETY: the sizes were checked above, and the site has checked the buffers.
+            unsafe { self.operation.run(&sealed::Bound { engine, addresses }) }
+        })
+    }
+}
+
+impl<O> fmt::Debug for Task<'_, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Task").field(&self.site.what).finish()
+    }
+}
+
+/// Refuses sizes that a map's entries could not count up to.
+pub(super) fn check_sizes(sizes: &[(&'static str, usize)]) -> Result<()> {
+    sizes.iter().try_for_each(|&(name, size)| at_most(name, size, i32::MAX as usize))
+}
+
+/// Refuses more experts than the host should keep a table of.
+pub(super) fn check_experts(name: &'static str, experts: usize) -> Result<()> {
+    at_most(name, experts, 1 << 20)
+}
+
+fn at_most(name: &'static str, size: usize, most: usize) -> Result<()> {
+    if size > most {
+        return Err(Fault::argument(name, format!("is {size}, but must be at most {most}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! A buffer of a local call, and what can be checked of it without knowing where it is.
+
+use std::ptr::null_mut;
+
+use iccl_core::{DataType, Fault, Result};
+
+use crate::buffer::{Region, sealed};
+
+/// A borrowed buffer, of which a call uses the first `count` elements.
+pub(crate) struct Argument<'a> {
+    pub name: &'static str,
+    /// Whether staging copies it to the host. Set it for an output that is written only in part.
+    pub is_read: bool,
+    pub(super) region: Region,
+    count: usize,
+    wanted: DataType,
+    holder: Holder<'a>,
+}
+
+enum Holder<'a> {
+    Input(Box<dyn sealed::Read + 'a>),
+    Output(Box<dyn sealed::Write + 'a>),
+}
+
+impl Holder<'_> {
+    fn region(&mut self) -> Region {
+        match self {
+            Self::Input(buffer) => buffer.region(),
+            Self::Output(buffer) => buffer.region_mut(),
+        }
+    }
+}
+
+impl<'a> Argument<'a> {
+    /// A `count` that overflowed may be given as `usize::MAX`.
+    pub(crate) fn input(
+        name: &'static str,
+        buffer: &'a (impl sealed::Read + ?Sized),
+        count: usize,
+    ) -> Self {
+        Self::new(name, Holder::Input(Box::new(buffer)), count)
+    }
+
+    /// The call writes all of its `count` elements.
+    pub(crate) fn output(
+        name: &'static str,
+        buffer: &'a mut (impl sealed::Write + ?Sized),
+        count: usize,
+    ) -> Self {
+        Self::new(name, Holder::Output(Box::new(buffer)), count)
+    }
+
+    fn new(name: &'static str, mut holder: Holder<'a>, count: usize) -> Self {
+        let (region, is_read) = (holder.region(), matches!(holder, Holder::Input(_)));
+        Self { name, is_read, region, count, wanted: region.dtype, holder }
+    }
+
+    /// It is refused unless its elements are of `dtype`.
+    pub(crate) fn of(self, dtype: DataType) -> Self {
+        Self { wanted: dtype, ..self }
+    }
+
+    pub(crate) fn dtype(&self) -> DataType {
+        self.region.dtype
+    }
+
+    pub(super) fn is_written(&self) -> bool {
+        matches!(self.holder, Holder::Output(_))
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.count.saturating_mul(self.dtype().size())
+    }
+
+    /// Null if nothing of it is used.
+    pub(super) fn address(&self) -> *mut u8 {
+        if self.count == 0 { null_mut() } else { self.region.address }
+    }
+
+    /// Tells a buffer that has a stream of its own that the stream's end is its latest use.
+    pub(super) fn mark_use(&mut self) {
+        self.holder.region();
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let (Region { address, len, dtype, .. }, count) = (self.region, self.count);
+        let problem = if dtype != self.wanted {
+            format!("holds {dtype}, but must hold {}", self.wanted)
+        } else if self.bytes() > isize::MAX as usize
+            || address.addr().checked_add(self.bytes()).is_none()
+        {
+            "would need more bytes than there are addresses".into()
+        } else if len < count {
+            format!("has {len} elements, but needs {count}")
+        } else if address.is_null() && count > 0 {
+            "is null".into()
+        } else {
+            return Ok(());
+        };
+        Err(Fault::argument(self.name, problem))
+    }
+
+    /// Refuses an output that overlaps `other`. Both have been checked, and are in one memory.
+    pub(super) fn check_apart(&self, other: &Self) -> Result<()> {
+        let [(start, end), (other_start, other_end)] =
+            [self, other].map(|it| (it.address().addr(), it.address().addr() + it.bytes()));
+        if self.is_written() && start < other_end && other_start < end {
+            return Err(Fault::argument(self.name, format!("overlaps `{}`", other.name)));
+        }
+        Ok(())
+    }
+}

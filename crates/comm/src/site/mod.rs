@@ -1,0 +1,177 @@
+//! Runs local work where its buffers are: on the host, with our kernels, or staged.
+
+mod argument;
+mod staging;
+
+use std::ptr::{self, null_mut};
+use std::sync::LazyLock;
+
+use iccl_core::{Error, Fault, Memory, Result, Settings, Stream};
+use iccl_device::{Current, Device, Runtime, Whereabouts};
+use iccl_moe::{Engine, Kernels};
+
+pub(crate) use self::argument::Argument;
+use crate::residence::{Home, Loan, Residence};
+
+/// A call that does not communicate.
+#[derive(Clone, Copy)]
+pub(crate) struct Site {
+    /// What errors call it.
+    pub what: &'static str,
+    /// A communicator's. Otherwise the buffers choose the device.
+    pub residence: Option<Residence>,
+    /// Otherwise that of a buffer, or the default one.
+    pub stream: Option<Stream>,
+}
+
+impl Site {
+    /// Checks `arguments`, and gives `work` their addresses for an engine that can reach them. An
+    /// argument that is absent or empty gets null.
+    pub(crate) fn run<R, const N: usize>(
+        self,
+        mut arguments: [Option<Argument<'_>>; N],
+        work: impl FnOnce(&Engine<'_>, [*mut u8; N]) -> Result<R>,
+    ) -> Result<R> {
+        arguments.iter().flatten().try_for_each(Argument::check)?;
+        let used = || arguments.iter().flatten().filter(|argument| argument.bytes() > 0);
+        let device = self.locate(used())?;
+        for one in used() {
+            used()
+                .filter(|&other| !ptr::eq(one, other))
+                .try_for_each(|other| one.check_apart(other))?;
+        }
+        let addresses =
+            arguments.each_ref().map(|it| it.as_ref().map_or(null_mut(), Argument::address));
+        let Some(device) = device else { return work(&Engine::Host, addresses) };
+
+        let (current, loan) = (&device.enter()?, self.loan(device, &arguments));
+        let stream = loan.borrower;
+        let kernels = self.kernels(current, stream)?;
+        let loan = loan.begin()?;
+        let outcome = match kernels {
+            Some(kernels) => work(&Engine::Cuda { current, kernels, stream }, addresses),
+            None => {
+                staging::stage(current, stream, &arguments, |copies| work(&Engine::Host, copies))
+            }
+        };
+        loan.end();
+        arguments.iter_mut().flatten().for_each(Argument::mark_use);
+        outcome
+    }
+
+    /// The device that all of `used` are on, or `None` for the host.
+    fn locate<'a>(
+        self,
+        used: impl Iterator<Item = &'a Argument<'a>> + Clone,
+    ) -> Result<Option<Device>> {
+        let (residence, who) = match self.residence {
+            Some(residence) => (residence, "this rank"),
+            None => (self.find_residence(used.clone())?, "this call"),
+        };
+        let (mut on_host, mut on_device) = (None, None);
+        for Argument { name, region, .. } in used {
+            if let (Home::Unstated, Some(device)) = (region.home, residence.device) {
+                self.prepare_to_ask(&device.enter()?)?;
+            }
+            match residence.locate(name, *region, who)? {
+                Memory::Host => on_host = on_host.or(Some(name)),
+                _ => on_device = on_device.or(residence.device.map(|device| (name, device))),
+            }
+        }
+        if let (Some(name), Some((other, device))) = (on_host, on_device) {
+            let problem = format!("is in host memory, but must be on {device} as `{other}` is");
+            return Err(Fault::argument(name, problem));
+        }
+        Ok(on_device.map(|(_, device)| device))
+    }
+
+    /// The device of the first buffer that names one, or else of the first raw one.
+    fn find_residence<'a>(self, used: impl Iterator<Item = &'a Argument<'a>>) -> Result<Residence> {
+        static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(Settings::from_env);
+        static RUNTIME: LazyLock<Result<Option<&Runtime>>> = LazyLock::new(|| {
+            Runtime::choose(SETTINGS.as_ref().map_err(Clone::clone)?.device.choice)
+        });
+        let on = |device| {
+            Ok(Residence {
+                device,
+                pointers: SETTINGS.as_ref().map_err(Clone::clone)?.device.pointers,
+            })
+        };
+        let mut raw = None;
+        for Argument { region, .. } in used {
+            match region.home {
+                Home::Device { vendor, index, .. } => {
+                    return on(Some(Device::open(Runtime::of(vendor)?, index as usize)?));
+                }
+                Home::Unstated | Home::RanksDevice => raw = raw.or(Some(region.address)),
+                _ => {}
+            }
+        }
+        let Some(address) = raw else {
+            return Ok(Residence { device: None, pointers: Memory::Host });
+        };
+        let Some(runtime) = RUNTIME.clone()? else { return on(None) };
+        let current = Device::open(runtime, runtime.current_index()?)?.enter()?;
+        self.prepare_to_ask(&current)?;
+        match current.locate(address) {
+            Whereabouts::Device(Some(index)) => on(Some(Device::open(runtime, index)?)),
+            _ => on(Some(current.device())),
+        }
+    }
+
+    /// The first question about an address allocates, which would spoil a capture.
+    fn prepare_to_ask(self, current: &Current) -> Result<()> {
+        let is_captured =
+            || matches!(current.capture(self.stream.unwrap_or_default()), Ok(Some(_)));
+        if !current.has_tried_to_locate() && is_captured() {
+            return Err(self.too_early(current));
+        }
+        Ok(())
+    }
+
+    fn loan<const N: usize>(
+        self,
+        device: Device,
+        arguments: &[Option<Argument<'_>>; N],
+    ) -> Loan<N> {
+        let own = |argument: &Argument<'_>| argument.region.home.stream();
+        // Outputs come last.
+        let lent = arguments.iter().flatten().rev().find_map(own);
+        // A buffer that has no stream of its own is otherwise used on the default one.
+        let otherwise = lent.filter(|_| self.stream.is_none()).map(|_| Stream::default());
+        let used = arguments.each_ref().map(|it| it.as_ref().filter(|it| it.bytes() > 0));
+        let lenders = used.map(|it| own(it?).or(otherwise));
+        Loan { device, borrower: self.stream.or(lent).unwrap_or_default(), lenders }
+    }
+
+    /// The device's kernels, or `None` if the call is to be staged.
+    fn kernels(self, current: &Current, stream: Stream) -> Result<Option<Kernels>> {
+        let is_captured = || current.capture(stream).map(|capture| capture.is_some());
+        if !Kernels::are_settled(current) {
+            if is_captured()? {
+                return Err(self.too_early(current));
+            }
+            // So that this call also prepares for captured ones on raw buffers.
+            current.can_locate();
+        }
+        match Kernels::load(current) {
+            Ok(kernels) => Ok(Some(kernels)),
+            Err(why) if is_captured()? => Err(self.not_capturable(format!(
+                "it is staged through the host, which a replay would leave out ({why})"
+            ))),
+            Err(why) => {
+                tracing::debug!(%why, "{} is staged through the host", self.what);
+                Ok(None)
+            }
+        }
+    }
+
+    fn too_early(self, current: &Current) -> Error {
+        let device = current.device();
+        self.not_capturable(format!("the first call on {device} waits for it, so make one before"))
+    }
+
+    fn not_capturable(self, why: String) -> Error {
+        Fault::Usage(format!("{} cannot be captured in a graph: {why}", self.what)).into()
+    }
+}

@@ -1,0 +1,45 @@
+//! Runs the host's code on copies of a device's buffers.
+
+use std::ptr::null_mut;
+
+use iccl_core::{Result, Stream};
+use iccl_device::{Current, Direction};
+
+use super::Argument;
+use crate::device_buffer::zeros;
+
+/// Blocks until `stream` has the outputs. They stay as they were if `work` fails.
+///
+/// The arguments have been checked, and are on the current device.
+pub(super) fn stage<R, const N: usize>(
+    current: &Current,
+    stream: Stream,
+    arguments: &[Option<Argument<'_>>; N],
+    work: impl FnOnce([*mut u8; N]) -> Result<R>,
+) -> Result<R> {
+    let (mut copies, mut addresses) = (Vec::new(), [null_mut::<u8>(); N]);
+    for (at, argument) in arguments.iter().enumerate() {
+        if let Some(argument) = argument.as_ref().filter(|it| it.bytes() > 0) {
+            let mut copy = zeros::<u64>(argument.bytes().div_ceil(8))?;
+            addresses[at] = copy.as_mut_ptr().cast();
+            copies.push((argument, addresses[at], copy));
+        }
+    }
+    let transfer = |direction| {
+        let queued = copies.iter().try_for_each(|&(argument, on_host, _)| {
+            let ends = match direction {
+                Direction::ToHost if argument.is_read => (on_host, argument.address().cast_const()),
+                Direction::ToDevice if argument.is_written() => {
+                    (argument.address(), on_host.cast_const())
+                }
+                _ => return Ok(()),
+            };
+            // SAFETY: both ends hold that many bytes, and are kept until the stream is idle.
+            unsafe { current.copy(ends, argument.bytes(), direction, stream) }
+        });
+        queued.and(current.synchronize_stream(stream))
+    };
+    transfer(Direction::ToHost)?;
+    let result = work(addresses)?;
+    transfer(Direction::ToDevice).map(|()| result)
+}
