@@ -15,6 +15,7 @@ mod hosts;
 mod job;
 pub mod launchers;
 mod outcome;
+pub mod permutation;
 pub mod probe;
 mod rank;
 mod rig;

@@ -11,7 +11,7 @@ use iccl_tests::{Job, as_rank};
 use crate::sum_ones;
 
 #[track_caller]
-fn assert_refused(outcome: comm::Result<impl Sized>, argument: &str, words: &str) {
+pub(crate) fn assert_refused(outcome: comm::Result<impl Sized>, argument: &str, words: &str) {
     let error = outcome.err().expect("it is refused");
     assert_eq!(
         (error.kind(), error.argument()),

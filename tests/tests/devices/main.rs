@@ -4,6 +4,7 @@ mod bad_input;
 mod conformance;
 mod environment;
 mod faults;
+mod permutation;
 mod streams;
 mod traffic;
 
