@@ -53,11 +53,13 @@ struct Routes {
     }
 };
 
-// Calls `work(row, lanes_start, lanes_step)` in each of the `warps` warps of each of `rows`.
-template <typename Work> __device__ __forceinline__ void share_rows(u64 rows, u64 warps, Work work) {
-    for (u64 item = warp_in_grid(); item < rows * warps; item += warps_in_grid()) {
-        const u64 row = item / warps;
-        work(row, (item - row * warps) * WARP, warps * WARP);
+// Calls `work(row, warp)` in each of the `warps` warps of each of `rows`, which the blocks from
+// `first_block` on share.
+template <typename Work>
+__device__ __forceinline__ void share_rows(u64 rows, u64 warps, u64 first_block, Work work) {
+    const u64 others = first_block * WARPS;
+    for (u64 item = warp_in_grid() - others; item < rows * warps; item += warps_in_grid() - others) {
+        work(item / warps, item % warps);
     }
 }
 
@@ -77,20 +79,20 @@ template <typename Work> __device__ __forceinline__ void in_format(Type dtype, W
 
 // The units of a row that one lane copies at a time. One would not cover the latency of memory.
 template <typename Unit> struct Batch {
-    static constexpr u32 LEN = 4;
-    u64 start, step, end;
+    static constexpr u32 LEN = 4, SPAN = LEN * WARP;
+    u64 start, end;
     Unit units[LEN] = {};
 
     __device__ void load(const char* row) {
 #pragma unroll
         for (u32 i = 0; i < LEN; i++) {
-            if (start + i * step < end) units[i] = __ldg((const Unit*)row + start + i * step);
+            if (start + i * WARP < end) units[i] = __ldg((const Unit*)row + start + i * WARP);
         }
     }
     __device__ void store(char* row, bool is_zero = false) const {
 #pragma unroll
         for (u32 i = 0; i < LEN; i++) {
-            if (start + i * step < end) ((Unit*)row)[start + i * step] = is_zero ? Unit{} : units[i];
+            if (start + i * WARP < end) __stcs((Unit*)row + start + i * WARP, is_zero ? Unit{} : units[i]);
         }
     }
 };
@@ -106,16 +108,69 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_gather(const Gathe
     in_units(job.source.address_bits() | u64(job.out) | job.row_bytes, [&](auto unit) {
         using Units = Batch<decltype(unit)>;
         const u64 end = job.row_bytes / sizeof(unit);
-        share_rows(job.count, job.warps, [&](u64 at, u64 start, u64 step) {
+        share_rows(job.count, job.warps, 0, [&](u64 at, u64 warp) {
             const i64 row = __ldg(job.index + at);
             if (row != -1 && u64(row) >= job.source.len) return;
-            for (; start < end; start += Units::LEN * step) {
-                Units batch = {start + lane(), step, end};
+            for (u64 start = warp * Units::SPAN; start < end; start += job.warps * Units::SPAN) {
+                Units batch = {start + lane(), end};
                 if (row != -1) batch.load(job.source.at(row, job.row_bytes));
                 batch.store(job.out + at * job.row_bytes);
             }
         });
     });
+}
+
+struct Spare {
+    u64 blocks;
+    struct {
+        char* first;
+        u64 row_bytes;
+    } columns[3];
+};
+
+// How many rows the experts up to `last` have without padding. In the other forms that is all rows.
+__device__ u64 rows_up_to(const Routes& routes, u64 last) {
+    if (routes.form != BY_EXPERT) {
+        return sum_over(routes.tokens * routes.width,
+                        [&](u64 i) { return u64(i64(__ldg(routes.map + i))) < routes.rows; });
+    }
+    if (last + 1 >= routes.width) return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
+    return sum_over(routes.tokens, [&](u64 token) {
+        // A token's experts descend, so those that count are at the end.
+        const int* const experts = routes.line(token) + routes.width;
+        const u32 slots = routes.slots(token);
+        u32 low = 0;
+        for (u32 high = slots; low < high;) {
+            const u32 middle = (low + high) / 2;
+            if (u64(__ldg(experts + middle)) > last) low = middle + 1;
+            else high = middle;
+        }
+        return slots - low;
+    });
+}
+
+// A map numbers its rows without holes, so the spare ones follow from counting. With padding, block
+// e takes what follows expert e. The rest of `spare.blocks` share the end.
+__device__ __forceinline__ void clear(const Spare& spare, const Routes& routes) {
+    const int* const pads = routes.pad_offsets;
+    const u64 inner = pads ? routes.width - 1 : 0, expert = min(u64(blockIdx.x), inner);
+    const bool is_end = expert == inner;
+    if (!is_end && pads[expert] == pads[expert + 1]) return;
+    const i64 used = rows_up_to(routes, is_end ? routes.width : expert);
+    const auto in_range = [&](i64 row) { return min(u64(max(row, 0ll)), routes.rows); };
+    const u64 begin = in_range(used + (pads ? pads[expert] : 0));
+    const u64 end = is_end ? routes.rows : in_range(used + pads[expert + 1]);
+    const u64 start = (blockIdx.x - expert) * THREADS + threadIdx.x;
+    const u64 step = (is_end ? spare.blocks - inner : 1) * THREADS;
+#pragma unroll
+    for (const auto& column : spare.columns) {
+        in_units(u64(column.first) | column.row_bytes, [&](auto zero) {
+            const u64 units = column.row_bytes / sizeof(zero);
+            for (u64 i = begin * units + start; i < end * units; i += step) {
+                ((decltype(zero)*)column.first)[i] = zero;
+            }
+        });
+    }
 }
 
 // A route's row, and its weight or 1.
@@ -137,21 +192,23 @@ struct Scatter {
     u64 row_bytes, warps;
     char* out;
     float* out_probs;
+    Spare spare;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_scatter(const Scatter job) {
+    if (blockIdx.x < job.spare.blocks) return clear(job.spare, job.routes);
     in_units(u64(job.input) | u64(job.out) | job.row_bytes, [&](auto unit) {
         using Units = Batch<decltype(unit)>;
         const u64 end = job.row_bytes / sizeof(unit);
-        share_rows(job.routes.tokens, job.warps, [&](u64 token, u64 start, u64 step) {
+        share_rows(job.routes.tokens, job.warps, job.spare.blocks, [&](u64 token, u64 warp) {
             const u32 slots = job.routes.slots(token);
             for (u32 first = 0; first < slots; first += WARP) {
                 const Term mine(job.routes, job.probs, token, first + lane());
-                if (start == 0 && job.probs && mine.row >= 0) job.out_probs[mine.row] = mine.weight;
+                if (warp == 0 && job.probs && mine.row >= 0) job.out_probs[mine.row] = mine.weight;
                 const u32 routed = __ballot_sync(EVERY_LANE, mine.row >= 0);
                 const u32 zeros = __ballot_sync(EVERY_LANE, mine.weight == 0);
-                for (u64 at = start; at < end; at += Units::LEN * step) {
-                    Units batch = {at + lane(), step, end};
+                for (u64 at = warp * Units::SPAN; at < end; at += job.warps * Units::SPAN) {
+                    Units batch = {at + lane(), end};
                     batch.load(job.input + token * job.row_bytes);
                     for (u32 left = routed; left; left &= left - 1) {
                         const u32 slot = __ffs(left) - 1;
@@ -201,10 +258,10 @@ template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job)
     using Float = typename F::Float;
     constexpr u32 IN_FLIGHT = 4;
     const u64 row_bytes = job.hidden * sizeof(typename F::Stored), end = job.hidden / N;
-    share_rows(job.routes.tokens, job.warps, [&](u64 token, u64 start, u64 step) {
+    share_rows(job.routes.tokens, job.warps, 0, [&](u64 token, u64 warp) {
         const u32 slots = job.routes.slots(token);
         const Term nearest(job.routes, job.weights, token, lane());
-        for (; start < end; start += step) {
+        for (u64 start = warp * WARP; start < end; start += job.warps * WARP) {
             // Lanes past the end still pass routes round, so they repeat the last pack.
             const u64 at = min(start + lane(), end - 1);
             Float sums[N] = {};
@@ -272,6 +329,7 @@ struct Unweigh {
     Type dtype;
     char* rows_grad;
     float* weights_grad;
+    Spare spare;
 };
 
 // A warp keeps the 256 running sums of `Kernels::dot`, so many in each lane.
@@ -311,10 +369,11 @@ __device__ __forceinline__ void unweigh(const Unweigh& job, u64 token, Route rou
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unweigh job) {
-    const u64 width = job.routes.width;
+    if (blockIdx.x < job.spare.blocks) return clear(job.spare, job.routes);
+    const u64 width = job.routes.width, others = job.spare.blocks;
     const bool is_packed =
         (u64(job.grad) | u64(job.rows) | u64(job.rows_grad)) % 16 == 0 && job.hidden % PARTIALS == 0;
-    for (u64 token = blockIdx.x; token < job.routes.tokens; token += gridDim.x) {
+    for (u64 token = blockIdx.x - others; token < job.routes.tokens; token += gridDim.x - others) {
         for (u64 i = threadIdx.x; i < width; i += THREADS) job.weights_grad[token * width + i] = 0;
         __syncthreads();
         for (u32 slot = threadIdx.x / WARP; slot < job.routes.slots(token); slot += WARPS) {
@@ -325,59 +384,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unwe
                 is_packed ? unweigh<F, PARTIALS>(job, token, route) : unweigh<F, 1>(job, token, route);
             });
         }
-    }
-}
-
-struct Clear {
-    Routes routes;
-    struct {
-        char* first;
-        u64 row_bytes;
-    } columns[3];
-};
-
-// How many rows the experts up to `last` have without padding. In the other forms that is all rows.
-__device__ u64 rows_up_to(const Routes& routes, u64 last) {
-    if (routes.form != BY_EXPERT) {
-        return sum_over(routes.tokens * routes.width,
-                        [&](u64 i) { return u64(i64(__ldg(routes.map + i))) < routes.rows; });
-    }
-    if (last + 1 >= routes.width) return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
-    return sum_over(routes.tokens, [&](u64 token) {
-        // A token's experts descend, so those that count are at the end.
-        const int* const experts = routes.line(token) + routes.width;
-        const u32 slots = routes.slots(token);
-        u32 low = 0;
-        for (u32 high = slots; low < high;) {
-            const u32 middle = (low + high) / 2;
-            if (u64(__ldg(experts + middle)) > last) low = middle + 1;
-            else high = middle;
-        }
-        return slots - low;
-    });
-}
-
-// A map numbers its rows without holes, so the spare ones follow from counting. With padding, block
-// e takes what follows expert e. The remaining blocks share the end.
-extern "C" __global__ void iccl_clear(const Clear job) {
-    const Routes& routes = job.routes;
-    const int* const pads = routes.pad_offsets;
-    const u64 inner = pads ? routes.width - 1 : 0, expert = min(u64(blockIdx.x), inner);
-    const bool is_end = expert == inner;
-    if (!is_end && pads[expert] == pads[expert + 1]) return;
-    const i64 used = rows_up_to(routes, is_end ? routes.width : expert);
-    const auto in_range = [&](i64 row) { return min(u64(max(row, 0ll)), routes.rows); };
-    const u64 begin = in_range(used + (pads ? pads[expert] : 0));
-    const u64 end = is_end ? routes.rows : in_range(used + pads[expert + 1]);
-    const u64 start = (blockIdx.x - expert) * THREADS + threadIdx.x;
-    const u64 step = (is_end ? gridDim.x - inner : 1) * THREADS;
-#pragma unroll
-    for (const auto& column : job.columns) {
-        in_units(u64(column.first) | column.row_bytes, [&](auto zero) {
-            const u64 units = column.row_bytes / sizeof(zero);
-            for (u64 i = begin * units + start; i < end * units; i += step) {
-                ((decltype(zero)*)column.first)[i] = zero;
-            }
-        });
     }
 }

@@ -57,14 +57,7 @@ static MODULES: [Module<Vec<Kernel>>; SOURCES] =
 
 /// The kernels of each of [`MODULES`].
 const NAMES: [&[&CStr]; SOURCES] = [
-    &[
-        c"iccl_gather",
-        c"iccl_scatter",
-        c"iccl_sum",
-        c"iccl_collect",
-        c"iccl_unweigh",
-        c"iccl_clear",
-    ],
+    &[c"iccl_gather", c"iccl_scatter", c"iccl_sum", c"iccl_collect", c"iccl_unweigh"],
     &[
         c"iccl_count_tokens",
         c"iccl_number_tokens",

@@ -15,6 +15,7 @@ mod maps;
 mod permute;
 mod routes;
 mod rows;
+mod spare;
 mod table;
 
 pub use engine::{Engine, Kernels};

@@ -4,7 +4,8 @@
 
 use iccl_core::{DataType, Result};
 
-use crate::rows::{Clear, Collect, Column, Float, Scatter, Sum, Unweigh};
+use crate::rows::{Collect, Float, Scatter, Sum, Unweigh};
+use crate::spare::{Column, Spare};
 use crate::{Engine, Routes, Rows, check};
 
 /// Copies each token to its rows, and zeroes the other rows.
@@ -106,15 +107,15 @@ impl Engine<'_> {
             Column { first: it.permuted_probs.cast(), row_bytes: prob_bytes },
             Column { first: it.permuted_scales, row_bytes: it.scale_bytes },
         ];
+        let spare = Spare::cleared(&routes, columns);
         let rows = Scatter::new(it.input, routes, it.row_bytes, it.output);
         // SAFETY: the caller's promise. If only one array of probabilities is null, no route is in range.
         unsafe {
             self.check(|| check::routes(&routes))?;
-            self.run(&Clear { routes, columns })?;
             if it.scale_bytes > 0 {
                 self.run(&Scatter::new(it.scales, routes, it.scale_bytes, it.permuted_scales))?;
             }
-            self.run(&Scatter { probs: it.probs, out_probs: it.permuted_probs, ..rows })
+            self.run(&Scatter { probs: it.probs, out_probs: it.permuted_probs, spare, ..rows })
         }
     }
 
@@ -142,8 +143,8 @@ impl Engine<'_> {
     ///
     /// The pointers are valid for the sizes, as [`Engine`] describes.
     pub unsafe fn unpermute_backward(&self, it: Backward) -> Result<()> {
-        let (routes, none) = (it.routes, Column { first: it.input_grad, row_bytes: 0 });
-        let columns = [Column { row_bytes: it.hidden * it.dtype.size(), ..none }, none, none];
+        let routes = it.routes;
+        let rows = Column { first: it.input_grad, row_bytes: it.hidden * it.dtype.size() };
         let unweigh = Unweigh {
             grad: it.output_grad,
             rows: it.input,
@@ -153,11 +154,11 @@ impl Engine<'_> {
             float: Float::new(it.dtype)?,
             rows_grad: it.input_grad,
             weights_grad: it.probs_grad,
+            spare: Spare::cleared(&routes, [rows, Column::NONE, Column::NONE]),
         };
         // SAFETY: the caller's promise.
         unsafe {
             self.check(|| check::routes(&routes))?;
-            self.run(&Clear { routes, columns })?;
             self.run(&unweigh)
         }
     }

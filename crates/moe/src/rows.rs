@@ -7,10 +7,14 @@ use iccl_device::Kernel;
 use iccl_reduce::Term;
 
 use crate::engine::{Entry, Job, SIMD, entry};
+use crate::spare::Spare;
 use crate::table::{below, get, set};
 use crate::{Engine, Routes};
 
 pub(crate) const WARPS_PER_BLOCK: usize = Kernel::THREADS / 32;
+/// The bytes that a warp takes at a time.
+const SUM_STEP: usize = 32 * 16;
+const COPY_STEP: usize = 4 * SUM_STEP;
 
 /// `len` rows in two pieces.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +59,7 @@ impl Engine<'_> {
         row_bytes: usize,
         out: *mut u8,
     ) -> Result<()> {
-        let warps = warps_per_row(count, row_bytes);
+        let warps = warps_per_row(count, row_bytes, COPY_STEP);
         // SAFETY: the caller's promise.
         unsafe { self.run(&Gather { source, index, count, row_bytes, warps, out }) }
     }
@@ -109,8 +113,8 @@ impl Float {
 
 /// How many warps share a row: enough to fill a large card several times, and no more, since each
 /// must look the routes up.
-pub(crate) fn warps_per_row(rows: usize, row_bytes: usize) -> usize {
-    let (steps, wanted) = (row_bytes.div_ceil(32 * 16).max(1), 32768_usize.div_ceil(rows.max(1)));
+fn warps_per_row(rows: usize, row_bytes: usize, step: usize) -> usize {
+    let (steps, wanted) = (row_bytes.div_ceil(step).max(1), 32768_usize.div_ceil(rows.max(1)));
     steps.div_ceil(steps.div_ceil(wanted))
 }
 
@@ -158,13 +162,14 @@ pub(crate) struct Scatter {
     pub warps: usize,
     pub out: *mut u8,
     pub out_probs: *mut f32,
+    pub spare: Spare,
 }
 
 impl Scatter {
     pub(crate) fn new(input: *const u8, routes: Routes, row_bytes: usize, out: *mut u8) -> Self {
         let (probs, out_probs) = (std::ptr::null(), std::ptr::null_mut());
-        let warps = warps_per_row(routes.tokens, row_bytes);
-        Self { input, routes, probs, row_bytes, warps, out, out_probs }
+        let warps = warps_per_row(routes.tokens, row_bytes, COPY_STEP);
+        Self { input, routes, probs, row_bytes, warps, out, out_probs, spare: Spare::KEPT }
     }
 }
 
@@ -172,10 +177,12 @@ impl Job for Scatter {
     const KERNELS: &[Entry] = &[entry(c"iccl_scatter")];
 
     fn blocks(&self) -> usize {
-        (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
+        self.spare.blocks + (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
     }
 
     unsafe fn on_host(&self) {
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.spare.clear(&self.routes) };
         let bytes = self.row_bytes;
         for token in 0..self.routes.tokens {
             // SAFETY: the caller vouches for the buffers, and routes are in range.
@@ -217,7 +224,7 @@ impl Sum {
         float: Float,
         out: *mut u8,
     ) -> Self {
-        let warps = warps_per_row(routes.tokens, hidden * float.dtype().size());
+        let warps = warps_per_row(routes.tokens, hidden * float.dtype().size(), SUM_STEP);
         Self { source, routes, weights, hidden, warps, float, out }
     }
 }
@@ -287,13 +294,14 @@ pub(crate) struct Unweigh {
     pub float: Float,
     pub rows_grad: *mut u8,
     pub weights_grad: *mut f32,
+    pub spare: Spare,
 }
 
 impl Job for Unweigh {
     const KERNELS: &[Entry] = &[entry(c"iccl_unweigh")];
 
     fn blocks(&self) -> usize {
-        self.routes.tokens
+        self.spare.blocks + self.routes.tokens
     }
 
     unsafe fn on_host(&self) {
@@ -301,6 +309,7 @@ impl Job for Unweigh {
         let bytes = hidden * dtype.size();
         // SAFETY: the caller vouches for the buffers, and routes are in range.
         unsafe {
+            self.spare.clear(routes);
             self.weights_grad.cast::<u8>().write_bytes(0, routes.tokens * routes.width * 4);
             for token in 0..routes.tokens {
                 let grad = self.grad.add(token * bytes);
@@ -315,44 +324,6 @@ impl Job for Unweigh {
                     let dot = SIMD.dot([self.rows.add(route.row * bytes), grad], *hidden, dtype);
                     set(self.weights_grad, route.cell, dot);
                 }
-            }
-        }
-    }
-}
-
-/// An array with an entry for each row. Without bytes, its address may be any.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Column {
-    pub first: *mut u8,
-    pub row_bytes: usize,
-}
-
-/// Zeroes the rows that no token has: the padding, and those after the last.
-#[repr(C)]
-pub(crate) struct Clear {
-    pub routes: Routes,
-    pub columns: [Column; 3],
-}
-
-impl Job for Clear {
-    const KERNELS: &[Entry] = &[entry(c"iccl_clear")];
-
-    /// One for the padding of each expert but the last, and many for the end, which may be long.
-    fn blocks(&self) -> usize {
-        64 + if self.routes.pad_offsets.is_null() { 0 } else { self.routes.width }
-    }
-
-    unsafe fn on_host(&self) {
-        let mut is_spare = vec![true; self.routes.rows];
-        // SAFETY: the caller vouches for the map.
-        for route in (0..self.routes.tokens).flat_map(|token| unsafe { self.routes.of(token) }) {
-            is_spare[route.row] = false;
-        }
-        for row in (0..self.routes.rows).filter(|&row| is_spare[row]) {
-            for Column { first, row_bytes } in self.columns {
-                // SAFETY: the caller vouches for that many rows.
-                unsafe { first.add(row * row_bytes).write_bytes(0, row_bytes) };
             }
         }
     }
