@@ -37,7 +37,8 @@ struct RowIds {
 // Leaves each expert's count in the first token's columns of rows.
 extern "C" __global__ void iccl_count_tokens(const RowIds job) {
     for (u64 expert = blockIdx.x; expert < job.experts; expert += gridDim.x) {
-        const u64 count = sum_over(job.tokens, [&](u64 token) { return job.is_set(token, expert); });
+        const u64 count =
+            sum_over(job.tokens, [&](u64 token) { return job.is_set(token, expert); });
         if (threadIdx.x == 0) job.map[expert] = count;
     }
 }

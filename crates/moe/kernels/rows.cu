@@ -58,7 +58,8 @@ struct Routes {
 template <typename Work>
 __device__ __forceinline__ void share_rows(u64 rows, u64 warps, u64 first_block, Work work) {
     const u64 others = first_block * WARPS;
-    for (u64 item = warp_in_grid() - others; item < rows * warps; item += warps_in_grid() - others) {
+    for (u64 item = warp_in_grid() - others; item < rows * warps;
+         item += warps_in_grid() - others) {
         work(item / warps, item % warps);
     }
 }
@@ -92,7 +93,9 @@ template <typename Unit> struct Batch {
     __device__ void store(char* row, bool is_zero = false) const {
 #pragma unroll
         for (u32 i = 0; i < LEN; i++) {
-            if (start + i * WARP < end) __stcs((Unit*)row + start + i * WARP, is_zero ? Unit{} : units[i]);
+            if (start + i * WARP < end) {
+                __stcs((Unit*)row + start + i * WARP, is_zero ? Unit{} : units[i]);
+            }
         }
     }
 };
@@ -134,7 +137,9 @@ __device__ u64 rows_up_to(const Routes& routes, u64 last) {
         return sum_over(routes.tokens * routes.width,
                         [&](u64 i) { return u64(i64(__ldg(routes.map + i))) < routes.rows; });
     }
-    if (last + 1 >= routes.width) return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
+    if (last + 1 >= routes.width) {
+        return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
+    }
     return sum_over(routes.tokens, [&](u64 token) {
         // A token's experts descend, so those that count are at the end.
         const int* const experts = routes.line(token) + routes.width;
@@ -266,7 +271,8 @@ template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job)
             const u64 at = min(start + lane(), end - 1);
             Float sums[N] = {};
             for (u32 first = 0; first < slots; first += WARP) {
-                const Term mine = first ? Term(job.routes, job.weights, token, first + lane()) : nearest;
+                const Term mine =
+                    first ? Term(job.routes, job.weights, token, first + lane()) : nearest;
                 const u64 row = u64(job.source.at(mine.row, row_bytes));
                 for (u32 left = __ballot_sync(EVERY_LANE, mine.row >= 0); left;) {
                     Pack<F, N> packs[IN_FLIGHT];
@@ -283,7 +289,9 @@ template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job)
 #pragma unroll
                     for (u32 i = 0; i < IN_FLIGHT; i++) {
 #pragma unroll
-                        for (u32 l = 0; l < N; l++) sums[l] += F::widen(packs[i].at[l]) * weights[i];
+                        for (u32 l = 0; l < N; l++) {
+                            sums[l] += F::widen(packs[i].at[l]) * weights[i];
+                        }
                     }
                 }
             }
@@ -312,7 +320,9 @@ struct Collect {
 extern "C" __global__ void iccl_collect(const Collect job) {
     const u64 width = job.routes.width;
     for (u64 token = warp_in_grid(); token < job.routes.tokens; token += warps_in_grid()) {
-        for (u64 column = lane(); column < width; column += WARP) job.out[token * width + column] = 0;
+        for (u64 column = lane(); column < width; column += WARP) {
+            job.out[token * width + column] = 0;
+        }
         __syncwarp();
         for (u32 slot = lane(); slot < job.routes.slots(token); slot += WARP) {
             const Route route = job.routes.at(token, slot);
@@ -364,15 +374,16 @@ __device__ __forceinline__ void unweigh(const Unweigh& job, u64 token, Route rou
 #pragma unroll
         for (Float& sum : sums) sum += __shfl_down_sync(EVERY_LANE, sum, half);
     }
-    const Float total = sums[0] + sums[4] + (sums[2] + sums[6]) + (sums[1] + sums[5] + (sums[3] + sums[7]));
+    const Float total =
+        sums[0] + sums[4] + (sums[2] + sums[6]) + (sums[1] + sums[5] + (sums[3] + sums[7]));
     if (lane() == 0) job.weights_grad[route.cell] = Single::widen(canonical<Single>(total));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unweigh job) {
     if (blockIdx.x < job.spare.blocks) return clear(job.spare, job.routes);
     const u64 width = job.routes.width, others = job.spare.blocks;
-    const bool is_packed =
-        (u64(job.grad) | u64(job.rows) | u64(job.rows_grad)) % 16 == 0 && job.hidden % PARTIALS == 0;
+    const bool is_packed = (u64(job.grad) | u64(job.rows) | u64(job.rows_grad)) % 16 == 0 &&
+                           job.hidden % PARTIALS == 0;
     for (u64 token = blockIdx.x - others; token < job.routes.tokens; token += gridDim.x - others) {
         for (u64 i = threadIdx.x; i < width; i += THREADS) job.weights_grad[token * width + i] = 0;
         __syncthreads();
@@ -381,7 +392,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unwe
             if (route.row < 0) continue;
             in_format(job.dtype, [&](auto format) {
                 using F = decltype(format);
-                is_packed ? unweigh<F, PARTIALS>(job, token, route) : unweigh<F, 1>(job, token, route);
+                is_packed ? unweigh<F, PARTIALS>(job, token, route)
+                          : unweigh<F, 1>(job, token, route);
             });
         }
     }

@@ -23,7 +23,9 @@ __device__ inline u32 lanes_before(u32 ballot) { return __popc(ballot & ((1u << 
 // The sum of `value` over the first `warps` warps of the block.
 __device__ inline u64 block_sum(u64 value, u32 warps = WARPS) {
     __shared__ u64 sums[WARPS];
-    for (u32 step = WARP / 2; step > 0; step /= 2) value += __shfl_xor_sync(EVERY_LANE, value, step);
+    for (u32 step = WARP / 2; step > 0; step /= 2) {
+        value += __shfl_xor_sync(EVERY_LANE, value, step);
+    }
     __syncthreads();
     if (lane() == 0) sums[threadIdx.x / WARP] = value;
     __syncthreads();
