@@ -31,6 +31,8 @@ pub mod request;
 
 pub mod memory;
 
+pub mod permute;
+
 // What those are built from.
 mod arguments;
 mod enums;

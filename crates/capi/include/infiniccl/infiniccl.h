@@ -124,6 +124,20 @@ typedef struct {
 // Calls in flight, from `infinicclGroupEndAsync` to `infinicclWait`.
 typedef infinicclRequest *infinicclRequest_t;
 
+// The sizes of a permutation of tokens: `[tokens, hidden]` on one side, `[rows, hidden]` on the other.
+typedef struct {
+  // The number of tokens.
+  size_t tokens;
+  // With a row id map, the number of experts. Probabilities are `[tokens, experts]`.
+  size_t experts;
+  // 0 with a row id map. With an index map, probabilities are `[tokens, top_k]`.
+  size_t top_k;
+  // The number of permuted rows, with any padding.
+  size_t rows;
+  // The elements in a row.
+  size_t hidden;
+} infinicclPermuteShape_t;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -446,6 +460,110 @@ infinicclResult_t infinicclMemAlloc(void **ptr, size_t size);
 
 // Frees what `infinicclMemAlloc` gave. Null does nothing, and any other address is refused.
 infinicclResult_t infinicclMemFree(void *ptr);
+
+// Numbers the nonzero entries of `routing_map`, `[tokens, experts]`, by expert and then by token.
+// `map` is `[tokens, 2 * experts + 1]`. For a token with m experts, it has their rows in descending
+// order from column 0, the experts from column `experts`, m in the last column, and -1 elsewhere.
+//
+// The functions from here on take inputs, then sizes, then outputs. They need no communicator and
+// are never part of a group. Arrays are row-major, all on the host or all on one device, and no
+// output overlaps another array. Maps and indices that are out of range are refused, except on
+// NVIDIA's devices, which skip them. Only there do calls return once they are queued, and all but a
+// device's first can be captured in a graph.
+infinicclResult_t infinicclMakeRowIdMap(const unsigned char *routing_map,
+                                        size_t tokens,
+                                        size_t experts,
+                                        int *map,
+                                        void *stream);
+
+// Sorts the selections `topk_idx`, `[tokens, top_k]`, stably by expert, and keeps the first `rows`.
+// `map` is `[top_k, tokens]`: each selection's row, or -1 if it is cut off or was -1 itself.
+infinicclResult_t infinicclMakeIndexMap(const int *topk_idx,
+                                        size_t tokens,
+                                        size_t top_k,
+                                        size_t experts,
+                                        size_t rows,
+                                        int *map,
+                                        void *stream);
+
+// Cuts `rows` into consecutive `chunks` of `split_sizes`, and puts chunk `sorted_idx[j]` in place j.
+// `map` gives each row its destination. Rows after the last chunk stay where they are.
+infinicclResult_t infinicclMakeChunkMap(const int *split_sizes,
+                                        const int *sorted_idx,
+                                        size_t chunks,
+                                        size_t rows,
+                                        int *map,
+                                        void *stream);
+
+// Copies each token of `input` to each of its rows in `output`. Other rows become zero.
+//
+// The rest may be null. `probs` gives each row its entry of `permuted_probs`, and a zero row where
+// that is exactly 0. `scales`, of `scale_bytes` for each token, are copied to `permuted_scales`. With
+// a row id map, `pad_offsets[e]` is added to the rows of expert e.
+infinicclResult_t infinicclPermute(const void *input,
+                                   const int *map,
+                                   const float *probs,
+                                   const void *scales,
+                                   const int *pad_offsets,
+                                   infinicclPermuteShape_t shape,
+                                   size_t scale_bytes,
+                                   infinicclDataType_t datatype,
+                                   void *output,
+                                   float *permuted_probs,
+                                   void *permuted_scales,
+                                   void *stream);
+
+// Sums each token's rows of `input`, which are floats, into `output`. Without `merging_probs`, this
+// and `infinicclPermute` are each other's backward.
+//
+// The rest may be null. Each row is multiplied by its entry of `merging_probs`. `permuted_probs` are
+// put back into `probs`, whose other entries become zero. `pad_offsets` is as for `infinicclPermute`.
+infinicclResult_t infinicclUnpermute(const void *input,
+                                     const int *map,
+                                     const float *merging_probs,
+                                     const float *permuted_probs,
+                                     const int *pad_offsets,
+                                     infinicclPermuteShape_t shape,
+                                     infinicclDataType_t datatype,
+                                     void *output,
+                                     float *probs,
+                                     void *stream);
+
+// The gradients of an `infinicclUnpermute` of `input` with `merging_probs`. What is not routed becomes
+// zero. `pad_offsets` may be null.
+infinicclResult_t infinicclUnpermuteBackward(const void *output_grad,
+                                             const void *input,
+                                             const int *map,
+                                             const float *merging_probs,
+                                             const int *pad_offsets,
+                                             infinicclPermuteShape_t shape,
+                                             infinicclDataType_t datatype,
+                                             void *input_grad,
+                                             float *probs_grad,
+                                             void *stream);
+
+// `output[map[i]] = input[i]`, for `[rows, hidden]` and a chunk map. Unless both are null, `probs`
+// has one for each row, which travels along to `permuted_probs`.
+infinicclResult_t infinicclSortChunks(const void *input,
+                                      const int *map,
+                                      const float *probs,
+                                      size_t rows,
+                                      size_t hidden,
+                                      infinicclDataType_t datatype,
+                                      void *output,
+                                      float *permuted_probs,
+                                      void *stream);
+
+// `output[i] = input[map[i]]`: the inverse of `infinicclSortChunks`, and its backward.
+infinicclResult_t infinicclUnsortChunks(const void *input,
+                                        const int *map,
+                                        const float *probs,
+                                        size_t rows,
+                                        size_t hidden,
+                                        infinicclDataType_t datatype,
+                                        void *output,
+                                        float *permuted_probs,
+                                        void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -41,6 +41,11 @@ fn refusals() {
 }
 
 #[test]
+fn permutation() {
+    pass_every_case("permutation.c");
+}
+
+#[test]
 fn groups() {
     pass_every_case("groups.c");
 }
