@@ -41,6 +41,11 @@ impl Device {
     pub fn index(self) -> Option<usize> {
         self.0.map(iccl_device::Device::index)
     }
+
+    /// Blocks until all of this process's streams on it are idle.
+    pub fn synchronize(self) -> Result<()> {
+        self.0.map_or(Ok(()), |device| device.enter()?.synchronize())
+    }
 }
 
 impl fmt::Display for Device {

@@ -45,6 +45,7 @@ mod config;
 mod cuda;
 mod device;
 mod device_buffer;
+pub mod experts;
 mod group;
 mod host_buffer;
 #[cfg(feature = "logging")]

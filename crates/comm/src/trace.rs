@@ -8,10 +8,10 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use iccl_core::{Backend, Context, Op, Result, Senders, Signature, Ticket};
+use iccl_core::{Backend, Context, Error, Op, Probe, Result, Senders, Signature, Ticket};
 
 /// One rank's way to the file. The communicators that come from one share it, and its rank.
 pub(crate) struct Trace {
@@ -169,6 +169,22 @@ impl Backend for Traced {
 
     fn synchronize(&self) -> Result<()> {
         self.inner.synchronize()
+    }
+
+    fn replays(&self) -> bool {
+        self.inner.replays()
+    }
+
+    fn watch(&self, probe: Weak<dyn Probe>) {
+        self.inner.watch(probe);
+    }
+
+    fn check(&self) -> Result<()> {
+        self.inner.check()
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        self.inner.fail(error)
     }
 
     fn abort(&self) {

@@ -1,6 +1,8 @@
 //! The seam between the public API and whatever runs its operations.
 
-use crate::{Op, Result};
+use std::sync::Weak;
+
+use crate::{Error, Op, Result};
 
 /// Names a batch of operations that has been started.
 #[derive(Debug, PartialEq, Eq)]
@@ -8,6 +10,15 @@ pub struct Ticket(pub usize);
 
 /// Who sent to each receive-from-any of a batch, in the batch's order.
 pub type Senders = Vec<usize>;
+
+/// Somewhere that a device's work may leave an error.
+pub trait Probe: Send + Sync {
+    /// That error. It makes no device call.
+    fn check(&self) -> Result<()>;
+
+    /// Blocks until that work has ended.
+    fn wait(&self) -> Result<()>;
+}
 
 /// One rank's end of a communicator.
 ///
@@ -69,6 +80,20 @@ pub trait Backend: Send + Sync {
     fn synchronize(&self) -> Result<()> {
         self.status()
     }
+
+    /// Whether a graph replays the collectives that move device memory.
+    fn replays(&self) -> bool {
+        false
+    }
+
+    /// Makes `probe`'s error the communicator's failure, on a rank that has a device.
+    fn watch(&self, _probe: Weak<dyn Probe>) {}
+
+    /// The failure that some rank has noticed. Unlike [`Self::status`], this looks for none.
+    fn check(&self) -> Result<()>;
+
+    /// Fails the communicator on every rank, and returns the failure that stays.
+    fn fail(&self, error: Error) -> Error;
 
     /// Fails the communicator, frees every blocked caller, and tells the peers without waiting.
     fn abort(&self);

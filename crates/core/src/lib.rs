@@ -16,7 +16,7 @@ mod topology;
 mod types;
 mod vendor;
 
-pub use backend::{Backend, Senders, Ticket};
+pub use backend::{Backend, Probe, Senders, Ticket};
 pub use blocks::Blocks;
 pub use delegate::{Delegate, Progress};
 pub use error::{Context, Error, ErrorKind, Fault, RankList, Result};

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use iccl_core::{Backend, Fault, Op, Result, Senders, Ticket};
+use iccl_core::{Backend, Error, Fault, Op, Probe, Result, Senders, Ticket};
 
 use crate::fabric::Fabric;
 use crate::flight::Flight;
@@ -118,14 +118,37 @@ impl Backend for Hetero {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.inner.issuer.drain().and_then(|()| self.status())
+        self.inner.issuer.drain()?;
+        // The sentinel needs the lock meanwhile.
+        let probes = lock(&self.rank().probes).clone();
+        probes.iter().filter_map(Weak::upgrade).try_for_each(|probe| probe.wait())?;
+        self.status()
+    }
+
+    fn replays(&self) -> bool {
+        self.rank().layout.is_whole()
+    }
+
+    fn watch(&self, probe: Weak<dyn Probe>) {
+        let mut probes = lock(&self.rank().probes);
+        probes.retain(|probe| probe.strong_count() > 0);
+        probes.push(probe);
+    }
+
+    fn check(&self) -> Result<()> {
+        self.rank().host.check()
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        let failure = self.rank().fail(error);
+        if !self.rank().host.is_inherited() {
+            self.inner.sentinel.alert();
+        }
+        failure
     }
 
     fn abort(&self) {
-        if !self.rank().host.is_inherited() {
-            self.rank().fail(Fault::Aborted { rank: self.rank().number() }.into());
-            self.inner.sentinel.alert();
-        }
+        self.fail(Fault::Aborted { rank: self.rank().number() }.into());
     }
 
     fn status(&self) -> Result<()> {

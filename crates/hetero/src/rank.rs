@@ -1,20 +1,21 @@
 //! What one rank's threads share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, Once, Weak};
 use std::time::Duration;
 use std::{ptr, thread};
 
 use bytemuck::Pod;
-use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Result, Settings};
+use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Probe, Result, Settings};
 use iccl_device::Device;
 use iccl_native::Native;
 use iccl_reduce::Kernels;
 
 use crate::fabric::Fabric;
 use crate::layout::Layout;
+use crate::patience::lock;
 use crate::staging::Ring;
 use crate::watch::Ledger;
 
@@ -36,6 +37,7 @@ pub(crate) struct Rank {
     pub chunk: usize,
     /// How many calls on the host the workers have begun, and ended.
     pub exchanges: [AtomicU64; 2],
+    pub probes: Mutex<Vec<Weak<dyn Probe>>>,
 }
 
 /// What a rank has for its device.
@@ -97,6 +99,9 @@ impl Rank {
     /// a peer that has died since.
     pub(crate) fn verdict(&self) -> Result<()> {
         self.host.check()?;
+        let probed =
+            lock(&self.probes).iter().filter_map(Weak::upgrade).try_for_each(|probe| probe.check());
+        probed.map_err(|error| self.fail(error))?;
         self.fabric().map_or(Ok(()), Fabric::status).map_err(|error| self.fail(error))
     }
 

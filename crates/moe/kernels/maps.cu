@@ -5,24 +5,6 @@
 
 #include "warps.cuh"
 
-// Calls `tell(i, n)` for each i below `count` that `is_member`, where n members come before it.
-template <typename IsMember, typename Tell>
-__device__ void number(u64 count, IsMember is_member, Tell tell) {
-    const u32 warp = threadIdx.x / WARP;
-    const u64 share = (count + THREADS - 1) / THREADS * WARP, begin = warp * share;
-    const auto has = [&](u64 i) { return i < count && is_member(i); };
-    u64 members = 0;
-#pragma unroll 8
-    for (u64 i = 0; i < share; i += WARP) members += has(begin + i + lane());
-    u64 next = block_sum(members, warp);
-    for (u64 i = 0; i < share; i += WARP) {
-        const bool is_mine = has(begin + i + lane());
-        const u32 ballot = __ballot_sync(EVERY_LANE, is_mine);
-        if (is_mine) tell(begin + i + lane(), next + lanes_before(ballot));
-        next += __popc(ballot);
-    }
-}
-
 struct RowIds {
     const u8* routing_map;
     u64 tokens, experts;

@@ -9,6 +9,8 @@ using i64 = long long;
 constexpr u32 THREADS = 256, WARP = 32, WARPS = THREADS / WARP, EVERY_LANE = ~0u;
 
 __device__ inline u32 lane() { return threadIdx.x % WARP; }
+__device__ inline u64 thread_in_grid() { return u64(blockIdx.x) * THREADS + threadIdx.x; }
+__device__ inline u64 threads_in_grid() { return u64(gridDim.x) * THREADS; }
 __device__ inline u64 warp_in_grid() { return u64(blockIdx.x) * WARPS + threadIdx.x / WARP; }
 __device__ inline u64 warps_in_grid() { return u64(gridDim.x) * WARPS; }
 
@@ -40,4 +42,22 @@ template <typename Term> __device__ u64 sum_over(u64 count, Term term) {
 #pragma unroll 8
     for (u64 i = threadIdx.x; i < count; i += THREADS) sum += term(i);
     return block_sum(sum);
+}
+
+// Calls `tell(i, n)` for each i below `count` that `is_member`, where n members come before it.
+template <typename IsMember, typename Tell>
+__device__ void number(u64 count, IsMember is_member, Tell tell) {
+    const u32 warp = threadIdx.x / WARP;
+    const u64 share = (count + THREADS - 1) / THREADS * WARP, begin = warp * share;
+    const auto has = [&](u64 i) { return i < count && is_member(i); };
+    u64 members = 0;
+#pragma unroll 8
+    for (u64 i = 0; i < share; i += WARP) members += has(begin + i + lane());
+    u64 next = block_sum(members, warp);
+    for (u64 i = 0; i < share; i += WARP) {
+        const bool is_mine = has(begin + i + lane());
+        const u32 ballot = __ballot_sync(EVERY_LANE, is_mine);
+        if (is_mine) tell(begin + i + lane(), next + lanes_before(ballot));
+        next += __popc(ballot);
+    }
 }

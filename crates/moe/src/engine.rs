@@ -28,7 +28,10 @@ pub enum Engine<'a> {
 
 /// This crate's kernels on one card.
 #[derive(Clone, Copy)]
-pub struct Kernels([&'static [Kernel]; SOURCES]);
+pub struct Kernels {
+    loaded: [&'static [Kernel]; SOURCES],
+    most_blocks: usize,
+}
 
 /// A kernel's place in [`MODULES`].
 pub(crate) type Entry = (usize, usize);
@@ -51,9 +54,13 @@ macro_rules! ptx {
     };
 }
 
-const SOURCES: usize = 2;
-static MODULES: [Module<Vec<Kernel>>; SOURCES] =
-    [ptx!("../kernels/rows.ptx"), ptx!("../kernels/maps.ptx")];
+const SOURCES: usize = 4;
+static MODULES: [Module<Vec<Kernel>>; SOURCES] = [
+    ptx!("../kernels/rows.ptx"),
+    ptx!("../kernels/maps.ptx"),
+    ptx!("../kernels/experts.ptx"),
+    ptx!("../kernels/blocks.ptx"),
+];
 
 /// The kernels of each of [`MODULES`].
 const NAMES: [&[&CStr]; SOURCES] = [
@@ -66,6 +73,15 @@ const NAMES: [&[&CStr]; SOURCES] = [
         c"iccl_keep_rows",
         c"iccl_move_chunks",
     ],
+    &[
+        c"iccl_record",
+        c"iccl_count_selections",
+        c"iccl_number_slots",
+        c"iccl_report",
+        c"iccl_clear_origins",
+        c"iccl_link",
+    ],
+    &[c"iccl_wrap", c"iccl_unwrap"],
 ];
 
 /// Finds a kernel. In a constant, a name that [`NAMES`] lacks fails the build.
@@ -95,7 +111,12 @@ impl Kernels {
                 names.iter().map(|name| unsafe { loader.warm(name) }).collect()
             })?;
         }
-        Ok(Self(loaded))
+        Ok(Self { loaded, most_blocks: usize::MAX })
+    }
+
+    /// The same, in grids of at most `blocks`. That does not suit the permutations' own jobs.
+    pub fn within(self, blocks: Option<usize>) -> Self {
+        Self { most_blocks: blocks.unwrap_or(usize::MAX), ..self }
     }
 
     /// Whether [`Self::load`] may be called during a graph capture.
@@ -116,7 +137,12 @@ impl Engine<'_> {
         };
         // SAFETY: the caller's promise, and each of these kernels takes such a job.
         J::KERNELS.iter().try_for_each(|&(module, kernel)| unsafe {
-            kernels.0[module][kernel].launch(current, job.blocks(), &[Argument::of(job)], stream)
+            kernels.loaded[module][kernel].launch(
+                current,
+                job.blocks().min(kernels.most_blocks),
+                &[Argument::of(job)],
+                stream,
+            )
         })
     }
 

@@ -3,22 +3,29 @@
 //! - An [`Engine`] is where the work runs. Its methods take raw pointers.
 //! - [`Routes`] tell which rows each token has, whatever the form of the map.
 //! - A step of an operation is a `Job`: a struct that is a kernel's one parameter, and that has the
-//!   same work in Rust for the host. `rows` mirrors `kernels/rows.cu`, and `maps` `kernels/maps.cu`.
+//!   same work in Rust for the host. `rows`, `maps`, `experts` and `blocks` mirror the files in `kernels`.
 //!
 //! Every job skips what is out of range. On the host, an operation refuses it first (`check`).
+//! The jobs of collectives leave a `verdict` instead, which a kernel can too.
 //!
 //! This crate is internal.
 
+mod blocks;
 mod check;
 mod engine;
+mod experts;
 mod maps;
 mod permute;
 mod routes;
 mod rows;
 mod spare;
 mod table;
+mod verdict;
 
+pub use blocks::{Label, Stack};
 pub use engine::{Engine, Kernels};
+pub use experts::{Flow, Geometry, Integers, Report, Schedule, Tables};
 pub use permute::{Backward, Permute, Sort, Unpermute};
 pub use routes::{Form, Routes};
 pub use rows::Rows;
+pub use verdict::read_verdict;

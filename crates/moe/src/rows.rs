@@ -1,10 +1,8 @@
 //! The jobs that move and sum rows. `kernels/rows.cu` has their kernels.
 
-use std::ptr::copy_nonoverlapping;
-
 use iccl_core::{DataType, Fault, Result};
 use iccl_device::Kernel;
-use iccl_reduce::Term;
+use iccl_reduce::{Term, copy};
 
 use crate::engine::{Entry, Job, SIMD, entry};
 use crate::spare::Spare;
@@ -62,6 +60,26 @@ impl Engine<'_> {
         let warps = warps_per_row(count, row_bytes, COPY_STEP);
         // SAFETY: the caller's promise.
         unsafe { self.run(&Gather { source, index, count, row_bytes, warps, out }) }
+    }
+
+    /// `out[index[t, j]] = input[t]` for `[tokens, k]` indices, skipping those that are not below `rows`.
+    ///
+    /// # Safety
+    ///
+    /// The pointers are valid for these sizes, as [`Engine`] describes, and `out` for the rows that
+    /// are written.
+    pub unsafe fn scatter(
+        &self,
+        input: *const u8,
+        index: *const i32,
+        (tokens, k): (usize, usize),
+        (rows, row_bytes): (usize, usize),
+        out: *mut u8,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.run(&Scatter::new(input, Routes::by_token(index, tokens, k, rows), row_bytes, out))
+        }
     }
 
     /// `out[t]` is the sum over ascending j of `weights[t, j] * source[index[t, j]]`, from +0, in
@@ -142,7 +160,7 @@ impl Job for Gather {
             unsafe {
                 let (index, to) = (get(self.index, at), self.out.add(at * row_bytes));
                 match below(index, source.len) {
-                    Some(row) => copy_nonoverlapping(source.at(row, row_bytes), to, row_bytes),
+                    Some(row) => copy(source.at(row, row_bytes), to, row_bytes),
                     None if index == -1 => to.write_bytes(0, row_bytes),
                     None => {}
                 }
@@ -195,7 +213,7 @@ impl Job for Scatter {
                     if prob.is_some_and(|prob| std::hint::black_box(prob.to_bits()) << 1 == 0) {
                         to.write_bytes(0, bytes);
                     } else {
-                        copy_nonoverlapping(self.input.add(token * bytes), to, bytes);
+                        copy(self.input.add(token * bytes), to, bytes);
                     }
                 }
             }

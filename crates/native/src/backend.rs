@@ -161,21 +161,6 @@ impl Native {
         self.inner.connection.allows_background
     }
 
-    /// Fails unless the communicator may be used. Unlike [`Backend::status`], this takes no lock,
-    /// and knows only of failures that some rank has noticed.
-    #[inline]
-    pub fn check(&self) -> Result<()> {
-        self.inner()?.driver().roster.failure().map_or(Ok(()), |_| self.status())
-    }
-
-    /// Fails the communicator on every rank, and returns the failure that stays.
-    pub fn fail(&self, error: Error) -> Error {
-        let Ok(inner) = self.inner() else { return error };
-        let failure = inner.driver().lock().fail(error);
-        inner.settle();
-        failure
-    }
-
     /// Shows the other ranks how many collectives this one has given to its device.
     #[inline]
     pub fn show_device_calls(&self, count: u64) {
@@ -305,6 +290,18 @@ impl Backend for Native {
 
     fn algorithms(&self) -> String {
         self.inner.connection.table.to_string()
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.inner()?.driver().roster.failure().map_or(Ok(()), |_| self.status())
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        let Ok(inner) = self.inner() else { return error };
+        let failure = inner.driver().lock().fail(error);
+        inner.settle();
+        failure
     }
 
     fn abort(&self) {

@@ -171,7 +171,7 @@ impl Site {
         self.not_capturable(format!("the first call on {device} waits for it, so make one before"))
     }
 
-    fn not_capturable(self, why: String) -> Error {
+    pub(crate) fn not_capturable(self, why: String) -> Error {
         Fault::Usage(format!("{} cannot be captured in a graph: {why}", self.what)).into()
     }
 }

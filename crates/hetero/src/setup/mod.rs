@@ -104,6 +104,7 @@ fn wrap(host: Native, mut legacy: Legacy, settings: &Settings) -> Result<Box<dyn
         kernels,
         chunk,
         exchanges: Default::default(),
+        probes: Default::default(),
     })?))
 }
 

@@ -7,7 +7,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use iccl_core::Result;
+use iccl_core::{Backend, Result};
 use iccl_device::{Current, Pinned};
 use iccl_native::{Allocation, Native};
 

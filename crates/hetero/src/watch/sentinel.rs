@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use iccl_bootstrap::process;
-use iccl_core::Result;
+use iccl_core::{Backend, Result};
 use iccl_native::DeviceWait;
 
 use super::Note;

@@ -1,0 +1,195 @@
+//! An all-to-all whose counts are read when it runs.
+
+use std::fmt;
+
+use iccl_core::DataType::I64;
+use iccl_core::{Fault, Result};
+use iccl_device::Direction;
+use iccl_moe::{Label, Stack};
+
+use super::Step;
+use super::station::{Scratch, Station, Work, fail};
+use super::step::Slot;
+use super::step::sealed::{Bound, Operation};
+use crate::site::Argument;
+use crate::{Buffer, BufferMut, Communicator};
+
+/// An uneven all-to-all whose counts lie beside its data, on the rank's device if it has one.
+///
+/// They are read when the stream reaches the call, so a kernel may make them, and each replay of a
+/// graph sees them anew.
+pub struct CountedAllToAll {
+    station: Station,
+    room: usize,
+    /// A parcel for each rank and one from each, if transfers are padded.
+    parcels: Option<[Scratch; 2]>,
+}
+
+impl CountedAllToAll {
+    /// For blocks of up to `max_bytes`. This is a collective of `comm`, which it keeps open.
+    ///
+    /// # Errors
+    ///
+    /// If the ranks disagree on `max_bytes`, or there is no room for that.
+    pub fn new(comm: &Communicator, max_bytes: usize) -> Result<Self> {
+        if max_bytes > 1 << 44 {
+            return Err(Fault::argument(
+                "max_bytes",
+                format!("is {max_bytes}, but must be at most 2^44"),
+            ));
+        }
+        let make = || {
+            let station = Station::new(comm, &[("the most bytes in a block", max_bytes)], true)?;
+            let parcels = || station.allocate(comm.size() * Stack::parcel_bytes(max_bytes));
+            let parcels = if station.is_padded { Some([parcels()?, parcels()?]) } else { None };
+            Ok(Self { station, room: max_bytes, parcels })
+        };
+        make().map_err(|error| fail(comm, error))
+    }
+
+    /// Sends each rank `send_counts[rank]` rows of `input`, of `row_len` elements each. The counts
+    /// are `i64`. Blocks follow each other in both buffers, and the rest of `output` is left alone.
+    pub fn swap<'a, T, C>(
+        &'a mut self,
+        input: &'a (impl Buffer<T> + ?Sized),
+        send_counts: &'a (impl Buffer<C> + ?Sized),
+        row_len: usize,
+        output: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Step<'a, Swap<'a>> {
+        let (read, written, ranks) =
+            (input.region(), output.region_mut(), self.station.comm.size());
+        let mut output = Argument::output("output", output, written.len).of(read.dtype);
+        output.is_read = true;
+        let [read_bytes, written_bytes, unit] =
+            [read.len, written.len, row_len].map(|it| it.saturating_mul(read.dtype.size()));
+        let swap = Swap {
+            lens: [read_bytes, written_bytes],
+            unit,
+            room: self.room,
+            ranks,
+            parcels: self.parcels.as_ref(),
+        };
+        Step::new(&mut self.station, "an all-to-all with counts on the device", swap)
+            .with(Slot::Input, Argument::input("input", input, read.len))
+            .with(Slot::SecondInput, Argument::input("send_counts", send_counts, ranks).of(I64))
+            .with(Slot::Output, output)
+    }
+}
+
+impl fmt::Debug for CountedAllToAll {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CountedAllToAll").field("max_bytes", &self.room).finish_non_exhaustive()
+    }
+}
+
+/// A [`Step`] of [`CountedAllToAll::swap`].
+pub struct Swap<'a> {
+    lens: [usize; 2],
+    unit: usize,
+    room: usize,
+    ranks: usize,
+    parcels: Option<&'a [Scratch; 2]>,
+}
+
+impl<'a> Step<'a, Swap<'a>> {
+    /// The row at which each block of the input starts.
+    pub fn send_offsets<C>(self, send_offsets: &'a (impl Buffer<C> + ?Sized)) -> Self {
+        let ranks = self.operation.ranks;
+        self.with(Slot::ThirdInput, Argument::input("send_offsets", send_offsets, ranks).of(I64))
+    }
+
+    /// The row at which each block of the output starts.
+    pub fn recv_offsets<C>(self, recv_offsets: &'a (impl Buffer<C> + ?Sized)) -> Self {
+        let ranks = self.operation.ranks;
+        self.with(Slot::FourthInput, Argument::input("recv_offsets", recv_offsets, ranks).of(I64))
+    }
+
+    /// The rows that must come from each rank.
+    pub fn expect<C>(self, recv_counts: &'a (impl Buffer<C> + ?Sized)) -> Self {
+        let ranks = self.operation.ranks;
+        self.with(Slot::FifthInput, Argument::input("recv_counts", recv_counts, ranks).of(I64))
+    }
+
+    /// Tells how many rows came from each rank.
+    pub fn counts<C>(self, received: &'a mut (impl BufferMut<C> + ?Sized)) -> Self {
+        let ranks = self.operation.ranks;
+        self.with(Slot::SecondOutput, Argument::output("received", received, ranks).of(I64))
+    }
+}
+
+impl Operation for Swap<'_> {
+    fn check(&self) -> Result<()> {
+        if !(1..=1 << 44).contains(&self.unit) {
+            return Err(Fault::argument(
+                "row_len",
+                format!("makes rows of {} bytes, but they must have 1 to 2^44", self.unit),
+            ));
+        }
+        Ok(())
+    }
+
+    unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
+        let (&mut Self { lens, unit, room, ranks, parcels }, work) = (self, bound.work);
+        let stack = |len, [first, counts, offsets]: [Slot; 3]| {
+            let (first, counts, offsets) = (bound.at(first), bound.at(counts), bound.at(offsets));
+            Stack {
+                first,
+                len,
+                counts,
+                offsets,
+                unit,
+                room,
+                ranks,
+                rank: work.comm.rank(),
+                verdict: work.verdict,
+            }
+        };
+        let input = stack(lens[0], [Slot::Input, Slot::SecondInput, Slot::ThirdInput]);
+        let output = stack(lens[1], [Slot::Output, Slot::FifthInput, Slot::FourthInput]);
+        // SAFETY: the caller's promise, and there is a parcel for each rank.
+        unsafe {
+            let Some(parcels) = parcels.map(|it| it.each_ref().map(Scratch::as_ptr)) else {
+                return swap_exactly(work, [input, output], bound.at(Slot::SecondOutput));
+            };
+            work.engine.wrap(input, parcels[0])?;
+            work.check()?;
+            work.all_to_all(parcels, Stack::parcel_bytes(room))?;
+            work.engine.unwrap(parcels[1], output, bound.at(Slot::SecondOutput))
+        }
+    }
+}
+
+/// Brings the counts to the host, compares them, and moves only what they say.
+unsafe fn swap_exactly(work: &Work<'_>, mut stacks: [Stack; 2], counts: *mut i64) -> Result<()> {
+    let (mut verdict, ranks) = (0, work.comm.size());
+    let (host, mut copies) = (work.on_host(&mut verdict), vec![0_i64; 4 * ranks]);
+    let mut places = copies.chunks_mut(ranks).map(<[i64]>::as_mut_ptr);
+    // SAFETY: the caller vouches for the stacks and the counts, and the copies outlive the stacks.
+    unsafe {
+        for stack in &mut stacks {
+            for (table, copy) in
+                [&mut stack.counts, &mut stack.offsets].into_iter().zip(&mut places)
+            {
+                if !table.is_null() {
+                    work.copy(std::mem::replace(table, copy), copy, ranks, Direction::ToHost)?;
+                }
+            }
+            stack.verdict = host.verdict;
+        }
+        let [input, output] = stacks;
+        let (mut labels, sent): (Vec<Label>, Vec<_>) = input.sent().unzip();
+        host.check()?;
+        work.comm.all_to_all_in_place(labels.as_flattened_mut())?;
+        let received = Vec::from_iter(output.received(|peer| labels[peer]));
+        host.check()?;
+        if !counts.is_null() {
+            work.copy(
+                Vec::from_iter(labels.iter().map(|label| label[0])).as_ptr(),
+                counts,
+                ranks,
+                Direction::ToDevice,
+            )?;
+        }
+        work.all_to_all_v((input.first, sent.into_iter()), (output.first, received.into_iter()))
+    }
+}

@@ -1,0 +1,163 @@
+//! A group of ranks that share some experts, and its five steps.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use iccl_core::Result;
+
+use super::operations::{Combine, Dispatch, DispatchBackward, Payload, Prepare, Spread, integers};
+use super::plan::Docks;
+use super::station::{Station, fail};
+use super::step::Slot;
+use super::{GroupConfig, Layer, Plan, Step};
+use crate::buffer::sealed::{Read, Write};
+use crate::site::Argument;
+use crate::{Buffer, BufferMut, Communicator};
+
+/// One rank's part in a mixture of experts. Expert e is on rank e / (experts / ranks).
+pub struct ExpertGroup {
+    number: u64,
+    config: GroupConfig,
+    station: Station,
+    docks: Option<Arc<Docks>>,
+}
+
+impl ExpertGroup {
+    /// This is a collective of `comm`, which the group keeps open.
+    ///
+    /// # Errors
+    ///
+    /// If a size is out of range, or the ranks disagree on one.
+    pub fn new(comm: &Communicator, config: GroupConfig) -> Result<Self> {
+        static GROUPS: AtomicU64 = AtomicU64::new(0);
+        config.check(comm.size())?;
+        let station = Station::new(comm, &config.terms(), config.capacity.is_some());
+        let mut station = station.map_err(|error| fail(comm, error))?;
+        station.blocks = config.multiprocessors;
+        Ok(Self { number: GROUPS.fetch_add(1, Ordering::Relaxed), config, station, docks: None })
+    }
+
+    /// The bytes of a plan for `layer`, besides the buffers that the group's plans share.
+    pub fn plan_bytes(&self, layer: Layer) -> Result<usize> {
+        let geometry = self.config.geometry(layer, (0, self.station.comm.size()))?;
+        Ok(geometry.table_lens().0 * size_of::<i32>())
+    }
+
+    /// Allocates a plan, and all else that its steps need. Only this rank takes part.
+    pub fn plan(&mut self, layer: Layer) -> Result<Plan> {
+        let comm = &self.station.comm;
+        let geometry = self.config.geometry(layer, (comm.rank(), comm.size()))?;
+        Plan::new(&self.station, (self.number, self.config), geometry, &mut self.docks)
+    }
+
+    /// Fills `plan` from `topk_idx`: `[tokens, top_k]` experts, or -1 for none.
+    ///
+    /// `rows_per_expert` gets the rows of each expert here, with their padding and as far as they
+    /// fit. Both may be of `i32` or `i64`.
+    pub fn prepare<'a, I, J>(
+        &'a mut self,
+        plan: &'a mut Plan,
+        topk_idx: &'a (impl Buffer<I> + ?Sized),
+        tokens: usize,
+        rows_per_expert: &'a mut (impl BufferMut<J> + ?Sized),
+    ) -> Step<'a, Prepare<'a>> {
+        let topk_idx = integers(Argument::input(
+            "topk_idx",
+            topk_idx,
+            tokens.saturating_mul(plan.geometry.top_k),
+        ));
+        let padded =
+            integers(Argument::output("rows_per_expert", rows_per_expert, plan.geometry.local));
+        let widths = [topk_idx.dtype().size(), padded.dtype().size(), 0, 0];
+        let prepare = Prepare { group: self.number, plan, tokens, widths };
+        Step::new(&mut self.station, "prepare", prepare)
+            .with(Slot::Input, topk_idx)
+            .with(Slot::Output, padded)
+    }
+
+    /// Copies each of `tokens` to its rows of `recv_tokens` on its experts' ranks, and zeroes the
+    /// padding. Rows are ordered by expert, then by their token's rank, then by token.
+    pub fn dispatch<'a, T>(
+        &'a mut self,
+        plan: &'a Plan,
+        tokens: &'a (impl Buffer<T> + ?Sized),
+        recv_tokens: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Step<'a, Spread<'a, Dispatch>> {
+        self.spread("dispatch", plan, ("tokens", tokens), ("recv_tokens", recv_tokens))
+    }
+
+    /// Sums each token's rows of `expert_out` in the order of its selections, in `f32` (`f64` for
+    /// `f64`), and rounds once. A token without rows becomes zero.
+    pub fn combine<'a, T>(
+        &'a mut self,
+        plan: &'a Plan,
+        expert_out: &'a (impl Buffer<T> + ?Sized),
+        result: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Step<'a, Combine<'a, ()>> {
+        self.sum("combine", plan, ("expert_out", expert_out), ("result", result))
+    }
+
+    /// The backward of an unweighted [`combine`](Self::combine): a dispatch of `grad`.
+    pub fn combine_bwd<'a, T>(
+        &'a mut self,
+        plan: &'a Plan,
+        grad: &'a (impl Buffer<T> + ?Sized),
+        grad_expert_out: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Step<'a, Spread<'a, ()>> {
+        self.spread("combine_bwd", plan, ("grad", grad), ("grad_expert_out", grad_expert_out))
+    }
+
+    /// The backward of [`dispatch`](Self::dispatch): a combine of `grad`.
+    pub fn dispatch_bwd<'a, T>(
+        &'a mut self,
+        plan: &'a Plan,
+        grad: &'a (impl Buffer<T> + ?Sized),
+        grad_tokens: &'a mut (impl BufferMut<T> + ?Sized),
+    ) -> Step<'a, Combine<'a, DispatchBackward>> {
+        self.sum("dispatch_bwd", plan, ("grad", grad), ("grad_tokens", grad_tokens))
+    }
+
+    fn spread<'a, K: Default>(
+        &'a mut self,
+        what: &'static str,
+        plan: &'a Plan,
+        input: (&'static str, &'a (impl Read + ?Sized)),
+        output: (&'static str, &'a mut (impl Write + ?Sized)),
+    ) -> Step<'a, Spread<'a, K>> {
+        let input = Argument::input(input.0, input.1, plan.per_token(plan.config.hidden));
+        let output = Argument::output(output.0, output.1, plan.per_row(plan.config.hidden))
+            .of(input.dtype());
+        let payload = Payload::of(self.number, plan, &input);
+        let spread = Spread { payload, has_weights: false, scale_bytes: 0, _kind: K::default() };
+        Step::new(&mut self.station, what, spread)
+            .with(Slot::Input, input)
+            .with(Slot::Output, output)
+    }
+
+    fn sum<'a, K: Default>(
+        &'a mut self,
+        what: &'static str,
+        plan: &'a Plan,
+        input: (&'static str, &'a (impl Read + ?Sized)),
+        output: (&'static str, &'a mut (impl Write + ?Sized)),
+    ) -> Step<'a, Combine<'a, K>> {
+        let input = Argument::input(input.0, input.1, plan.per_row(plan.config.hidden));
+        let output = Argument::output(output.0, output.1, plan.per_token(plan.config.hidden))
+            .of(input.dtype());
+        let combine = Combine {
+            payload: Payload::of(self.number, plan, &input),
+            returns_weights: false,
+            _kind: K::default(),
+        };
+        Step::new(&mut self.station, what, combine)
+            .with(Slot::Input, input)
+            .with(Slot::Output, output)
+    }
+}
+
+impl fmt::Debug for ExpertGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ExpertGroup").field(&self.config).finish()
+    }
+}

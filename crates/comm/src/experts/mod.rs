@@ -1,0 +1,42 @@
+//! Expert parallelism: sends each token to the ranks of its experts, and sums what they make of it.
+//!
+//! ```
+//! use comm::experts::{ExpertGroup, GroupConfig, Layer};
+//! use comm::{Communicator, DataType};
+//!
+//! let world = Communicator::world()?;
+//! // Two experts on each rank, and up to 3 tokens of 1 element.
+//! let config = GroupConfig::new(2 * world.size(), 3, 1, DataType::F32).top_k(2);
+//! let mut group = ExpertGroup::new(&world, config)?;
+//! let mut plan = group.plan(Layer::new(2))?;
+//!
+//! let mut rows_per_expert = [0; 2];
+//! group.prepare(&mut plan, &[0, 1, 1, -1, -1, -1], 3, &mut rows_per_expert).run()?;
+//! let mut rows = vec![0.0; plan.rows()];
+//! group.dispatch(&plan, &[10.0_f32, 20.0, 30.0], &mut rows).run()?;
+//! // The experts work on `rows` here.
+//! let mut result = [0.0; 3];
+//! group.combine(&plan, &rows, &mut result).run()?;
+//! assert_eq!(result, [20.0, 20.0, 0.0]);
+//! # Ok::<(), comm::Error>(())
+//! ```
+//!
+//! Every [`Step`] is a collective of the group's communicator, on buffers that are on the rank's
+//! device if it has one. Arrays are row-major. **Any error of a step fails the communicator**, since
+//! the other ranks would wait for it; the exception is the refusal of a graph capture.
+
+mod config;
+mod counted;
+mod group;
+mod operations;
+mod plan;
+mod station;
+mod step;
+mod transfers;
+
+pub use self::config::{GroupConfig, Layer};
+pub use self::counted::{CountedAllToAll, Swap};
+pub use self::group::ExpertGroup;
+pub use self::operations::{Combine, Dispatch, DispatchBackward, Prepare, Spread};
+pub use self::plan::Plan;
+pub use self::step::Step;

@@ -1,0 +1,313 @@
+//! What each of a group's steps checks and does, and what may be added to it.
+
+use iccl_core::DataType::{Bf16, F16, F32, F64, I32, I64};
+use iccl_core::{DataType, Fault, Result};
+use iccl_moe::{Integers, Report};
+
+use super::step::Slot;
+use super::step::sealed::{Bound, Operation};
+use super::{Plan, Step};
+use crate::site::Argument;
+use crate::{Buffer, BufferMut};
+
+/// A [`Step`] of [`prepare`](super::ExpertGroup::prepare).
+#[derive(Debug)]
+pub struct Prepare<'a> {
+    pub(super) group: u64,
+    pub(super) plan: &'a mut Plan,
+    pub(super) tokens: usize,
+    /// The bytes in an integer of the input, and of each output.
+    pub(super) widths: [usize; 4],
+}
+
+impl<'a> Step<'a, Prepare<'a>> {
+    /// Also tells how often each expert here was selected, in `i32` or `i64`.
+    pub fn unpadded<I>(mut self, counts: &'a mut (impl BufferMut<I> + ?Sized)) -> Self {
+        let counts =
+            integers(Argument::output("counts", counts, self.operation.plan.geometry.local));
+        self.operation.widths[2] = counts.dtype().size();
+        self.with(Slot::SecondOutput, counts)
+    }
+
+    /// Also tells the rows here with their padding, in one `i32` or `i64`. If that is above the
+    /// capacity, some were dropped.
+    pub fn total<I>(mut self, total: &'a mut (impl BufferMut<I> + ?Sized)) -> Self {
+        let total = integers(Argument::output("total", total, 1));
+        self.operation.widths[3] = total.dtype().size();
+        self.with(Slot::ThirdOutput, total)
+    }
+}
+
+/// Refuses `argument` unless it holds `i32` or `i64`.
+pub(super) fn integers(argument: Argument<'_>) -> Argument<'_> {
+    if argument.dtype() == I64 { argument } else { argument.of(I32) }
+}
+
+impl Operation for Prepare<'_> {
+    fn check(&self) -> Result<()> {
+        let (tokens, most) = (self.tokens, self.plan.geometry.tokens);
+        if tokens > most {
+            return Err(Fault::argument(
+                "tokens",
+                format!("is {tokens}, but the group takes at most {most}"),
+            ));
+        }
+        self.plan.check_owner(self.group)
+    }
+
+    unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
+        let slots = [Slot::Input, Slot::Output, Slot::SecondOutput, Slot::ThirdOutput];
+        let [topk_idx, padded, unpadded, total] = std::array::from_fn(|it| Integers {
+            first: bound.at(slots[it]),
+            width: self.widths[it],
+        });
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.plan.prepare(bound.work, topk_idx, self.tokens, Report { padded, unpadded, total })
+        }
+    }
+}
+
+impl Plan {
+    pub(super) fn per_token(&self, count: usize) -> usize {
+        self.tokens.unwrap_or(0).saturating_mul(count)
+    }
+
+    pub(super) fn per_row(&self, count: usize) -> usize {
+        self.rows().saturating_mul(count)
+    }
+
+    fn check_owner(&self, group: u64) -> Result<()> {
+        if self.group == group {
+            Ok(())
+        } else {
+            Err(Fault::argument("plan", "belongs to another group"))
+        }
+    }
+}
+
+/// The rows that a step moves.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Payload<'a> {
+    group: u64,
+    plan: &'a Plan,
+    name: &'static str,
+    dtype: DataType,
+}
+
+impl<'a> Payload<'a> {
+    pub(super) fn of(group: u64, plan: &'a Plan, input: &Argument<'_>) -> Self {
+        Self { group, plan, name: input.name, dtype: input.dtype() }
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.plan.config.hidden * self.dtype.size()
+    }
+
+    fn check(&self) -> Result<()> {
+        let (Self { plan, name, dtype, .. }, widest) = (*self, self.plan.config.widest);
+        plan.check_owner(self.group)?;
+        if plan.tokens.is_none() {
+            return Err(Fault::argument("plan", "has not been prepared"));
+        }
+        if dtype.size() > widest.size() {
+            return Err(Fault::argument(
+                name,
+                format!("holds {dtype}, which is wider than the group's {widest}"),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Tells a [`Spread`] of [`dispatch`](super::ExpertGroup::dispatch) from the other.
+#[derive(Debug, Default)]
+pub struct Dispatch(());
+
+/// A [`Step`] that copies tokens to their experts' rows.
+#[derive(Debug)]
+pub struct Spread<'a, K> {
+    pub(super) payload: Payload<'a>,
+    pub(super) has_weights: bool,
+    pub(super) scale_bytes: usize,
+    pub(super) _kind: K,
+}
+
+impl<'a> Step<'a, Spread<'a, Dispatch>> {
+    /// Also gives each row its selection's entry of `topk_weights`, `[tokens, top_k]`, and the
+    /// padding zeros. They are `f32`, and are only carried.
+    pub fn weights<W, V>(
+        mut self,
+        topk_weights: &'a (impl Buffer<W> + ?Sized),
+        recv_weights: &'a mut (impl BufferMut<V> + ?Sized),
+    ) -> Self {
+        let plan = self.operation.payload.plan;
+        self.operation.has_weights = true;
+        self.with(
+            Slot::SecondInput,
+            Argument::input("topk_weights", topk_weights, plan.per_token(plan.geometry.top_k))
+                .of(F32),
+        )
+        .with(
+            Slot::SecondOutput,
+            Argument::output("recv_weights", recv_weights, plan.per_row(1)).of(F32),
+        )
+    }
+}
+
+impl<'a, K> Step<'a, Spread<'a, K>> {
+    /// Also carries a second row of `count` elements for each token, such as an fp8 token's scales.
+    pub fn scales<S>(
+        mut self,
+        scales: &'a (impl Buffer<S> + ?Sized),
+        count: usize,
+        recv_scales: &'a mut (impl BufferMut<S> + ?Sized),
+    ) -> Self {
+        let plan = self.operation.payload.plan;
+        let scales = Argument::input("scales", scales, plan.per_token(count));
+        let received =
+            Argument::output("recv_scales", recv_scales, plan.per_row(count)).of(scales.dtype());
+        self.operation.scale_bytes = count.saturating_mul(scales.dtype().size());
+        self.with(Slot::ThirdInput, scales).with(Slot::ThirdOutput, received)
+    }
+}
+
+impl<K> Operation for Spread<'_, K> {
+    fn check(&self) -> Result<()> {
+        let (bytes, most) =
+            (self.scale_bytes, self.payload.plan.config.row_bytes().max(size_of::<f32>()));
+        if bytes > most {
+            return Err(Fault::argument(
+                "scales",
+                format!("has {bytes} bytes for a token, but the group takes at most {most}"),
+            ));
+        }
+        self.payload.check()
+    }
+
+    unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
+        let (plan, work) = (self.payload.plan, bound.work);
+        // SAFETY: the caller's promise.
+        unsafe {
+            plan.spread(
+                work,
+                bound.at(Slot::Input),
+                self.payload.row_bytes(),
+                bound.at(Slot::Output),
+            )?;
+            if self.has_weights {
+                plan.spread_weights(
+                    work,
+                    bound.at(Slot::SecondInput),
+                    bound.at(Slot::SecondOutput),
+                )?;
+            }
+            if self.scale_bytes > 0 {
+                plan.spread(
+                    work,
+                    bound.at(Slot::ThirdInput),
+                    self.scale_bytes,
+                    bound.at(Slot::ThirdOutput),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tells a [`Combine`] of [`dispatch_bwd`](super::ExpertGroup::dispatch_bwd) from the other.
+#[derive(Debug, Default)]
+pub struct DispatchBackward(());
+
+/// A [`Step`] that sums experts' rows for their tokens.
+#[derive(Debug)]
+pub struct Combine<'a, K> {
+    pub(super) payload: Payload<'a>,
+    pub(super) returns_weights: bool,
+    pub(super) _kind: K,
+}
+
+impl<'a> Step<'a, Combine<'a, ()>> {
+    /// Multiplies each row by its selection's entry of `topk_weights`, `[tokens, top_k]` of `f32`.
+    pub fn weights<W>(self, topk_weights: &'a (impl Buffer<W> + ?Sized)) -> Self {
+        let plan = self.operation.payload.plan;
+        self.with(
+            Slot::SecondInput,
+            Argument::input("topk_weights", topk_weights, plan.per_token(plan.geometry.top_k))
+                .of(F32),
+        )
+    }
+}
+
+impl<'a> Step<'a, Combine<'a, DispatchBackward>> {
+    /// Also returns each row's entry of `grad_recv_weights` to its selection. One without a row gets 0.
+    pub fn weights<W, V>(
+        mut self,
+        grad_recv_weights: &'a (impl Buffer<W> + ?Sized),
+        grad_topk_weights: &'a mut (impl BufferMut<V> + ?Sized),
+    ) -> Self {
+        let plan = self.operation.payload.plan;
+        self.operation.returns_weights = true;
+        self.with(
+            Slot::ThirdInput,
+            Argument::input("grad_recv_weights", grad_recv_weights, plan.per_row(1)).of(F32),
+        )
+        .with(
+            Slot::SecondOutput,
+            Argument::output(
+                "grad_topk_weights",
+                grad_topk_weights,
+                plan.per_token(plan.geometry.top_k),
+            )
+            .of(F32),
+        )
+    }
+}
+
+impl<K> Operation for Combine<'_, K> {
+    fn check(&self) -> Result<()> {
+        let Payload { name, dtype, .. } = self.payload;
+        if !matches!(dtype, F16 | Bf16 | F32 | F64) {
+            return Err(Fault::argument(
+                name,
+                format!("holds {dtype}, but must hold f16, bf16, f32 or f64"),
+            ));
+        }
+        self.payload.check()
+    }
+
+    unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
+        let (Payload { plan, dtype, .. }, work) = (self.payload, bound.work);
+        let (top_k, hidden, row_bytes) =
+            (plan.geometry.top_k, plan.config.hidden, self.payload.row_bytes());
+        // SAFETY: the caller's promise, and a round's tokens are among the plan's.
+        unsafe {
+            plan.collect(work, bound.at(Slot::Input), row_bytes, |tokens, rows, index| {
+                let weights = bound.at::<f32>(Slot::SecondInput);
+                let weights =
+                    if weights.is_null() { weights } else { weights.add(tokens.start * top_k) };
+                let out = bound.at::<u8>(Slot::Output).wrapping_add(tokens.start * row_bytes);
+                work.engine.sum(rows, index, weights, tokens.len(), top_k, hidden, dtype, out)
+            })?;
+            if self.returns_weights {
+                plan.collect(
+                    work,
+                    bound.at(Slot::ThirdInput),
+                    size_of::<f32>(),
+                    |tokens, rows, index| {
+                        let out =
+                            bound.at::<f32>(Slot::SecondOutput).wrapping_add(tokens.start * top_k);
+                        work.engine.gather(
+                            rows,
+                            index,
+                            tokens.len() * top_k,
+                            size_of::<f32>(),
+                            out.cast(),
+                        )
+                    },
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,272 @@
+//! Where a rank does the local part of a collective whose counts are in its buffers.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use iccl_core::settings::Env;
+use iccl_core::{Blocks, DataType, Error, Fault, Memory, Probe, Result, Stream};
+use iccl_device::{Current, Device, DeviceMemory, Direction, Event, Pinned};
+use iccl_moe::{Engine, Kernels, read_verdict};
+use iccl_native::Allocation;
+
+use crate::site::{Argument, Site};
+use crate::{Communicator, DeviceBuffer, RawBuffer, op};
+
+pub(super) struct Station {
+    pub comm: Communicator,
+    /// Whether transfers have their greatest length, so that the host needs no counts.
+    pub is_padded: bool,
+    /// The most blocks of one of our kernels.
+    pub blocks: Option<usize>,
+    /// An argument of every call, which holds the others to the rank's device.
+    anchor: DeviceBuffer<u8>,
+    gpu: Option<Gpu>,
+}
+
+/// What a rank with our kernels has.
+struct Gpu {
+    device: Device,
+    alarm: Arc<Alarm>,
+    /// The end of the latest captured call, and that capture's number.
+    captured: (Event, Option<u64>),
+}
+
+/// Where kernels leave their verdict, for the communicator to find.
+struct Alarm {
+    device: Device,
+    verdict: Pinned,
+    /// The end of the latest call outside a capture.
+    end: Event,
+}
+
+impl Probe for Alarm {
+    fn check(&self) -> Result<()> {
+        // SAFETY: it is an aligned word, which a device writes whole.
+        let verdict = unsafe { AtomicU64::from_ptr(self.verdict.as_ptr().cast()) };
+        read_verdict(verdict.load(Ordering::Acquire))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.end.synchronize(&self.device.enter()?)
+    }
+}
+
+/// Memory of ours that a station's engine reaches.
+pub(super) enum Scratch {
+    Host(Allocation),
+    Device(DeviceMemory),
+}
+
+impl Scratch {
+    pub(super) fn as_ptr<T>(&self) -> *mut T {
+        match self {
+            Self::Host(pages) => pages.as_ptr().cast(),
+            Self::Device(memory) => memory.as_ptr().cast(),
+        }
+    }
+}
+
+impl Station {
+    /// This is a collective, in which the ranks must agree on `terms`.
+    pub(super) fn new(comm: &Communicator, terms: &[(&str, usize)], may_pad: bool) -> Result<Self> {
+        let choices = [("auto", None), ("exact", Some(false)), ("padded", Some(true))];
+        let wish = Env::process().choice("INFINICCL_EXPERT_TRANSFERS", &choices)?.flatten();
+        let has_kernels =
+            |device: &Device| device.enter().is_ok_and(|it| Kernels::load(&it).is_ok());
+        let gpu =
+            comm.residence.device.filter(has_kernels).map(|it| Gpu::new(it, comm)).transpose()?;
+        let pads = may_pad && wish.unwrap_or(gpu.is_some() && comm.backend.replays());
+
+        let mine = Vec::from_iter(terms.iter().map(|term| term.1 as u64).chain([pads.into()]));
+        let mut all = vec![0; mine.len() * comm.size()];
+        comm.all_gather(&mine, &mut all)?;
+        for (rank, theirs) in all.chunks(mine.len()).enumerate() {
+            if let Some(at) = (0..terms.len()).find(|&at| theirs[at] != all[at]) {
+                let claims = format!("rank 0 has {}, but rank {rank} has {}", all[at], theirs[at]);
+                return Err(
+                    Fault::Disagreement { subject: terms[at].0.into(), rank, claims }.into()
+                );
+            }
+        }
+        let is_padded = all.chunks(mine.len()).all(|theirs| theirs[terms.len()] != 0);
+        let anchor = DeviceBuffer::zeroed(comm.device(), 1)?;
+        Ok(Self { comm: comm.clone(), is_padded, blocks: None, anchor, gpu })
+    }
+
+    pub(super) fn has_kernels(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    pub(super) fn allocate(&self, bytes: usize) -> Result<Scratch> {
+        match &self.gpu {
+            Some(gpu) => DeviceMemory::new(&gpu.device.enter()?, bytes).map(Scratch::Device),
+            None => Allocation::new(bytes).map(Scratch::Host),
+        }
+    }
+
+    /// Runs `work` after this station's earlier calls. Whatever goes wrong fails the communicator,
+    /// unless it is the refusal of a capture. The first argument must be absent.
+    pub(super) fn run<'a, const N: usize>(
+        &'a mut self,
+        (what, stream): (&'static str, Option<Stream>),
+        mut arguments: [Option<Argument<'a>>; N],
+        work: impl FnOnce(&Work<'_>, [*mut u8; N]) -> Result<()>,
+    ) -> Result<()> {
+        let Self { comm, is_padded, blocks, anchor, gpu } = self;
+        comm.backend.check()?;
+        arguments[0] = Some(Argument::input("group", &*anchor, 1));
+        let site = Site { what, residence: Some(comm.residence), stream };
+        let outcome = site.run(arguments, |engine, addresses| {
+            let (Engine::Cuda { current, kernels, stream }, Some(gpu)) = (*engine, gpu) else {
+                let mut verdict = 0;
+                work(&Work { comm, engine: *engine, verdict: &raw mut verdict }, addresses)?;
+                return read_verdict(verdict);
+            };
+            let capture = current.capture(stream)?;
+            if capture.is_some() && !*is_padded {
+                let why = "the host needs its counts, as it does unless the capacity is fixed and one library or CUDA IPC joins all ranks";
+                return Err(site.not_capturable(why.into()));
+            }
+            let end = if capture.is_some() { &gpu.captured.0 } else { &gpu.alarm.end };
+            if capture.is_none_or(|it| gpu.captured.1.replace(it) == capture) {
+                end.hold_back(current, stream)?;
+            }
+            let engine = Engine::Cuda { current, kernels: kernels.within(*blocks), stream };
+            let outcome = work(&Work { comm, engine, verdict: gpu.alarm.verdict.as_ptr().cast() }, addresses);
+            outcome.and(end.record(current, stream))
+        });
+        outcome.map_err(|error| fail(comm, error))
+    }
+}
+
+/// Tells every rank of `error`, unless it is a refusal after which all of them can go on.
+pub(super) fn fail(comm: &Communicator, error: Error) -> Error {
+    if error.kind() == iccl_core::ErrorKind::InvalidUsage {
+        error
+    } else {
+        comm.backend.fail(error)
+    }
+}
+
+impl Gpu {
+    fn new(device: Device, comm: &Communicator) -> Result<Self> {
+        let current = &device.enter()?;
+        let alarm = Arc::new(Alarm {
+            device,
+            verdict: Pinned::new(current, size_of::<u64>())?,
+            end: Event::new(current)?,
+        });
+        comm.backend.watch(Arc::downgrade(&alarm) as Weak<dyn Probe>);
+        Ok(Self { device, alarm, captured: (Event::new(current)?, None) })
+    }
+}
+
+impl Drop for Station {
+    fn drop(&mut self) {
+        // A verdict that is still to come must not go with its alarm.
+        if let Some(gpu) = &self.gpu {
+            _ = gpu.device.enter().and_then(|current| current.synchronize());
+            _ = gpu.alarm.check().map_err(|error| self.comm.backend.fail(error));
+        }
+    }
+}
+
+/// One call at a station. Its methods take addresses that the engine reaches, which stay valid
+/// until its stream has passed them.
+pub(super) struct Work<'a> {
+    pub comm: &'a Communicator,
+    pub engine: Engine<'a>,
+    /// Where the engine's jobs complain.
+    pub verdict: *mut u64,
+}
+
+impl Work<'_> {
+    fn queue(&self) -> Option<(&Current, Stream)> {
+        if let Engine::Cuda { current, stream, .. } = self.engine {
+            Some((current, stream))
+        } else {
+            None
+        }
+    }
+
+    /// Fails if a job has complained already, as one on the host has by the time it returns.
+    pub(super) fn check(&self) -> Result<()> {
+        // SAFETY: without a queue, it is a variable of `Station::run`.
+        if self.queue().is_none() { read_verdict(unsafe { *self.verdict }) } else { Ok(()) }
+    }
+
+    /// A copy to or from host memory has ended when this returns.
+    pub(super) unsafe fn copy<T>(
+        &self,
+        from: *const T,
+        to: *mut T,
+        count: usize,
+        direction: Direction,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            let (ends, bytes) = ((to.cast::<u8>(), from.cast::<u8>()), count * size_of::<T>());
+            let Some((current, stream)) = self.queue() else {
+                if ends.0.cast_const() != ends.1 && bytes > 0 {
+                    iccl_reduce::copy(ends.1, ends.0, bytes);
+                }
+                return Ok(());
+            };
+            current.copy(ends, bytes, direction, stream)?;
+            if direction == Direction::WithinDevice {
+                Ok(())
+            } else {
+                current.synchronize_stream(stream)
+            }
+        }
+    }
+
+    /// The same call, on host memory.
+    pub(super) fn on_host(&self, verdict: &mut u64) -> Work<'_> {
+        Work { comm: self.comm, engine: Engine::Host, verdict }
+    }
+
+    unsafe fn buffer(&self, address: *const u8, bytes: usize) -> RawBuffer {
+        let memory = self.queue().map_or(Memory::Host, |_| Memory::Device);
+        // SAFETY: the caller vouches for the range.
+        unsafe { RawBuffer::new(address.cast_mut().cast(), bytes, DataType::U8).in_memory(memory) }
+    }
+
+    fn run<B>(&self, call: crate::Call<B>) -> Result<()> {
+        self.comm.run(call.on(self.queue().map_or(Stream::default(), |queue| queue.1))).map(drop)
+    }
+
+    /// Fills in every other rank's block of `bytes` at `blocks`.
+    pub(super) unsafe fn all_gather(&self, blocks: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the blocks.
+        self.run(op::all_gather_in_place(unsafe { self.buffer(blocks, bytes * self.comm.size()) }))
+    }
+
+    /// Swaps a block of `bytes` with each rank.
+    pub(super) unsafe fn all_to_all(&self, [from, to]: [*mut u8; 2], bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the blocks.
+        let [input, output] =
+            [from, to].map(|it| unsafe { self.buffer(it, bytes * self.comm.size()) });
+        self.run(op::all_to_all(input, output))
+    }
+
+    /// Sends each rank a range of the bytes at `from`, and receives a range of those at `to`.
+    pub(super) unsafe fn all_to_all_v(
+        &self,
+        (from, sent): (*const u8, impl Iterator<Item = Range<usize>>),
+        (to, received): (*mut u8, impl Iterator<Item = Range<usize>>),
+    ) -> Result<()> {
+        let (sent, received) = (blocks(sent)?, blocks(received)?);
+        // SAFETY: the caller vouches for the ranges.
+        let (input, output) =
+            unsafe { (self.buffer(from, sent.span()), self.buffer(to, received.span())) };
+        self.run(op::all_to_all_v(input, &sent, output, &received))
+    }
+}
+
+fn blocks(ranges: impl Iterator<Item = Range<usize>>) -> Result<Blocks> {
+    let (counts, offsets): (Vec<_>, Vec<_>) =
+        ranges.map(|range| (range.len(), range.start)).unzip();
+    Blocks::with_offsets(&counts, &offsets)
+}

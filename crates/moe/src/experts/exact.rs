@@ -1,0 +1,147 @@
+//! Links that pack what travels, in rounds of a few tokens, so that it is still in the cache when
+//! it is read. Only the host makes them, since it needs their counts.
+
+use std::ops::Range;
+
+use super::{Geometry, Tables, View};
+
+/// The rows that go to each rank in one round, and that come from each.
+#[derive(Clone, Copy)]
+pub struct Flow<'a> {
+    /// By rank.
+    pub sent: &'a [usize],
+    /// By rank.
+    pub received: &'a [usize],
+}
+
+/// The counts that go with a layer's links.
+#[derive(Default)]
+pub struct Schedule {
+    ranks: usize,
+    /// The tokens of each rank in a round.
+    stride: usize,
+    /// By round: the tokens sent and received, and the rows sent back and received back.
+    counts: Vec<usize>,
+    /// By local expert and then by rank: the rows that go back from where they lie, and where that
+    /// rank's land. Empty unless they do.
+    runs: Vec<[Range<usize>; 2]>,
+    /// The rows here with their padding, before any is dropped.
+    pub total: usize,
+}
+
+impl Schedule {
+    /// The one round of padded links.
+    pub fn padded(geometry: Geometry) -> Self {
+        let Geometry { ranks, tokens, .. } = geometry;
+        let counts =
+            [vec![tokens; 2 * ranks], vec![tokens * geometry.copies(); 2 * ranks]].concat();
+        Self { ranks, stride: tokens, counts, ..Self::default() }
+    }
+
+    /// Each round's tokens, which may be more than there are, their flow, and their rows' flow back.
+    pub fn rounds(&self) -> impl Iterator<Item = (Range<usize>, Flow<'_>, Flow<'_>)> {
+        self.counts.chunks(4 * self.ranks.max(1)).enumerate().map(|(round, counts)| {
+            let [a, b, c, d] =
+                std::array::from_fn(|part| &counts[part * self.ranks..][..self.ranks]);
+            (
+                round * self.stride..(round + 1) * self.stride,
+                Flow { sent: a, received: b },
+                Flow { sent: c, received: d },
+            )
+        })
+    }
+
+    /// For each local expert, by rank, the rows that go back unpacked and where that rank's land.
+    pub fn runs(&self) -> impl ExactSizeIterator<Item = &[[Range<usize>; 2]]> {
+        self.runs.chunks(self.ranks.max(1))
+    }
+
+    /// Makes exact links from the slots, for rounds of `stride` tokens. Without a stride there is
+    /// one round, whose rows go back by [`Self::runs`].
+    ///
+    /// # Safety
+    ///
+    /// The tables are in host memory, and their records have been found in order.
+    pub unsafe fn link(&mut self, tables: Tables, stride: Option<usize>) {
+        // SAFETY: the caller's promise.
+        let mut view = unsafe { tables.view() };
+        let Geometry { ranks, rank: me, tokens, top_k, rows, .. } = view.geometry;
+        let longest =
+            (0..ranks).map(|rank| view.header(rank)[0] as usize).max().unwrap_or(0).min(tokens);
+        (self.ranks, self.stride, self.total) = (ranks, stride.unwrap_or(tokens), view.total(me));
+        self.counts.clear();
+        self.counts.resize(4 * ranks * longest.div_ceil(self.stride), 0);
+        view.clear_origins();
+        view.returns.fill(-1);
+
+        let (mut outbound, mut arrivals, mut homebound) = (0, 0, 0);
+        for (round, counts) in self.counts.chunks_mut(4 * ranks).enumerate() {
+            let mut coming_back = 0;
+            for peer in 0..ranks {
+                let before = [outbound, arrivals, homebound, coming_back];
+                for token in round * self.stride..longest.min((round + 1) * self.stride) {
+                    let (mut leaves, mut arrives) = (false, false);
+                    for k in 0..top_k {
+                        if let Some((_, row)) = view.row_on(peer, (me, token, k)) {
+                            view.returns[token * top_k + k] =
+                                if peer == me { row } else { (rows + coming_back) as i32 };
+                            (leaves, coming_back) =
+                                (peer != me, coming_back + usize::from(peer != me));
+                        }
+                        let here = view.row_on(me, (peer, token, k));
+                        view.landings[arrivals * top_k + k] = here.map_or(-1, |(_, row)| row);
+                        let Some((cell, row)) = here else { continue };
+                        view.origins[row as usize] = cell as i32;
+                        if peer != me {
+                            view.homebound[homebound] = row;
+                            (arrives, homebound) = (true, homebound + 1);
+                        }
+                    }
+                    view.outbound[outbound] = token as i32;
+                    (outbound, arrivals) =
+                        (outbound + usize::from(leaves), arrivals + usize::from(arrives));
+                }
+                for (part, now) in
+                    [outbound, arrivals, homebound, coming_back].into_iter().enumerate()
+                {
+                    counts[part * ranks + peer] = now - before[part];
+                }
+            }
+        }
+        self.runs.clear();
+        if stride.is_none() {
+            self.find_runs(&mut view, longest);
+        }
+    }
+
+    /// A rank's selections of one expert have rows that follow each other.
+    fn find_runs(&mut self, view: &mut View<'_>, tokens: usize) {
+        let Geometry { ranks, rank: me, top_k, local, rows, .. } = view.geometry;
+        let selections = || (0..tokens).flat_map(|token| (0..top_k).map(move |k| (token, k)));
+        let peers = || (0..ranks).filter(|&peer| peer != me);
+        let run_of = |view: &View<'_>, peer, (rank, token, k)| {
+            view.experts(rank, token)[k] as usize % local * ranks + peer
+        };
+        self.runs.resize(local * ranks, [0..0, 0..0]);
+        for (peer, (token, k)) in peers().flat_map(|peer| selections().map(move |it| (peer, it))) {
+            for (side, host, rank) in [(0, me, peer), (1, peer, me)] {
+                if let Some((_, row)) = view.row_on(host, (rank, token, k)) {
+                    let run = &mut self.runs[run_of(view, peer, (rank, token, k))][side];
+                    *run = if run.end == 0 { row as usize } else { run.start }..row as usize + 1;
+                }
+            }
+        }
+        // The runs that come back are still in their own ranks' numbers.
+        let (mut end, mut shifts) = (0, Vec::with_capacity(self.runs.len()));
+        for [_, back] in &mut self.runs {
+            shifts.push((rows + end) as i32 - back.start as i32);
+            *back = end..end + back.len();
+            end = back.end;
+        }
+        for (peer, (token, k)) in peers().flat_map(|peer| selections().map(move |it| (peer, it))) {
+            if let Some((_, row)) = view.row_on(peer, (me, token, k)) {
+                view.returns[token * top_k + k] = row + shifts[run_of(view, peer, (me, token, k))];
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Links with a fixed place for everything. Between two ranks, token t has row t on its way out,
+//! and the rows from t × copies on its way back.
+
+use iccl_core::Result;
+use iccl_device::Kernel;
+
+use super::{Geometry, SKIP, Tables};
+use crate::Engine;
+use crate::engine::{Entry, Job, entry};
+
+impl Engine<'_> {
+    /// Makes padded links from the slots.
+    ///
+    /// # Safety
+    ///
+    /// The tables are valid for their geometry, as [`Engine`] describes.
+    pub unsafe fn link_padded(&self, tables: Tables) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Link(tables)) }
+    }
+}
+
+#[repr(C)]
+struct Link(Tables);
+
+impl Job for Link {
+    const KERNELS: &[Entry] = &[entry(c"iccl_clear_origins"), entry(c"iccl_link")];
+
+    fn blocks(&self) -> usize {
+        (self.0.geometry.ranks * self.0.geometry.tokens).div_ceil(Kernel::THREADS)
+    }
+
+    unsafe fn on_host(&self) {
+        // SAFETY: the caller's promise.
+        let mut view = unsafe { self.0.view() };
+        let (Geometry { ranks, rank: me, tokens, top_k, rows, .. }, copies) =
+            (view.geometry, view.geometry.copies());
+        view.clear_origins();
+        view.returns.fill(-1);
+        view.landings.fill(-1);
+        view.outbound.fill(SKIP);
+        view.homebound.fill(SKIP);
+        for (pair, (peer, token)) in
+            (0..ranks).flat_map(|peer| (0..tokens).map(move |token| (peer, token))).enumerate()
+        {
+            let (mut sent, mut received) = (0, 0);
+            for k in 0..top_k {
+                // More copies than that come only from a repeated expert, which has been filed.
+                if let Some((_, row)) = view.row_on(peer, (me, token, k)).filter(|_| sent < copies)
+                {
+                    view.returns[token * top_k + k] =
+                        if peer == me { row } else { (rows + pair * copies + sent) as i32 };
+                    view.outbound[pair] = if peer == me { SKIP } else { token as i32 };
+                    sent += 1;
+                }
+                if let Some((cell, row)) =
+                    view.row_on(me, (peer, token, k)).filter(|_| received < copies)
+                {
+                    view.origins[row as usize] = cell as i32;
+                    if peer != me {
+                        (view.landings[cell], view.homebound[pair * copies + received]) =
+                            (row, row);
+                    }
+                    received += 1;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Reads a rank's selections, numbers everybody's slots, and reports the counts.
+//! `kernels/experts.cu` has the kernels.
+
+use iccl_core::Result;
+use iccl_device::Kernel;
+
+use super::{Geometry, HEADER, Tables};
+use crate::Engine;
+use crate::engine::{Entry, Job, entry};
+use crate::table::{below, get, set};
+use crate::verdict::Complaint;
+
+/// An array of `i32` or of `i64`. A null one is absent.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Integers {
+    /// The first.
+    pub first: *mut u8,
+    /// The bytes in each: 4 or 8.
+    pub width: usize,
+}
+
+impl Integers {
+    unsafe fn get(self, index: usize) -> i64 {
+        // SAFETY: the caller has checked the index.
+        unsafe {
+            if self.width == 8 {
+                get(self.first.cast(), index)
+            } else {
+                get::<i32>(self.first.cast(), index).into()
+            }
+        }
+    }
+
+    unsafe fn set(self, index: usize, value: usize) {
+        // SAFETY: as above.
+        unsafe {
+            match self.width {
+                _ if self.first.is_null() => {}
+                8 => set(self.first.cast(), index, value as i64),
+                _ => set(self.first.cast(), index, value as i32),
+            }
+        }
+    }
+}
+
+/// What a caller is told of its rank's rows.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Report {
+    /// For each expert, its rows with their padding, as far as they fit.
+    pub padded: Integers,
+    /// For each expert, its selections.
+    pub unpadded: Integers,
+    /// The rows with their padding, whether they fit or not.
+    pub total: Integers,
+}
+
+// The tables are valid for their geometry, as `Engine` describes, and so are the other arrays.
+impl Engine<'_> {
+    /// Writes this rank's record, from `[tokens, top_k]` selections.
+    ///
+    /// # Safety
+    ///
+    /// See above. `tokens` is at most the geometry's.
+    pub unsafe fn record(&self, tables: Tables, topk_idx: Integers, tokens: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Record { tables, topk_idx, tokens }) }
+    }
+
+    /// Checks all ranks' records, and makes the counts and the slots.
+    ///
+    /// # Safety
+    ///
+    /// See above.
+    pub unsafe fn number_slots(&self, tables: Tables) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Number(tables)) }
+    }
+
+    /// Writes `report` from the counts.
+    ///
+    /// # Safety
+    ///
+    /// See above.
+    pub unsafe fn report(&self, tables: Tables, report: Report) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Tell { tables, report }) }
+    }
+}
+
+#[repr(C)]
+struct Record {
+    tables: Tables,
+    topk_idx: Integers,
+    tokens: usize,
+}
+
+impl Job for Record {
+    const KERNELS: &[Entry] = &[entry(c"iccl_record")];
+
+    fn blocks(&self) -> usize {
+        self.tables.geometry.cells().div_ceil(Kernel::THREADS)
+    }
+
+    unsafe fn on_host(&self) {
+        let geometry = self.tables.geometry;
+        // SAFETY: the caller vouches for the record and the selections.
+        unsafe {
+            let record = self.tables.records.add(geometry.rank * geometry.record());
+            set(record, 0, self.tokens as i32);
+            set(record, 1, geometry.alignment as i32);
+            for cell in 0..geometry.cells() {
+                let expert =
+                    if cell < self.tokens * geometry.top_k { self.topk_idx.get(cell) } else { -1 };
+                set(record, HEADER + cell, expert.clamp(-2, i32::MAX.into()) as i32);
+            }
+        }
+    }
+}
+
+#[repr(C)]
+struct Number(Tables);
+
+impl Job for Number {
+    const KERNELS: &[Entry] = &[entry(c"iccl_count_selections"), entry(c"iccl_number_slots")];
+
+    fn blocks(&self) -> usize {
+        self.0.geometry.ranks * self.0.geometry.local
+    }
+
+    unsafe fn on_host(&self) {
+        // SAFETY: the caller vouches for the tables and the verdict.
+        let (view, file) = unsafe {
+            (self.0.view(), |it: Complaint, rank, detail| it.file(rank, detail, self.0.verdict))
+        };
+        let geometry @ Geometry { ranks, top_k, local, alignment, rows, .. } = view.geometry;
+        let records =
+            || view.records.chunks(geometry.record()).map(|record| record.split_at(HEADER));
+        view.counts.fill(0);
+        for (rank, (header, selections)) in records().enumerate() {
+            if header[1] as usize != alignment {
+                file(Complaint::OtherAlignment, rank, header[1] as usize);
+            }
+            for (token, experts) in selections.chunks(top_k).enumerate() {
+                for (k, &expert) in experts.iter().enumerate().filter(|&(_, &expert)| expert != -1)
+                {
+                    match below(expert, ranks * local) {
+                        Some(known) => view.counts[known] += 1,
+                        None => file(Complaint::UnknownExpert, rank, token),
+                    }
+                    if experts[..k].contains(&expert) {
+                        file(Complaint::RepeatedExpert, rank, token);
+                    }
+                }
+            }
+        }
+
+        let mut next = Vec::with_capacity(ranks * local);
+        for (rank, counts) in view.counts.chunks(local).enumerate() {
+            let total = counts.iter().fold(0, |start, &count| {
+                next.push(start);
+                start + (count as usize).next_multiple_of(alignment)
+            });
+            if total > rows && geometry.drops == 0 {
+                file(Complaint::Overflow, rank, total);
+            }
+        }
+        for (&expert, slot) in records().flat_map(|(_, selections)| selections).zip(view.slots) {
+            let row = below(expert, next.len()).map(|expert| (next[expert], next[expert] += 1).0);
+            *slot = row.filter(|&row| row < rows).map_or(-1, |row| row as i32);
+        }
+    }
+}
+
+#[repr(C)]
+struct Tell {
+    tables: Tables,
+    report: Report,
+}
+
+impl Job for Tell {
+    const KERNELS: &[Entry] = &[entry(c"iccl_report")];
+
+    fn blocks(&self) -> usize {
+        1
+    }
+
+    unsafe fn on_host(&self) {
+        let (Geometry { rank, local, alignment, rows, .. }, mut start) = (self.tables.geometry, 0);
+        // SAFETY: the caller vouches for the counts and the report's arrays.
+        unsafe {
+            for expert in 0..local {
+                let count = get(self.tables.counts, rank * local + expert) as usize;
+                let padded = count.next_multiple_of(alignment);
+                self.report.unpadded.set(expert, count);
+                self.report.padded.set(expert, padded.min(rows.saturating_sub(start)));
+                start += padded;
+            }
+            self.report.total.set(0, start);
+        }
+    }
+}

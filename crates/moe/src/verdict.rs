@@ -1,0 +1,72 @@
+//! What a job has against its buffers' contents, in one word that a kernel can store.
+//! `kernels/verdict.cuh` makes the same words.
+
+use iccl_core::{ErrorKind, Fault, Result};
+
+const DETAIL_BITS: u32 = 44;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Complaint {
+    UnknownExpert = 1,
+    RepeatedExpert,
+    Overflow,
+    OtherAlignment,
+    BadSend,
+    BadReceive,
+    OtherCount,
+}
+
+impl Complaint {
+    /// Stores this complaint about `rank` in `verdict`, which is writable, unless that has one.
+    pub(crate) unsafe fn file(self, rank: usize, detail: usize, verdict: *mut u64) {
+        let detail = (detail as u64).min((1 << DETAIL_BITS) - 1);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if *verdict == 0 {
+                *verdict = (self as u64) << 60 | (rank as u64) << DETAIL_BITS | detail;
+            }
+        }
+    }
+}
+
+/// The error that `verdict` stands for, unless it is 0.
+pub fn read_verdict(verdict: u64) -> Result<()> {
+    let (rank, detail) = ((verdict >> DETAIL_BITS) as u16 as usize, verdict % (1 << DETAIL_BITS));
+    let limits = "is negative, is above the maximum, or lies beyond its buffer";
+    let (kind, message) = match verdict >> 60 {
+        0 => return Ok(()),
+        1 => (
+            ErrorKind::InvalidArgument,
+            format!("`topk_idx` of rank {rank} gives token {detail} an expert that does not exist"),
+        ),
+        2 => (
+            ErrorKind::InvalidArgument,
+            format!("`topk_idx` of rank {rank} gives token {detail} one expert twice"),
+        ),
+        3 => (
+            ErrorKind::InvalidArgument,
+            format!(
+                "rank {rank} would receive {detail} rows, which overflows its capacity; raise that, or drop on overflow"
+            ),
+        ),
+        4 => (
+            ErrorKind::Mismatch,
+            format!("ranks disagree on the layer: rank {rank} has the alignment {detail}"),
+        ),
+        5 => (
+            ErrorKind::InvalidArgument,
+            format!("the count or the offset of rank {rank} for rank {detail} {limits}"),
+        ),
+        6 => (
+            ErrorKind::InvalidArgument,
+            format!("the place that rank {rank} has for the block from rank {detail} {limits}"),
+        ),
+        _ => (
+            ErrorKind::Mismatch,
+            format!(
+                "ranks disagree on a count: rank {rank} does not send what rank {detail} expects"
+            ),
+        ),
+    };
+    Err(Fault::Relayed { kind, culprit: Some(rank), message }.into())
+}
