@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use comm::{DataType, bf16, f16};
 use fastrand::Rng;
 
-pub(super) const FLOATS: [DataType; 4] =
+pub(crate) const FLOATS: [DataType; 4] =
     [DataType::F16, DataType::Bf16, DataType::F32, DataType::F64];
 
 /// `value` in `dtype`. It must be exact in `f32` unless that is `f64`.
@@ -21,12 +21,12 @@ fn round(dtype: DataType, value: f64) -> f64 {
     if dtype == DataType::F64 { value } else { f64::from(value as f32) }
 }
 
-pub(super) fn add_product(dtype: DataType, sum: f64, left: f64, right: f64) -> f64 {
+pub(crate) fn add_product(dtype: DataType, sum: f64, left: f64, right: f64) -> f64 {
     round(dtype, sum + round(dtype, left * right))
 }
 
 /// Mostly of the same magnitude, so that the order of a sum shows.
-pub(super) fn draw(rng: &mut Rng, dtype: DataType, len: usize) -> Vec<f64> {
+pub(crate) fn draw(rng: &mut Rng, dtype: DataType, len: usize) -> Vec<f64> {
     const ODD: [f64; 9] =
         [0.0, -0.0, f64::NAN, f64::INFINITY, -65504.0, 3e38, 1e-6, -1e-40, 1e-310];
     let has_odd = rng.u8(..4) == 0;
@@ -38,7 +38,7 @@ pub(super) fn draw(rng: &mut Rng, dtype: DataType, len: usize) -> Vec<f64> {
 }
 
 /// With every NaN the canonical one.
-pub(super) fn encode(dtype: DataType, values: &[f64]) -> Vec<u8> {
+pub(crate) fn encode(dtype: DataType, values: &[f64]) -> Vec<u8> {
     fn each<T: bytemuck::Pod>(values: &[f64], nan: T, convert: impl Fn(f64) -> T) -> Vec<u8> {
         let one = |&value: &f64| if value.is_nan() { nan } else { convert(value) };
         cast_slice(&Vec::from_iter(values.iter().map(one))).into()

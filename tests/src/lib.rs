@@ -9,8 +9,11 @@
 //! Job::new(3, program).run().assert_success();
 //! ```
 
+pub mod arrays;
 pub mod conformance;
 pub mod devices;
+pub mod experts;
+mod floats;
 mod hosts;
 mod job;
 pub mod launchers;

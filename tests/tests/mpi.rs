@@ -59,6 +59,19 @@ fn conforms_as_the_backend_between_hosts_with_checks() {
 }
 
 #[test]
+fn experts_give_the_references_bits() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        (0..8).for_each(|seed| iccl_tests::experts::check(&comm, seed).unwrap());
+    });
+    for (ranks, role) in
+        [(1, "BACKEND"), (2, "TRANSPORT"), (3, "BACKEND"), (5, "TRANSPORT"), (8, "BACKEND")]
+    {
+        launch(built_for(), &[ranks], &format!("INFINICCL_{role}=mpi"), &program).assert_success();
+    }
+}
+
+#[test]
 fn the_link_is_the_default_between_hosts() {
     let program = as_rank(|| {
         comm::init_logging().unwrap();

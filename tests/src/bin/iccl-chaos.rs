@@ -172,8 +172,8 @@ fn call(
         }
         None => [input.as_mut_ptr().cast(), output.as_mut_ptr().cast()],
     };
-    // SAFETY: both buffers have `size * count` elements, and outlive the call.
     let [[input, block], [mut whole, mut part]] = addresses.map(|address| {
+        // SAFETY: both buffers have `size * count` elements, and outlive the call.
         [size * count, count].map(|len| unsafe { RawBuffer::new(address, len, DataType::U32) })
     });
 

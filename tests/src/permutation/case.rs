@@ -6,7 +6,7 @@ use comm::DataType;
 use comm::permute::Shape;
 use fastrand::Rng;
 
-use super::number::{FLOATS, draw};
+use crate::floats::{FLOATS, draw};
 
 /// Inputs for every operation.
 #[derive(Clone)]

@@ -7,9 +7,9 @@ use comm::{DataType, Device};
 use fastrand::Rng;
 use iccl_moe::{Engine, Rows};
 
-use super::arrays::Guarded;
-use super::number::{FLOATS, add_product, draw, encode};
+use crate::arrays::Guarded;
 use crate::conformance::Failure;
+use crate::floats::{FLOATS, add_product, draw, encode};
 
 /// Compares both with a naive reference. `engine` reaches the memory of `device`.
 pub fn check_primitives(device: Device, engine: &Engine<'_>, seed: u64) -> Result<(), Failure> {

@@ -4,10 +4,8 @@ use bytemuck::cast_slice;
 use comm::DataType::{self, F32, I32, U8};
 
 use super::Case;
-use super::number::{add_product, encode};
-
-/// An array's name, type and bytes.
-pub(super) type Named = (&'static str, DataType, Vec<u8>);
+use crate::arrays::Named;
+use crate::floats::{add_product, encode};
 
 struct Selection {
     token: usize,
@@ -85,7 +83,8 @@ impl Case {
         map
     }
 
-    pub(super) fn inputs(&self) -> Vec<Named> {
+    /// What the operations read.
+    pub fn inputs(&self) -> Vec<Named> {
         let mut mask = vec![0; self.tokens * self.experts];
         self.selections().iter().for_each(|it| mask[it.token * self.experts + it.expert] = 1);
         vec![

@@ -3,6 +3,7 @@
 mod bad_input;
 mod conformance;
 mod environment;
+mod experts;
 mod faults;
 mod permutation;
 mod streams;

@@ -11,7 +11,7 @@ use comm::{Device, ErrorKind, Stream, Vendor};
 use fastrand::Rng;
 use iccl_moe::{Engine, Kernels};
 use iccl_tests::conformance::Failure;
-use iccl_tests::permutation::{Arrays, Case, check, check_primitives};
+use iccl_tests::permutation::{Case, check, check_primitives};
 
 use self::gpu::Gpu;
 
@@ -55,8 +55,8 @@ fn main() -> Checked {
 
 fn first_call_in_a_graph(device: Device, gpu: &Gpu) -> Checked {
     let case = Case::new(1);
-    let arrays = Arrays::new(device, &case)?;
-    match gpu.capture(|| arrays.queue(&case, gpu.stream()))? {
+    let arrays = case.arrays(device)?;
+    match gpu.capture(|| case.queue(&arrays, gpu.stream()))? {
         Err(refusal) if refusal.to_string().contains("make one before") => Ok(()),
         other => Err(format!("a captured first call gave {:?}", other.map(drop)).into()),
     }
@@ -85,8 +85,8 @@ fn slices(gpu: &Gpu) -> Checked {
 fn graphs(device: Device, gpu: &Gpu, count: u64) -> Checked<String> {
     for seed in 1..=count {
         let case = Case::new(seed);
-        let mut arrays = Arrays::new(device, &case)?;
-        let graph = match gpu.capture(|| arrays.queue(&case, gpu.stream()))? {
+        let mut arrays = case.arrays(device)?;
+        let graph = match gpu.capture(|| case.queue(&arrays, gpu.stream()))? {
             Err(refusal) if refusal.kind() == ErrorKind::InvalidUsage => {
                 return Ok(format!("refused: {refusal}"));
             }
@@ -94,7 +94,7 @@ fn graphs(device: Device, gpu: &Gpu, count: u64) -> Checked<String> {
         };
         for values in 0..2 {
             let case = case.clone().with_values(values);
-            arrays.refill(&case)?;
+            arrays.refill(&case.inputs())?;
             // SAFETY: the arrays are dropped after the graph.
             unsafe { graph.replay() }?;
             arrays
@@ -107,8 +107,8 @@ fn graphs(device: Device, gpu: &Gpu, count: u64) -> Checked<String> {
 
 fn wrong_maps(device: Device, seed: u64) -> Checked {
     let case = Case::new(seed);
-    let mut arrays = Arrays::new(device, &case)?;
-    arrays.spoil(&case, &mut Rng::with_seed(seed))?;
-    arrays.queue(&case, Stream::default())?;
+    let mut arrays = case.arrays(device)?;
+    case.spoil(&mut arrays, &mut Rng::with_seed(seed))?;
+    case.queue(&arrays, Stream::default())?;
     arrays.expect(&[]).map_err(|error| format!("wrong maps of {case}: {error}").into())
 }

@@ -1,0 +1,116 @@
+//! Checks expert parallelism and the counted all-to-all on NVIDIA's GPUs, and in graphs. Start it
+//! as the ranks of a job, each of which has such a GPU.
+
+#[path = "iccl-streams/gpu.rs"]
+#[expect(dead_code, reason = "another program uses the rest")]
+mod gpu;
+
+use std::thread;
+use std::time::Duration;
+
+use clap::Parser;
+use comm::experts::{CountedAllToAll, ExpertGroup, GroupConfig, Layer};
+use comm::{Communicator, DataType, DeviceBuffer, ErrorKind};
+use iccl_tests::conformance::Failure;
+use iccl_tests::experts::{Case, Swap, check};
+
+use self::gpu::Gpu;
+
+type Checked<T = ()> = Result<T, Failure>;
+
+#[derive(Parser)]
+struct Options {
+    /// How many seeded cases are compared with the reference.
+    #[arg(long, default_value_t = 32)]
+    cases: u64,
+    /// How often the first graph is replayed. The others take a tenth of that.
+    #[arg(long, default_value_t = 1000)]
+    replays: u64,
+}
+
+fn main() -> Checked {
+    let Options { cases, replays } = Options::parse();
+    comm::init_logging()?;
+    let comm = &Communicator::world()?;
+    let gpu = &Gpu::new(comm.device().index().ok_or("this rank has no device")?)?;
+    let say = |line: String| (comm.rank() == 0).then(|| println!("{line}"));
+    say(format!("path: {}", comm.device_path().unwrap_or_default()));
+    (0..cases).try_for_each(|seed| check(comm, seed))?;
+    say(format!("{cases} cases have the reference's bits"));
+    // With a capacity, dropping, with zero_copy, and eager.
+    for (seed, replays) in [(3, replays), (1, replays / 10), (2, replays / 10), (0, 0)] {
+        say(format!("graph of case {seed}: {}", graph(comm, gpu, seed, replays)?));
+    }
+    for (name, words) in
+        [("unknown", "does not exist"), ("repeated", "twice"), ("crowd", "overflows")]
+    {
+        let error = misroute(name)?.err().ok_or("wrong routing passed")?.to_string();
+        say(format!("{name}: {error}"));
+        if !error.contains(words) {
+            return Err(error.into());
+        }
+    }
+    Ok(())
+}
+
+/// Replays all five steps and a counted all-to-all with new routing and counts, between ordinary calls.
+fn graph(comm: &Communicator, gpu: &Gpu, seed: u64, replays: u64) -> Checked<String> {
+    let (case, stream) = (Case::new(seed, comm.size()), gpu.stream());
+    let (batch, swap) = (case.full_batch(comm.rank(), 0), Swap::new(comm, seed, 0));
+    let (mut arrays, mut blocks) = (batch.arrays(comm.device())?, swap.arrays(comm.device())?);
+    let mut group = ExpertGroup::new(comm, case.config())?;
+    let (mut plan, mut exchange) =
+        (group.plan(case.layer())?, CountedAllToAll::new(comm, Swap::MAX_BYTES)?);
+    let mut queue = |arrays: &_, blocks: &_| {
+        batch.prepare(&mut group, &mut plan, arrays, stream)?;
+        batch.transfer(&mut group, &plan, arrays, stream)?;
+        swap.queue(&mut exchange, blocks, stream)
+    };
+    queue(&arrays, &blocks)?;
+    comm.synchronize()?;
+    let graph = match gpu.capture(|| queue(&arrays, &blocks))? {
+        Err(refusal) if refusal.kind() == ErrorKind::InvalidUsage => {
+            queue(&arrays, &blocks)?;
+            comm.synchronize()?;
+            return arrays.expect(&batch.expected()).map(|()| format!("refused: {refusal}"));
+        }
+        captured => captured?,
+    };
+    for turn in 1..=replays {
+        let (batch, swap) = (case.full_batch(comm.rank(), turn), Swap::new(comm, seed, turn));
+        arrays.refill(&batch.inputs())?;
+        blocks.refill(&swap.inputs())?;
+        // SAFETY: the arrays, the group, the plan and the exchange are all still here.
+        unsafe { graph.replay() }?;
+        comm.synchronize()?;
+        if turn % 50 == comm.rank() as u64 {
+            // Peers that run ahead must not overwrite what this rank has yet to read.
+            thread::sleep(Duration::from_millis(20));
+        }
+        let compare = || arrays.expect(&batch.expected()).and(blocks.expect(&swap.expected()));
+        compare().map_err(|error| format!("replay {turn} of {case:?}: {error}"))?;
+        if turn % 7 == 0 {
+            queue(&arrays, &blocks)?;
+            comm.synchronize()?;
+            compare()?;
+        }
+    }
+    Ok(format!("{replays} replays are right"))
+}
+
+/// What becomes of a prepare on a communicator of its own, in which the last rank routes wrongly.
+fn misroute(how: &str) -> Checked<comm::Result<()>> {
+    let comm = Communicator::world()?;
+    let config = GroupConfig::new(2 * comm.size(), 2, 1, DataType::F32).capacity(3);
+    let mut group = ExpertGroup::new(&comm, config)?;
+    let topk_idx = match how {
+        _ if comm.rank() + 1 < comm.size() => [-1; 4],
+        "unknown" => [0, -1, i32::MAX, -1],
+        "repeated" => [-1, -1, 1, 1],
+        _ => [0, 1, 0, 1],
+    };
+    let (topk_idx, mut plan) =
+        (DeviceBuffer::from_slice(comm.device(), &topk_idx)?, group.plan(Layer::new(2))?);
+    let mut rows = DeviceBuffer::<i32>::zeroed(comm.device(), 2)?;
+    Ok(group.prepare(&mut plan, &topk_idx, 2, &mut rows).run().and_then(|()| comm.synchronize()))
+}
