@@ -51,7 +51,7 @@ impl infinicclResult_t {
 }
 
 /// An index into [`DataType::ALL`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 pub struct infinicclDataType_t(c_int);
 

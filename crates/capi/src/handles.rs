@@ -123,7 +123,7 @@ impl<T> Table<T> {
     }
 
     fn vacancies(&self) -> MutexGuard<'_, Vacancies> {
-        self.vacancies.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.vacancies)
     }
 
     #[cold]
@@ -132,6 +132,11 @@ impl<T> Table<T> {
         let value = if handle.is_null() { "null".to_owned() } else { format!("{handle:p}") };
         Failure::argument(name, format_args!("is {value}, but must be {what}"))
     }
+}
+
+/// A caught panic has been reported already, so poison is ignored.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The shelf of the slot `index`, which is not 0, and its place there.

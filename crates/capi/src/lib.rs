@@ -33,8 +33,13 @@ pub mod memory;
 
 pub mod permute;
 
+pub mod experts;
+
+pub mod counted;
+
 // What those are built from.
 mod arguments;
+mod arrays;
 mod enums;
 mod failure;
 mod handles;

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_uchar, c_void};
 
 use comm::DataType::{F32, I32, U8};
+use comm::Stream;
 use comm::permute::{self, Shape, Task};
-use comm::{DataType, RawBuffer, Stream};
 
-use crate::failure::{Failure, Outcome, entry};
+use crate::arrays::{array, is_given, worded};
+use crate::failure::{Outcome, entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 
 /// The sizes of a permutation of tokens: `[tokens, hidden]` on one side, `[rows, hidden]` on the other.
@@ -33,30 +34,6 @@ impl From<infinicclPermuteShape_t> for Shape {
             _ => Self::indexed(tokens, top_k, rows, hidden),
         }
     }
-}
-
-/// An array that is as long as the sizes say, since C cannot tell.
-///
-/// # Safety
-///
-/// As for [`RawBuffer::new`].
-unsafe fn array<T>(address: *const T, dtype: DataType) -> RawBuffer {
-    // SAFETY: the caller's promise covers the elements that a task uses.
-    unsafe { RawBuffer::new(address.cast_mut().cast(), usize::MAX, dtype) }
-}
-
-/// An optional pair counts as given if either half is, so that the other is refused if it is null.
-fn is_given<T>(input: *const T, output: *mut T) -> bool {
-    !input.is_null() || !output.is_null()
-}
-
-/// Arguments have the same names as in Rust here, but for one.
-fn worded(outcome: comm::Result<()>) -> Outcome {
-    outcome.map_err(|error| match error.argument() {
-        Some("scale_count") => Failure::renamed(&error, "scale_bytes"),
-        Some(name) => Failure::renamed(&error, name),
-        None => error.into(),
-    })
 }
 
 /// Numbers the nonzero entries of `routing_map`, `[tokens, experts]`, by expert and then by token.

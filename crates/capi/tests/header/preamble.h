@@ -27,6 +27,11 @@
 // An `infinicclConfig_t` with every option at its default.
 #define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
 
+// The configs of expert parallelism, with their sizes and otherwise zeros.
+#define INFINICCL_EP_GROUP_CONFIG_INIT \
+  { sizeof(infinicclEpGroupConfig_t), 0, 0, 0, 0, 0, 0, infinicclInt8, 0, 0, 0 }
+#define INFINICCL_EP_LAYER_CONFIG_INIT { sizeof(infinicclEpLayerConfig_t), 0, 0, 0 }
+
 // How a call ended.
 typedef enum {
   infinicclSuccess = 0,

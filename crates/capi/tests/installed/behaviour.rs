@@ -46,6 +46,11 @@ fn permutation() {
 }
 
 #[test]
+fn experts() {
+    pass_every_case("experts.c");
+}
+
+#[test]
 fn groups() {
     pass_every_case("groups.c");
 }

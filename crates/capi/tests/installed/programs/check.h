@@ -34,6 +34,13 @@ static inline int last_error_has(const char *text) {
     expect(memcmp(array, wanted, sizeof wanted) == 0, #__VA_ARGS__, __LINE__);   \
   } while (0)
 
+#define F32 infinicclFloat32
+#define FLOATS(array, ...)                                                     \
+  do {                                                                         \
+    const float wanted[] = {__VA_ARGS__};                                      \
+    expect(memcmp(array, wanted, sizeof wanted) == 0, #__VA_ARGS__, __LINE__); \
+  } while (0)
+
 static inline int left(void) { return (rank + RANKS - 1) % RANKS; }
 static inline int right(void) { return (rank + 1) % RANKS; }
 

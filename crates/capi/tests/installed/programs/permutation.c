@@ -2,13 +2,6 @@
 
 #include "check.h"
 
-#define F32 infinicclFloat32
-#define FLOATS(array, ...)                                                     \
-  do {                                                                         \
-    const float wanted[] = {__VA_ARGS__};                                      \
-    expect(memcmp(array, wanted, sizeof wanted) == 0, #__VA_ARGS__, __LINE__); \
-  } while (0)
-
 static const unsigned char mask[] = {1, 0, 1, 0, 1, 1, 0, 0, 0, 1, 0, 1};
 static const float x[] = {10, 20, 30, 40};
 static const float probs[] = {.75f, 0, .25f, 0, .5f, .5f, 0, 0, 0, .5f, 0, .25f};

@@ -1,0 +1,114 @@
+//! Making and ending groups and plans.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use comm::Communicator;
+use comm::experts::{ExpertGroup, Plan};
+
+use super::config::{
+    group_field, infinicclEpGroupConfig_t, infinicclEpLayerConfig_t, layer_field, read_layer,
+};
+use crate::arguments::answer;
+use crate::communicator::{COMMUNICATORS, infinicclComm_t};
+use crate::failure::entry;
+use crate::handles::{Table, lock};
+use crate::infinicclResult_t;
+use crate::recording::{self, group_entry};
+use crate::versioned::Versioned;
+
+/// One rank's part in a mixture of experts.
+pub type infinicclEpGroup_t = *mut c_void;
+
+/// The routing of one layer, from one prepare to the next. Each microbatch in flight needs its own.
+pub type infinicclEpPlan_t = *mut c_void;
+
+pub(super) struct Group {
+    pub comm: Communicator,
+    pub hidden: usize,
+    pub experts: Mutex<ExpertGroup>,
+}
+
+static GROUPS: Table<Arc<Group>> =
+    Table::new(0xCA, "group", "an expert group that has not been destroyed");
+
+pub(super) static PLANS: Table<(Arc<Group>, Mutex<Plan>)> =
+    Table::new(0xCB, "plan", "a plan that has not been destroyed");
+
+/// Makes an expert group. Every rank of `comm` calls this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpGroupCreate(
+    group: *mut infinicclEpGroup_t,
+    comm: infinicclComm_t,
+    config: *const infinicclEpGroupConfig_t,
+) -> infinicclResult_t {
+    let make = || {
+        recording::refuse_in_group()?;
+        let comm = Communicator::clone(&*COMMUNICATORS.get(comm)?);
+        // SAFETY: the header's rule for pointers.
+        let fields = unsafe { infinicclEpGroupConfig_t::read("config", config) }?;
+        GROUPS.insert(|| {
+            let experts =
+                ExpertGroup::new(&comm, fields.check(comm.size())?).map_err(group_field)?;
+            Ok(Arc::new(Group {
+                comm,
+                hidden: fields.hidden_dim as usize,
+                experts: experts.into(),
+            }))
+        })
+    };
+    // SAFETY: the header's rule for pointers.
+    group_entry("infinicclEpGroupCreate", || unsafe { answer("group", group, make) })
+}
+
+/// Ends the handle. The group lasts as long as its plans, and keeps its rank in the communicator.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclEpGroupDestroy(group: infinicclEpGroup_t) -> infinicclResult_t {
+    entry("infinicclEpGroupDestroy", || GROUPS.remove(group).map(drop))
+}
+
+/// The bytes of a plan for `layer`, besides the buffers that the group's plans share.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpPlanSize(
+    group: infinicclEpGroup_t,
+    layer: *const infinicclEpLayerConfig_t,
+    bytes: *mut usize,
+) -> infinicclResult_t {
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclEpPlanSize", || unsafe {
+        let (group, layer) = (GROUPS.get(group)?, read_layer(layer)?);
+        answer("bytes", bytes, || lock(&group.experts).plan_bytes(layer).map_err(layer_field))
+    })
+}
+
+/// Allocates a plan, and all else that its steps need. Only this rank takes part.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpPlanCreate(
+    plan: *mut infinicclEpPlan_t,
+    group: infinicclEpGroup_t,
+    layer: *const infinicclEpLayerConfig_t,
+) -> infinicclResult_t {
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclEpPlanCreate", || unsafe {
+        let (group, layer) = (GROUPS.get(group)?, read_layer(layer)?);
+        let make = || lock(&group.experts).plan(layer).map_err(layer_field);
+        answer("plan", plan, || PLANS.insert(|| Ok((Arc::clone(&group), make()?.into()))))
+    })
+}
+
+/// The rows of a receive buffer: the capacity, or in an eager group the latest prepare's total.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpPlanRows(
+    plan: infinicclEpPlan_t,
+    rows: *mut usize,
+) -> infinicclResult_t {
+    let count = || Ok(lock(&PLANS.get(plan)?.1).rows());
+    // SAFETY: the header's rule for pointers.
+    entry("infinicclEpPlanRows", || unsafe { answer("rows", rows, count) })
+}
+
+/// Frees a plan, once its device has finished with it. No graph that uses it may replay afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn infinicclEpPlanDestroy(plan: infinicclEpPlan_t) -> infinicclResult_t {
+    entry("infinicclEpPlanDestroy", || PLANS.remove(plan).map(drop))
+}

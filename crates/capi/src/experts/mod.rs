@@ -1,0 +1,7 @@
+//! Expert parallelism.
+
+pub mod config;
+
+pub mod group;
+
+pub mod steps;

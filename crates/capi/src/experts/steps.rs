@@ -1,0 +1,171 @@
+//! The five collectives of an expert group.
+
+use std::ffi::c_void;
+
+use comm::DataType::{F32, U8};
+use comm::experts::{ExpertGroup, Plan};
+use comm::{DataType, Stream};
+
+use super::group::{PLANS, infinicclEpPlan_t};
+use crate::arrays::{array, array_of, is_given, worded};
+use crate::handles::lock;
+use crate::recording::{self, group_entry};
+use crate::{infinicclDataType_t, infinicclResult_t};
+
+/// Runs `body` as the exported `function`, with the checked `types` and the elements in a row.
+fn step<const N: usize>(
+    function: &str,
+    plan: infinicclEpPlan_t,
+    types: [infinicclDataType_t; N],
+    body: impl FnOnce(&mut ExpertGroup, &mut Plan, [DataType; N], usize) -> comm::Result<()>,
+) -> infinicclResult_t {
+    group_entry(function, || {
+        recording::refuse_in_group()?;
+        let (group, plan) = &*PLANS.get(plan)?;
+        let mut checked = [U8; N];
+        for (checked, raw) in checked.iter_mut().zip(types) {
+            // The other ranks would wait for this one.
+            *checked = raw.check().inspect_err(|_| group.comm.abort())?;
+        }
+        worded(body(&mut lock(&group.experts), &mut lock(plan), checked, group.hidden))
+    })
+}
+
+/// Fills `plan` from `topk_idx`: `[tokens, top_k]` experts of `index_type`, or -1 for none.
+///
+/// `rows_per_expert` gets the rows of each expert here, with their padding and as far as they fit.
+/// Unless they are null, `counts` gets how often each was selected, and `total` one number: the rows
+/// here before any were dropped. Those have `count_type`. Both types are 32-bit or 64-bit integers.
+///
+/// This and the next four are collectives, and never part of a group of calls. Their arrays are
+/// row-major, and on the rank's device if it has one. Any error of theirs fails the communicator,
+/// except a bad handle and the refusal of a graph capture. What is optional is null on all ranks or
+/// on none, even where it is empty. `rows` is how many the caller's receive buffers hold.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpPrepare(
+    topk_idx: *const c_void,
+    tokens: usize,
+    index_type: infinicclDataType_t,
+    count_type: infinicclDataType_t,
+    rows_per_expert: *mut c_void,
+    counts: *mut c_void,
+    total: *mut c_void,
+    plan: infinicclEpPlan_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    let types = [index_type, count_type];
+    // SAFETY: the header's rules for buffers and streams.
+    step("infinicclEpPrepare", plan, types, |group, plan, [index_type, count_type], _| unsafe {
+        let topk_idx = &array(topk_idx, index_type);
+        let [padded, unpadded, sum] =
+            &mut [rows_per_expert, counts, total].map(|it| array(it, count_type));
+        let step = group.prepare(plan, topk_idx, tokens, padded);
+        let step = if counts.is_null() { step } else { step.unpadded(unpadded) };
+        let step = if total.is_null() { step } else { step.total(sum) };
+        step.on(Stream::from_raw(stream)).run()
+    })
+}
+
+/// Copies each of `tokens` to its rows of `recv_tokens` on its experts' ranks, and zeroes the padding.
+/// Rows are ordered by expert, then by their token's rank, then by token.
+///
+/// Optionally, each row gets its selection's entry of `topk_weights` in `recv_weights`, and its
+/// token's `scale_bytes` of `scales` in `recv_scales`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpDispatch(
+    tokens: *const c_void,
+    topk_weights: *const f32,
+    scales: *const c_void,
+    rows: usize,
+    scale_bytes: usize,
+    datatype: infinicclDataType_t,
+    recv_tokens: *mut c_void,
+    recv_weights: *mut f32,
+    recv_scales: *mut c_void,
+    plan: infinicclEpPlan_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    step("infinicclEpDispatch", plan, [datatype], |group, plan, [dtype], hidden| unsafe {
+        let input = &array(tokens, dtype);
+        let output = &mut array_of(recv_tokens, rows.saturating_mul(hidden), dtype);
+        let weights = (&array(topk_weights, F32), &mut array(recv_weights, F32));
+        let scales = (&array(scales, U8), &mut array(recv_scales, U8));
+        let mut step = group.dispatch(plan, input, output).scales(scales.0, scale_bytes, scales.1);
+        if is_given(topk_weights, recv_weights) {
+            step = step.weights(weights.0, weights.1);
+        }
+        step.on(Stream::from_raw(stream)).run()
+    })
+}
+
+/// Sums each token's rows of `expert_out` in the order of its selections, in 32 bits (64 for doubles),
+/// and rounds once. Optionally, each is first multiplied by its entry of `topk_weights`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpCombine(
+    expert_out: *const c_void,
+    topk_weights: *const f32,
+    rows: usize,
+    datatype: infinicclDataType_t,
+    result: *mut c_void,
+    plan: infinicclEpPlan_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    step("infinicclEpCombine", plan, [datatype], |group, plan, [dtype], hidden| unsafe {
+        let input = &array_of(expert_out, rows.saturating_mul(hidden), dtype);
+        let (weights, output) = (&array(topk_weights, F32), &mut array(result, dtype));
+        let step = group.combine(plan, input, output);
+        let step = if topk_weights.is_null() { step } else { step.weights(weights) };
+        step.on(Stream::from_raw(stream)).run()
+    })
+}
+
+/// The backward of an unweighted combine: a dispatch of `grad`, and optionally of its `scales`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpCombineBwd(
+    grad: *const c_void,
+    scales: *const c_void,
+    rows: usize,
+    scale_bytes: usize,
+    datatype: infinicclDataType_t,
+    grad_expert_out: *mut c_void,
+    recv_scales: *mut c_void,
+    plan: infinicclEpPlan_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    step("infinicclEpCombineBwd", plan, [datatype], |group, plan, [dtype], hidden| unsafe {
+        let input = &array(grad, dtype);
+        let output = &mut array_of(grad_expert_out, rows.saturating_mul(hidden), dtype);
+        let scales = (&array(scales, U8), &mut array(recv_scales, U8));
+        let step = group.combine_bwd(plan, input, output).scales(scales.0, scale_bytes, scales.1);
+        step.on(Stream::from_raw(stream)).run()
+    })
+}
+
+/// The backward of dispatch: a combine of `grad`. Optionally, each row's entry of `grad_recv_weights`
+/// goes back to its selection in `grad_topk_weights`, where one without a row gets 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclEpDispatchBwd(
+    grad: *const c_void,
+    grad_recv_weights: *const f32,
+    rows: usize,
+    datatype: infinicclDataType_t,
+    grad_tokens: *mut c_void,
+    grad_topk_weights: *mut f32,
+    plan: infinicclEpPlan_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header's rules for buffers and streams.
+    step("infinicclEpDispatchBwd", plan, [datatype], |group, plan, [dtype], hidden| unsafe {
+        let input = &array_of(grad, rows.saturating_mul(hidden), dtype);
+        let output = &mut array(grad_tokens, dtype);
+        let weights = (&array(grad_recv_weights, F32), &mut array(grad_topk_weights, F32));
+        let mut step = group.dispatch_bwd(plan, input, output);
+        if is_given(grad_recv_weights, grad_topk_weights) {
+            step = step.weights(weights.0, weights.1);
+        }
+        step.on(Stream::from_raw(stream)).run()
+    })
+}
