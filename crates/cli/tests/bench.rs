@@ -31,6 +31,20 @@ fn every_operation_type_and_operator_is_checked() {
 }
 
 #[test]
+fn experts_agree_with_the_composed_job() {
+    for flags in ["--ranks 3", "--ranks 2 -R 1"] {
+        let output =
+            bench(&format!("--experts small,9x5x4x6 --routing even,holes,skewed -n 1 {flags}"));
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(text.lines().filter(|row| row.ends_with(" 0")).count(), 6, "{text}");
+    }
+    for shape in ["decode", "1x1x4x3", "1x0x1x3", "1x1x3"] {
+        assert_eq!(bench(&format!("--experts {shape} --ranks 3")).status.code(), Some(2));
+    }
+}
+
+#[test]
 fn bus_bandwidth_has_the_factors_of_nccl_tests() {
     let rows = results("all_reduce,all_gather,broadcast --ranks 4 -b 4K -e 4K");
     for (row, factor) in rows.iter().zip([1.5, 0.75, 1.0]) {

@@ -23,20 +23,12 @@ impl Buffers {
 
     /// Gives the device what the host has written.
     pub(crate) fn upload(&mut self) -> Result<()> {
-        [&mut self.input, &mut self.output].into_iter().try_for_each(|buffer| {
-            let Some(mut on_device) = buffer.on_device.take() else { return Ok(()) };
-            let copied = on_device.copy_from_slice(&buffer[..on_device.len()]);
-            buffer.on_device = Some(on_device);
-            copied
-        })
+        self.input.upload().and_then(|()| self.output.upload())
     }
 
     /// Gives the host the device's output.
     pub(crate) fn download(&mut self) -> Result<()> {
-        if let Some(bytes) = self.output.on_device.as_ref().map(DeviceBuffer::to_vec).transpose()? {
-            self.output[..bytes.len()].copy_from_slice(&bytes);
-        }
-        Ok(())
+        self.output.download()
     }
 }
 
@@ -54,7 +46,7 @@ enum Storage {
 }
 
 impl Aligned {
-    fn new(bytes: usize, device: Device, options: &Options) -> Result<Self> {
+    pub(crate) fn new(bytes: usize, device: Device, options: &Options) -> Result<Self> {
         let on_device =
             (device != Device::CPU).then(|| DeviceBuffer::zeroed(device, bytes)).transpose()?;
         let (room, skew) = (bytes + PAGE + 1, usize::from(options.awkward));
@@ -70,6 +62,20 @@ impl Aligned {
         // Not zeros: every page must be real before anything is timed.
         buffer.fill(1);
         Ok(buffer)
+    }
+
+    pub(crate) fn upload(&mut self) -> Result<()> {
+        let Some(mut on_device) = self.on_device.take() else { return Ok(()) };
+        let copied = on_device.copy_from_slice(&self[..on_device.len()]);
+        self.on_device = Some(on_device);
+        copied
+    }
+
+    pub(crate) fn download(&mut self) -> Result<()> {
+        if let Some(bytes) = self.on_device.as_ref().map(DeviceBuffer::to_vec).transpose()? {
+            self[..bytes.len()].copy_from_slice(&bytes);
+        }
+        Ok(())
     }
 
     /// `bytes` of it, for a call.

@@ -4,6 +4,7 @@ mod buffers;
 mod calls;
 mod case;
 mod check;
+mod experts;
 mod operation;
 mod options;
 mod report;
@@ -55,7 +56,10 @@ fn run(options: &Options) -> Result<ExitCode> {
             .context("print")
             .map(|()| ExitCode::SUCCESS);
     }
-    let wrong = sweep::run(&comm, options, join_ms[0])?;
+    let wrong = match options.experts.is_empty() {
+        true => sweep::run(&comm, options, join_ms[0])?,
+        false => experts::run(&comm, options)?,
+    };
     Ok(if wrong == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

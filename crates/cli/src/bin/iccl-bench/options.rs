@@ -9,6 +9,7 @@ use clap::{ArgAction, Parser, ValueEnum};
 use comm::{DataType, ReduceOp, Result};
 use iccl_core::{Fault, MAX_RANKS};
 
+use crate::experts::{Load, Routing};
 use crate::operation::{Kind, Operation};
 
 const DEFAULT_SIZES: (usize, usize) = (8, 32 << 20);
@@ -127,6 +128,16 @@ pub(crate) struct Options {
     #[arg(long)]
     pub algorithms: bool,
 
+    /// Time a mixture of experts instead: any of small, decode, prefill, training, or TxHxKxE for
+    /// tokens on a rank, hidden size, top-k and experts
+    #[arg(long, value_name = "SHAPE", value_delimiter = ',', value_parser = Load::parse)]
+    #[arg(conflicts_with_all = ["operations", "datatype", "minbytes", "maxbytes", "output_file", "awkward", "fresh"])]
+    pub experts: Vec<Load>,
+
+    /// How the tokens of --experts choose
+    #[arg(long, value_delimiter = ',', default_value = "even", requires = "experts")]
+    pub routing: Vec<Routing>,
+
     // These three are accepted at their usual values, so that habitual command lines work.
     #[arg(short = 'g', long, hide = true)]
     #[arg(value_parser = only("1", "each rank is a process with at most one device; see --ranks"))]
@@ -197,7 +208,10 @@ impl Options {
             _ if self.run_cycles == 0 && self.output_file.is_some() => {
                 "--output_file is written at the end, which --run_cycles 0 never reaches".into()
             }
-            _ => return Ok(()),
+            _ => match self.experts.iter().find_map(|load| load.problem(ranks)) {
+                Some(problem) => problem,
+                None => return Ok(()),
+            },
         };
         Err(Fault::Usage(problem).into())
     }

@@ -1,0 +1,50 @@
+//! An array wherever the rank and the flags want it.
+
+use bytemuck::cast_slice;
+use comm::{Communicator, DataType, Element, RawBuffer, Result};
+
+use crate::buffers::Aligned;
+use crate::options::Options;
+
+pub(super) struct Array {
+    pub raw: RawBuffer,
+    storage: Aligned,
+    width: usize,
+}
+
+impl Array {
+    pub(super) fn new(
+        len: usize,
+        dtype: DataType,
+        comm: &Communicator,
+        options: &Options,
+    ) -> Result<Self> {
+        let storage = Aligned::new(len * dtype.size(), comm.device(), options)?;
+        Ok(Self::lent(storage, len, dtype))
+    }
+
+    pub(super) fn of<T: Element>(
+        values: &[T],
+        comm: &Communicator,
+        options: &Options,
+    ) -> Result<Self> {
+        let mut storage = Aligned::new(size_of_val(values), comm.device(), options)?;
+        storage[..size_of_val(values)].copy_from_slice(cast_slice(values));
+        storage.upload()?;
+        Ok(Self::lent(storage, values.len(), T::DTYPE))
+    }
+
+    fn lent(mut storage: Aligned, len: usize, dtype: DataType) -> Self {
+        // SAFETY: calls on the host block, and the bytes are read only between them.
+        let raw = unsafe { storage.lend(0..len * dtype.size(), dtype) };
+        Self { raw, storage, width: dtype.size() }
+    }
+
+    /// How many of the first `len` elements differ from `other`'s.
+    pub(super) fn differences(&mut self, other: &mut Self, len: usize) -> Result<u64> {
+        self.storage.download()?;
+        other.storage.download()?;
+        let pairs = self.storage.chunks(self.width).zip(other.storage.chunks(self.width));
+        Ok(pairs.take(len).filter(|(a, b)| a != b).count() as u64)
+    }
+}

@@ -1,0 +1,95 @@
+//! Dispatch and combine as programs write them without a group: permute, all-to-all, and sort by expert.
+
+use comm::DataType::{Bf16, I32};
+use comm::permute::{self, Shape};
+use comm::{Blocks, Communicator, Result};
+
+use super::{Array, Load};
+use crate::options::Options;
+
+pub(super) struct Composed {
+    shape: Shape,
+    /// The rows that arrive, and their length.
+    size: (usize, usize),
+    /// What is sent, and what arrives.
+    blocks: [Blocks; 2],
+    index_map: Array,
+    chunk_map: Array,
+    permuted: Array,
+    arrived: Array,
+    pub sorted: Array,
+    pub result: Array,
+}
+
+impl Composed {
+    /// `counts` has the rows that go to each expert, and those that come from each rank for each one here.
+    pub(super) fn new(
+        comm: &Communicator,
+        load: Load,
+        topk_idx: &Array,
+        counts: [&[i32]; 2],
+        options: &Options,
+    ) -> Result<Self> {
+        let (Load { tokens, hidden, top_k, experts }, ranks) = (load, comm.size());
+        let (local, new) = (experts / ranks, |len, dtype| Array::new(len, dtype, comm, options));
+        let sum = |counts: &[i32]| counts.iter().sum::<i32>() as usize;
+        let [sent, rows] = counts.map(sum);
+        let blocks = |counts: &[i32]| {
+            Blocks::packed(&Vec::from_iter(counts.chunks(local).map(|it| sum(it) * hidden)))
+        };
+
+        let (mut index_map, mut chunk_map) = (new(tokens * top_k, I32)?, new(rows, I32)?);
+        permute::index_map(&topk_idx.raw, tokens, top_k, experts, sent, &mut index_map.raw)
+            .run()?;
+        let order = Vec::from_iter((0..experts).map(|at| (at % ranks * local + at / ranks) as i32));
+        let (sizes, order) =
+            (Array::of(counts[1], comm, options)?, Array::of(&order, comm, options)?);
+        permute::chunk_map(&sizes.raw, &order.raw, experts, rows, &mut chunk_map.raw).run()?;
+        Ok(Self {
+            shape: Shape::indexed(tokens, top_k, sent, hidden),
+            size: (rows, hidden),
+            blocks: [blocks(counts[0])?, blocks(counts[1])?],
+            index_map,
+            chunk_map,
+            permuted: new(sent * hidden, Bf16)?,
+            arrived: new(rows * hidden, Bf16)?,
+            sorted: new(rows * hidden, Bf16)?,
+            result: new(tokens * hidden, Bf16)?,
+        })
+    }
+
+    pub(super) fn there(&mut self, comm: &Communicator, tokens: &Array) -> Result<()> {
+        let ((rows, hidden), [sent, received]) = (self.size, &self.blocks);
+        permute::permute(&tokens.raw, &self.index_map.raw, self.shape, &mut self.permuted.raw)
+            .run()?;
+        comm.all_to_all_v(&self.permuted.raw, sent, &mut self.arrived.raw, received)?;
+        permute::sort_chunks(
+            &self.arrived.raw,
+            &self.chunk_map.raw,
+            rows,
+            hidden,
+            &mut self.sorted.raw,
+        )
+        .run()
+    }
+
+    pub(super) fn back(&mut self, comm: &Communicator) -> Result<()> {
+        let ((rows, hidden), [sent, received]) = (self.size, &self.blocks);
+        permute::unsort_chunks(
+            &self.sorted.raw,
+            &self.chunk_map.raw,
+            rows,
+            hidden,
+            &mut self.arrived.raw,
+        )
+        .run()?;
+        comm.all_to_all_v(&self.arrived.raw, received, &mut self.permuted.raw, sent)?;
+        permute::unpermute(
+            &self.permuted.raw,
+            &self.index_map.raw,
+            self.shape,
+            &mut self.result.raw,
+        )
+        .run()
+    }
+}
