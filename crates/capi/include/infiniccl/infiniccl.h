@@ -6,6 +6,7 @@
 #define INFINICCL_H_
 
 #include <stddef.h>
+#include <stdint.h>
 
 /*
  * Every function that returns an infinicclResult_t leaves the reason for a failure in
@@ -34,6 +35,11 @@
 
 // An `infinicclConfig_t` with every option at its default.
 #define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
+
+// The configs of expert parallelism, with their sizes and otherwise zeros.
+#define INFINICCL_EP_GROUP_CONFIG_INIT \
+  { sizeof(infinicclEpGroupConfig_t), 0, 0, 0, 0, 0, 0, infinicclInt8, 0, 0, 0 }
+#define INFINICCL_EP_LAYER_CONFIG_INIT { sizeof(infinicclEpLayerConfig_t), 0, 0, 0 }
 
 // How a call ended.
 typedef enum {
@@ -137,6 +143,58 @@ typedef struct {
   // The elements in a row.
   size_t hidden;
 } infinicclPermuteShape_t;
+
+// One rank's part in a mixture of experts.
+typedef void *infinicclEpGroup_t;
+
+// What is fixed for the life of an expert group, alike on all ranks. Start from
+// `INFINICCL_EP_GROUP_CONFIG_INIT`.
+typedef struct {
+  // The size of this struct as the program was compiled. 0 means that it ends with `zero_copy`.
+  size_t struct_size;
+  // The number of ranks in the communicator.
+  int ep_size;
+  // The experts of all ranks. Each rank has as many, in order.
+  int num_experts;
+  // The most tokens that a rank has.
+  int max_tokens_per_rank;
+  // The capacity: the rows of every receive buffer, with padding. With 0 the group is eager, and
+  // `infinicclEpPlanRows` tells after each prepare how many rows to provide.
+  int max_recv_tokens_per_rank;
+  // The elements in a token.
+  int hidden_dim;
+  // The most of a GPU's multiprocessors that our kernels take, or 0 for no limit.
+  int num_comm_sms;
+  // No token's type is wider than this.
+  infinicclDataType_t max_token_dtype;
+  // If not 0, rows go back to their tokens without being packed, and peers read them in place if
+  // they come from `infinicclMemAlloc`. It needs a capacity.
+  int zero_copy;
+  // The most selections of a token in any layer, or 0. An eager group needs it.
+  int num_topk;
+  // If not 0, selections whose rows would lie beyond the capacity count as -1. Otherwise they are
+  // an error. It needs a capacity.
+  int drop_on_overflow;
+} infinicclEpGroupConfig_t;
+
+// What is fixed for the life of a plan, alike on all ranks. Start from
+// `INFINICCL_EP_LAYER_CONFIG_INIT`.
+typedef struct {
+  // The size of this struct as the program was compiled, or 0.
+  size_t struct_size;
+  // The selections of each token.
+  int top_k;
+  // Padding, which is ignored.
+  int unused;
+  // Each expert's rows are padded to a multiple of this power of two. 0 means 1.
+  size_t dispatch_output_per_expert_alignment;
+} infinicclEpLayerConfig_t;
+
+// The routing of one layer, from one prepare to the next. Each microbatch in flight needs its own.
+typedef void *infinicclEpPlan_t;
+
+// The buffers of an all-to-all whose counts lie beside its data.
+typedef void *infinicclCounted_t;
 
 #ifdef __cplusplus
 extern "C" {
@@ -564,6 +622,127 @@ infinicclResult_t infinicclUnsortChunks(const void *input,
                                         void *output,
                                         float *permuted_probs,
                                         void *stream);
+
+// Makes an expert group. Every rank of `comm` calls this.
+infinicclResult_t infinicclEpGroupCreate(infinicclEpGroup_t *group,
+                                         infinicclComm_t comm,
+                                         const infinicclEpGroupConfig_t *config);
+
+// Ends the handle. The group lasts as long as its plans, and keeps its rank in the communicator.
+infinicclResult_t infinicclEpGroupDestroy(infinicclEpGroup_t group);
+
+// The bytes of a plan for `layer`, besides the buffers that the group's plans share.
+infinicclResult_t infinicclEpPlanSize(infinicclEpGroup_t group,
+                                      const infinicclEpLayerConfig_t *layer,
+                                      size_t *bytes);
+
+// Allocates a plan, and all else that its steps need. Only this rank takes part.
+infinicclResult_t infinicclEpPlanCreate(infinicclEpPlan_t *plan,
+                                        infinicclEpGroup_t group,
+                                        const infinicclEpLayerConfig_t *layer);
+
+// The rows of a receive buffer: the capacity, or in an eager group the latest prepare's total.
+infinicclResult_t infinicclEpPlanRows(infinicclEpPlan_t plan, size_t *rows);
+
+// Frees a plan, once its device has finished with it. No graph that uses it may replay afterwards.
+infinicclResult_t infinicclEpPlanDestroy(infinicclEpPlan_t plan);
+
+// Fills `plan` from `topk_idx`: `[tokens, top_k]` experts of `index_type`, or -1 for none.
+//
+// `rows_per_expert` gets the rows of each expert here, with their padding and as far as they fit.
+// Unless they are null, `counts` gets how often each was selected, and `total` one number: the rows
+// here before any were dropped. Those have `count_type`. Both types are 32-bit or 64-bit integers.
+//
+// This and the next four are collectives, and never part of a group of calls. Their arrays are
+// row-major, and on the rank's device if it has one. Any error of theirs fails the communicator,
+// except a bad handle and the refusal of a graph capture. What is optional is null on all ranks or
+// on none, even where it is empty. `rows` is how many the caller's receive buffers hold.
+infinicclResult_t infinicclEpPrepare(const void *topk_idx,
+                                     size_t tokens,
+                                     infinicclDataType_t index_type,
+                                     infinicclDataType_t count_type,
+                                     void *rows_per_expert,
+                                     void *counts,
+                                     void *total,
+                                     infinicclEpPlan_t plan,
+                                     void *stream);
+
+// Copies each of `tokens` to its rows of `recv_tokens` on its experts' ranks, and zeroes the padding.
+// Rows are ordered by expert, then by their token's rank, then by token.
+//
+// Optionally, each row gets its selection's entry of `topk_weights` in `recv_weights`, and its
+// token's `scale_bytes` of `scales` in `recv_scales`.
+infinicclResult_t infinicclEpDispatch(const void *tokens,
+                                      const float *topk_weights,
+                                      const void *scales,
+                                      size_t rows,
+                                      size_t scale_bytes,
+                                      infinicclDataType_t datatype,
+                                      void *recv_tokens,
+                                      float *recv_weights,
+                                      void *recv_scales,
+                                      infinicclEpPlan_t plan,
+                                      void *stream);
+
+// Sums each token's rows of `expert_out` in the order of its selections, in 32 bits (64 for doubles),
+// and rounds once. Optionally, each is first multiplied by its entry of `topk_weights`.
+infinicclResult_t infinicclEpCombine(const void *expert_out,
+                                     const float *topk_weights,
+                                     size_t rows,
+                                     infinicclDataType_t datatype,
+                                     void *result,
+                                     infinicclEpPlan_t plan,
+                                     void *stream);
+
+// The backward of an unweighted combine: a dispatch of `grad`, and optionally of its `scales`.
+infinicclResult_t infinicclEpCombineBwd(const void *grad,
+                                        const void *scales,
+                                        size_t rows,
+                                        size_t scale_bytes,
+                                        infinicclDataType_t datatype,
+                                        void *grad_expert_out,
+                                        void *recv_scales,
+                                        infinicclEpPlan_t plan,
+                                        void *stream);
+
+// The backward of dispatch: a combine of `grad`. Optionally, each row's entry of `grad_recv_weights`
+// goes back to its selection in `grad_topk_weights`, where one without a row gets 0.
+infinicclResult_t infinicclEpDispatchBwd(const void *grad,
+                                         const float *grad_recv_weights,
+                                         size_t rows,
+                                         infinicclDataType_t datatype,
+                                         void *grad_tokens,
+                                         float *grad_topk_weights,
+                                         infinicclEpPlan_t plan,
+                                         void *stream);
+
+// Prepares for blocks of up to `max_bytes`. Every rank of `comm` calls this, with the same number.
+infinicclResult_t infinicclCountedCreate(infinicclCounted_t *counted,
+                                         infinicclComm_t comm,
+                                         size_t max_bytes);
+
+// Ends the handle, once its device has finished with it.
+infinicclResult_t infinicclCountedDestroy(infinicclCounted_t counted);
+
+// Sends each rank `send_counts[rank]` rows of `row_len` elements. The buffers hold `send_len` and
+// `recv_len` elements. Counts and offsets are in rows, lie where the buffers do, and are read when
+// the stream reaches the call, so each replay of a graph sees them anew.
+//
+// The rest may be null. Without offsets, blocks follow each other. `recv_counts` is what must come
+// from each rank, and `received` gets what did. Errors are as for `infinicclEpPrepare`.
+infinicclResult_t infinicclCountedAlltoAllv(const void *sendbuff,
+                                            const int64_t *send_counts,
+                                            const int64_t *send_offsets,
+                                            const int64_t *recv_counts,
+                                            const int64_t *recv_offsets,
+                                            size_t send_len,
+                                            size_t recv_len,
+                                            size_t row_len,
+                                            infinicclDataType_t datatype,
+                                            void *recvbuff,
+                                            int64_t *received,
+                                            infinicclCounted_t counted,
+                                            void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"
