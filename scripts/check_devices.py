@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ["vendor", "reproducible", "staged", "mpi", "ipc", "mixed", "streams"]
+PARTS = ["vendor", "reproducible", "staged", "mpi", "ipc", "mixed", "streams", "experts"]
 Variables = dict[str, str]
 
 
@@ -92,7 +92,8 @@ def checks(part: str, host: Host) -> Iterator[Check]:
     else:
         worlds = {path: host.on_one_device(2, path) for path in ["staged", "ipc"]}
         for path, ranks in {**worlds, "vendor": host.on_the_library(2)}.items():
-            yield Check(f"kernels and graphs, {path}", path, ranks * is_nvidia, [], "iccl-streams")
+            name = "kernels and graphs" if part == "streams" else part
+            yield Check(f"{name}, {path}", path, ranks * is_nvidia, [], f"iccl-{part}")
 
 
 def run(check: Check, host: Host, arguments: argparse.Namespace) -> tuple[bool, str]:
@@ -145,7 +146,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--programs",
         type=Path,
-        help="a directory with icclrun, iccl-conformance and iccl-streams "
+        help="a directory with icclrun, iccl-conformance, iccl-streams and iccl-experts "
         "(default: build them, with MPI if MPICC is set)",
     )
     parser.add_argument("--report", type=Path, default=Path("device-report.txt"))

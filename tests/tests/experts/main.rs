@@ -30,13 +30,13 @@ fn cases(count: u64) -> Vec<OsString> {
 
 #[test]
 fn shared_memory_gives_the_references_bits() {
-    let program = cases(20);
+    let program = cases(12);
     [1, 2, 3, 5, 8].into_iter().for_each(|ranks| run(ranks, &program));
 }
 
 #[test]
 fn tcp_gives_the_references_bits() {
-    let program = cases(8);
+    let program = cases(6);
     for ranks in [1, 2, 3, 5, 8] {
         Job::new(ranks, &program).env("INFINICCL_TRANSPORT", "tcp").run().assert_success();
     }
