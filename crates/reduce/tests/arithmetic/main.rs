@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use iccl_core::settings::Simd;
 use iccl_reduce::Kernels;
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 
 macro_rules! checks {
     ($($(#[$only:meta])* $check:path,)*) => { [$($(#[$only])* (stringify!($check), $check as fn(Kernels))),*] };
@@ -38,18 +38,19 @@ fn main() -> ExitCode {
     let mut trials = Vec::new();
     for simd in [Simd::Portable, Simd::Avx2, Simd::Avx512] {
         for (name, check) in checks {
-            let trial = Trial::test(format!("{simd:?}::{name}").to_lowercase(), move || {
-                let kernels = Kernels::detect(Some(simd));
-                assert_eq!(kernels.simd(), simd, "the instruction set was not detected");
-                check(kernels);
-                Ok(())
-            });
-            let lacking = !cpu_has(simd);
-            trials.push(trial.with_ignored_flag(lacking).with_kind(if lacking {
-                "not on this CPU"
-            } else {
-                ""
-            }));
+            // Unlike the flag for ignored tests, this also holds under `--include-ignored`.
+            trials.push(Trial::ignorable_test(
+                format!("{simd:?}::{name}").to_lowercase(),
+                move || {
+                    if !cpu_has(simd) {
+                        return Ok(Completion::ignored_with("not on this CPU"));
+                    }
+                    let kernels = Kernels::detect(Some(simd));
+                    assert_eq!(kernels.simd(), simd, "the instruction set was not detected");
+                    check(kernels);
+                    Ok(Completion::Completed)
+                },
+            ));
         }
     }
     trials.push(Trial::test("no_limit_picks_the_widest", || {
