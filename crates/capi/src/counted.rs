@@ -67,10 +67,11 @@ pub unsafe extern "C" fn infinicclCountedAlltoAllv(
 ) -> infinicclResult_t {
     // SAFETY: the header's rules for buffers and streams.
     group_entry("infinicclCountedAlltoAllv", || unsafe {
-        recording::refuse_in_group()?;
         let (comm, exchange) = &*EXCHANGES.get(counted)?;
         // The other ranks would wait for this one.
-        let dtype = datatype.check().inspect_err(|_| comm.abort())?;
+        let dtype = recording::refuse_in_group()
+            .and_then(|()| datatype.check())
+            .inspect_err(|_| comm.abort())?;
         let input = &array_of(sendbuff, send_len, dtype);
         let output = &mut array_of(recvbuff, recv_len, dtype);
         let [counts, starts, expected, places, told] =

@@ -43,10 +43,20 @@ pub(crate) mod sealed {
 
     pub trait Read {
         fn region(&self) -> Region;
+
+        /// The buffer, if asking for its region also marks a use on a stream of its own.
+        fn tracked(&self) -> Option<&dyn Read> {
+            None
+        }
     }
 
     pub trait Write {
         fn region_mut(&mut self) -> Region;
+
+        /// As [`Read::tracked`].
+        fn tracked_mut(&mut self) -> Option<&mut dyn Write> {
+            None
+        }
     }
 }
 
@@ -113,6 +123,10 @@ impl<B: sealed::Read + ?Sized> sealed::Read for &B {
     fn region(&self) -> Region {
         B::region(self)
     }
+
+    fn tracked(&self) -> Option<&dyn sealed::Read> {
+        B::tracked(self)
+    }
 }
 
 impl<T, B: Buffer<T> + ?Sized> Buffer<T> for &mut B {}
@@ -121,6 +135,10 @@ impl<B: sealed::Read + ?Sized> sealed::Read for &mut B {
     fn region(&self) -> Region {
         B::region(self)
     }
+
+    fn tracked(&self) -> Option<&dyn sealed::Read> {
+        B::tracked(self)
+    }
 }
 
 impl<T, B: BufferMut<T> + ?Sized> BufferMut<T> for &mut B {}
@@ -128,6 +146,10 @@ impl<B: sealed::Write + ?Sized> sealed::Write for &mut B {
     #[inline]
     fn region_mut(&mut self) -> Region {
         B::region_mut(self)
+    }
+
+    fn tracked_mut(&mut self) -> Option<&mut dyn sealed::Write> {
+        B::tracked_mut(self)
     }
 }
 
@@ -178,6 +200,10 @@ impl<B: Buffer<u8>> sealed::Read for Untyped<B> {
     fn region(&self) -> Region {
         retype(self.bytes.region(), self.dtype)
     }
+
+    fn tracked(&self) -> Option<&dyn sealed::Read> {
+        self.bytes.tracked()
+    }
 }
 
 impl<B: BufferMut<u8>> BufferMut<DataType> for Untyped<B> {}
@@ -185,6 +211,10 @@ impl<B: BufferMut<u8>> sealed::Write for Untyped<B> {
     #[inline]
     fn region_mut(&mut self) -> Region {
         retype(self.bytes.region_mut(), self.dtype)
+    }
+
+    fn tracked_mut(&mut self) -> Option<&mut dyn sealed::Write> {
+        self.bytes.tracked_mut()
     }
 }
 

@@ -41,6 +41,10 @@ macro_rules! slices {
                 let stream = DeviceSlice::stream(self);
                 region::<T>(self.device_ptr(stream).0, self.len(), stream)
             }
+
+            fn tracked(&self) -> Option<&dyn sealed::Read> {
+                Some(self)
+            }
         }
     };
     (write $type:ty) => {
@@ -50,6 +54,10 @@ macro_rules! slices {
             fn region_mut(&mut self) -> Region {
                 let (stream, len) = (Arc::clone(DeviceSlice::stream(self)), self.len());
                 region::<T>(self.device_ptr_mut(&stream).0, len, &stream)
+            }
+
+            fn tracked_mut(&mut self) -> Option<&mut dyn sealed::Write> {
+                Some(self)
             }
         }
     };

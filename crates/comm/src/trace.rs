@@ -8,7 +8,7 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use iccl_core::{Backend, Context, Error, Op, Probe, Result, Senders, Signature, Ticket};
@@ -175,8 +175,12 @@ impl Backend for Traced {
         self.inner.replays()
     }
 
-    fn watch(&self, probe: Weak<dyn Probe>) {
+    fn watch(&self, probe: Arc<dyn Probe>) {
         self.inner.watch(probe);
+    }
+
+    fn unwatch(&self, probe: &dyn Probe) {
+        self.inner.unwatch(probe);
     }
 
     fn check(&self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The seam between the public API and whatever runs its operations.
 
-use std::sync::Weak;
+use std::sync::Arc;
 
 use crate::{Error, Op, Result};
 
@@ -87,7 +87,10 @@ pub trait Backend: Send + Sync {
     }
 
     /// Makes `probe`'s error the communicator's failure, on a rank that has a device.
-    fn watch(&self, _probe: Weak<dyn Probe>) {}
+    fn watch(&self, _probe: Arc<dyn Probe>) {}
+
+    /// Lets go of `probe`, so that no thread of the backend's is left to drop it.
+    fn unwatch(&self, _probe: &dyn Probe) {}
 
     /// The failure that some rank has noticed. Unlike [`Self::status`], this looks for none.
     fn check(&self) -> Result<()>;

@@ -12,9 +12,11 @@ use crate::{Fault, Result};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocks(Arc<Layout>);
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Layout {
-    ranges: Box<[Range<usize>]>,
+    ranges: Vec<Range<usize>>,
+    /// The ranks whose blocks are not empty, by their starts.
+    order: Vec<usize>,
     span: usize,
     overlap: Option<(usize, usize)>,
 }
@@ -58,9 +60,18 @@ impl Blocks {
                 )),
             }
         });
-        let ranges: Box<[_]> = ranges.collect::<Result<_>>()?;
-        let span = ranges.iter().map(|range| range.end).max().unwrap_or(0);
-        Ok(Self(Arc::new(Layout { overlap: first_overlap(&ranges), span, ranges })))
+        let mut layout = Layout { ranges: ranges.collect::<Result<_>>()?, ..Layout::default() };
+        layout.survey();
+        Ok(Self(Arc::new(layout)))
+    }
+
+    /// Replaces the blocks with one of `ranges` for each rank. Unless a clone is still in use, that
+    /// reuses their memory.
+    pub fn set_ranges(&mut self, ranges: impl IntoIterator<Item = Range<usize>>) {
+        let layout = Arc::make_mut(&mut self.0);
+        layout.ranges.clear();
+        layout.ranges.extend(ranges.into_iter().map(|it| if it.is_empty() { 0..0 } else { it }));
+        layout.survey();
     }
 
     /// Each rank's elements. An empty block is `0..0`.
@@ -82,11 +93,18 @@ impl Blocks {
     }
 }
 
-fn first_overlap(ranges: &[Range<usize>]) -> Option<(usize, usize)> {
-    let mut ranks: Vec<_> = (0..ranges.len()).filter(|&rank| !ranges[rank].is_empty()).collect();
-    ranks.sort_by_key(|&rank| ranges[rank].start);
-    let mut neighbours = ranks.windows(2).map(|pair| (pair[0], pair[1]));
-    neighbours.find(|&(first, second)| ranges[first].end > ranges[second].start)
+impl Layout {
+    /// Works out all that follows from the ranges.
+    fn survey(&mut self) {
+        let Self { ranges, order, span, overlap } = self;
+        order.clear();
+        order.reserve(ranges.len());
+        order.extend((0..ranges.len()).filter(|&rank| !ranges[rank].is_empty()));
+        order.sort_unstable_by_key(|&rank| (ranges[rank].start, rank));
+        let mut neighbours = order.windows(2).map(|pair| (pair[0], pair[1]));
+        *overlap = neighbours.find(|&(first, second)| ranges[first].end > ranges[second].start);
+        *span = ranges.iter().map(|range| range.end).max().unwrap_or(0);
+    }
 }
 
 #[cfg(test)]
@@ -98,6 +116,15 @@ mod tests {
         let blocks = Blocks::packed(&[2, 0, 3]).unwrap();
         assert_eq!(blocks.ranges(), [0..2, 0..0, 2..5]);
         assert_eq!((blocks.span(), blocks.overlap()), (5, None));
+    }
+
+    #[test]
+    fn new_ranges_leave_clones_alone() {
+        let mut blocks = Blocks::packed(&[1, 1]).unwrap();
+        let clone = blocks.clone();
+        blocks.set_ranges([2..5, 9..9, 0..3]);
+        assert_eq!(blocks, Blocks::with_offsets(&[3, 0, 3], &[2, 0, 0]).unwrap());
+        assert_eq!(clone.ranges(), [0..1, 1..2]);
     }
 
     #[test]

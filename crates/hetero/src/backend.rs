@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use iccl_core::{Backend, Error, Fault, Op, Probe, Result, Senders, Ticket};
 
@@ -121,7 +121,7 @@ impl Backend for Hetero {
         self.inner.issuer.drain()?;
         // The sentinel needs the lock meanwhile.
         let probes = lock(&self.rank().probes).clone();
-        probes.iter().filter_map(Weak::upgrade).try_for_each(|probe| probe.wait())?;
+        probes.iter().try_for_each(|probe| probe.wait())?;
         self.status()
     }
 
@@ -129,10 +129,12 @@ impl Backend for Hetero {
         self.rank().layout.is_whole()
     }
 
-    fn watch(&self, probe: Weak<dyn Probe>) {
-        let mut probes = lock(&self.rank().probes);
-        probes.retain(|probe| probe.strong_count() > 0);
-        probes.push(probe);
+    fn watch(&self, probe: Arc<dyn Probe>) {
+        lock(&self.rank().probes).push(probe);
+    }
+
+    fn unwatch(&self, probe: &dyn Probe) {
+        lock(&self.rank().probes).retain(|it| !std::ptr::addr_eq(Arc::as_ptr(it), probe));
     }
 
     fn check(&self) -> Result<()> {

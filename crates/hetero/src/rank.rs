@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -37,7 +37,7 @@ pub(crate) struct Rank {
     pub chunk: usize,
     /// How many calls on the host the workers have begun, and ended.
     pub exchanges: [AtomicU64; 2],
-    pub probes: Mutex<Vec<Weak<dyn Probe>>>,
+    pub probes: Mutex<Vec<Arc<dyn Probe>>>,
 }
 
 /// What a rank has for its device.
@@ -99,8 +99,7 @@ impl Rank {
     /// a peer that has died since.
     pub(crate) fn verdict(&self) -> Result<()> {
         self.host.check()?;
-        let probed =
-            lock(&self.probes).iter().filter_map(Weak::upgrade).try_for_each(|probe| probe.check());
+        let probed = lock(&self.probes).iter().try_for_each(|probe| probe.check());
         probed.map_err(|error| self.fail(error))?;
         self.fabric().map_or(Ok(()), Fabric::status).map_err(|error| self.fail(error))
     }

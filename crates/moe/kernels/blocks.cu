@@ -56,7 +56,9 @@ extern "C" __global__ void iccl_wrap(const Wrap job) {
     const auto count_of = [&](u64 peer) { return stack.counts[peer]; };
     stack.each_block(count_of, BAD_SEND, [&](u64 peer, const char* block, u64 count) {
         char* const parcel = job.parcels + peer * stack.parcel_bytes();
-        if (Stack::is_leader()) *reinterpret_cast<Label*>(parcel) = {i64(count), i64(count * stack.unit)};
+        // A refused block must not pass for an empty one.
+        const Label label = {i64(count), count == count_of(peer) ? i64(count * stack.unit) : -1};
+        if (Stack::is_leader()) *reinterpret_cast<Label*>(parcel) = label;
         copy(parcel + sizeof(Label), block, count * stack.unit);
     });
 }
@@ -79,6 +81,11 @@ extern "C" __global__ void iccl_unwrap(const Unwrap job) {
     };
     stack.each_block(count_of, BAD_RECEIVE, [&](u64 peer, char* block, u64 count) {
         if (job.counts && Stack::is_leader()) job.counts[peer] = count;
+        for (u64 other = 0; stack.offsets && count && Stack::is_leader() && other < peer; other++) {
+            const u64 start = stack.offsets[peer], theirs = stack.offsets[other], len = count_of(other);
+            const bool overlaps = len && start < theirs + len && theirs < start + count;
+            if (overlaps) file(BAD_RECEIVE, stack.rank, peer, stack.verdict);
+        }
         copy(block, parcel(peer) + sizeof(Label), count * stack.unit);
     });
 }

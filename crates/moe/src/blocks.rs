@@ -12,7 +12,7 @@ use crate::engine::{Entry, Job, entry};
 use crate::table::{get, set};
 use crate::verdict::Complaint;
 
-/// A block's count and its bytes. A block that was refused has zeros.
+/// A block's count and its bytes. A kernel gives a block that it has refused -1 bytes.
 pub type Label = [i64; 2];
 
 /// One side of the call.
@@ -83,11 +83,11 @@ impl Stack {
 
     unsafe fn places(
         self,
-        count: impl Fn(usize) -> i64,
+        count_of: impl Fn(usize) -> i64,
         complaint: Complaint,
     ) -> impl Iterator<Item = Range<usize>> {
         (0..self.ranks).scan(0, move |end: &mut u64, peer| {
-            let (count, units) = (count(peer) as u64, (self.len / self.unit) as u64);
+            let (count, units) = (count_of(peer) as u64, (self.len / self.unit) as u64);
             // What is negative becomes too great.
             let start = if self.offsets.is_null() || count == 0 {
                 *end
@@ -95,7 +95,18 @@ impl Stack {
                 // SAFETY: the caller's promise.
                 unsafe { get(self.offsets, peer) }.cast_unsigned()
             };
-            if count > (self.room / self.unit) as u64 || count > units || start > units - count {
+            let overlaps = |other| {
+                // SAFETY: as above, and the offsets are there.
+                let (theirs, len) =
+                    (unsafe { get(self.offsets, other) } as u64, count_of(other) as u64);
+                len > 0 && start < theirs.saturating_add(len) && theirs < start + count
+            };
+            let is_written = matches!(complaint, Complaint::BadReceive);
+            if count > (self.room / self.unit) as u64
+                || count > units
+                || start > units - count
+                || is_written && count > 0 && !self.offsets.is_null() && (0..peer).any(overlaps)
+            {
                 // SAFETY: as above.
                 unsafe { complaint.file(self.rank, peer, self.verdict) };
                 return Some(0..0);

@@ -1,5 +1,7 @@
 //! The jobs that move and sum rows. `kernels/rows.cu` has their kernels.
 
+use std::cell::Cell;
+
 use iccl_core::{DataType, Fault, Result};
 use iccl_device::Kernel;
 use iccl_reduce::{Term, copy};
@@ -221,6 +223,11 @@ impl Job for Scatter {
     }
 }
 
+thread_local! {
+    /// One token's rows. It is kept so that a step allocates nothing.
+    static TERMS: Cell<Vec<Term>> = const { Cell::new(Vec::new()) };
+}
+
 /// Sums each token's rows, times `weights` unless that is null.
 #[repr(C)]
 pub(crate) struct Sum {
@@ -255,7 +262,9 @@ impl Job for Sum {
     }
 
     unsafe fn on_host(&self) {
-        let (dtype, mut terms) = (self.float.dtype(), Vec::new());
+        let (dtype, mut terms) = (self.float.dtype(), TERMS.take());
+        terms.clear();
+        terms.reserve(self.routes.width);
         let bytes = self.hidden * dtype.size();
         for token in 0..self.routes.tokens {
             terms.clear();
@@ -272,6 +281,7 @@ impl Job for Sum {
                 SIMD.weighted_sum(&terms, self.hidden, dtype, self.out.add(token * bytes));
             }
         }
+        TERMS.set(terms);
     }
 }
 

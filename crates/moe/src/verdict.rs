@@ -32,7 +32,7 @@ impl Complaint {
 /// The error that `verdict` stands for, unless it is 0.
 pub fn read_verdict(verdict: u64) -> Result<()> {
     let (rank, detail) = ((verdict >> DETAIL_BITS) as u16 as usize, verdict % (1 << DETAIL_BITS));
-    let limits = "is negative, is above the maximum, or lies beyond its buffer";
+    let limits = "is negative, is above the maximum or lies beyond its buffer";
     let (kind, message) = match verdict >> 60 {
         0 => return Ok(()),
         1 => (
@@ -59,7 +59,9 @@ pub fn read_verdict(verdict: u64) -> Result<()> {
         ),
         6 => (
             ErrorKind::InvalidArgument,
-            format!("the place that rank {rank} has for the block from rank {detail} {limits}"),
+            format!(
+                "the place that rank {rank} has for the block from rank {detail} {limits}, or overlaps another"
+            ),
         ),
         _ => (
             ErrorKind::Mismatch,

@@ -50,7 +50,25 @@ fn main() -> Checked {
             return Err(error.into());
         }
     }
+    for how in ["negative", "overlap"].into_iter().filter(|_| comm.size() > 1) {
+        let error = miscount(how)?.err().ok_or("wrong counts passed")?;
+        say(format!("{how}: {error}"));
+    }
     Ok(())
+}
+
+/// What becomes of a counted all-to-all in which the last rank's counts, or everybody's places, are wrong.
+fn miscount(how: &str) -> Checked<comm::Result<()>> {
+    let comm = Communicator::world()?;
+    let (size, mut exchange) = (comm.size(), CountedAllToAll::new(&comm, 8)?);
+    let on_device = |values: Vec<i64>| DeviceBuffer::from_slice(comm.device(), &values);
+    let count = if how == "negative" && comm.rank() + 1 == size { -1 } else { 1 };
+    let places =
+        on_device((0..size as i64).map(|it| if how == "overlap" { 0 } else { it }).collect())?;
+    let (input, counts, mut output) =
+        (on_device(vec![7; size])?, on_device(vec![count; size])?, on_device(vec![0; size])?);
+    let swap = exchange.swap(&input, &counts, 1, &mut output).recv_offsets(&places);
+    Ok(swap.run().and_then(|()| comm.synchronize()))
 }
 
 /// Replays all five steps and a counted all-to-all with new routing and counts, between ordinary calls.

@@ -25,7 +25,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// One seed in four is eager, one drops, and one in eight has rows that take several rounds.
+    /// One seed in four is eager, and one drops. In small worlds, one in eight takes several rounds.
     pub fn new(seed: u64, ranks: usize) -> Self {
         let rng = &mut Rng::with_seed(seed ^ (ranks as u64) << 32);
         let (local, dtype) = ([1, 2, 3, 8, 37][rng.usize(..5)], FLOATS[rng.usize(..4)]);
@@ -33,7 +33,7 @@ impl Case {
             (rng.usize(1..=9.min(ranks * local)), [1, 1, 2, 8][rng.usize(..4)]);
         let (mut max_tokens, mut hidden) =
             ([1, 5, 33, 300][rng.usize(..4)], [1, 3, 8, 67][rng.usize(..4)]);
-        if seed % 16 == 4 || seed % 16 == 7 {
+        if ranks <= 3 && matches!(seed % 16, 4 | 7) {
             (max_tokens, hidden, alignment) = (3, 900_007 / top_k / dtype.size(), 1);
         }
         let enough = ranks * max_tokens * top_k.min(local) + local * (alignment - 1);

@@ -59,6 +59,7 @@ fn wrong_buffers_and_plans() {
             "must hold f16, bf16, f32 or f64",
             "`plan` has not been prepared",
             "`plan` belongs to another group",
+            "i32",
         ];
         for (mistake, words) in mistakes.into_iter().enumerate() {
             all_hear(words, |comm, is_wrong| {
@@ -74,7 +75,8 @@ fn wrong_buffers_and_plans() {
                     2 => group.dispatch(&plan, &[1.0_f64; 2], &mut [0.0; 6]).run(),
                     3 => group.combine(&plan, &[1; 6], &mut [0; 2]).run(),
                     4 => group.dispatch(&idle, tokens, rows).run(),
-                    _ => other.dispatch(&plan, tokens, rows).run(),
+                    5 => other.dispatch(&plan, tokens, rows).run(),
+                    _ => group.dispatch(&plan, &[1; 2], &mut [0; 6]).run(),
                 };
                 assert_eq!(*rows, [7.0; 6]);
                 outcome
@@ -97,7 +99,9 @@ fn wrong_configs() {
             (eager.top_k(1).drop_on_overflow(true), "drop_on_overflow"),
         ];
         for (config, name) in configs {
-            assert_eq!(ExpertGroup::new(&comm, config).unwrap_err().argument(), Some(name));
+            all_hear(&format!("`{name}`"), |comm, is_wrong| {
+                ExpertGroup::new(comm, if is_wrong { config } else { eager.top_k(1) }).map(drop)
+            });
         }
         let mut group = ExpertGroup::new(&comm, eager.top_k(2)).unwrap();
         for (layer, name) in [
@@ -129,6 +133,7 @@ fn wrong_counts() {
             ([1, 2, 2, 2], "rank 2 does not send what rank 1 expects"),
             ([2, 2, 1, 2], "rank 1 does not send what rank 2 expects"),
             ([1, 2, 1, 4], placed),
+            ([1, 2, 1, 1], placed),
             ([1, 2, 1, i64::MIN], placed),
         ];
         for (last, words) in cases {

@@ -1,5 +1,6 @@
 //! Expert parallelism and the counted all-to-all, on the host.
 
+mod allocations;
 mod bad_input;
 mod counted;
 mod examples;

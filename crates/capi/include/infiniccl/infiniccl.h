@@ -623,7 +623,7 @@ infinicclResult_t infinicclUnsortChunks(const void *input,
                                         float *permuted_probs,
                                         void *stream);
 
-// Makes an expert group. Every rank of `comm` calls this.
+// Makes an expert group. Every rank of `comm` calls this, so a wrong `config` fails `comm`.
 infinicclResult_t infinicclEpGroupCreate(infinicclEpGroup_t *group,
                                          infinicclComm_t comm,
                                          const infinicclEpGroupConfig_t *config);

@@ -35,7 +35,7 @@ static GROUPS: Table<Arc<Group>> =
 pub(super) static PLANS: Table<(Arc<Group>, Mutex<Plan>)> =
     Table::new(0xCB, "plan", "a plan that has not been destroyed");
 
-/// Makes an expert group. Every rank of `comm` calls this.
+/// Makes an expert group. Every rank of `comm` calls this, so a wrong `config` fails `comm`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclEpGroupCreate(
     group: *mut infinicclEpGroup_t,
@@ -46,15 +46,13 @@ pub unsafe extern "C" fn infinicclEpGroupCreate(
         recording::refuse_in_group()?;
         let comm = Communicator::clone(&*COMMUNICATORS.get(comm)?);
         // SAFETY: the header's rule for pointers.
-        let fields = unsafe { infinicclEpGroupConfig_t::read("config", config) }?;
+        let fields = unsafe { infinicclEpGroupConfig_t::read("config", config) };
+        let checked = fields.and_then(|it| Ok((it.check(comm.size())?, it.hidden_dim as usize)));
+        // The other ranks would wait for this one.
+        let (config, hidden) = checked.inspect_err(|_| comm.abort())?;
         GROUPS.insert(|| {
-            let experts =
-                ExpertGroup::new(&comm, fields.check(comm.size())?).map_err(group_field)?;
-            Ok(Arc::new(Group {
-                comm,
-                hidden: fields.hidden_dim as usize,
-                experts: experts.into(),
-            }))
+            let experts = ExpertGroup::new(&comm, config).map_err(group_field)?.into();
+            Ok(Arc::new(Group { comm, hidden, experts }))
         })
     };
     // SAFETY: the header's rule for pointers.

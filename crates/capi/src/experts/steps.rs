@@ -20,11 +20,11 @@ fn step<const N: usize>(
     body: impl FnOnce(&mut ExpertGroup, &mut Plan, [DataType; N], usize) -> comm::Result<()>,
 ) -> infinicclResult_t {
     group_entry(function, || {
-        recording::refuse_in_group()?;
         let (group, plan) = &*PLANS.get(plan)?;
+        // The other ranks would wait for this one.
+        recording::refuse_in_group().inspect_err(|_| group.comm.abort())?;
         let mut checked = [U8; N];
         for (checked, raw) in checked.iter_mut().zip(types) {
-            // The other ranks would wait for this one.
             *checked = raw.check().inspect_err(|_| group.comm.abort())?;
         }
         worded(body(&mut lock(&group.experts), &mut lock(plan), checked, group.hidden))

@@ -1,6 +1,7 @@
 //! An all-to-all whose counts are read when it runs.
 
 use std::fmt;
+use std::ops::Range;
 
 use iccl_core::DataType::I64;
 use iccl_core::{Fault, Result};
@@ -8,7 +9,7 @@ use iccl_device::Direction;
 use iccl_moe::{Label, Stack};
 
 use super::Step;
-use super::station::{Scratch, Station, Work, fail};
+use super::station::{Scratch, Station, Work};
 use super::step::Slot;
 use super::step::sealed::{Bound, Operation};
 use crate::site::Argument;
@@ -21,8 +22,23 @@ use crate::{Buffer, BufferMut, Communicator};
 pub struct CountedAllToAll {
     station: Station,
     room: usize,
-    /// A parcel for each rank and one from each, if transfers are padded.
-    parcels: Option<[Scratch; 2]>,
+    workspace: Workspace,
+}
+
+enum Workspace {
+    /// A parcel for each rank, and one from each.
+    Padded([Scratch; 2]),
+    Exact(Tally),
+}
+
+/// The host's notes on an exact call.
+#[derive(Default)]
+struct Tally {
+    /// Copies of the four tables of counts and offsets.
+    tables: Vec<i64>,
+    labels: Vec<Label>,
+    /// The bytes that are sent, and those that arrive.
+    ranges: [Vec<Range<usize>>; 2],
 }
 
 impl CountedAllToAll {
@@ -30,21 +46,25 @@ impl CountedAllToAll {
     ///
     /// # Errors
     ///
-    /// If the ranks disagree on `max_bytes`, or there is no room for that.
+    /// If the ranks disagree on `max_bytes`, or there is no room for that. That fails `comm` on
+    /// every rank.
     pub fn new(comm: &Communicator, max_bytes: usize) -> Result<Self> {
-        if max_bytes > 1 << 44 {
-            return Err(Fault::argument(
-                "max_bytes",
-                format!("is {max_bytes}, but must be at most 2^44"),
-            ));
-        }
         let make = || {
+            if max_bytes > 1 << 44 {
+                return Err(Fault::argument(
+                    "max_bytes",
+                    format!("is {max_bytes}, but must be at most 2^44"),
+                ));
+            }
             let station = Station::new(comm, &[("the most bytes in a block", max_bytes)], true)?;
             let parcels = || station.allocate(comm.size() * Stack::parcel_bytes(max_bytes));
-            let parcels = if station.is_padded { Some([parcels()?, parcels()?]) } else { None };
-            Ok(Self { station, room: max_bytes, parcels })
+            let workspace = match station.is_padded {
+                true => Workspace::Padded([parcels()?, parcels()?]),
+                false => Workspace::Exact(Tally::default()),
+            };
+            Ok(Self { station, room: max_bytes, workspace })
         };
-        make().map_err(|error| fail(comm, error))
+        make().map_err(|error| comm.backend.fail(error))
     }
 
     /// Sends each rank `send_counts[rank]` rows of `input`, of `row_len` elements each. The counts
@@ -67,7 +87,7 @@ impl CountedAllToAll {
             unit,
             room: self.room,
             ranks,
-            parcels: self.parcels.as_ref(),
+            workspace: &mut self.workspace,
         };
         Step::new(&mut self.station, "an all-to-all with counts on the device", swap)
             .with(Slot::Input, Argument::input("input", input, read.len))
@@ -88,7 +108,7 @@ pub struct Swap<'a> {
     unit: usize,
     room: usize,
     ranks: usize,
-    parcels: Option<&'a [Scratch; 2]>,
+    workspace: &'a mut Workspace,
 }
 
 impl<'a> Step<'a, Swap<'a>> {
@@ -129,7 +149,7 @@ impl Operation for Swap<'_> {
     }
 
     unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
-        let (&mut Self { lens, unit, room, ranks, parcels }, work) = (self, bound.work);
+        let (&mut Self { lens, unit, room, ranks, ref mut workspace }, work) = (self, bound.work);
         let stack = |len, [first, counts, offsets]: [Slot; 3]| {
             let (first, counts, offsets) = (bound.at(first), bound.at(counts), bound.at(offsets));
             Stack {
@@ -148,8 +168,16 @@ impl Operation for Swap<'_> {
         let output = stack(lens[1], [Slot::Output, Slot::FifthInput, Slot::FourthInput]);
         // SAFETY: the caller's promise, and there is a parcel for each rank.
         unsafe {
-            let Some(parcels) = parcels.map(|it| it.each_ref().map(Scratch::as_ptr)) else {
-                return swap_exactly(work, [input, output], bound.at(Slot::SecondOutput));
+            let parcels = match workspace {
+                Workspace::Padded(parcels) => parcels.each_ref().map(Scratch::as_ptr),
+                Workspace::Exact(tally) => {
+                    return swap_exactly(
+                        work,
+                        [input, output],
+                        bound.at(Slot::SecondOutput),
+                        tally,
+                    );
+                }
             };
             work.engine.wrap(input, parcels[0])?;
             work.check()?;
@@ -160,10 +188,17 @@ impl Operation for Swap<'_> {
 }
 
 /// Brings the counts to the host, compares them, and moves only what they say.
-unsafe fn swap_exactly(work: &Work<'_>, mut stacks: [Stack; 2], counts: *mut i64) -> Result<()> {
+unsafe fn swap_exactly(
+    work: &Work<'_>,
+    mut stacks: [Stack; 2],
+    counts: *mut i64,
+    tally: &mut Tally,
+) -> Result<()> {
     let (mut verdict, ranks) = (0, work.comm.size());
-    let (host, mut copies) = (work.on_host(&mut verdict), vec![0_i64; 4 * ranks]);
-    let mut places = copies.chunks_mut(ranks).map(<[i64]>::as_mut_ptr);
+    let (host, Tally { tables, labels, ranges: [sent, received] }) =
+        (work.on_host(&mut verdict), tally);
+    tables.resize(4 * ranks, 0);
+    let mut places = tables.chunks_mut(ranks).map(<[i64]>::as_mut_ptr);
     // SAFETY: the caller vouches for the stacks and the counts, and the copies outlive the stacks.
     unsafe {
         for stack in &mut stacks {
@@ -177,19 +212,25 @@ unsafe fn swap_exactly(work: &Work<'_>, mut stacks: [Stack; 2], counts: *mut i64
             stack.verdict = host.verdict;
         }
         let [input, output] = stacks;
-        let (mut labels, sent): (Vec<Label>, Vec<_>) = input.sent().unzip();
+        labels.clear();
+        sent.clear();
+        for (label, bytes) in input.sent() {
+            labels.push(label);
+            sent.push(bytes);
+        }
         host.check()?;
         work.comm.all_to_all_in_place(labels.as_flattened_mut())?;
-        let received = Vec::from_iter(output.received(|peer| labels[peer]));
+        received.clear();
+        received.extend(output.received(|peer| labels[peer]));
         host.check()?;
         if !counts.is_null() {
-            work.copy(
-                Vec::from_iter(labels.iter().map(|label| label[0])).as_ptr(),
-                counts,
-                ranks,
-                Direction::ToDevice,
-            )?;
+            tables.clear();
+            tables.extend(labels.iter().map(|label| label[0]));
+            work.copy(tables.as_ptr(), counts, ranks, Direction::ToDevice)?;
         }
-        work.all_to_all_v((input.first, sent.into_iter()), (output.first, received.into_iter()))
+        work.all_to_all_v(
+            (input.first, sent.iter().cloned()),
+            (output.first, received.iter().cloned()),
+        )
     }
 }

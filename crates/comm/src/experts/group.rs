@@ -8,7 +8,7 @@ use iccl_core::Result;
 
 use super::operations::{Combine, Dispatch, DispatchBackward, Payload, Prepare, Spread, integers};
 use super::plan::Docks;
-use super::station::{Station, fail};
+use super::station::Station;
 use super::step::Slot;
 use super::{GroupConfig, Layer, Plan, Step};
 use crate::buffer::sealed::{Read, Write};
@@ -28,12 +28,12 @@ impl ExpertGroup {
     ///
     /// # Errors
     ///
-    /// If a size is out of range, or the ranks disagree on one.
+    /// If a size is out of range, or the ranks disagree on one. That fails `comm` on every rank.
     pub fn new(comm: &Communicator, config: GroupConfig) -> Result<Self> {
         static GROUPS: AtomicU64 = AtomicU64::new(0);
-        config.check(comm.size())?;
-        let station = Station::new(comm, &config.terms(), config.capacity.is_some());
-        let mut station = station.map_err(|error| fail(comm, error))?;
+        let join = |()| Station::new(comm, &config.terms(), config.capacity.is_some());
+        let station = config.check(comm.size()).and_then(join);
+        let mut station = station.map_err(|error| comm.backend.fail(error))?;
         station.blocks = config.multiprocessors;
         Ok(Self { number: GROUPS.fetch_add(1, Ordering::Relaxed), config, station, docks: None })
     }

@@ -190,7 +190,7 @@ impl<K> Operation for Spread<'_, K> {
         // SAFETY: the caller's promise.
         unsafe {
             plan.spread(
-                work,
+                &work.carrying(self.payload.dtype),
                 bound.at(Slot::Input),
                 self.payload.row_bytes(),
                 bound.at(Slot::Output),
@@ -282,7 +282,8 @@ impl<K> Operation for Combine<'_, K> {
             (plan.geometry.top_k, plan.config.hidden, self.payload.row_bytes());
         // SAFETY: the caller's promise, and a round's tokens are among the plan's.
         unsafe {
-            plan.collect(work, bound.at(Slot::Input), row_bytes, |tokens, rows, index| {
+            let typed = &work.carrying(dtype);
+            plan.collect(typed, bound.at(Slot::Input), row_bytes, |tokens, rows, index| {
                 let weights = bound.at::<f32>(Slot::SecondInput);
                 let weights =
                     if weights.is_null() { weights } else { weights.add(tokens.start * top_k) };

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use iccl_core::settings::Env;
-use iccl_core::{Blocks, DataType, Error, Fault, Memory, Probe, Result, Stream};
+use iccl_core::{Blocks, DataType, Error, ErrorKind, Fault, Memory, Probe, Result, Stream};
 use iccl_device::{Current, Device, DeviceMemory, Direction, Event, Pinned};
 use iccl_moe::{Engine, Kernels, read_verdict};
 use iccl_native::Allocation;
@@ -22,6 +22,8 @@ pub(super) struct Station {
     /// An argument of every call, which holds the others to the rank's device.
     anchor: DeviceBuffer<u8>,
     gpu: Option<Gpu>,
+    /// Those of the latest uneven exchange, whose memory the next one reuses.
+    layouts: Mutex<[Blocks; 2]>,
 }
 
 /// What a rank with our kernels has.
@@ -74,8 +76,7 @@ impl Station {
         let wish = Env::process().choice("INFINICCL_EXPERT_TRANSFERS", &choices)?.flatten();
         let has_kernels =
             |device: &Device| device.enter().is_ok_and(|it| Kernels::load(&it).is_ok());
-        let gpu =
-            comm.residence.device.filter(has_kernels).map(|it| Gpu::new(it, comm)).transpose()?;
+        let gpu = comm.residence.device.filter(has_kernels).map(Gpu::new).transpose()?;
         let pads = may_pad && wish.unwrap_or(gpu.is_some() && comm.backend.replays());
 
         let mine = Vec::from_iter(terms.iter().map(|term| term.1 as u64).chain([pads.into()]));
@@ -91,7 +92,17 @@ impl Station {
         }
         let is_padded = all.chunks(mine.len()).all(|theirs| theirs[terms.len()] != 0);
         let anchor = DeviceBuffer::zeroed(comm.device(), 1)?;
-        Ok(Self { comm: comm.clone(), is_padded, blocks: None, anchor, gpu })
+        if let Some(gpu) = &gpu {
+            comm.backend.watch(Arc::clone(&gpu.alarm) as Arc<dyn Probe>);
+        }
+        Ok(Self {
+            comm: comm.clone(),
+            is_padded,
+            blocks: None,
+            anchor,
+            gpu,
+            layouts: Default::default(),
+        })
     }
 
     pub(super) fn has_kernels(&self) -> bool {
@@ -113,18 +124,20 @@ impl Station {
         mut arguments: [Option<Argument<'a>>; N],
         work: impl FnOnce(&Work<'_>, [*mut u8; N]) -> Result<()>,
     ) -> Result<()> {
-        let Self { comm, is_padded, blocks, anchor, gpu } = self;
+        let Self { comm, is_padded, blocks, anchor, gpu, layouts } = self;
+        let (dtype, mut has_begun) = (DataType::U8, false);
         comm.backend.check()?;
         arguments[0] = Some(Argument::input("group", &*anchor, 1));
         let site = Site { what, residence: Some(comm.residence), stream };
         let outcome = site.run(arguments, |engine, addresses| {
             let (Engine::Cuda { current, kernels, stream }, Some(gpu)) = (*engine, gpu) else {
                 let mut verdict = 0;
-                work(&Work { comm, engine: *engine, verdict: &raw mut verdict }, addresses)?;
+ has_begun = true;
+                work(&Work { comm, layouts, dtype, engine: *engine, verdict: &raw mut verdict }, addresses)?;
                 return read_verdict(verdict);
             };
             let capture = current.capture(stream)?;
-            if capture.is_some() && !*is_padded {
+            if capture.is_some() && !(*is_padded && comm.backend.replays()) {
                 let why = "the host needs its counts, as it does unless the capacity is fixed and one library or CUDA IPC joins all ranks";
                 return Err(site.not_capturable(why.into()));
             }
@@ -132,32 +145,25 @@ impl Station {
             if capture.is_none_or(|it| gpu.captured.1.replace(it) == capture) {
                 end.hold_back(current, stream)?;
             }
+            has_begun = true;
             let engine = Engine::Cuda { current, kernels: kernels.within(*blocks), stream };
-            let outcome = work(&Work { comm, engine, verdict: gpu.alarm.verdict.as_ptr().cast() }, addresses);
+            let outcome = work(&Work { comm, layouts, dtype, engine, verdict: gpu.alarm.verdict.as_ptr().cast() }, addresses);
             outcome.and(end.record(current, stream))
         });
-        outcome.map_err(|error| fail(comm, error))
-    }
-}
-
-/// Tells every rank of `error`, unless it is a refusal after which all of them can go on.
-pub(super) fn fail(comm: &Communicator, error: Error) -> Error {
-    if error.kind() == iccl_core::ErrorKind::InvalidUsage {
-        error
-    } else {
-        comm.backend.fail(error)
+        // All ranks refuse a capture alike, and can go on.
+        let is_refusal = |error: &Error| !has_begun && error.kind() == ErrorKind::InvalidUsage;
+        outcome.map_err(|error| if is_refusal(&error) { error } else { comm.backend.fail(error) })
     }
 }
 
 impl Gpu {
-    fn new(device: Device, comm: &Communicator) -> Result<Self> {
+    fn new(device: Device) -> Result<Self> {
         let current = &device.enter()?;
         let alarm = Arc::new(Alarm {
             device,
             verdict: Pinned::new(current, size_of::<u64>())?,
             end: Event::new(current)?,
         });
-        comm.backend.watch(Arc::downgrade(&alarm) as Weak<dyn Probe>);
         Ok(Self { device, alarm, captured: (Event::new(current)?, None) })
     }
 }
@@ -168,6 +174,7 @@ impl Drop for Station {
         if let Some(gpu) = &self.gpu {
             _ = gpu.device.enter().and_then(|current| current.synchronize());
             _ = gpu.alarm.check().map_err(|error| self.comm.backend.fail(error));
+            self.comm.backend.unwatch(&*gpu.alarm);
         }
     }
 }
@@ -179,6 +186,9 @@ pub(super) struct Work<'a> {
     pub engine: Engine<'a>,
     /// Where the engine's jobs complain.
     pub verdict: *mut u64,
+    /// What the transfers say that they carry, so that ranks which disagree are told.
+    dtype: DataType,
+    layouts: &'a Mutex<[Blocks; 2]>,
 }
 
 impl Work<'_> {
@@ -222,15 +232,23 @@ impl Work<'_> {
         }
     }
 
+    /// The same call, with transfers of whole elements of `dtype`.
+    pub(super) fn carrying(&self, dtype: DataType) -> Self {
+        Self { dtype, ..*self }
+    }
+
     /// The same call, on host memory.
     pub(super) fn on_host(&self, verdict: &mut u64) -> Work<'_> {
-        Work { comm: self.comm, engine: Engine::Host, verdict }
+        Work { engine: Engine::Host, verdict, ..*self }
     }
 
     unsafe fn buffer(&self, address: *const u8, bytes: usize) -> RawBuffer {
         let memory = self.queue().map_or(Memory::Host, |_| Memory::Device);
         // SAFETY: the caller vouches for the range.
-        unsafe { RawBuffer::new(address.cast_mut().cast(), bytes, DataType::U8).in_memory(memory) }
+        unsafe {
+            RawBuffer::new(address.cast_mut().cast(), bytes / self.dtype.size(), self.dtype)
+                .in_memory(memory)
+        }
     }
 
     fn run<B>(&self, call: crate::Call<B>) -> Result<()> {
@@ -257,16 +275,16 @@ impl Work<'_> {
         (from, sent): (*const u8, impl Iterator<Item = Range<usize>>),
         (to, received): (*mut u8, impl Iterator<Item = Range<usize>>),
     ) -> Result<()> {
-        let (sent, received) = (blocks(sent)?, blocks(received)?);
+        let layouts = &mut *self.layouts.lock().unwrap_or_else(PoisonError::into_inner);
+        let width = self.dtype.size();
+        let elements = |bytes: Range<usize>| bytes.start / width..bytes.end / width;
+        layouts[0].set_ranges(sent.map(elements));
+        layouts[1].set_ranges(received.map(elements));
+        let [sent, received] = &*layouts;
         // SAFETY: the caller vouches for the ranges.
-        let (input, output) =
-            unsafe { (self.buffer(from, sent.span()), self.buffer(to, received.span())) };
-        self.run(op::all_to_all_v(input, &sent, output, &received))
+        let (input, output) = unsafe {
+            (self.buffer(from, sent.span() * width), self.buffer(to, received.span() * width))
+        };
+        self.run(op::all_to_all_v(input, sent, output, received))
     }
-}
-
-fn blocks(ranges: impl Iterator<Item = Range<usize>>) -> Result<Blocks> {
-    let (counts, offsets): (Vec<_>, Vec<_>) =
-        ranges.map(|range| (range.len(), range.start)).unzip();
-    Blocks::with_offsets(&counts, &offsets)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use iccl_core::{Result, Stream};
 
-use super::station::{Station, Work, fail};
+use super::station::{Station, Work};
 use crate::site::Argument;
 
 /// Where a [`Step`] keeps an argument. Inputs come first, after the station's own.
@@ -82,7 +82,7 @@ impl<'a, O: sealed::Operation> Step<'a, O> {
     /// contents are wrong on any rank. Nothing is written out of bounds, and every rank is told.
     pub fn run(self) -> Result<()> {
         let Self { station, what, stream, mut operation, arguments } = self;
-        operation.check().map_err(|error| fail(&station.comm, error))?;
+        operation.check().map_err(|error| station.comm.backend.fail(error))?;
         station.run((what, stream), arguments, |work, addresses| {
             // SAFETY: it was checked above, and the station has checked the buffers.
             unsafe { operation.run(&sealed::Bound { work, addresses }) }

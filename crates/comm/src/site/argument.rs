@@ -1,6 +1,6 @@
 //! A buffer of a local call, and what can be checked of it without knowing where it is.
 
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use iccl_core::{DataType, Fault, Result};
 
@@ -17,18 +17,11 @@ pub(crate) struct Argument<'a> {
     holder: Holder<'a>,
 }
 
+/// The borrow, and the buffer if it wants to hear of its uses.
 enum Holder<'a> {
-    Input(Box<dyn sealed::Read + 'a>),
-    Output(Box<dyn sealed::Write + 'a>),
-}
-
-impl Holder<'_> {
-    fn region(&mut self) -> Region {
-        match self {
-            Self::Input(buffer) => buffer.region(),
-            Self::Output(buffer) => buffer.region_mut(),
-        }
-    }
+    Input(Option<&'a dyn sealed::Read>),
+    /// A `&'a mut` would keep callers from shortening `'a`.
+    Output(Option<NonNull<dyn sealed::Write + 'a>>),
 }
 
 impl<'a> Argument<'a> {
@@ -38,7 +31,7 @@ impl<'a> Argument<'a> {
         buffer: &'a (impl sealed::Read + ?Sized),
         count: usize,
     ) -> Self {
-        Self::new(name, Holder::Input(Box::new(buffer)), count)
+        Self::new(name, buffer.region(), Holder::Input(buffer.tracked()), count)
     }
 
     /// The call writes all of its `count` elements.
@@ -47,11 +40,16 @@ impl<'a> Argument<'a> {
         buffer: &'a mut (impl sealed::Write + ?Sized),
         count: usize,
     ) -> Self {
-        Self::new(name, Holder::Output(Box::new(buffer)), count)
+        Self::new(
+            name,
+            buffer.region_mut(),
+            Holder::Output(buffer.tracked_mut().map(NonNull::from)),
+            count,
+        )
     }
 
-    fn new(name: &'static str, mut holder: Holder<'a>, count: usize) -> Self {
-        let (region, is_read) = (holder.region(), matches!(holder, Holder::Input(_)));
+    fn new(name: &'static str, region: Region, holder: Holder<'a>, count: usize) -> Self {
+        let is_read = matches!(holder, Holder::Input(_));
         Self { name, is_read, region, count, wanted: region.dtype, holder }
     }
 
@@ -79,7 +77,11 @@ impl<'a> Argument<'a> {
 
     /// Tells a buffer that has a stream of its own that the stream's end is its latest use.
     pub(super) fn mark_use(&mut self) {
-        self.holder.region();
+        match &mut self.holder {
+            Holder::Input(buffer) => buffer.map(sealed::Read::region),
+            // SAFETY: `output` borrowed it exclusively for `'a`.
+            Holder::Output(buffer) => buffer.map(|mut it| unsafe { it.as_mut() }.region_mut()),
+        };
     }
 
     pub(super) fn check(&self) -> Result<()> {

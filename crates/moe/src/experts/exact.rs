@@ -25,6 +25,8 @@ pub struct Schedule {
     /// By local expert and then by rank: the rows that go back from where they lie, and where that
     /// rank's land. Empty unless they do.
     runs: Vec<[Range<usize>; 2]>,
+    /// For each run that comes back, what turns its rank's row numbers into ours.
+    shifts: Vec<i32>,
     /// The rows here with their padding, before any is dropped.
     pub total: usize,
 }
@@ -70,6 +72,7 @@ impl Schedule {
             (0..ranks).map(|rank| view.header(rank)[0] as usize).max().unwrap_or(0).min(tokens);
         (self.ranks, self.stride, self.total) = (ranks, stride.unwrap_or(tokens), view.total(me));
         self.counts.clear();
+        self.counts.reserve(4 * ranks * tokens.div_ceil(self.stride));
         self.counts.resize(4 * ranks * longest.div_ceil(self.stride), 0);
         view.clear_origins();
         view.returns.fill(-1);
@@ -132,7 +135,8 @@ impl Schedule {
             }
         }
         // The runs that come back are still in their own ranks' numbers.
-        let (mut end, mut shifts) = (0, Vec::with_capacity(self.runs.len()));
+        let (mut end, shifts) = (0, &mut self.shifts);
+        shifts.clear();
         for [_, back] in &mut self.runs {
             shifts.push((rows + end) as i32 - back.start as i32);
             *back = end..end + back.len();

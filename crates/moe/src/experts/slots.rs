@@ -1,6 +1,8 @@
 //! Reads a rank's selections, numbers everybody's slots, and reports the counts.
 //! `kernels/experts.cu` has the kernels.
 
+use std::cell::Cell;
+
 use iccl_core::Result;
 use iccl_device::Kernel;
 
@@ -9,6 +11,11 @@ use crate::Engine;
 use crate::engine::{Entry, Job, entry};
 use crate::table::{below, get, set};
 use crate::verdict::Complaint;
+
+thread_local! {
+    /// Each expert's next free row. It is kept so that a step allocates nothing.
+    static NEXT_ROWS: Cell<Vec<usize>> = const { Cell::new(Vec::new()) };
+}
 
 /// An array of `i32` or of `i64`. A null one is absent.
 #[derive(Clone, Copy)]
@@ -156,7 +163,8 @@ impl Job for Number {
             }
         }
 
-        let mut next = Vec::with_capacity(ranks * local);
+        let mut next = NEXT_ROWS.take();
+        next.clear();
         for (rank, counts) in view.counts.chunks(local).enumerate() {
             let total = counts.iter().fold(0, |start, &count| {
                 next.push(start);
@@ -170,6 +178,7 @@ impl Job for Number {
             let row = below(expert, next.len()).map(|expert| (next[expert], next[expert] += 1).0);
             *slot = row.filter(|&row| row < rows).map_or(-1, |row| row as i32);
         }
+        NEXT_ROWS.set(next);
     }
 }
 

@@ -62,6 +62,17 @@ CASE(five_steps) {
   REFUSED(infinicclEpCombine(rows, NULL, 4, F32, sums, plan, NULL), "`plan`");
 }
 
+// Rank 1 passes `config`, and the others are not left waiting.
+static void refuse_config(const infinicclEpGroupConfig_t *config, const char *text) {
+  const infinicclEpGroupConfig_t good = usual();
+  infinicclComm_t other = another_world();
+  infinicclEpGroup_t group;
+  if (rank == 1) REFUSED(infinicclEpGroupCreate(&group, other, config), text);
+  else EXPECT(infinicclEpGroupCreate(&group, other, &good) != infinicclSuccess);
+  in_step(comm);
+  OK(infinicclCommDestroy(other));
+}
+
 // A copy of `config` that claims `size`, and ends where the readable memory does.
 static const void *cut_to(size_t size, size_t base, const void *config, size_t known) {
   const size_t page = 1 << 16, len = size ? size : base;
@@ -90,7 +101,7 @@ CASE(config_sizes) {
     size_t bytes;
     int rows;
     if (size == 39) {
-      REFUSED(infinicclEpGroupCreate(&group, comm, cut), "`config->struct_size` is 39");
+      refuse_config(cut, "`config->struct_size` is 39");
       continue;
     }
     // `num_topk` counts from 44 bytes on.
@@ -111,30 +122,28 @@ CASE(config_sizes) {
   }
 }
 
-#define REFUSED_WITH(field, value, text)                          \
-  do {                                                            \
-    infinicclEpGroupConfig_t config = usual();                    \
-    config.field = value;                                         \
-    REFUSED(infinicclEpGroupCreate(&group, comm, &config), text); \
+#define REFUSED_WITH(field, value, text)       \
+  do {                                         \
+    infinicclEpGroupConfig_t config = usual(); \
+    config.field = value;                      \
+    refuse_config(&config, text);              \
   } while (0)
 
 CASE(bad_configs) {
-  infinicclEpGroup_t group;
-  REFUSED(infinicclEpGroupCreate(&group, comm, NULL), "`config` is null");
+  refuse_config(NULL, "`config` is null");
   REFUSED_WITH(ep_size, 2, "`config->ep_size` is 2");
   REFUSED_WITH(num_experts, 4, "`config->num_experts` is 4");
   REFUSED_WITH(max_tokens_per_rank, 0, "`config->max_tokens_per_rank` is 0");
   REFUSED_WITH(hidden_dim, -1, "`config->hidden_dim` is -1");
   REFUSED_WITH(max_token_dtype, infinicclNumTypes, "`config->max_token_dtype`");
   REFUSED_WITH(max_recv_tokens_per_rank, 0, "`config->num_topk` must be set");
-  in_step(comm);
 }
 
 CASE(a_short_buffer_fails_every_rank) {
   infinicclEpGroupConfig_t config = usual();
   config.max_recv_tokens_per_rank = 0;
   config.num_topk = 2;
-  infinicclEpPlan_t plan = plan_of(comm, &config);
+  infinicclEpPlan_t plan = plan_of(another_world(), &config);
   const int topk_idx[] = {0, 1, 1, 2};
   const float tokens[] = {1, 2};
   float received[6];
@@ -143,8 +152,7 @@ CASE(a_short_buffer_fails_every_rank) {
   OK(infinicclEpPrepare(topk_idx, 2, I32, I32, &padded, NULL, NULL, plan, NULL));
   OK(infinicclEpPlanRows(plan, &rows));
   EXPECT(rows == (rank == 1 ? 6 : 4));
-  // A rank that is still in the barrier when rank 1 fails hears of that there.
-  infinicclBarrier(comm, NULL);
+  in_step(comm);
   REFUSED(infinicclEpDispatch(tokens, NULL, NULL, 4, 0, F32, received, NULL, NULL, plan, NULL),
           "has 4 elements, but needs 6");
   OK(infinicclEpPlanDestroy(plan));
