@@ -12,6 +12,8 @@ const PARCELS_PER_WRITE: usize = 64;
 /// The unsent messages of one connection. A message to several peers is kept once.
 #[derive(Default)]
 pub(super) struct Backlog {
+    /// The rest of a spacer that has begun to go out. It comes before the first parcel.
+    pub spacer: &'static [u8],
     /// Each with the number of its bytes that have gone out.
     parcels: VecDeque<(Arc<Chunk>, usize)>,
     /// Whether the peer takes no more. What is left then stays, so that its call does not succeed.
@@ -37,12 +39,14 @@ impl Backlog {
         let mut parts = [IoSlice::new(&[]); PARCELS_PER_WRITE];
         let unsent =
             self.parcels.iter().map(|(parcel, sent)| IoSlice::new(&parcel.message()[*sent..]));
+        let unsent = [IoSlice::new(self.spacer)].into_iter().chain(unsent);
         let count = parts.iter_mut().zip(unsent).map(|(part, unsent)| *part = unsent).count();
         let written = socket.try_write_vectored(&parts[..count]);
         self.is_refused = written.is_err();
 
         let written = written.unwrap_or(0);
-        let mut left = written;
+        let mut left = written.saturating_sub(self.spacer.len());
+        self.spacer = &self.spacer[written - left..];
         while let Some((parcel, sent)) = self.parcels.front_mut().filter(|_| left > 0) {
             let taken = left.min(parcel.message().len() - *sent);
             (*sent, left) = (*sent + taken, left - taken);

@@ -3,6 +3,8 @@
 use iccl_bootstrap::Socket;
 use iccl_core::link::{Chunk, Header, Pool};
 
+use super::spacer;
+
 /// One read takes this much, so that a short message costs one system call. A longer payload goes
 /// straight to where it is wanted.
 pub(super) const READ_AHEAD: usize = 4 << 10;
@@ -40,6 +42,14 @@ impl Intake {
 
     #[inline]
     pub(super) fn peek(&mut self, socket: &Socket) -> Option<Header> {
+        while self.read_header(socket).as_ref().is_some_and(spacer::is_part) {
+            self.header = None;
+        }
+        self.header
+    }
+
+    #[inline]
+    fn read_header(&mut self, socket: &Socket) -> Option<Header> {
         if self.header.is_none() && self.end - self.start < HEADER && !self.has_ended {
             self.ahead.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);

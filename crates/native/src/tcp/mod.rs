@@ -6,6 +6,7 @@
 
 mod backlog;
 mod intake;
+mod spacer;
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -113,6 +114,7 @@ impl Link for TcpLink {
         }
         let parts = [bytemuck::bytes_of(header), payload];
         let len = size_of::<Header>() + payload.len();
+        let spacer = spacer::before(payload.len());
         self.joined.clear();
         if payload.len() <= JOINED_BYTES {
             parts.iter().for_each(|part| self.joined.extend_from_slice(part));
@@ -122,11 +124,17 @@ impl Link for TcpLink {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { continue };
             let sent = match (line.backlog.is_empty() && !self.is_holding, &self.joined[..]) {
                 (false, _) => Ok(0),
-                (true, []) => line.socket.try_write_vectored(&parts.map(IoSlice::new)),
+                (true, []) => {
+                    line.socket.try_write_vectored(&[spacer, parts[0], parts[1]].map(IoSlice::new))
+                }
                 (true, joined) => line.socket.try_write(joined),
             };
             // A refusal shows again when the backlog is flushed.
             let sent = sent.unwrap_or(0);
+            if (1..spacer.len()).contains(&sent) {
+                line.backlog.spacer = &spacer[sent..];
+            }
+            let sent = sent.saturating_sub(spacer.len());
             if sent < len {
                 let parcel = parcel.get_or_insert_with(|| {
                     let mut chunk = self.pool.take(payload.len());
