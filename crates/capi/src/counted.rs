@@ -6,12 +6,13 @@ use std::sync::Mutex;
 use comm::DataType::I64;
 use comm::experts::CountedAllToAll;
 use comm::{Communicator, Stream};
+use iccl_core::lock;
 
 use crate::arguments::answer;
 use crate::arrays::{array, array_of};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::failure::entry;
-use crate::handles::{Table, lock};
+use crate::handles::Table;
 use crate::recording::{self, group_entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 

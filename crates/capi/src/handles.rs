@@ -10,7 +10,9 @@ use std::ops::Deref;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use iccl_core::lock;
 
 use crate::failure::{Failure, Outcome};
 
@@ -132,11 +134,6 @@ impl<T> Table<T> {
         let value = if handle.is_null() { "null".to_owned() } else { format!("{handle:p}") };
         Failure::argument(name, format_args!("is {value}, but must be {what}"))
     }
-}
-
-/// A caught panic has been reported already, so poison is ignored.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The shelf of the slot `index`, which is not 0, and its place there.

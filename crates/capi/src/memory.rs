@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use comm::HostBuffer;
+use iccl_core::lock;
 
 use crate::arguments::answer;
 use crate::failure::{Failure, Outcome, entry};
@@ -14,7 +15,7 @@ use crate::infinicclResult_t;
 /// Every buffer that has not been freed, by its address.
 fn allocations() -> MutexGuard<'static, BTreeMap<usize, HostBuffer<u8>>> {
     static ALLOCATIONS: Mutex<BTreeMap<usize, HostBuffer<u8>>> = Mutex::new(BTreeMap::new());
-    ALLOCATIONS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&ALLOCATIONS)
 }
 
 fn allocate(size: usize) -> Outcome<*mut c_void> {

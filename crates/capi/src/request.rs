@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 use std::mem;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use comm::{GroupBuffers, Request};
+use iccl_core::lock;
 
 use crate::arguments::answer;
 use crate::failure::{Outcome, entry};
@@ -75,7 +76,7 @@ impl Flight {
     }
 
     fn started(&self) -> MutexGuard<'_, Vec<Started>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

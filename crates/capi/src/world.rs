@@ -1,9 +1,10 @@
 //! The processes that the launcher started.
 
 use std::ffi::{c_char, c_int};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use comm::World;
+use iccl_core::lock;
 
 use crate::arguments::answer;
 use crate::failure::{Outcome, entry};
@@ -13,7 +14,7 @@ use crate::infinicclResult_t;
 static WORLD: Mutex<Option<World>> = Mutex::new(None);
 
 fn joined() -> MutexGuard<'static, Option<World>> {
-    WORLD.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&WORLD)
 }
 
 // InfiniCCL lets a program that has initialised MPI itself skip `infinicclInit`, so every call

@@ -8,10 +8,10 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use iccl_core::{Backend, Context, Error, Op, Probe, Result, Senders, Signature, Ticket};
+use iccl_core::{Backend, Context, Error, Op, Probe, Result, Senders, Signature, Ticket, lock};
 
 /// One rank's way to the file. The communicators that come from one share it, and its rank.
 pub(crate) struct Trace {
@@ -109,7 +109,7 @@ impl Traced {
     }
 
     fn open(&self) -> MutexGuard<'_, HashMap<usize, (String, u64)>> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.open)
     }
 }
 

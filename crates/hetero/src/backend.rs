@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
 
-use iccl_core::{Backend, Error, Fault, Op, Probe, Result, Senders, Ticket};
+use iccl_core::{Backend, Error, Fault, Op, Probe, Result, Senders, Ticket, lock};
 
 use crate::fabric::Fabric;
 use crate::flight::Flight;
 use crate::issue::Issuer;
-use crate::patience::lock;
 use crate::rank::Rank;
 use crate::setup;
 use crate::watch::Sentinel;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use iccl_core::{Backend, Result, Senders, Ticket};
+use iccl_core::{Backend, Result, Senders, Ticket, lock};
 
 use crate::issue::Issuer;
-use crate::patience::{lock, until};
+use crate::patience::until;
 use crate::staging::messages::Messages;
 
 /// What must end before a batch has.

@@ -7,12 +7,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use iccl_ccl::Call;
-use iccl_core::{Backend, Fault, Memory, Op, OpKind, Result, Signature, Stream};
+use iccl_core::{Backend, Fault, Memory, Op, OpKind, Result, Signature, Stream, lock};
 use iccl_device::{Current, Event};
 
 use crate::fabric::{Fabric, Library, Queue};
 use crate::flight::Flight;
-use crate::patience::{lock, until};
+use crate::patience::until;
 use crate::rank::Rank;
 use crate::route::{Route, uses_device};
 use crate::staging::collective::Collective;

@@ -1,6 +1,6 @@
 //! Waits for what can wake nobody: a device, or a library that blocks.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -42,10 +42,4 @@ pub(crate) fn unless_stuck<T: Send + 'static>(
     })?;
     _ = thread.join();
     outcome.recv().map_err(|_| Fault::Internal("a call into a vendor's library panicked".into()))?
-}
-
-/// No lock here guards data that a panic could leave half changed.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

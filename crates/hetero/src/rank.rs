@@ -8,14 +8,13 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use bytemuck::Pod;
-use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Probe, Result, Settings};
+use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Probe, Result, Settings, lock};
 use iccl_device::Device;
 use iccl_native::Native;
 use iccl_reduce::Kernels;
 
 use crate::fabric::Fabric;
 use crate::layout::Layout;
-use crate::patience::lock;
 use crate::staging::Ring;
 use crate::watch::Ledger;
 

@@ -1,13 +1,13 @@
 //! The one communicator that all links share, and the tags that keep them apart.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use iccl_core::link::{Address, Endpoint, LANES, Link, Network};
 use iccl_core::settings::{Simd, Transport};
-use iccl_core::{Delegate, Fault, Result, Topology};
+use iccl_core::{Delegate, Fault, Result, Topology, lock};
 
 use crate::delegate::MpiDelegate;
 use crate::link::MpiLink;
@@ -62,7 +62,7 @@ impl Network for MpiNetwork {
 
     fn open(&self) -> Result<Box<dyn Endpoint>> {
         static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&SHARED);
         let Shared { communicator, next_tag, tag_limit } = match &mut *shared {
             Some(shared) => shared,
             first => {

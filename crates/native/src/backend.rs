@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Instant;
 
@@ -12,7 +12,9 @@ use iccl_bootstrap::process::Owner;
 use iccl_bootstrap::{HostMemory, Key, Meeting};
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, name_of};
-use iccl_core::{Backend, Error, Fault, Op, Result, Senders, Settings, Ticket, Topology, Vendor};
+use iccl_core::{
+    Backend, Error, Fault, Op, Result, Senders, Settings, Ticket, Topology, Vendor, lock,
+};
 
 use crate::background::Background;
 use crate::connect::{Connection, connect};
@@ -94,7 +96,7 @@ impl Native {
     /// [`Backend::shrink`], likewise.
     pub fn survivors(&self, members: &[usize]) -> Result<Self> {
         let Inner { connection, settings, key, shrinks, .. } = self.inner()?;
-        let mut counts = shrinks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = lock(shrinks);
         let number = *counts.entry(members.into()).and_modify(|count| *count += 1).or_default();
         drop(counts);
         let key =

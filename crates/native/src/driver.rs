@@ -1,9 +1,11 @@
 //! Shares an engine between threads, and does their waiting.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 use std::{hint, thread};
+
+use iccl_core::lock;
 
 use crate::engine::Engine;
 use crate::patience::{Patience, Pause};
@@ -44,7 +46,7 @@ impl Driver {
     #[cold]
     fn contend(&self) -> Locked<'_> {
         self.contenders.fetch_add(1, Relaxed);
-        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        let engine = lock(&self.engine);
         self.contenders.fetch_sub(1, Relaxed);
         engine
     }

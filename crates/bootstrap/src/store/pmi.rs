@@ -1,8 +1,10 @@
 //! PMI-1: lines of `key=value` words on an inherited socket.
 
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use iccl_core::lock;
 
 use crate::Socket;
 use crate::key::hex;
@@ -25,7 +27,7 @@ pub(super) fn share(
     value: Option<Vec<u8>>,
     deadline: Instant,
 ) -> io::Result<Vec<u8>> {
-    let mut slot = CLIENT.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = lock(&CLIENT);
     // It is put back only on success: after a timeout, a reply may yet come.
     let client = slot.take().map_or_else(|| Client::connect(descriptor, deadline), Ok)?;
     let Client { socket, space, .. } = &client;

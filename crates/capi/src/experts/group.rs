@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use comm::Communicator;
 use comm::experts::{ExpertGroup, Plan};
+use iccl_core::lock;
 
 use super::config::{
     group_field, infinicclEpGroupConfig_t, infinicclEpLayerConfig_t, layer_field, read_layer,
@@ -12,7 +13,7 @@ use super::config::{
 use crate::arguments::answer;
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::failure::entry;
-use crate::handles::{Table, lock};
+use crate::handles::Table;
 use crate::infinicclResult_t;
 use crate::recording::{self, group_entry};
 use crate::versioned::Versioned;

@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use comm::DataType::{F32, U8};
 use comm::experts::{ExpertGroup, Plan};
 use comm::{DataType, Stream};
+use iccl_core::lock;
 
 use super::group::{PLANS, infinicclEpPlan_t};
 use crate::arrays::{array, array_of, is_given, worded};
-use crate::handles::lock;
 use crate::recording::{self, group_entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 

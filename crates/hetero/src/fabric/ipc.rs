@@ -13,13 +13,12 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::Zeroable;
 use iccl_compose::longest_block;
-use iccl_core::{Op, OpKind, ReduceOp, Result};
+use iccl_core::{Op, OpKind, ReduceOp, Result, lock};
 use iccl_device::{Current, DeviceMemory, Direction, Fold, IpcHandle, Parts, Pinned};
 use iccl_native::{Native, SharedWords};
 
 use super::Queue;
 use super::transfer::Transfer;
-use crate::patience::lock;
 use crate::rank::all_gather;
 use crate::round::{Round, cut};
 

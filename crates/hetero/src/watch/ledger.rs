@@ -3,10 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use iccl_core::{Result, Signature, Stream};
+use iccl_core::{Result, Signature, Stream, lock};
 use iccl_device::{Current, Event};
-
-use crate::patience::lock;
 
 /// Beyond this many entries, a batch that nobody waits for shares its event with the next.
 const MOST_ENTRIES: usize = 64;

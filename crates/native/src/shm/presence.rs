@@ -5,12 +5,12 @@
 //! forked child does not keep it alive.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, Once, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
 
 use iccl_bootstrap::process::{self, Owner};
-use iccl_core::Result;
+use iccl_core::{Result, lock};
 
 use super::{Board, Seat};
 
@@ -71,7 +71,7 @@ fn leave_at_exit(board: &Arc<Board>, seat: usize) {
             }
         });
     });
-    let mut seats = SEATS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut seats = lock(&SEATS);
     seats.retain(|(_, board, _)| board.strong_count() > 0);
     seats.push((Owner::current(), Arc::downgrade(board), seat));
 }
