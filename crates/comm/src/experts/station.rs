@@ -2,16 +2,19 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use iccl_core::settings::Env;
-use iccl_core::{Blocks, DataType, Error, ErrorKind, Fault, Memory, Probe, Result, Stream};
+use iccl_core::{Blocks, DataType, Error, ErrorKind, Fault, Memory, Probe, Result, Stream, lock};
 use iccl_device::{Current, Device, DeviceMemory, Direction, Event, Pinned};
 use iccl_moe::{Engine, Kernels, read_verdict};
 use iccl_native::Allocation;
 
 use crate::site::{Argument, Site};
 use crate::{Communicator, DeviceBuffer, RawBuffer, op};
+
+const NEEDS_COUNTS: &str = "the host needs its counts, as it does unless the capacity is fixed \
+                            and one library or CUDA IPC joins all ranks";
 
 pub(super) struct Station {
     pub comm: Communicator,
@@ -28,7 +31,6 @@ pub(super) struct Station {
 
 /// What a rank with our kernels has.
 struct Gpu {
-    device: Device,
     alarm: Arc<Alarm>,
     /// The end of the latest captured call, and that capture's number.
     captured: (Event, Option<u64>),
@@ -111,7 +113,7 @@ impl Station {
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<Scratch> {
         match &self.gpu {
-            Some(gpu) => DeviceMemory::new(&gpu.device.enter()?, bytes).map(Scratch::Device),
+            Some(gpu) => DeviceMemory::new(&gpu.alarm.device.enter()?, bytes).map(Scratch::Device),
             None => Allocation::new(bytes).map(Scratch::Host),
         }
     }
@@ -125,29 +127,30 @@ impl Station {
         work: impl FnOnce(&Work<'_>, [*mut u8; N]) -> Result<()>,
     ) -> Result<()> {
         let Self { comm, is_padded, blocks, anchor, gpu, layouts } = self;
-        let (dtype, mut has_begun) = (DataType::U8, false);
         comm.backend.check()?;
         arguments[0] = Some(Argument::input("group", &*anchor, 1));
         let site = Site { what, residence: Some(comm.residence), stream };
+        let mut has_begun = false;
+        let begin = |engine: Engine<'_>, verdict, addresses| {
+            has_begun = true;
+            work(&Work { comm, layouts, dtype: DataType::U8, engine, verdict }, addresses)
+        };
         let outcome = site.run(arguments, |engine, addresses| {
             let (Engine::Cuda { current, kernels, stream }, Some(gpu)) = (*engine, gpu) else {
                 let mut verdict = 0;
- has_begun = true;
-                work(&Work { comm, layouts, dtype, engine: *engine, verdict: &raw mut verdict }, addresses)?;
+                begin(*engine, &raw mut verdict, addresses)?;
                 return read_verdict(verdict);
             };
             let capture = current.capture(stream)?;
             if capture.is_some() && !(*is_padded && comm.backend.replays()) {
-                let why = "the host needs its counts, as it does unless the capacity is fixed and one library or CUDA IPC joins all ranks";
-                return Err(site.not_capturable(why.into()));
+                return Err(site.not_capturable(NEEDS_COUNTS.into()));
             }
             let end = if capture.is_some() { &gpu.captured.0 } else { &gpu.alarm.end };
             if capture.is_none_or(|it| gpu.captured.1.replace(it) == capture) {
                 end.hold_back(current, stream)?;
             }
-            has_begun = true;
             let engine = Engine::Cuda { current, kernels: kernels.within(*blocks), stream };
-            let outcome = work(&Work { comm, layouts, dtype, engine, verdict: gpu.alarm.verdict.as_ptr().cast() }, addresses);
+            let outcome = begin(engine, gpu.alarm.verdict.as_ptr().cast(), addresses);
             outcome.and(end.record(current, stream))
         });
         // All ranks refuse a capture alike, and can go on.
@@ -164,7 +167,7 @@ impl Gpu {
             verdict: Pinned::new(current, size_of::<u64>())?,
             end: Event::new(current)?,
         });
-        Ok(Self { device, alarm, captured: (Event::new(current)?, None) })
+        Ok(Self { alarm, captured: (Event::new(current)?, None) })
     }
 }
 
@@ -172,7 +175,7 @@ impl Drop for Station {
     fn drop(&mut self) {
         // A verdict that is still to come must not go with its alarm.
         if let Some(gpu) = &self.gpu {
-            _ = gpu.device.enter().and_then(|current| current.synchronize());
+            _ = gpu.alarm.device.enter().and_then(|current| current.synchronize());
             _ = gpu.alarm.check().map_err(|error| self.comm.backend.fail(error));
             self.comm.backend.unwatch(&*gpu.alarm);
         }
@@ -275,7 +278,7 @@ impl Work<'_> {
         (from, sent): (*const u8, impl Iterator<Item = Range<usize>>),
         (to, received): (*mut u8, impl Iterator<Item = Range<usize>>),
     ) -> Result<()> {
-        let layouts = &mut *self.layouts.lock().unwrap_or_else(PoisonError::into_inner);
+        let layouts = &mut *lock(self.layouts);
         let width = self.dtype.size();
         let elements = |bytes: Range<usize>| bytes.start / width..bytes.end / width;
         layouts[0].set_ranges(sent.map(elements));
