@@ -1,13 +1,13 @@
 //! Options for a new communicator, and the choice of its backend.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use iccl_bootstrap::{Invitation, Launch, Meeting};
 use iccl_core::link::Network;
 use iccl_core::settings::{DeviceChoice, MAX_TIMEOUT};
-use iccl_core::{Context, Error, Fault, MAX_RANKS, Result, Settings};
+use iccl_core::{Context, Error, ErrorKind, Fault, MAX_RANKS, Result, Settings, lock};
 use iccl_hetero::Claim;
 use iccl_native::Native;
 
@@ -113,22 +113,28 @@ impl Config {
         check_size(size)?;
         let (settings, invitation) = (&self.settings()?, &Invitation::local()?);
         let network = &networks::offer(None, settings)?;
-        // The errors that follow the first are only its echoes.
-        let first_error = OnceLock::new();
-        let first = |error: Error| first_error.get_or_init(|| error).clone();
-        thread::scope(|scope| {
+        let errors = Mutex::new(Vec::new());
+        let note = |error: &Error| lock(&errors).push(error.clone());
+        let joined = thread::scope(|scope| {
             let joining = (0..size).map(|rank| {
                 let join = move || {
                     let claim = Claim::new(&settings.device);
                     connect(invitation.meeting(rank, size), settings, network.clone(), claim)
-                        .map_err(first)
+                        .inspect_err(note)
                 };
                 thread::Builder::new().spawn_scoped(scope, join).context("start a thread")
             });
-            let joining: Vec<_> = joining.collect::<Result<_>>()?;
+            let joining: Vec<_> = joining.collect::<Result<_>>().inspect_err(note)?;
             let panicked = |_| Err(Fault::Internal("a rank panicked while joining".into()).into());
-            joining.into_iter().map(|rank| rank.join().unwrap_or_else(panicked)).collect()
-        })
+            joining
+                .into_iter()
+                .map(|rank| rank.join().unwrap_or_else(panicked))
+                .collect::<Result<_>>()
+        });
+        // A thread goes missing only because of an error of its own, which may come in later.
+        let is_echo =
+            |error: &Error| matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout);
+        joined.map_err(|error| lock(&errors).drain(..).min_by_key(is_echo).unwrap_or(error))
     }
 
     fn settings(&self) -> Result<Settings> {

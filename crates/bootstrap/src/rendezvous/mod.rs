@@ -14,6 +14,7 @@ use bytemuck::Zeroable;
 use iccl_core::{Error, Fault, Result};
 use rustix::net::{Shutdown, shutdown};
 
+use self::root::Verdict;
 pub(crate) use self::venue::{Venue, open_venue};
 use crate::meeting::Alone;
 use crate::socket::Socket;
@@ -49,6 +50,8 @@ struct Guest {
 struct Line {
     socket: Socket,
     root: Claim,
+    /// Why the root ended, if this rank started it. It may have been unable to say so on the line.
+    verdict: Verdict,
 }
 
 impl Exchange for Guest {
@@ -87,6 +90,9 @@ impl Line {
     }
 
     fn lost(&self, me: Claim, error: &io::Error, waited: Duration) -> Error {
+        if let Some(verdict) = self.verdict.get() {
+            return verdict.clone();
+        }
         let rank = self.root.rank as usize;
         match error.kind() {
             _ if self.root.rank == Claim::NO_RANK => Fault::System {

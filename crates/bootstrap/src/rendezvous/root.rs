@@ -17,10 +17,11 @@ use crate::{Slot, process};
 /// How long a root that has failed stays to tell ranks that are only a moment late.
 const LINGER: Duration = Duration::from_millis(500);
 
+/// Comes to hold why a root ended, before it hangs up on anybody.
+pub(super) type Verdict = Arc<OnceLock<Error>>;
+
 /// Runs a root on `lobby` until its ranks have met or failed to. If none comes it ends at `expiry`.
-///
-/// The result comes to hold why it ended, for a rank that never got through to it.
-pub(super) fn spawn(lobby: Lobby, expiry: Instant) -> Result<Arc<OnceLock<Error>>> {
+pub(super) fn spawn(lobby: Lobby, expiry: Instant) -> Result<Verdict> {
     let mut root = Root { lobby: Some(lobby), expiry, guests: BTreeMap::new(), terms: None };
     let verdict = Arc::new(OnceLock::new());
     let shared = Arc::clone(&verdict);

@@ -49,7 +49,7 @@ impl Venue {
             let me = Claim { detail: patience.try_into().unwrap_or(u32::MAX), ..me };
             Dial::anybody(endpoints, key, me)
         };
-        let line = |(socket, root)| Line { socket, root };
+        let line = |(socket, root), verdict| Line { socket, root, verdict };
         match self {
             Self::Host => {
                 let mut trouble = io::Error::from(ErrorKind::TimedOut);
@@ -62,16 +62,18 @@ impl Venue {
                             trouble = error;
                             verdict.get().cloned().map_or(Ok(None), Err)
                         }
-                        answered => answered.context("reach the other ranks"),
+                        answered => answered
+                            .map(|answered| answered.map(|it| line(it, verdict)))
+                            .context("reach the other ranks"),
                     }
                 });
-                entered?.map(line).ok_or(trouble).context("reach the other ranks")
+                entered?.ok_or(trouble).context("reach the other ranks")
             }
             Self::Opened(addresses) => {
                 let remote = addresses.iter().map(Endpoint::Tcp);
                 let mut dial = dial([Endpoint::local(&key)].into_iter().chain(remote).collect());
                 let advice = match dial.wait(deadline) {
-                    Ok(Some(answered)) => return Ok(line(answered)),
+                    Ok(Some(answered)) => return Ok(line(answered, Arc::default())),
                     Ok(None) => "check that this host can reach it",
                     Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                         "it has exited, or the id has been used or has expired"
@@ -100,7 +102,7 @@ impl Venue {
                     let mut dial = dial(ports.iter().flat_map(at).collect()).patient();
                     let until = deadline.min(Instant::now() + LOOK_UP_EVERY);
                     if let Some(answered) = dial.wait(until).context("reach rank 0")? {
-                        return Ok(line(answered));
+                        return Ok(line(answered, verdict));
                     }
                     verdict.get().cloned().map_or(Ok(()), Err)?;
                     if until == deadline {
