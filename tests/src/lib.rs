@@ -13,6 +13,7 @@ pub mod arrays;
 pub mod conformance;
 pub mod devices;
 pub mod experts;
+pub mod fabric;
 mod floats;
 mod hosts;
 mod job;
@@ -22,6 +23,7 @@ pub mod permutation;
 pub mod probe;
 mod rank;
 mod rig;
+pub mod rma;
 
 pub use hosts::{Host, Hosts, Traffic};
 pub use job::{Job, Running};

@@ -3,16 +3,21 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, Once};
 use std::thread::{Builder, JoinHandle};
 
-use iccl_core::{Context, Result};
+use iccl_core::{Context, Result, lock};
 
 use crate::loader;
 
 /// Starts a thread with every signal blocked, so that the program's own threads get them all.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    without_signals(|| Builder::new().name(name.into()).spawn(work)).context("start a thread")
+}
+
+/// Runs `work` with every signal blocked, which the threads that it starts inherit.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and with valid arguments `pthread_sigmask` cannot
     // fail, so it initialises `before`.
@@ -20,11 +25,30 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    // The thread inherits the mask, so no signal can slip in while it starts.
-    let thread = Builder::new().name(name.into()).spawn(work);
+    let outcome = work();
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread.context("start a thread")
+    outcome
+}
+
+/// Runs `load`, and undoes what the libraries that it loads do to the program's signal handlers.
+pub fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
+    use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+    // Another thread must not save a library's handler, and put that back.
+    static LOADING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&LOADING);
+    let handlers = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| {
+        let mut handler = MaybeUninit::<libc::sigaction>::zeroed();
+        // SAFETY: this only reads the handler.
+        unsafe { libc::sigaction(signal, ptr::null(), handler.as_mut_ptr()) };
+        (signal, handler)
+    });
+    let outcome = load();
+    for (signal, handler) in handlers {
+        // SAFETY: this is the handler that the program had a moment ago.
+        unsafe { libc::sigaction(signal, handler.as_ptr(), ptr::null_mut()) };
+    }
+    outcome
 }
 
 /// Runs `handler` if the process calls `exit` with a status of 0. Forked children run it too.

@@ -2,7 +2,9 @@
 
 use std::ffi::{CStr, c_int};
 
+use comm::rma::{Atomic, Compare};
 use comm::{DataType, ErrorKind, ReduceOp};
+use iccl_core::rma::Operator;
 
 use crate::failure::{Failure, Outcome};
 
@@ -71,6 +73,44 @@ impl infinicclRedOp_t {
     #[inline]
     pub(crate) fn check(self) -> Outcome<ReduceOp> {
         choose("op", self.0, ReduceOp::ALL)
+    }
+}
+
+/// An index into [`Operator::ALL`].
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct infinicclAtomicOp_t(c_int);
+
+impl infinicclAtomicOp_t {
+    /// Reads only the words that the operator needs.
+    #[inline]
+    pub(crate) fn check<W>(
+        self,
+        operand: impl FnOnce() -> Outcome<W>,
+        expected: impl FnOnce() -> Outcome<W>,
+    ) -> Outcome<Atomic<W>> {
+        Ok(match choose("op", self.0, &Operator::ALL)? {
+            Operator::Load => Atomic::Load,
+            Operator::Set => Atomic::Set(operand()?),
+            Operator::Add => Atomic::Add(operand()?),
+            Operator::And => Atomic::And(operand()?),
+            Operator::Or => Atomic::Or(operand()?),
+            Operator::Xor => Atomic::Xor(operand()?),
+            Operator::CompareSwap => Atomic::CompareSwap { new: operand()?, expected: expected()? },
+        })
+    }
+}
+
+/// How a word has to relate to a value.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct infinicclCompare_t(c_int);
+
+impl infinicclCompare_t {
+    #[inline]
+    pub(crate) fn check(self) -> Outcome<Compare> {
+        use Compare::*;
+        choose("compare", self.0, &[Equal, NotEqual, Less, LessOrEqual, Greater, GreaterOrEqual])
     }
 }
 

@@ -31,6 +31,10 @@ pub mod request;
 
 pub mod memory;
 
+pub mod windows;
+
+pub mod one_sided;
+
 pub mod permute;
 
 pub mod experts;
@@ -46,5 +50,9 @@ mod handles;
 mod operation;
 mod recording;
 mod versioned;
+mod words;
 
-pub use enums::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t};
+pub use enums::{
+    infinicclAtomicOp_t, infinicclCompare_t, infinicclDataType_t, infinicclRedOp_t,
+    infinicclResult_t,
+};

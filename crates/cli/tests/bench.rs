@@ -45,6 +45,15 @@ fn experts_agree_with_the_composed_job() {
 }
 
 #[test]
+fn one_sided_operations_have_a_checked_row_for_each_size() {
+    let output = bench("--one-sided --ranks 3 -b 8 -e 2M -f 512 -n 2");
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(text.lines().filter(|row| row.ends_with(" 0")).count(), 3, "{text}");
+    assert_eq!(bench("--one-sided --ranks 1").status.code(), Some(2));
+}
+
+#[test]
 fn bus_bandwidth_has_the_factors_of_nccl_tests() {
     let rows = results("all_reduce,all_gather,broadcast --ranks 4 -b 4K -e 4K");
     for (row, factor) in rows.iter().zip([1.5, 0.75, 1.0]) {

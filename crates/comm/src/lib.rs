@@ -56,6 +56,7 @@ pub mod permute;
 mod pinned;
 mod request;
 mod residence;
+pub mod rma;
 mod site;
 mod trace;
 mod validate;

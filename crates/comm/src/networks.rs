@@ -15,6 +15,13 @@ pub(crate) fn offer(
     let demand = match (settings.backend, settings.transport) {
         (Some(BackendChoice::Mpi), _) => Some("INFINICCL_BACKEND"),
         (_, Some(Transport::Mpi)) => Some("INFINICCL_TRANSPORT"),
+        (_, Some(Transport::Ofi)) => {
+            let problem =
+                "INFINICCL_TRANSPORT is ofi, but this build lacks the cargo feature `ofi`";
+            return ofi(settings)
+                .map(Some)
+                .ok_or_else(|| Fault::Unsupported(problem.into()).into());
+        }
         (_, Some(_)) => return Ok(None),
         (_, None) => None,
     };
@@ -31,10 +38,21 @@ pub(crate) fn offer(
         (Err(reason), Some(name)) => {
             Err(Fault::Unsupported(format!("{name} is mpi, but {reason}")).into())
         }
-        (offered, _) => {
-            Ok(offered.inspect_err(|reason| tracing::debug!(reason, "no MPI link")).ok())
-        }
+        (offered, _) => Ok(offered
+            .inspect_err(|reason| tracing::debug!(reason, "no MPI link"))
+            .ok()
+            .or_else(|| ofi(settings))),
     }
+}
+
+#[cfg(feature = "ofi")]
+fn ofi(settings: &Settings) -> Option<Arc<dyn Network>> {
+    Some(Arc::new(iccl_ofi::OfiNetwork::offer(settings)?))
+}
+
+#[cfg(not(feature = "ofi"))]
+fn ofi(_: &Settings) -> Option<Arc<dyn Network>> {
+    None
 }
 
 #[cfg(feature = "mpi")]

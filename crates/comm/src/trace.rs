@@ -3,6 +3,7 @@
 //! The format allows the closing bracket to be missing. So each event is appended as it happens, and
 //! the file is whole however the job ends.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::Write;
@@ -116,6 +117,10 @@ impl Traced {
 impl Backend for Traced {
     fn name(&self) -> &'static str {
         self.inner.name()
+    }
+
+    fn host(&self) -> &dyn Any {
+        self.inner.host()
     }
 
     unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {

@@ -1,5 +1,6 @@
 //! The seam between the public API and whatever runs its operations.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::{Error, Op, Result};
@@ -28,6 +29,9 @@ pub trait Probe: Send + Sync {
 pub trait Backend: Send + Sync {
     /// The name by which `INFINICCL_BACKEND` asks for this backend.
     fn name(&self) -> &'static str;
+
+    /// The native backend beneath this one, which has the windows.
+    fn host(&self) -> &dyn Any;
 
     /// Starts all of `ops`, or none. Collectives run in the order in which they were started;
     /// messages progress independently of them, whether or not anybody waits.

@@ -10,6 +10,7 @@ mod delegate;
 mod error;
 pub mod link;
 mod op;
+pub mod rma;
 pub mod settings;
 mod signature;
 mod sync;

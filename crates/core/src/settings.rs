@@ -36,6 +36,8 @@ pub enum Transport {
     Tcp,
     /// MPI's sends and receives.
     Mpi,
+    /// libfabric.
+    Ofi,
 }
 
 impl Transport {
@@ -45,7 +47,30 @@ impl Transport {
         ("shm", Some(Self::Shm)),
         ("tcp", Some(Self::Tcp)),
         ("mpi", Some(Self::Mpi)),
+        ("ofi", Some(Self::Ofi)),
     ];
+}
+
+/// The settings for one-sided operations over libfabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OfiSettings {
+    /// `INFINICCL_OFI_TX_MUX_ENDPOINTS`: the transmit endpoints of each context.
+    pub endpoints: usize,
+    /// `INFINICCL_OFI_STX_MAX`: the most shared transmit contexts of a communicator.
+    pub shared_contexts: usize,
+}
+
+impl OfiSettings {
+    fn read(env: &Env<'_>) -> Result<Self> {
+        let at_least = |name, least: usize| {
+            let accepts = format!("a whole number from {least}");
+            env.parse(name, &accepts, |text| text.parse().ok().filter(|&number| number >= least))
+        };
+        Ok(Self {
+            endpoints: at_least("INFINICCL_OFI_TX_MUX_ENDPOINTS", 1)?.unwrap_or(1),
+            shared_contexts: at_least("INFINICCL_OFI_STX_MAX", 0)?.unwrap_or(8),
+        })
+    }
 }
 
 /// Which kind of device a rank takes.
@@ -174,6 +199,8 @@ pub struct Settings {
     pub trace: Option<PathBuf>,
     /// The settings for devices.
     pub device: DeviceSettings,
+    /// The settings for libfabric.
+    pub ofi: OfiSettings,
 }
 
 impl Settings {
@@ -215,6 +242,7 @@ impl Settings {
             first_call: first_call.unwrap_or(0),
             trace: env.get("INFINICCL_TRACE").map(PathBuf::from),
             device: DeviceSettings::read(env)?,
+            ofi: OfiSettings::read(env)?,
         })
     }
 }
@@ -309,6 +337,8 @@ mod tests {
             ("INFINICCL_SIMD", "sse", "avx2"),
             ("INFINICCL_DEVICE", "tpu", "metax"),
             ("INFINICCL_DEVICE", "nvidia:-1", "nvidia:1"),
+            ("INFINICCL_OFI_TX_MUX_ENDPOINTS", "0", "from 1"),
+            ("INFINICCL_OFI_STX_MAX", "-1", "from 0"),
         ];
         for (name, value, accepted) in cases.into_iter().chain(words) {
             let error = Settings::read(&Env::of(&[(name, value)])).unwrap_err();

@@ -1,5 +1,6 @@
 //! The backend as `comm` sees it.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
@@ -55,6 +56,10 @@ impl Hetero {
 impl Backend for Hetero {
     fn name(&self) -> &'static str {
         self.rank().host.name()
+    }
+
+    fn host(&self) -> &dyn Any {
+        self.rank().host.host()
     }
 
     unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use iccl_compose::{Collective, Composer, Library};
+use iccl_core::link::Naps;
 use iccl_core::settings::Simd;
 use iccl_core::{DataType, Delegate, Op, Progress, ReduceOp, Result, Topology};
 use iccl_reduce::Kernels;
 
-use crate::naps::Naps;
 use crate::raw::{Communicator, Request};
 
 /// The most that MPI sees of a buffer at once. It stays in the cache between our copy and MPI's.

@@ -15,7 +15,6 @@
 
 mod delegate;
 mod link;
-mod naps;
 mod network;
 mod raw;
 

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use iccl_core::link::{Address, Endpoint, LANES, Link, Network};
+use iccl_core::link::{Address, Endpoint, LANES, Link, Network, Site};
 use iccl_core::settings::{Simd, Transport};
 use iccl_core::{Delegate, Fault, Result, Topology, lock};
 
@@ -60,7 +60,7 @@ impl Network for MpiNetwork {
         self.allows_background
     }
 
-    fn open(&self) -> Result<Box<dyn Endpoint>> {
+    fn open(&self, _: &Site) -> Result<Option<Box<dyn Endpoint>>> {
         static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
         let mut shared = lock(&SHARED);
         let Shared { communicator, next_tag, tag_limit } = match &mut *shared {
@@ -80,7 +80,7 @@ impl Network for MpiNetwork {
         }
         let mailbox = Mailbox { rank: self.mpi.library.world()?.0 as c_int, tag: *next_tag };
         *next_tag += LANES as c_int;
-        Ok(Box::new(MpiEndpoint { communicator: *communicator, mailbox }))
+        Ok(Some(Box::new(MpiEndpoint { communicator: *communicator, mailbox })))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The native backend as `comm` sees it.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
@@ -13,13 +14,14 @@ use iccl_bootstrap::{HostMemory, Key, Meeting};
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, name_of};
 use iccl_core::{
-    Backend, Error, Fault, Op, Result, Senders, Settings, Ticket, Topology, Vendor, lock,
+    Backend, Error, Fault, Op, OpKind, Result, Senders, Settings, Ticket, Topology, Vendor, lock,
 };
 
 use crate::background::Background;
 use crate::connect::{Connection, connect};
 use crate::driver::{Driver, Locked};
 use crate::patience::Patience;
+use crate::rma::{Backing, OneSided, Station, Venue, Window};
 use crate::shm::SharedWords;
 use crate::split::Subgroup;
 use crate::survivors;
@@ -37,6 +39,8 @@ pub struct Native {
 }
 
 struct Inner {
+    /// Made on first use.
+    one_sided: OnceLock<OneSided>,
     /// Started by the first call that does not block. It ends before the connection does.
     background: OnceLock<Background>,
     connection: Connection,
@@ -54,14 +58,15 @@ impl Native {
     /// Makes a communicator of the ranks at `meeting`. If all of them offer a `network`, that joins
     /// their hosts instead of TCP. `vendor` is only passed on: see [`Self::vendor`].
     pub fn connect(
-        meeting: Meeting<'_>,
+        mut meeting: Meeting<'_>,
         settings: &Settings,
         network: Option<Arc<dyn Network>>,
         vendor: Option<Vendor>,
     ) -> Result<Self> {
         let key = meeting.key;
-        let connection = connect(meeting, settings, network.as_deref(), vendor)?;
+        let connection = connect(&mut meeting, settings, network.as_deref(), vendor)?;
         let inner = Inner {
+            one_sided: OnceLock::new(),
             background: OnceLock::new(),
             patience: Patience::new(connection.cores == 0),
             connection,
@@ -138,6 +143,37 @@ impl Native {
         unsafe { self.run(&[Op::barrier()]) }.map(|_| words)
     }
 
+    /// What this rank's windows and contexts share.
+    pub fn station(&self) -> Result<&Arc<Station>> {
+        Ok(&self.inner()?.one_sided().station)
+    }
+
+    /// Makes a window. This is a collective of `outer`, which is this backend or one built on it.
+    /// If one rank has an error for a backing, all ranks return it.
+    ///
+    /// # Safety
+    ///
+    /// Borrowed memory is readable and writable until the window has been [released](Station::release),
+    /// and every access of it has ended. No reference to it is used while another rank may write.
+    pub unsafe fn window(
+        &self,
+        outer: &dyn Backend,
+        backing: Result<Backing>,
+    ) -> Result<Arc<Window>> {
+        let inner @ Inner { connection, settings, network, key, .. } = self.inner()?;
+        let (rank, size) = (self.rank(), self.topology().size());
+        let members = Vec::from_iter(0..size);
+        let mut all = Subgroup::new(outer, size, &members, connection.route);
+        let meeting = Meeting { rank, size, key: *key, exchange: Box::new(&mut all) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            inner.one_sided().window(
+                backing,
+                Venue { meeting, connection, settings, network: network.as_deref() },
+            )
+        }
+    }
+
     /// Fails the communicator if this thread is unwinding.
     pub fn report_panic(&self) {
         if let Some(driver) = self.inner().ok().filter(|_| thread::panicking()).map(Inner::driver) {
@@ -184,14 +220,34 @@ impl Native {
     #[inline]
     fn inner(&self) -> Result<&Inner> {
         if self.is_inherited() {
-            let rule = "a forked child cannot use its parent's communicator; make one of its own";
-            return Err(Fault::Usage(rule.into()).into());
+            return Err(inherited());
         }
         Ok(&self.inner)
     }
 }
 
+#[cold]
+pub(crate) fn inherited() -> Error {
+    Fault::Usage("a forked child cannot use its parent's communicator; make one of its own".into())
+        .into()
+}
+
 impl Inner {
+    fn one_sided(&self) -> &OneSided {
+        self.one_sided.get_or_init(|| OneSided::new(&self.connection, self.patience))
+    }
+
+    /// A barrier completes the default context's operations.
+    #[inline(always)]
+    fn quiet_for(&self, ops: &[Op]) -> Result<()> {
+        match self.one_sided.get() {
+            Some(OneSided { station, .. }) if ops.iter().any(|op| op.kind == OpKind::Barrier) => {
+                station.default_context.quiet(station).inspect_err(|_| self.settle())
+            }
+            _ => Ok(()),
+        }
+    }
+
     #[inline]
     fn driver(&self) -> &Driver {
         &self.connection.driver
@@ -230,9 +286,14 @@ impl Backend for Native {
         name_of(self.inner.settings.backend.or(Some(BackendChoice::Native)), BackendChoice::NAMES)
     }
 
+    fn host(&self) -> &dyn Any {
+        self
+    }
+
     unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {
         let inner = self.inner()?;
         let background = inner.background()?;
+        inner.quiet_for(ops)?;
         let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise is the one that the engine asks for.
         let ticket = unsafe { engine.start(ops) }?;
@@ -269,6 +330,7 @@ impl Backend for Native {
 
     unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
         let inner = self.inner()?;
+        inner.quiet_for(ops)?;
         let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise lasts until `finish` has the outcome.
         match unsafe { engine.attempt(ops, inner.patience.spins_at_once()) } {

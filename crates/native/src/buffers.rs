@@ -176,7 +176,10 @@ impl<'a> Buffers<'a> {
         peer: usize,
     ) -> Result<bool> {
         if !self.streams || !link.is_in_memory(lane, peer) {
-            return link.receive(lane, peer, self.write(span.area, span.bytes.clone()));
+            let into = self.write(span.area, span.bytes.clone());
+            // SAFETY: a receive does not finish before this has returned `true` for its last
+            // fragment, and an engine that fails revokes its links.
+            return unsafe { link.receive_in_place(lane, peer, into) };
         }
         if !link.fetch(lane, peer)? {
             return Ok(false);

@@ -12,7 +12,7 @@ use crate::patience::{Patience, Pause};
 use crate::roster::Roster;
 
 /// How often a sleeper wakes to check deadlines and peers.
-const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 pub(crate) type Locked<'a> = MutexGuard<'a, Engine>;
 

@@ -13,7 +13,7 @@ use crate::collectives::Collectives;
 use crate::links::Links;
 use crate::messages::Messages;
 use crate::roster::Roster;
-use crate::watch::{DeviceWait, Watch};
+use crate::watch::{AccessWait, DeviceWait, Watch};
 
 /// Reading the clock at every poll would show in the time of a short call.
 const POLLS_PER_PATROL: u32 = 256;
@@ -161,6 +161,15 @@ impl Engine {
 
     pub(crate) fn patrol_device(&mut self, wait: &DeviceWait<'_>) -> Result<()> {
         self.guard(|engine| engine.watch.patrol_device(wait))
+    }
+
+    pub(crate) fn judge_access(&mut self, wait: &AccessWait<'_>) -> Result<()> {
+        self.watch.judge_access(wait)
+    }
+
+    /// For the owner of an engine that is never given a call.
+    pub(crate) fn links(&mut self) -> &mut Links {
+        &mut self.links
     }
 
     #[inline(never)]

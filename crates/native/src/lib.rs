@@ -10,10 +10,12 @@
 //! - `shm` has the shared-memory link, and the board on which a host's ranks see each other.
 //! - `tcp` is the link between hosts, unless another library provides one. Either way, the
 //!   `switchboard` carries failures and questions between the hosts' boards.
+//! - `rma` has windows and their one-sided operations, beside the engine.
 //! - `connect` builds all this from a meeting, on the `terms` that its ranks agree.
 //!
 //! This crate is internal.
 
+mod abroad;
 mod backend;
 mod background;
 mod batches;
@@ -26,6 +28,7 @@ mod engine;
 mod links;
 mod messages;
 mod patience;
+pub mod rma;
 mod roster;
 mod shm;
 mod split;

@@ -117,6 +117,17 @@ impl Link for Links {
         route!([&mut] self, peer, receive(lane, peer, into))
     }
 
+    #[inline(always)]
+    unsafe fn receive_in_place(
+        &mut self,
+        lane: Lane,
+        peer: usize,
+        into: &mut [u8],
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { route!([&mut] self, peer, receive_in_place(lane, peer, into)) }
+    }
+
     #[inline]
     fn flush(&mut self) -> Result<bool> {
         Ok(self.shm.flush()? | self.network.as_mut().map_or(Ok(false), |link| link.flush())?)

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
+use iccl_core::link::Site;
 use iccl_core::{Error, Fault, Topology, Vendor};
 
 use crate::shm::{Board, Mapped, Seat};
@@ -89,6 +90,17 @@ impl Roster {
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = (usize, &Seat)> {
         let ranks = self.topology.neighbours(self.rank).iter();
         ranks.filter_map(|&rank| Some((rank, self.seat(rank)?)))
+    }
+
+    /// Where this rank is, but for its addresses.
+    pub(crate) fn site(&self) -> Site {
+        Site {
+            rank: self.rank,
+            size: self.size(),
+            local_rank: self.topology.local_rank(self.rank),
+            spans_hosts: self.topology.hosts().len() > 1,
+            addresses: Vec::new(),
+        }
     }
 
     /// Whose device `rank` takes, if any.

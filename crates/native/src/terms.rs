@@ -12,10 +12,33 @@ use crate::roster::Card;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    words: [[u8; 16]; SUBJECTS.len()],
-    offers_network: u16,
+    words: [Word<16>; SUBJECTS.len()],
+    /// One more than the transport of the network that the rank offers, or 0.
+    network: u16,
     /// One more than the vendor whose device the rank takes, or 0.
     vendor: u16,
+}
+
+/// The start of a text, padded with spaces.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Word<const N: usize>([u8; N]);
+
+impl<const N: usize> Word<N> {
+    pub(crate) fn new(text: &str) -> Self {
+        Self(std::array::from_fn(|at| *text.as_bytes().get(at).unwrap_or(&b' ')))
+    }
+
+    /// The first rank whose word is not rank 0's, and both of them in a phrase.
+    pub(crate) fn disagreement<'a>(
+        mut words: impl Iterator<Item = &'a Self>,
+    ) -> Option<(usize, String)> {
+        let first = words.next()?;
+        let (rank, other) = (1..).zip(words).find(|(_, word)| *word != first)?;
+        let [first, other] =
+            [first, other].map(|word| String::from_utf8_lossy(word.0.trim_ascii()));
+        Some((rank, format!("rank 0 has {first}, but rank {rank} has {other}")))
+    }
 }
 
 const SUBJECTS: [&str; 5] = [
@@ -57,10 +80,9 @@ impl Terms {
             &settings.first_call.to_string(),
             &settings.algorithms.as_ref().map_or("none".into(), digest),
         ];
-        let pad = |word: &str| std::array::from_fn(|at| *word.as_bytes().get(at).unwrap_or(&b' '));
         Self {
-            words: words.map(pad),
-            offers_network: network.is_some().into(),
+            words: words.map(Word::new),
+            network: network.map_or(0, |network| network.transport() as u16 + 1),
             vendor: vendor.map_or(0, |vendor| vendor as u16 + 1),
         }
     }
@@ -78,14 +100,15 @@ pub(crate) fn agree<'a>(
     network: Option<&'a dyn Network>,
 ) -> Result<Agreement<'a>> {
     for (index, subject) in SUBJECTS.into_iter().enumerate() {
-        let word =
-            |rank: usize| String::from_utf8_lossy(cards[rank].terms.words[index].trim_ascii());
-        if let Some(rank) = (0..cards.len()).find(|&rank| word(rank) != word(0)) {
-            let claims = format!("rank 0 has {}, but rank {rank} has {}", word(0), word(rank));
+        if let Some((rank, claims)) =
+            Word::disagreement(cards.iter().map(|it| &it.terms.words[index]))
+        {
             return Err(Fault::Disagreement { subject: subject.into(), rank, claims }.into());
         }
     }
-    let lacking = cards.iter().position(|card| card.terms.offers_network == 0);
+    let is_lacking =
+        |card: &Card| card.terms.network == 0 || card.terms.network != cards[0].terms.network;
+    let lacking = cards.iter().position(is_lacking);
     let network = network.filter(|_| lacking.is_none());
     let delegates = settings.backend == Some(BackendChoice::Mpi);
     let second_host = topology.hosts().get(1).map(|ranks| ranks[0]);

@@ -10,7 +10,7 @@ use comm::{
 };
 use fastrand::Rng;
 use iccl_tests::devices::Devices;
-use iccl_tests::{Hosts, Job, Rig, probe};
+use iccl_tests::{Hosts, Job, Rig, fabric, probe};
 use rustix::process::Signal;
 
 /// Every survivor must end by itself with an error that names the victim, with no wrong result and
@@ -32,6 +32,9 @@ struct Arguments {
     /// Give the ranks stand-in devices. This needs the feature all-devices
     #[arg(long)]
     devices: bool,
+    /// Join the ranks through this provider of libfabric's
+    #[arg(long)]
+    provider: Option<String>,
     /// Be a rank of the round with this seed
     #[arg(long, hide = true)]
     rank_of: Option<u64>,
@@ -45,26 +48,29 @@ enum Fault {
 }
 
 fn main() {
-    let Arguments { seed, rounds, jobs, hosts, devices, rank_of } = Arguments::parse();
+    let arguments = Arguments::parse();
+    let Arguments { seed, rounds, jobs, rank_of, .. } = arguments;
     if let Some(seed) = rank_of {
         return be_a_rank(seed);
     }
     let next = AtomicU64::new(seed);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        seeds.take_while(|&next| next < seed + rounds).for_each(|seed| round(seed, hosts, devices));
+        seeds.take_while(|&next| next < seed + rounds).for_each(|seed| round(seed, &arguments));
     };
     thread::scope(|scope| (0..jobs).for_each(|_| _ = scope.spawn(work)));
     println!("{rounds} rounds passed");
 }
 
-fn round(seed: u64, has_hosts: bool, has_devices: bool) {
+fn round(seed: u64, arguments: &Arguments) {
+    let Arguments { hosts: has_hosts, devices: has_devices, ref provider, .. } = *arguments;
     let mut rng = Rng::with_seed(seed).fork();
     let size = rng.usize(2..=5);
     let (victim, hosts) = (rng.usize(..size), rng.usize(2..=size.min(3)));
     let rig = match rng.usize(..2 + usize::from(has_hosts)) {
         0 => Rig::Shm,
-        1 => Rig::Tcp,
+        1 if provider.is_none() => Rig::Tcp,
+        1 if !has_hosts => Rig::Shm,
         _ => Rig::Hosts(Hosts::new(hosts as u8)),
     };
     let faults = [Fault::Kill, Fault::Kill, Fault::Stop, Fault::CutOff, Fault::CutOff];
@@ -88,6 +94,13 @@ fn round(seed: u64, has_hosts: bool, has_devices: bool) {
     let is_noticed = fault == Fault::Kill && !(has_devices && matches!(rig, Rig::Hosts(_)));
     let job = devices.as_ref().map_or_else(|| Job::new(size, &program), |it| it.job(&program));
     let job = job.env("INFINICCL_TIMEOUT", if is_noticed { "3600" } else { "2" });
+    let job = match provider {
+        Some(provider) if matches!(rig, Rig::Hosts(_)) && rng.bool() => {
+            fabric::between_hosts(job, provider)
+        }
+        Some(provider) => fabric::forced(job, provider),
+        None => job,
+    };
     let mut running = rig.start_with(&job, |rank, command| match &devices {
         Some(devices) => devices.equip(rank, command),
         None => command,
@@ -140,9 +153,12 @@ fn be_a_rank(seed: u64) {
         || call(&world, if rng.bool() { shared } else { &mut private }, output, &mut rng);
     let error = std::iter::repeat_with(&mut step).find_map(Result::err).expect("there is no end");
     println!("{error}; culprit {}", error.culprit().expect("somebody is to blame"));
+    // libfabric's `tcp` never closes a connection that it has not accepted by the time it is closed.
+    let callers =
+        if env::var_os("FI_PROVIDER").is_some_and(|it| it == "tcp") { world.size() - 1 } else { 0 };
     drop(world);
     // The root of a meeting ends just after its ranks have left.
-    let has_leaked = || held().0 > before.0 || held().1 > before.1;
+    let has_leaked = || held().0 > before.0 + callers || held().1 > before.1;
     (0..500).take_while(|_| has_leaked()).for_each(|_| thread::sleep(Duration::from_millis(10)));
     assert!(!has_leaked(), "descriptors and threads: {before:?}, and then {:?}", held());
 }

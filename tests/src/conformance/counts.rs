@@ -21,7 +21,8 @@ impl Count {
 /// Nothing, next to nothing, both sides of every threshold that the library states for `kind`, and
 /// several rounds of the longest.
 pub(super) fn interesting(kind: OpKind, suite: &Suite<'_>) -> Vec<Count> {
-    let (hosts, mut thresholds) = (&suite.hosts, iccl_native::thresholds());
+    let (hosts, mut thresholds) =
+        (&suite.hosts, [&iccl_native::thresholds(), iccl_ofi::THRESHOLDS].concat());
     if suite.options.devices {
         thresholds = iccl_hetero::thresholds(kind, suite.comm.size());
     } else if kind.is_collective() {

@@ -89,6 +89,27 @@ typedef enum {
   infinicclNumOps = 5
 } infinicclRedOp_t;
 
+// What an atomic does to a word of a window.
+typedef enum {
+  infinicclAtomicLoad = 0,
+  infinicclAtomicSet = 1,
+  infinicclAtomicAdd = 2,  // It wraps.
+  infinicclAtomicAnd = 3,
+  infinicclAtomicOr = 4,
+  infinicclAtomicXor = 5,
+  infinicclAtomicCompareSwap = 6  // Sets the word only if it is as expected.
+} infinicclAtomicOp_t;
+
+// How a word of a window, on the left, has to relate to a value.
+typedef enum {
+  infinicclEqual = 0,
+  infinicclNotEqual = 1,
+  infinicclLess = 2,
+  infinicclLessOrEqual = 3,
+  infinicclGreater = 4,
+  infinicclGreaterOrEqual = 5
+} infinicclCompare_t;
+
 // The size of an `infinicclUniqueId`.
 #define INFINICCL_UNIQUE_ID_BYTES 128
 
@@ -129,6 +150,13 @@ typedef struct {
 
 // Calls in flight, from `infinicclGroupEndAsync` to `infinicclWait`.
 typedef infinicclRequest *infinicclRequest_t;
+
+// Host memory of each rank, which all ranks can access without any call by its owner.
+typedef void *infinicclWindow_t;
+
+// A sequence of one-sided operations: what one fence orders and one quiet completes. It serves
+// every window of its communicator, and threads may share it. Nothing else orders two operations.
+typedef void *infinicclContext_t;
 
 // The sizes of a permutation of tokens: `[tokens, hidden]` on one side, `[rows, hidden]` on the other.
 typedef struct {
@@ -518,6 +546,134 @@ infinicclResult_t infinicclMemAlloc(void **ptr, size_t size);
 
 // Frees what `infinicclMemAlloc` gave. Null does nothing, and any other address is refused.
 infinicclResult_t infinicclMemFree(void *ptr);
+
+// Makes a window in which this rank has `bytes` zeros, and stores their address, which starts a
+// page, in `*base`. Every rank of `comm` calls this; their sizes may differ, and may be 0.
+infinicclResult_t infinicclWindowAllocate(infinicclWindow_t *window,
+                                          infinicclComm_t comm,
+                                          size_t bytes,
+                                          void **base);
+
+// `infinicclWindowAllocate`, with `bytes` at `buff` as this rank's part. They must stay valid until
+// the window is released and nobody accesses it. The ranks of this host reach them directly only if
+// they are from `infinicclMemAlloc`.
+infinicclResult_t infinicclWindowRegister(infinicclWindow_t *window,
+                                          infinicclComm_t comm,
+                                          void *buff,
+                                          size_t bytes);
+
+// Releases this rank's part, without any other rank. Do so once nobody accesses it any more, as
+// after a barrier: a later access is an error. Until then the window keeps its rank in the communicator.
+infinicclResult_t infinicclWindowRelease(infinicclWindow_t window);
+
+// The size of the part of rank `peer`.
+infinicclResult_t infinicclWindowSize(infinicclWindow_t window, int peer, size_t *bytes);
+
+// Blocks until the word at `offset` of this rank's part compares so with `*value`, and stores it in
+// `*seen` unless that is null. A word is an aligned integer of 32 or 64 bits. All that a signal or
+// a fence put before it can be read afterwards.
+infinicclResult_t infinicclWindowWait(infinicclWindow_t window,
+                                      size_t offset,
+                                      infinicclDataType_t datatype,
+                                      infinicclCompare_t compare,
+                                      const void *value,
+                                      void *seen);
+
+// Stores that word in `*seen`, as `infinicclWindowWait` would, without waiting.
+infinicclResult_t infinicclWindowLoad(infinicclWindow_t window,
+                                      size_t offset,
+                                      infinicclDataType_t datatype,
+                                      void *seen);
+
+// Makes a context. Only this rank takes part.
+infinicclResult_t infinicclContextCreate(infinicclContext_t *context, infinicclComm_t comm);
+
+// Makes a handle on the context that `comm` always has. Every barrier of `comm` begins with its quiet.
+infinicclResult_t infinicclContextDefault(infinicclContext_t *context,
+                                          infinicclComm_t comm);
+
+// Ends the handle. For a context that was created, it first waits for what is in flight.
+infinicclResult_t infinicclContextDestroy(infinicclContext_t context);
+
+// Copies `bytes` from `sendbuff` to the target, which is `offset` bytes into the part of rank
+// `peer`. On return `sendbuff` is free, but need not have arrived.
+infinicclResult_t infinicclPut(const void *sendbuff,
+                               size_t bytes,
+                               int peer,
+                               infinicclWindow_t window,
+                               size_t offset,
+                               infinicclContext_t context);
+
+// `infinicclPut`, without waiting for any rank. `sendbuff` is free after the next quiet.
+infinicclResult_t infinicclPutAsync(const void *sendbuff,
+                                    size_t bytes,
+                                    int peer,
+                                    infinicclWindow_t window,
+                                    size_t offset,
+                                    infinicclContext_t context);
+
+// Copies `bytes` to `recvbuff` from the source, which is `offset` bytes into the part of rank `peer`.
+infinicclResult_t infinicclGet(void *recvbuff,
+                               size_t bytes,
+                               int peer,
+                               infinicclWindow_t window,
+                               size_t offset,
+                               infinicclContext_t context);
+
+// `infinicclGet`, without waiting for any rank. `recvbuff` is filled after the next quiet.
+infinicclResult_t infinicclGetAsync(void *recvbuff,
+                                    size_t bytes,
+                                    int peer,
+                                    infinicclWindow_t window,
+                                    size_t offset,
+                                    infinicclContext_t context);
+
+// `infinicclPut`, and then `op`, which sets or adds `value`, on the `uint64_t` at `word_offset` of
+// that rank's part of `word_window`. Whoever sees that sees this put, and the context's earlier ones
+// to that rank.
+infinicclResult_t infinicclPutSignal(const void *sendbuff,
+                                     size_t bytes,
+                                     int peer,
+                                     infinicclWindow_t window,
+                                     size_t offset,
+                                     infinicclWindow_t word_window,
+                                     size_t word_offset,
+                                     infinicclAtomicOp_t op,
+                                     uint64_t value,
+                                     infinicclContext_t context);
+
+// `infinicclPutSignal`, without waiting for any rank. `sendbuff` is free after the next quiet.
+infinicclResult_t infinicclPutSignalAsync(const void *sendbuff,
+                                          size_t bytes,
+                                          int peer,
+                                          infinicclWindow_t window,
+                                          size_t offset,
+                                          infinicclWindow_t word_window,
+                                          size_t word_offset,
+                                          infinicclAtomicOp_t op,
+                                          uint64_t value,
+                                          infinicclContext_t context);
+
+// Applies `op` to the word at the target, so that no other atomic of its width comes between; a put
+// can. `operand` and `expected` point to words if `op` needs them. If `old` is null this is like a
+// put, and otherwise it blocks until `*old` is what the word was before.
+infinicclResult_t infinicclAtomic(infinicclAtomicOp_t op,
+                                  infinicclDataType_t datatype,
+                                  const void *operand,
+                                  const void *expected,
+                                  void *old,
+                                  int peer,
+                                  infinicclWindow_t window,
+                                  size_t offset,
+                                  infinicclContext_t context);
+
+// Makes each target see the context's earlier puts and atomics before its later operations. It
+// does not wait, and says nothing of the order between targets.
+infinicclResult_t infinicclFence(infinicclContext_t context);
+
+// Blocks until all earlier operations of the context have taken effect, on every target, or have
+// failed. Either way their buffers are free.
+infinicclResult_t infinicclQuiet(infinicclContext_t context);
 
 // Numbers the nonzero entries of `routing_map`, `[tokens, experts]`, by expert and then by token.
 // `map` is `[tokens, 2 * experts + 1]`. For a token with m experts, it has their rows in descending

@@ -79,3 +79,24 @@ typedef enum {
   infinicclAvg = 4,   // For integers it is exact, then truncated toward zero.
   infinicclNumOps = 5
 } infinicclRedOp_t;
+
+// What an atomic does to a word of a window.
+typedef enum {
+  infinicclAtomicLoad = 0,
+  infinicclAtomicSet = 1,
+  infinicclAtomicAdd = 2,  // It wraps.
+  infinicclAtomicAnd = 3,
+  infinicclAtomicOr = 4,
+  infinicclAtomicXor = 5,
+  infinicclAtomicCompareSwap = 6  // Sets the word only if it is as expected.
+} infinicclAtomicOp_t;
+
+// How a word of a window, on the left, has to relate to a value.
+typedef enum {
+  infinicclEqual = 0,
+  infinicclNotEqual = 1,
+  infinicclLess = 2,
+  infinicclLessOrEqual = 3,
+  infinicclGreater = 4,
+  infinicclGreaterOrEqual = 5
+} infinicclCompare_t;

@@ -51,6 +51,11 @@ fn experts() {
 }
 
 #[test]
+fn windows() {
+    pass_every_case("windows.c");
+}
+
+#[test]
 fn groups() {
     pass_every_case("groups.c");
 }

@@ -1,12 +1,16 @@
 //! The seam between the native executor and whatever moves its bytes.
 
+mod naps;
 mod pool;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::pool::{Chunk, Pool};
+pub use self::naps::Naps;
+pub use self::pool::{Chunk, Pool, Pooled};
+use crate::rma::Terminal;
 use crate::settings::{Simd, Transport};
 use crate::{Delegate, Fault, Result, Signature, Topology};
 
@@ -59,7 +63,7 @@ pub mod window {
 
 /// Carries messages between this rank and some of its peers, and never blocks.
 ///
-/// Peers are ranks of the communicator. Only [`Self::lend`] keeps a reference to the caller's memory.
+/// Peers are ranks of the communicator. Only the `unsafe` methods keep a reference to the caller's memory.
 pub trait Link: Send {
     /// The sizes that suit the way to `peer`.
     fn limits(&self, peer: usize) -> Limits;
@@ -90,7 +94,8 @@ pub trait Link: Send {
         self.send(lane, to, header, payload)
     }
 
-    /// Ends every loan. A peer that is still reading one gets an error.
+    /// Ends every loan, and lets go of every buffer. A peer that is still reading one gets an error.
+    /// The link is only dropped afterwards.
     fn revoke(&mut self) {}
 
     /// The header of the next message from `peer`, once it has arrived.
@@ -121,6 +126,22 @@ pub trait Link: Send {
         Ok(ready)
     }
 
+    /// [`Self::receive`], which may go on filling `into` after it has returned `false`.
+    ///
+    /// # Safety
+    ///
+    /// On [`Lane::PointToPoint`], `into` is left alone until this has returned `true`, or
+    /// [`Self::revoke`] has been called, or the link has been dropped.
+    #[inline(always)]
+    unsafe fn receive_in_place(
+        &mut self,
+        lane: Lane,
+        peer: usize,
+        into: &mut [u8],
+    ) -> Result<bool> {
+        self.receive(lane, peer, into)
+    }
+
     /// Says that more short messages are about to follow, so that they may travel together. It
     /// lasts until [`Self::flush`].
     fn hold(&mut self) {}
@@ -147,7 +168,21 @@ pub trait Link: Send {
 }
 
 /// Where a rank can be reached, in terms that only its [`Network`] understands.
-pub type Address = [u8; 64];
+pub type Address = [u8; 112];
+
+/// Where one rank of a communicator is.
+pub struct Site {
+    /// The rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// Its place among the ranks of its host.
+    pub local_rank: usize,
+    /// Whether some rank is on another host.
+    pub spans_hosts: bool,
+    /// The addresses at which the others can reach it, best first.
+    pub addresses: Vec<IpAddr>,
+}
 
 /// A way between hosts that another library provides.
 pub trait Network: Send + Sync {
@@ -157,14 +192,25 @@ pub trait Network: Send + Sync {
     /// Whether the library's own threads may use its links.
     fn allows_background(&self) -> bool;
 
-    /// Makes this rank's end of one communicator's link, without waiting for any peer.
-    fn open(&self) -> Result<Box<dyn Endpoint>>;
+    /// Makes this rank's end of one communicator's link, without waiting for any peer. A network
+    /// that nobody has asked for may leave the job to TCP, with `None`.
+    fn open(&self, site: &Site) -> Result<Option<Box<dyn Endpoint>>>;
+
+    /// Likewise for one-sided operations, if the network has its own.
+    fn open_terminal(&self, _site: &Site) -> Result<Option<Box<dyn Terminal>>> {
+        Ok(None)
+    }
 }
 
 /// One end of a link whose other ends are not known yet.
 pub trait Endpoint {
     /// What the other ranks need in order to reach this one.
     fn address(&self) -> Address;
+
+    /// Equal on the ranks whose endpoints can talk to each other, and for people to read.
+    fn dialect(&self) -> String {
+        String::new()
+    }
 
     /// The library's own collectives, for `rank` of the ranks that have `addresses`. All of them
     /// call this together.

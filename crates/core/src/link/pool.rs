@@ -54,42 +54,65 @@ impl Chunk {
     }
 }
 
+/// Memory that a [`Pool`] can keep.
+pub trait Pooled {
+    /// Fresh memory for a payload of `room` bytes, which is a power of two.
+    fn with_room(room: usize) -> Self;
+
+    /// What it was made with.
+    fn room(&self) -> usize;
+}
+
+impl Pooled for Chunk {
+    fn with_room(room: usize) -> Self {
+        Self(vec![0; HEADER + room])
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.0.len() - HEADER
+    }
+}
+
 /// Chunks that are not in use, by class.
-#[derive(Default)]
-pub struct Pool {
-    classes: Vec<Vec<Chunk>>,
+pub struct Pool<T = Chunk> {
+    classes: Vec<Vec<T>>,
     kept: usize,
 }
 
-impl Pool {
+impl<T> Default for Pool<T> {
+    fn default() -> Self {
+        Self { classes: Vec::new(), kept: 0 }
+    }
+}
+
+impl<T: Pooled> Pool<T> {
     /// A chunk with room for a payload of `len` bytes.
     #[inline]
-    pub fn take(&mut self, len: usize) -> Chunk {
+    pub fn take(&mut self, len: usize) -> T {
         let room = len.max(LEAST_PAYLOAD).next_power_of_two();
         let spare = self.classes.get_mut(class(room)).and_then(Vec::pop);
-        self.kept -= spare.as_ref().map_or(0, |chunk| chunk.0.len());
-        spare.unwrap_or_else(|| Chunk(vec![0; HEADER + room]))
+        self.kept -= spare.as_ref().map_or(0, T::room);
+        spare.unwrap_or_else(|| T::with_room(room))
     }
 
     /// Keeps `chunk` for reuse, if there is room.
     #[inline]
-    pub fn put(&mut self, chunk: Chunk) {
-        let class = class(chunk.0.len() - HEADER);
-        if self.kept + chunk.0.len() > MOST_KEPT {
+    pub fn put(&mut self, chunk: T) {
+        let (room, class) = (chunk.room(), class(chunk.room()));
+        if self.kept + room > MOST_KEPT {
             // The sizes in use have changed, so the others make way.
             let others = self.classes.iter_mut().enumerate().filter(|(other, _)| *other != class);
-            self.kept -= others
-                .flat_map(|(_, chunks)| chunks.drain(..))
-                .map(|chunk| chunk.0.len())
-                .sum::<usize>();
-            if self.kept + chunk.0.len() > MOST_KEPT {
+            let dropped = others.flat_map(|(_, chunks)| chunks.drain(..));
+            self.kept -= dropped.map(|chunk| chunk.room()).sum::<usize>();
+            if self.kept + room > MOST_KEPT {
                 return;
             }
         }
         if self.classes.len() <= class {
             self.classes.resize_with(class + 1, Vec::new);
         }
-        self.kept += chunk.0.len();
+        self.kept += room;
         self.classes[class].push(chunk);
     }
 }
@@ -105,7 +128,7 @@ mod tests {
 
     #[test]
     fn a_chunk_is_used_again_for_any_length_of_its_class() {
-        let mut pool = Pool::default();
+        let mut pool = Pool::<Chunk>::default();
         let mut chunk = pool.take(1024);
         let address = chunk.as_mut_ptr();
         pool.put(chunk);
@@ -115,12 +138,12 @@ mod tests {
 
     #[test]
     fn a_full_pool_drops_the_other_classes_first() {
-        let mut pool = Pool::default();
+        let mut pool = Pool::<Chunk>::default();
         for len in [1 << 16, 1 << 18] {
             let chunks: Vec<_> = (0..200).map(|_| pool.take(len)).collect();
             chunks.into_iter().for_each(|chunk| pool.put(chunk));
             assert!(pool.kept <= MOST_KEPT);
-            assert_eq!(pool.classes[class(len)].len(), MOST_KEPT / (HEADER + len));
+            assert_eq!(pool.classes[class(len)].len(), MOST_KEPT / len);
         }
     }
 }

@@ -11,11 +11,10 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use iccl_core::Result;
-use iccl_core::link::{Chunk, Header, Lane, Limits, Link, Pool};
+use iccl_core::link::{Chunk, Header, Lane, Limits, Link, Naps, Pool};
 
 use self::inbox::Inbox;
 use self::outbox::Outbox;
-use crate::naps::Naps;
 use crate::raw::{Communicator, Peer};
 
 /// What one fragment to each rank may take in all, and the bounds for one.

@@ -2,14 +2,14 @@
 //!
 //! A process has one nameless file, of which each allocation maps a part.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::process::{Owner, forks_begun};
 use iccl_core::{Context, Fault, Result};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, Stat};
 use rustix::mm::ProtFlags;
 
 use super::mapping::{Mapping, grow};
@@ -43,17 +43,33 @@ struct Heap {
     name: HeapName,
     /// Each allocation's offset and length, by its address.
     by_address: BTreeMap<usize, (usize, usize)>,
+    /// The addresses of the allocations that other processes may write.
+    shared: BTreeSet<usize>,
     /// The gaps in the file, by offset. The last has no end.
     gaps: BTreeMap<usize, usize>,
 }
 
 /// How another process finds a heap, and knows that it has.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct HeapName {
     pub device: u64,
     pub inode: u64,
     pub descriptor: u64,
+}
+
+impl HeapName {
+    /// The heap of the process `pid` and its length, if that is this heap and may be opened.
+    pub(super) fn open(&self, pid: u64, access: OFlags) -> Option<(OwnedFd, usize)> {
+        let path = format!("/proc/{pid}/fd/{}", self.descriptor);
+        let is_heap = |status: &Stat| (status.st_dev, status.st_ino) == (self.device, self.inode);
+        // Looking comes first, since opening a stranger's file could block or have effects.
+        fs::stat(&path).ok().filter(is_heap)?;
+        let file =
+            fs::open(&path, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).ok()?;
+        let len = fs::fstat(&file).ok().filter(is_heap)?.st_size as usize;
+        Some((file, len))
+    }
 }
 
 /// Zeroed pages of the heap.
@@ -73,6 +89,7 @@ impl Heap {
             file,
             name: HeapName { device: status.st_dev, inode: status.st_ino, descriptor },
             by_address: BTreeMap::new(),
+            shared: BTreeSet::new(),
             gaps: BTreeMap::from([(0, usize::MAX)]),
         })
     }
@@ -88,11 +105,26 @@ impl Heap {
         Ok(mapping)
     }
 
-    /// A forked child may still write to a part that `was_inherited`, so that is not used again.
+    /// The address of the allocation that has all of `bytes`, and their offset in the file.
+    #[inline]
+    fn find(&self, bytes: *const [u8]) -> Option<(usize, usize)> {
+        let (&start, (offset, len)) = self.by_address.range(..=bytes.addr()).next_back()?;
+        (bytes.addr() + bytes.len() <= start + len)
+            .then_some((start, offset + bytes.addr() - start))
+    }
+
+    /// Gives the pages back, which then read as zeros.
+    fn empty(&self, offset: usize, len: usize) -> bool {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok()
+    }
+
+    /// A forked child may still write to a part that `was_inherited`, and a peer to one that was in
+    /// a window, so those are not used again.
     fn free(&mut self, address: usize, was_inherited: bool) {
         let Some((mut offset, mut len)) = self.by_address.remove(&address) else { return };
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        if fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok() && !was_inherited {
+        let was_shared = self.shared.remove(&address);
+        if self.empty(offset, len) && !was_inherited && !was_shared {
             len += self.gaps.remove(&(offset + len)).unwrap_or(0);
             let before = self.gaps.range(..offset).next_back();
             if let Some((&start, &room)) = before.filter(|&(start, room)| start + room == offset) {
@@ -126,6 +158,15 @@ impl Allocation {
     pub fn as_ptr(&self) -> *mut u8 {
         self.mapping.bytes(0, 0)
     }
+
+    /// Frees the pages, and keeps the addresses valid.
+    pub(crate) fn discard(&self) {
+        if let Some(heap) = &*own_heap().read().unwrap_or_else(PoisonError::into_inner) {
+            heap.by_address
+                .get(&self.as_ptr().addr())
+                .map(|&(offset, len)| heap.empty(offset, len));
+        }
+    }
 }
 
 impl Drop for Allocation {
@@ -143,9 +184,17 @@ impl Drop for Allocation {
 pub(super) fn locate(bytes: &[u8]) -> Option<(HeapName, usize)> {
     // Waiting for another thread's allocation would take longer than a copy.
     let heap = own_heap().try_read().ok()?;
-    let (heap, address) = (heap.as_ref()?, bytes.as_ptr().addr());
-    let (start, (offset, len)) = heap.by_address.range(..=address).next_back()?;
-    (address + bytes.len() <= start + len).then_some((heap.name, offset + address - start))
+    let heap = heap.as_ref()?;
+    Some((heap.name, heap.find(bytes)?.1))
+}
+
+/// [`locate`], for bytes that other processes are going to write.
+pub(super) fn share(bytes: *const [u8]) -> Option<(HeapName, usize)> {
+    let mut heap = own_heap().write().unwrap_or_else(PoisonError::into_inner);
+    let heap = heap.as_mut()?;
+    let (start, offset) = heap.find(bytes)?;
+    heap.shared.insert(start);
+    Some((heap.name, offset))
 }
 
 #[cfg(test)]

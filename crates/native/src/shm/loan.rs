@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::fs::{self, Mode, OFlags, Stat};
+use rustix::fs::OFlags;
 use rustix::mm::ProtFlags;
 
 use super::heap::{self, HeapName};
@@ -138,12 +138,6 @@ impl View {
 
 #[cold]
 fn map(Source { pid, heap, .. }: &Source) -> Option<Mapping> {
-    let path = format!("/proc/{pid}/fd/{}", heap.descriptor);
-    let is_heap = |status: &Stat| (status.st_dev, status.st_ino) == (heap.device, heap.inode);
-    // Looking comes first, since opening a stranger's file could block or have effects.
-    fs::stat(&path).ok().filter(is_heap)?;
-    let file =
-        fs::open(&path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).ok()?;
-    let len = fs::fstat(&file).ok().filter(is_heap)?.st_size as usize;
+    let (file, len) = heap.open(*pid, OFlags::RDONLY)?;
     Mapping::map(file.as_fd(), 0, len, ProtFlags::empty()).ok().map(Mapping::hidden)
 }

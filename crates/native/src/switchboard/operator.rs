@@ -33,9 +33,9 @@ pub(super) struct Operator {
     visits: Vec<Visit>,
     /// The lines that this rank has, or has granted.
     connected: HashSet<(usize, Lane)>,
-    /// By host, whether a refused call means that a rank has gone. Where another library carries the
-    /// data, TCP to that host may be barred, so it has to have worked once.
-    trusts_refusals: Vec<bool>,
+    /// Whether a refused call means that a rank has gone. Where another library carries the data,
+    /// TCP between hosts may be barred, so it has to have worked once.
+    trusts_refusals: bool,
     has_sent_notices: bool,
 }
 
@@ -65,7 +65,7 @@ impl Operator {
         }
         Self {
             lobby: Some(Lobby::new(listeners, key, Claim::new(roster.rank, roster.size()))),
-            trusts_refusals: vec![carries_data; roster.topology.hosts().len()],
+            trusts_refusals: carries_data,
             switchboard,
             roster,
             directory,
@@ -235,7 +235,7 @@ impl Operator {
     }
 
     fn note_answer(&mut self, peer: usize, reply: &[u8]) {
-        self.trusts_refusals[self.roster.topology.host_of(peer)] = true;
+        self.trusts_refusals = true;
         let (ranks, each) = (self.roster.topology.neighbours(peer), size_of::<Sighting>());
         let Some((sightings, failure)) = reply.split_at_checked(ranks.len() * each) else { return };
         // The failure goes first, since it may be why ranks have left.
@@ -258,9 +258,7 @@ impl Operator {
     }
 
     fn note_refusal(&mut self, rank: usize, error: &io::Error) {
-        if !self.trusts_refusals[self.roster.topology.host_of(rank)]
-            || self.roster.seat(rank).is_some()
-        {
+        if !self.trusts_refusals || self.roster.seat(rank).is_some() {
             return;
         }
         let mut desk = self.switchboard.desk();

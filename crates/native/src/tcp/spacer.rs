@@ -40,7 +40,7 @@ mod tests {
             Socket::from(OwnedFd::from(end))
         });
         let (mut pool, mut intake, mut backlog) =
-            (Pool::default(), Intake::new(), Backlog::default());
+            (<Pool>::default(), Intake::new(), Backlog::default());
         for cut in 1..=SPACER.len() {
             assert_eq!(near.try_write(&SPACER[..cut]).unwrap(), cut);
             assert_eq!(intake.peek(&far), None);

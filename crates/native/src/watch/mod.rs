@@ -1,5 +1,6 @@
 //! Decides when a call that does not move has failed.
 
+mod access;
 mod blame;
 mod devices;
 mod witness;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use iccl_core::link::{Header, LANES, Lane, Link};
 use iccl_core::{Error, OpKind, Result};
 
+pub(crate) use self::access::AccessWait;
 pub use self::devices::DeviceWait;
 pub(crate) use self::witness::Departure;
 use self::witness::Witness;
@@ -22,13 +24,13 @@ use crate::shm::{Call, Fate, Seat};
 use crate::switchboard::Switchboard;
 
 /// The least time between two patrols.
-const PATROL_EVERY: Duration = Duration::from_millis(5);
+pub(crate) const PATROL_EVERY: Duration = Duration::from_millis(5);
 
 /// A longer gap between patrols means that this process was suspended, which is nobody's fault.
-const LONGEST_GAP: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// What a network gets to deliver a rank's last messages, and word of why it went.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+pub(crate) const LAST_WORDS: Duration = Duration::from_millis(200);
 
 /// How long before a deadline all hosts are asked where their ranks are.
 const CANVASS_AHEAD: Duration = Duration::from_millis(500);

@@ -5,6 +5,7 @@ mod calls;
 mod case;
 mod check;
 mod experts;
+mod one_sided;
 mod operation;
 mod options;
 mod report;
@@ -57,6 +58,7 @@ fn run(options: &Options) -> Result<ExitCode> {
             .map(|()| ExitCode::SUCCESS);
     }
     let wrong = match options.experts.is_empty() {
+        true if options.one_sided => one_sided::run(&comm, options)?,
         true => sweep::run(&comm, options, join_ms[0])?,
         false => experts::run(&comm, options)?,
     };

@@ -138,6 +138,10 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', default_value = "even", requires = "experts")]
     pub routing: Vec<Routing>,
 
+    /// Time one-sided operations from rank 0 to rank 1 instead: latency, bandwidth and message rate
+    #[arg(long, conflicts_with_all = ["operations", "datatype", "output_file", "awkward", "fresh", "experts"])]
+    pub one_sided: bool,
+
     // These three are accepted at their usual values, so that habitual command lines work.
     #[arg(short = 'g', long, hide = true)]
     #[arg(value_parser = only("1", "each rank is a process with at most one device; see --ranks"))]
@@ -205,6 +209,9 @@ impl Options {
             }
             _ if first > last => format!("--minbytes is {first}, but --maxbytes is only {last}"),
             _ if needs_two => "pingpong needs two ranks, but there is one".into(),
+            _ if self.one_sided && ranks == 1 => {
+                "--one-sided needs two ranks, but there is one".into()
+            }
             _ if self.run_cycles == 0 && self.output_file.is_some() => {
                 "--output_file is written at the end, which --run_cycles 0 never reaches".into()
             }

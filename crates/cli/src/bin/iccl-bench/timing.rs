@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use comm::{ReduceOp, Result};
+use comm::{Communicator, ReduceOp, Result};
 use serde::Serialize;
 
 use crate::calls::Workload;
@@ -38,7 +38,9 @@ pub(crate) fn measure(workload: &mut Workload<'_>, options: &Options) -> Result<
         if options.fresh { Pacing::Fresh } else { options.blocking },
     );
     round(workload, options.warmup_iters, pacing)?;
-    let iterations = options.iters.map_or_else(|| calibrate(workload, pacing), Ok)?;
+    let roots = case.distinct_roots().len();
+    let calibrate = || calibrate(comm, roots, |iterations| round(workload, iterations, pacing));
+    let iterations = options.iters.map_or_else(calibrate, Ok)?;
     let micros_per_second = 1e6 / workload.calls() as f64;
 
     let mut rounds = Vec::new();
@@ -109,15 +111,17 @@ fn time_each(
     Ok(())
 }
 
-/// How many iterations fill a [`ROUND`]. Each root gets as many as the others.
-fn calibrate(workload: &mut Workload<'_>, pacing: Pacing) -> Result<usize> {
-    let roots = workload.case.distinct_roots().len();
+/// How many iterations fill a [`ROUND`], if `round` times them. Each root gets as many as the others.
+pub(crate) fn calibrate(
+    comm: &Communicator,
+    roots: usize,
+    mut round: impl FnMut(usize) -> Result<f64>,
+) -> Result<usize> {
     let mut iterations = roots;
     loop {
         // The faster of two, so that one interruption does not end the search early.
-        let mut seconds =
-            [round(workload, iterations, pacing)?, round(workload, iterations, pacing)?];
-        workload.comm.all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
+        let mut seconds = [round(iterations)?, round(iterations)?];
+        comm.all_reduce_in_place(&mut seconds, ReduceOp::Max)?;
         let shortfall = ROUND / seconds[0].min(seconds[1]);
         if shortfall < 8.0 {
             return Ok(((iterations as f64 * shortfall).ceil() as usize).next_multiple_of(roots));

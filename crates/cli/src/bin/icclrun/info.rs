@@ -58,7 +58,8 @@ fn loads(name: &str) -> bool {
 
 fn features() -> Vec<&'static str> {
     let vendors = Vendor::ALL.iter().filter(|&&it| is_built(it)).map(|&it| feature_of(it));
-    let others = [("nccl", HAS_NCCL), ("mpi", cfg!(feature = "mpi"))];
+    let others =
+        [("nccl", HAS_NCCL), ("mpi", cfg!(feature = "mpi")), ("ofi", cfg!(feature = "ofi"))];
     vendors.chain(others.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))).collect()
 }
 

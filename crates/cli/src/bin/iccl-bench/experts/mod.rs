@@ -4,29 +4,25 @@ mod array;
 mod composed;
 mod load;
 
-use std::io::{self, Write};
 use std::time::Instant;
 
 use comm::DataType::{Bf16, I32};
 use comm::experts::{ExpertGroup, GroupConfig, Layer};
 use comm::{Communicator, ReduceOp, Result, bf16};
 use fastrand::Rng;
-use iccl_core::Context;
 
 use self::array::Array;
 use self::composed::Composed;
 pub(crate) use self::load::{Load, Routing};
 use crate::options::Options;
+use crate::report::say;
 
 const WARM_UP: usize = 3;
 const TIMED: usize = 20;
 
 /// Prints a row for each load and routing, and returns how many outputs differed between the two ways.
 pub(crate) fn run(comm: &Communicator, options: &Options) -> Result<u64> {
-    let say = |line: String| match comm.rank() {
-        0 => writeln!(io::stdout(), "{line}").context("print"),
-        _ => Ok(()),
-    };
+    let say = |line: String| say(comm, &line);
     say(format!(
         "# {} ranks, bf16. Microseconds on the slowest rank; then the same job composed.",
         comm.size()

@@ -162,3 +162,8 @@ fn write_json(mut destination: impl Write, run: &Run) -> io::Result<()> {
     writeln!(destination)?;
     destination.flush()
 }
+
+/// Prints `line` on rank 0.
+pub(crate) fn say(comm: &Communicator, line: &str) -> Result<()> {
+    if comm.rank() == 0 { writeln!(io::stdout(), "{line}").context("print") } else { Ok(()) }
+}

@@ -1,4 +1,4 @@
-//! How long a rank may sleep, given that MPI moves only while it is polled and wakes nobody.
+//! How long a rank may sleep, beside a library that moves only while it is polled and wakes nobody.
 
 use std::time::{Duration, Instant};
 
@@ -9,18 +9,20 @@ const LONGEST: Duration = Duration::from_millis(4);
 
 /// Naps that grow with the wait, so that they add only a small share to it.
 #[derive(Default)]
-pub(crate) struct Naps {
+pub struct Naps {
     since: Option<Instant>,
 }
 
 impl Naps {
     /// After something has moved.
     #[inline]
-    pub(crate) fn reset(&mut self) {
+    pub fn reset(&mut self) {
         self.since = None;
     }
 
-    pub(crate) fn next(&mut self) -> Duration {
+    /// The next nap.
+    #[allow(clippy::should_implement_trait, reason = "it never ends")]
+    pub fn next(&mut self) -> Duration {
         (self.since.get_or_insert_with(Instant::now).elapsed() / 64).clamp(SHORTEST, LONGEST)
     }
 }

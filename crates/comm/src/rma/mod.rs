@@ -1,0 +1,74 @@
+//! One-sided operations: a rank reads, writes and updates another's memory, which makes no call.
+//!
+//! The ranks make a [`Window`] together. A [`Context`] then acts on any [`Place`] in it.
+//!
+//! ```
+//! use comm::rma::{Compare, Context, Signal, Window};
+//!
+//! let world = comm::Communicator::world()?;
+//! // A word for the signal, and then room for two values.
+//! let (window, context) = (Window::new(&world, 16)?, Context::default_of(&world)?);
+//! let right = (world.rank() + 1) % world.size();
+//! context.put_signal(&[1.5_f32, 2.5], window.at(right, 8), window.at(right, 0), Signal::Set(1))?;
+//!
+//! window.wait(0, Compare::Equal, 1_u64)?;
+//! let mut halo = [0.0_f32; 2];
+//! window.read(8, &mut halo)?;
+//! assert_eq!(halo, [1.5, 2.5]);
+//! // No rank releases its part while another may still use it.
+//! world.barrier()?;
+//! # Ok::<(), comm::Error>(())
+//! ```
+//!
+//! Nothing orders two operations but a [`fence`](Context::fence), a [`quiet`](Context::quiet) or a
+//! signal. Those that race leave some mix of their bytes, and are never undefined behaviour.
+//! Offsets are in bytes. Windows and the buffers of their operations are in host memory.
+
+mod context;
+mod transfer;
+mod window;
+mod word;
+
+pub use context::Context;
+use iccl_core::{Fault, Memory, Result};
+use iccl_native::Native;
+pub use transfer::Transfer;
+pub use window::{Place, Window};
+pub use word::{Atomic, Compare, Signal, Word};
+
+use crate::Communicator;
+use crate::buffer::Region;
+
+impl Communicator {
+    fn native(&self) -> Result<&Native> {
+        let native = self.backend.host().downcast_ref();
+        native.ok_or_else(|| Fault::Unsupported("this backend has no windows".into()).into())
+    }
+
+    /// The bytes of the argument `name`, which has to be in host memory.
+    #[inline]
+    fn host_bytes(&self, name: &'static str, region: Region) -> Result<*mut [u8]> {
+        let Region { address, len, dtype, .. } = region;
+        let bytes = len.checked_mul(dtype.size()).filter(|&bytes| isize::try_from(bytes).is_ok());
+        let problem = match bytes {
+            Some(0) => return Ok(std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0)),
+            None => format!("has {len} elements of {dtype}, whose bytes overflow"),
+            Some(_) if address.is_null() => "is null".into(),
+            Some(bytes)
+                if self.residence.is_surely_host((region, Region::NONE))
+                    || self.residence.locate(name, region, "this rank")? == Memory::Host =>
+            {
+                return Ok(std::ptr::slice_from_raw_parts_mut(address, bytes));
+            }
+            Some(_) => format!("at {address:p} is on a device, but windows take only host memory"),
+        };
+        Err(Fault::argument(name, problem))
+    }
+
+    /// Lets the other hosts hear of a failure before its caller does, who may exit at once.
+    #[cold]
+    fn announce(&self, error: crate::Error) -> crate::Error {
+        _ = self.backend.check();
+        error
+    }
+}

@@ -1,0 +1,75 @@
+//! A put or a get that is in flight.
+
+use std::fmt;
+
+use iccl_core::Result;
+use iccl_native::rma::Ticket;
+
+use super::Context;
+use crate::Failed;
+use crate::pinned::Pinned;
+
+/// A put or a get in flight, which owns its buffer `B` until [`wait`](Self::wait) gives it back.
+///
+/// It goes on while its caller does something else, and has finished after its context's
+/// [`quiet`](Context::quiet). Dropping it does not cancel it: the buffer is dropped afterwards.
+pub struct Transfer<B: Send + 'static> {
+    /// Empty only between `wait` and the drop that follows it.
+    buffer: Option<Pinned<B>>,
+    ticket: Ticket,
+    call: &'static str,
+    context: Context,
+}
+
+impl<B: Send + 'static> Transfer<B> {
+    /// The buffer stays where `start` finds it until the ticket has finished. If the transfer is
+    /// forgotten it leaks, and it borrows nothing.
+    pub(super) fn start(
+        context: &Context,
+        call: &'static str,
+        buffer: B,
+        start: impl FnOnce(&mut B) -> Result<Ticket>,
+    ) -> Result<Self, Failed<B>> {
+        match Pinned::new(buffer, start) {
+            (buffer, Ok(ticket)) => {
+                Ok(Self { buffer: Some(buffer), ticket, call, context: context.clone() })
+            }
+            (buffer, Err(error)) => Err(Failed { error, buffers: buffer.into_inner() }),
+        }
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once, with success or failure.
+    pub fn is_done(&self) -> bool {
+        self.context.0.order.is_done(&self.context.0.station, self.ticket)
+    }
+
+    /// Blocks until a put's buffer is free or a get's is filled, and returns it.
+    ///
+    /// # Errors
+    ///
+    /// The communicator's failure, with the buffer.
+    pub fn wait(mut self) -> Result<B, Failed<B>> {
+        let outcome = self.context.0.finish(self.call, self.ticket);
+        let Some(buffers) = self.buffer.take().map(Pinned::into_inner) else {
+            unreachable!("waiting consumes the transfer")
+        };
+        match outcome {
+            Ok(()) => Ok(buffers),
+            Err(error) => Err(Failed { error, buffers }),
+        }
+    }
+}
+
+impl<B: Send + 'static> Drop for Transfer<B> {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take() {
+            self.context.0.order.abandon(&self.context.0.station, self.ticket, Box::new(buffer));
+        }
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Transfer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("call", &self.call).finish_non_exhaustive()
+    }
+}

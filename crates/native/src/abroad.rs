@@ -1,0 +1,105 @@
+//! What a rank needs beyond its host's memory, and the second exchange of cards that sets it up.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_bootstrap::{Addresses, Meeting, Reach, listen};
+use iccl_core::link::{Address, Link, Site};
+use iccl_core::{Delegate, Error, Fault, Result, Settings};
+
+use crate::roster::Roster;
+use crate::switchboard::{Service, Switchboard};
+use crate::tcp::TcpLink;
+use crate::terms::{Agreement, Carrier, Word};
+
+#[derive(Default)]
+pub(crate) struct Abroad<'a> {
+    pub link: Option<Box<dyn Link>>,
+    pub delegate: Option<Box<dyn Delegate>>,
+    pub service: Option<Service>,
+    /// The one agreed on, unless some rank could not open that.
+    pub carrier: Option<Carrier<'a>>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Directions {
+    switchboard: Addresses,
+    network: Address,
+    /// That of the rank's endpoint, or [`NO_DIALECT`].
+    dialect: Word<38>,
+}
+
+const NO_DIALECT: &str = "none";
+
+impl<'a> Abroad<'a> {
+    /// Also fills in the addresses of `site`.
+    pub(crate) fn reach(
+        meeting: &mut Meeting<'_>,
+        roster: &Arc<Roster>,
+        agreement: &Agreement<'a>,
+        site: &mut Site,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let Some(carrier) = agreement.carrier else { return Ok(Self::default()) };
+        let mut open = || -> Result<_> {
+            let reach = if site.spans_hosts { Reach::Network } else { Reach::Host };
+            let (listeners, switchboard) = listen(reach, meeting.exchange.route())?;
+            site.addresses = switchboard.iter().map(|address| address.ip()).collect();
+            let endpoint = match carrier {
+                Carrier::Tcp => None,
+                Carrier::Foreign(network) => network.open(site)?,
+            };
+            let network = endpoint.as_ref().map_or(Address::zeroed(), |it| it.address());
+            let dialect =
+                Word::new(&endpoint.as_ref().map_or(NO_DIALECT.into(), |it| it.dialect()));
+            Ok((Directions { switchboard, network, dialect }, listeners, endpoint))
+        };
+        let opened = open();
+        let mine = opened.as_ref().map(|opened| opened.0).map_err(Clone::clone);
+        let all = meeting.swap_cards(mine, Instant::now() + settings.timeout)?;
+        let (_, listeners, mut endpoint) = opened?;
+        if let Some(error) = misunderstanding(&all) {
+            if agreement.is_forced {
+                return Err(error);
+            }
+            tracing::warn!("using TCP, since {error}");
+            endpoint = None;
+        }
+
+        let directory = all.iter().map(|directions| directions.switchboard).collect();
+        let serve = |carries_data| {
+            let key = meeting.key.derive("switchboard", &[]);
+            Switchboard::serve(Arc::clone(roster), listeners, directory, key, carries_data)
+        };
+        let Some(endpoint) = endpoint else {
+            let service = serve(true)?;
+            let link = Box::new(TcpLink::new(service.switchboard(), roster.size()));
+            let carrier = Some(Carrier::Tcp);
+            return Ok(Self { link: Some(link), delegate: None, service: Some(service), carrier });
+        };
+        let service = site.spans_hosts.then(|| serve(false)).transpose()?;
+        // Once another host has answered, a refusal means that a rank has gone.
+        let hosts = roster.topology.hosts();
+        let next = &hosts[(roster.topology.host_of(roster.rank) + 1) % hosts.len()];
+        service
+            .iter()
+            .for_each(|it| it.switchboard().await_news_of(next[site.local_rank % next.len()]));
+        let addresses: Vec<_> = all.iter().map(|directions| directions.network).collect();
+        let delegate =
+            || endpoint.delegate(&addresses, roster.rank, &roster.topology, settings.simd);
+        let delegate = agreement.delegates.then(delegate).transpose()?;
+        Ok(Self {
+            link: Some(endpoint.connect(&addresses)?),
+            delegate,
+            service,
+            carrier: Some(carrier),
+        })
+    }
+}
+
+fn misunderstanding(all: &[Directions]) -> Option<Error> {
+    let (rank, claims) = Word::disagreement(all.iter().map(|directions| &directions.dialect))?;
+    Some(Fault::Disagreement { subject: "the network's provider".into(), rank, claims }.into())
+}

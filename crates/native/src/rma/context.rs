@@ -1,0 +1,188 @@
+//! A scope of ordering and completion, which threads may share.
+
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Mutex, MutexGuard};
+
+use iccl_core::{MAX_CALLS, Result, lock};
+
+use super::ledger::{Access, Ledger, Ticket};
+use super::station::{Look, Station};
+use crate::shm::Fate;
+
+/// The operations that one fence orders and one quiet completes.
+#[derive(Default)]
+pub struct Context {
+    /// Whether the ledger has anything. If not, a mapped target needs neither it nor its lock.
+    is_busy: AtomicBool,
+    ledger: Mutex<Ledger>,
+}
+
+impl Context {
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_busy.load(Ordering::Acquire)
+    }
+
+    /// Starts `accesses`, which have one target, with a fence between each and the next.
+    ///
+    /// # Safety
+    ///
+    /// Each has passed [`Window::check`](super::Window::check), in a window of `station`. Its
+    /// deed's memory is left alone until [`Self::finish`] has returned for the ticket, or
+    /// [`Self::quiet`] has, or [`Self::abandon`] drops it.
+    #[inline(always)]
+    pub unsafe fn start<const N: usize>(
+        &self,
+        station: &Station,
+        accesses: [Access<'_>; N],
+    ) -> Result<Ticket> {
+        station.check()?;
+        let targets = accesses.each_ref().map(Access::near);
+        if targets[0].is_some_and(|it| it.seat.fate() != Fate::Present) {
+            station.check_target(accesses[0].rank)?;
+        }
+        if self.is_busy() || targets.iter().any(Option::is_none) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.enqueue(station, &accesses) };
+        }
+        for (access, near) in accesses.iter().zip(targets.into_iter().flatten()) {
+            // SAFETY: the caller's promise.
+            unsafe { access.perform(near) };
+            fence(Ordering::Release);
+        }
+        Ok(Ticket::default())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::start`].
+    #[inline(never)]
+    unsafe fn enqueue(&self, station: &Station, accesses: &[Access<'_>]) -> Result<Ticket> {
+        if lock(&self.ledger).waiting() >= MAX_CALLS {
+            self.wait(station, "a one-sided operation", |ledger| ledger.waiting() < MAX_CALLS)?;
+        }
+        let mut ledger = lock(&self.ledger);
+        Self::equip(station, &mut ledger)?;
+        let mut ticket = Ticket::default();
+        for (index, &access) in accesses.iter().enumerate() {
+            if index > 0 {
+                ledger.push_fence(Some(access.rank));
+            }
+            // SAFETY: the caller's promise. Whoever is told of a failure finds the ledger cleared.
+            ticket = unsafe { ledger.push(access) };
+        }
+        self.advance(station, &mut ledger)?;
+        station.engage();
+        Ok(ticket)
+    }
+
+    /// Gives the context its channel, once there is a conveyor.
+    fn equip(station: &Station, ledger: &mut Ledger) -> Result<()> {
+        if let (None, Some(conveyor)) = (&ledger.channel, station.conveyor()) {
+            station.check()?;
+            ledger.channel = Some(conveyor.channel()?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn prepare(&self, station: &Station) -> Result<()> {
+        Self::equip(station, &mut lock(&self.ledger))
+    }
+
+    /// An error is the communicator's failure, and leaves the ledger cleared.
+    fn advance(&self, station: &Station, ledger: &mut MutexGuard<'_, Ledger>) -> Result<bool> {
+        let advanced = station.guard(|| ledger.advance()).inspect_err(|_| ledger.clear());
+        self.is_busy.store(!ledger.is_idle(), Ordering::Release);
+        advanced
+    }
+
+    /// Advances the context unless another thread is at it, and returns whether anything moved.
+    pub(super) fn nudge(&self, station: &Station) -> bool {
+        let ledger = self.is_busy().then(|| self.ledger.try_lock().ok()).flatten();
+        ledger.is_some_and(|mut ledger| self.advance(station, &mut ledger).unwrap_or(false))
+    }
+
+    /// Whether [`Self::finish`] would return at once.
+    pub fn is_done(&self, station: &Station, ticket: Ticket) -> bool {
+        if station.check().is_err() {
+            return true;
+        }
+        let mut ledger = lock(&self.ledger);
+        ledger.has_finished(ticket)
+            || self.advance(station, &mut ledger).is_err()
+            || ledger.has_finished(ticket)
+    }
+
+    /// Blocks until a put's source is free, or what a get or an atomic fetches is there. However
+    /// this returns, the memory is not touched again.
+    #[inline]
+    pub fn finish(&self, station: &Station, call: &str, ticket: Ticket) -> Result<()> {
+        if ticket == Ticket::default() {
+            return Ok(());
+        }
+        self.wait(station, call, |ledger| ledger.has_finished(ticket))
+    }
+
+    /// Drops `buffer` once its operation has no more need of it.
+    pub fn abandon(&self, station: &Station, ticket: Ticket, buffer: Box<dyn Send>) {
+        if ticket != Ticket::default() && !station.is_inherited() {
+            lock(&self.ledger).abandon(ticket, buffer);
+        }
+    }
+
+    /// Makes each target see this context's earlier operations before its later ones.
+    #[inline]
+    pub fn fence(&self, station: &Station) -> Result<()> {
+        station.check()?;
+        fence(Ordering::Release);
+        if self.is_busy() {
+            let mut ledger = lock(&self.ledger);
+            ledger.push_fence(None);
+            self.advance(station, &mut ledger)?;
+        }
+        Ok(())
+    }
+
+    /// Blocks until all earlier operations have taken effect.
+    pub fn quiet(&self, station: &Station) -> Result<()> {
+        if self.is_busy() && !station.is_inherited() {
+            let ticket = lock(&self.ledger).push_quiet();
+            self.wait(station, "quiet", |ledger| ledger.has_finished(ticket))?;
+        }
+        fence(Ordering::SeqCst);
+        station.check()
+    }
+
+    /// Lets what is in flight arrive, unless its target has gone. That fails nothing, since a rank
+    /// may leave as soon as it has seen what it was waiting for.
+    pub fn close(&self, station: &Station) {
+        if self.is_busy() && !station.is_inherited() {
+            _ = station.wait("the end of a context", || self.look(station, Ledger::is_idle));
+            let mut ledger = lock(&self.ledger);
+            ledger.clear();
+            self.is_busy.store(false, Ordering::Release);
+        }
+    }
+
+    #[inline(never)]
+    fn wait(&self, station: &Station, call: &str, is_over: impl Fn(&Ledger) -> bool) -> Result<()> {
+        if station.is_inherited() {
+            return station.check();
+        }
+        station.wait(call, || self.look(station, &is_over)).map_err(|error| {
+            let failure = station.fail(error);
+            lock(&self.ledger).clear();
+            failure
+        })
+    }
+
+    fn look(&self, station: &Station, is_over: impl Fn(&Ledger) -> bool) -> Result<Look> {
+        let mut ledger = lock(&self.ledger);
+        let has_moved = !is_over(&ledger) && self.advance(station, &mut ledger)?;
+        Ok(match is_over(&ledger) {
+            true => Look::Over,
+            false if has_moved => Look::Moved,
+            false => Look::Stuck(ledger.awaited_ranks()),
+        })
+    }
+}

@@ -1,0 +1,321 @@
+//! The operations of one context that have not taken effect yet, as a state machine that never blocks.
+//!
+//! They are issued in order. A fence holds back what follows it to a rank until all that went before
+//! has been acknowledged, whichever endpoint it took.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::{ptr, slice};
+
+use iccl_core::rma::{Atomic, Channel, Grant, Request};
+use iccl_core::{Fault, Result};
+
+use super::Window;
+use super::window::Near;
+
+/// What an [`Access`] does.
+#[derive(Clone, Copy)]
+pub enum Deed {
+    /// Writes these bytes.
+    Put(*const [u8]),
+    /// Reads into these.
+    Get(*mut [u8]),
+    /// Changes a word, and stores its old value at this address unless that is null.
+    Atomic(Atomic, *mut u8),
+}
+
+/// An operation on one rank's part of a window.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    /// The window.
+    pub window: &'a Arc<Window>,
+    /// The target.
+    pub rank: usize,
+    /// In bytes.
+    pub offset: usize,
+    /// The operation.
+    pub deed: Deed,
+}
+
+/// Names an entry of a context. The default has always finished.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+impl Deed {
+    /// The bytes of the window that it touches.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        match *self {
+            Self::Put(from) => from.len(),
+            Self::Get(into) => into.len(),
+            Self::Atomic(atomic, _) => atomic.bytes,
+        }
+    }
+}
+
+impl<'a> Access<'a> {
+    /// The target, if this process performs the access itself.
+    #[inline]
+    pub(super) fn near(&self) -> Option<&'a Near> {
+        let is_conveyed = self.window.conveys_atomics && matches!(self.deed, Deed::Atomic(..));
+        self.window.parts[self.rank].near.as_ref().filter(|_| !is_conveyed)
+    }
+
+    /// # Safety
+    ///
+    /// The deed's memory is valid.
+    #[inline]
+    pub(super) unsafe fn perform(&self, near: &Near) {
+        let Some(region) = near.region.part(self.offset, self.deed.bytes()) else { return };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.deed {
+                Deed::Put(from) => region.write(from.cast()),
+                Deed::Get(into) => return region.read(into.cast()),
+                Deed::Atomic(atomic, into) => {
+                    let old = region.update(atomic, !into.is_null());
+                    if let Some(old) = old.filter(|_| !into.is_null()) {
+                        atomic.store(old, slice::from_raw_parts_mut(into, atomic.bytes));
+                    }
+                }
+            }
+        }
+        near.seat.bell.ring();
+    }
+}
+
+enum Entry {
+    /// An [`Access`], and how many of its bytes have been posted.
+    Access {
+        window: Arc<Window>,
+        rank: usize,
+        offset: usize,
+        deed: Deed,
+        done: usize,
+    },
+    /// For one rank, or for all.
+    Fence(Option<usize>),
+    Quiet,
+}
+
+/// A request that a channel has.
+struct Flight {
+    rank: usize,
+    /// Where what it fetches goes, and for which entry.
+    landing: Option<(*mut [u8], Ticket)>,
+}
+
+/// The flights to one rank.
+#[derive(Default)]
+struct Load {
+    flights: usize,
+    is_fenced: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub channel: Option<Box<dyn Channel>>,
+    entries: VecDeque<Entry>,
+    /// How many entries have been issued in full.
+    issued: u64,
+    flights: Vec<Option<Flight>>,
+    vacant: Vec<usize>,
+    /// Only the ranks that have any.
+    loads: BTreeMap<usize, Load>,
+    /// How many flights each entry is still to fetch from.
+    awaited: BTreeMap<Ticket, usize>,
+    /// Buffers that nobody waits for, with the entry that uses each.
+    abandoned: VecDeque<(Ticket, Box<dyn Send>)>,
+}
+
+// SAFETY: the contract of `Ledger::push` holds on any thread.
+unsafe impl Send for Ledger {}
+
+impl Ledger {
+    /// # Safety
+    ///
+    /// `access` has been checked. Its deed's memory is left to the ledger until the ticket has
+    /// finished or the ledger is cleared.
+    pub(super) unsafe fn push(
+        &mut self,
+        Access { window, rank, offset, deed }: Access<'_>,
+    ) -> Ticket {
+        self.add(Entry::Access { window: Arc::clone(window), rank, offset, deed, done: 0 })
+    }
+
+    pub(super) fn push_fence(&mut self, rank: Option<usize>) -> Ticket {
+        self.add(Entry::Fence(rank))
+    }
+
+    pub(super) fn push_quiet(&mut self) -> Ticket {
+        self.add(Entry::Quiet)
+    }
+
+    fn add(&mut self, entry: Entry) -> Ticket {
+        self.entries.push_back(entry);
+        Ticket(self.issued + self.entries.len() as u64)
+    }
+
+    pub(super) fn abandon(&mut self, ticket: Ticket, buffer: Box<dyn Send>) {
+        if !self.has_finished(ticket) {
+            self.abandoned.push_back((ticket, buffer));
+        }
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.entries.is_empty() && self.loads.is_empty()
+    }
+
+    /// Whether the entry has been issued, and has no more need of its caller's memory.
+    pub(super) fn has_finished(&self, ticket: Ticket) -> bool {
+        ticket.0 <= self.issued && !self.awaited.contains_key(&ticket)
+    }
+
+    /// The ranks that something is being waited for from, the likeliest to be in the way first.
+    pub(super) fn awaited_ranks(&self) -> Vec<usize> {
+        let next = self.entries.front().and_then(|entry| match entry {
+            Entry::Access { rank, .. } => Some(*rank),
+            _ => None,
+        });
+        self.loads.keys().copied().chain(next).collect()
+    }
+
+    /// Forgets what is unfinished, so that no caller's memory is touched again. None of it ever finishes.
+    pub(super) fn clear(&mut self) {
+        let unfinished = self.awaited.keys().next().map_or(self.issued, |oldest| oldest.0 - 1);
+        *self = Self { issued: unfinished.min(self.issued), ..Self::default() };
+    }
+
+    /// Lands what has taken effect, issues what it can, and returns whether anything moved.
+    pub(super) fn advance(&mut self) -> Result<bool> {
+        let mut has_moved = self.issue()?;
+        if !self.is_idle() {
+            has_moved |= self.land()? | self.issue()?;
+        }
+        while self.abandoned.front().is_some_and(|&(ticket, _)| self.has_finished(ticket)) {
+            self.abandoned.pop_front();
+        }
+        Ok(has_moved)
+    }
+
+    fn land(&mut self) -> Result<bool> {
+        let Self { channel: Some(channel), flights, vacant, loads, awaited, .. } = self else {
+            return Ok(false);
+        };
+        let before = vacant.len();
+        channel.poll(&mut |token, fetched| {
+            let Some(Flight { rank, landing }) = flights.get_mut(token).and_then(Option::take)
+            else {
+                return;
+            };
+            vacant.push(token);
+            if let Some((into, ticket)) = landing {
+                let len = fetched.len().min(into.len());
+                // SAFETY: the promise of `push`, since the ticket is still awaited.
+                unsafe { iccl_reduce::copy(fetched.as_ptr(), into.cast(), len) };
+                count_down(awaited, ticket, |count| count);
+            }
+            count_down(loads, rank, |load| &mut load.flights);
+        })?;
+        Ok(vacant.len() > before)
+    }
+
+    fn issue(&mut self) -> Result<bool> {
+        let mut has_moved = false;
+        while let Some(mut entry) = self.entries.pop_front() {
+            let is_issued = match &mut entry {
+                Entry::Fence(rank) => {
+                    fence(Ordering::Release);
+                    let ranks = rank.map_or(0..=usize::MAX, |rank| rank..=rank);
+                    self.loads.range_mut(ranks).for_each(|(_, load)| load.is_fenced = true);
+                    true
+                }
+                Entry::Quiet => self.loads.is_empty(),
+                Entry::Access { window, rank, offset, deed, done } => {
+                    let before = *done;
+                    let is_issued = self.issue_access(
+                        Access { window, rank: *rank, offset: *offset, deed: *deed },
+                        done,
+                    )?;
+                    has_moved |= *done > before;
+                    is_issued
+                }
+            };
+            if !is_issued {
+                self.entries.push_front(entry);
+                break;
+            }
+            (self.issued, has_moved) = (self.issued + 1, true);
+        }
+        Ok(has_moved)
+    }
+
+    /// Issues what it can of the bytes after `done`, and returns whether that was all of them.
+    fn issue_access(&mut self, access: Access<'_>, done: &mut usize) -> Result<bool> {
+        let Access { window, rank, offset, deed } = access;
+        let is_fenced = self.loads.get(&rank).is_some_and(|load| load.is_fenced);
+        if let Some(near) = access.near() {
+            // Borrowed memory may have been freed since it was released.
+            if !is_fenced && !near.is_released() {
+                // SAFETY: the promise of `push`.
+                unsafe { access.perform(near) };
+            } else if !is_fenced {
+                window.check("target", (rank, offset), deed.bytes(), false)?;
+            }
+            return Ok(!is_fenced);
+        }
+        let no_channel = || Fault::Internal("a context has no channel".into());
+        let channel = self.channel.as_mut().ok_or_else(no_channel)?;
+        if is_fenced && !channel.is_ordered() {
+            return Ok(false);
+        }
+        let (ticket, Grant { key, address }) = (Ticket(self.issued + 1), window.parts[rank].grant);
+        while *done < deed.bytes() {
+            let len = (deed.bytes() - *done).min(channel.fragment(rank));
+            let part =
+                |start: *mut u8| ptr::slice_from_raw_parts_mut(start.wrapping_add(*done), len);
+            let (request, into) = match deed {
+                // SAFETY: the promise of `push`.
+                Deed::Put(from) => (Request::Put(unsafe { &*part(from.cast_mut().cast()) }), None),
+                Deed::Get(into) => (Request::Get(len), Some(part(into.cast()))),
+                Deed::Atomic(atomic, into) => {
+                    let fetches = !into.is_null();
+                    (Request::Atomic { atomic, fetches }, fetches.then(|| part(into)))
+                }
+            };
+            let token = self.vacant.last().copied().unwrap_or(self.flights.len());
+            let at = Grant { key, address: address + (offset + *done) as u64 };
+            if !channel.post(token, rank, at, request)? {
+                return Ok(false);
+            }
+            if self.vacant.pop().is_none() {
+                self.flights.push(None);
+            }
+            self.flights[token] = Some(Flight { rank, landing: into.map(|into| (into, ticket)) });
+            self.loads.entry(rank).or_default().flights += 1;
+            if into.is_some() {
+                *self.awaited.entry(ticket).or_default() += 1;
+            }
+            *done += len;
+        }
+        Ok(true)
+    }
+}
+
+/// Takes one off the `count` of an entry, and removes the entry at zero.
+fn count_down<K: Ord, V>(
+    map: &mut BTreeMap<K, V>,
+    key: K,
+    count: impl FnOnce(&mut V) -> &mut usize,
+) {
+    let Some(count) = map.get_mut(&key).map(count) else { return };
+    *count -= 1;
+    if *count == 0 {
+        map.remove(&key);
+    }
+}

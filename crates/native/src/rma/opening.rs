@@ -1,0 +1,156 @@
+//! How the ranks make a window together, and with the first that needs one, a conveyor.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_bootstrap::Meeting;
+use iccl_core::link::{Address, Network};
+use iccl_core::rma::{Conveyor, Grant};
+use iccl_core::settings::Transport;
+use iccl_core::{Result, Settings, lock};
+
+use super::courier::Courier;
+use super::steward::Steward;
+use super::window::{Own, Part};
+use super::{Backing, Station, Window};
+use crate::connect::{Connection, connect};
+use crate::patience::Patience;
+
+/// A communicator's one-sided operations.
+pub(crate) struct OneSided {
+    /// Held while a window is made.
+    books: Mutex<Books>,
+    pub station: Arc<Station>,
+}
+
+#[derive(Default)]
+struct Books {
+    windows: u64,
+    steward: Option<Steward>,
+}
+
+/// What a window is made within.
+pub(crate) struct Venue<'a> {
+    pub meeting: Meeting<'a>,
+    pub connection: &'a Connection,
+    pub settings: &'a Settings,
+    pub network: Option<&'a dyn Network>,
+}
+
+/// What a rank can contribute to a conveyor.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Means {
+    terminal: Address,
+    has_terminal: u8,
+    allows_threads: u8,
+}
+
+impl OneSided {
+    pub(crate) fn new(connection: &Connection, patience: Patience) -> Self {
+        let station = Station::new(Arc::clone(&connection.driver), patience);
+        Self { books: Mutex::default(), station: Arc::new(station) }
+    }
+
+    /// Every rank gets the window, or the same error.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Native::window`](crate::Native::window).
+    pub(crate) unsafe fn window(
+        &self,
+        backing: Result<Backing>,
+        mut venue: Venue<'_>,
+    ) -> Result<Arc<Window>> {
+        let (books, roster) = (&mut *lock(&self.books), &self.station.driver.roster);
+        let number = books.windows;
+        books.windows += 1;
+        venue.meeting.key = venue.meeting.key.derive("window", &number.to_le_bytes());
+        // SAFETY: the caller's promise.
+        let own = backing.and_then(|backing| unsafe { Own::new(backing) });
+        let cards = venue.swap(own.as_ref().map(Own::card).map_err(Clone::clone))?;
+        let own = own?;
+        let reach =
+            |(rank, card)| Part::reach(rank, card, &own, roster, !venue.connection.is_forced);
+        let parts: Vec<_> = cards.iter().enumerate().map(reach).collect();
+        let is_far = parts.iter().any(|part| part.near.is_none());
+        let mut window = Window { number, parts, conveys_atomics: false, own };
+        if venue.swap(Ok(u8::from(is_far)))?.contains(&1) {
+            // SAFETY: the caller's promise, and `release` keeps an allocation for the conveyor.
+            unsafe { self.convey(&mut window, books, venue) }
+                .inspect_err(|_| self.station.release(&window))?;
+        }
+        Ok(Arc::new(window))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Conveyor::expose`].
+    unsafe fn convey(
+        &self,
+        window: &mut Window,
+        books: &mut Books,
+        mut venue: Venue<'_>,
+    ) -> Result<()> {
+        let station = &self.station;
+        let conveyor = match station.conveyor() {
+            Some(conveyor) => conveyor,
+            None => {
+                let conveyor = venue.conveyor()?;
+                station.conveyor.get_or_init(|| conveyor).as_ref()
+            }
+        };
+        let mut expose = || {
+            if books.steward.is_none() {
+                books.steward = Some(Steward::spawn(station)?);
+            }
+            station.default_context.prepare(station)?;
+            // SAFETY: the caller's promise.
+            unsafe { conveyor.expose(window.number, window.memory()) }
+        };
+        let grants: Vec<Grant> = venue.swap(expose())?;
+        window.parts.iter_mut().zip(grants).for_each(|(part, grant)| part.grant = grant);
+        window.conveys_atomics = conveyor.owns_atomics();
+        Ok(())
+    }
+}
+
+impl Drop for OneSided {
+    fn drop(&mut self) {
+        self.station.default_context.close(&self.station);
+    }
+}
+
+impl Venue<'_> {
+    fn swap<C: Pod>(&mut self, mine: Result<C>) -> Result<Vec<C>> {
+        self.meeting.swap_cards(mine, Instant::now() + self.settings.timeout)
+    }
+
+    /// The network's own if every rank has that, and else a courier. All ranks get one, or none.
+    fn conveyor(&mut self) -> Result<Box<dyn Conveyor>> {
+        let Connection { site, transport, allows_background, .. } = self.connection;
+        let network = self.network.filter(|network| network.transport() == *transport);
+        let terminal = network.map_or(Ok(None), |network| network.open_terminal(site));
+        let mine = terminal.as_ref().map_err(Clone::clone).map(|terminal| Means {
+            terminal: terminal.as_ref().map_or(Address::zeroed(), |it| it.address()),
+            has_terminal: terminal.is_some().into(),
+            allows_threads: (*allows_background).into(),
+        });
+        let all = self.swap(mine)?;
+        let conveyor = match terminal?.filter(|_| all.iter().all(|it| it.has_terminal == 1)) {
+            Some(terminal) => terminal.connect(&Vec::from_iter(all.iter().map(|it| it.terminal))),
+            None => {
+                // An MPI that is for one thread only cannot be the steward's.
+                let network = network.filter(|_| all.iter().all(|it| it.allows_threads == 1));
+                let forced = if network.is_some() { *transport } else { Transport::Tcp };
+                let transport = self.connection.is_forced.then_some(forced);
+                let settings = Settings { backend: None, transport, ..self.settings.clone() };
+                let twin = connect(&mut self.meeting, &settings, network, None);
+                twin.map(|twin| Box::new(Courier::new(twin)) as Box<dyn Conveyor>)
+            }
+        };
+        self.swap(conveyor.as_ref().map(|_| ()).map_err(Clone::clone))?;
+        conveyor
+    }
+}

@@ -1,0 +1,149 @@
+//! Memory that others may read and write at any time, so that no reference to it ever exists.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use iccl_core::rma::{Atomic, Operator};
+
+/// From here on `memcpy` writes past the cache, which our own copy does not.
+const LONG_BYTES: usize = 4 << 20;
+
+/// A range of a window. Whoever made it keeps it mapped.
+#[derive(Clone, Copy)]
+pub(super) struct Region(*mut [u8]);
+
+// SAFETY: every access is atomic, or a copy that the compiler cannot see into.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    ///
+    /// `memory` is readable and writable for as long as the region, or a part of it, is used.
+    pub(super) unsafe fn new(memory: *mut [u8]) -> Self {
+        Self(memory)
+    }
+
+    #[inline]
+    pub(super) fn as_ptr(self) -> *mut [u8] {
+        self.0
+    }
+
+    /// `len` bytes at `offset`, if they are within this region.
+    #[inline]
+    pub(super) fn part(self, offset: usize, len: usize) -> Option<Self> {
+        let start = self.0.cast::<u8>().wrapping_add(offset);
+        (offset.checked_add(len)? <= self.0.len())
+            .then(|| Self(ptr::slice_from_raw_parts_mut(start, len)))
+    }
+
+    /// # Safety
+    ///
+    /// As many bytes as the region has are readable at `from`.
+    #[inline]
+    pub(super) unsafe fn write(self, from: *const u8) {
+        // A word that somebody waits for is written once. `memcpy` may write it twice, or in parts.
+        // SAFETY: the caller's promise, and `new`'s.
+        unsafe {
+            match (self.word::<AtomicU64>(), self.word::<AtomicU32>()) {
+                (Some(word), _) => word.store(from.cast::<u64>().read_unaligned(), Relaxed),
+                (_, Some(word)) => word.store(from.cast::<u32>().read_unaligned(), Relaxed),
+                _ => copy_opaquely(from, self.0.cast(), self.0.len()),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As many bytes as the region has are writable at `into`.
+    #[inline]
+    pub(super) unsafe fn read(self, into: *mut u8) {
+        // SAFETY: the caller's promise, and `new`'s.
+        unsafe { copy_opaquely(self.0.cast(), into, self.0.len()) }
+    }
+
+    /// The region as an atomic `W`, if it has that size and alignment.
+    #[inline]
+    fn word<W>(&self) -> Option<&W> {
+        let word = self.0.cast::<W>();
+        // SAFETY: the memory is valid, and an atomic allows for any bits and for other writers.
+        (self.0.len() == size_of::<W>() && word.is_aligned()).then(|| unsafe { &*word })
+    }
+
+    /// Acquires the word, if the region is an aligned one.
+    #[inline]
+    pub(super) fn load(self) -> Option<u64> {
+        let narrow = || Some(self.word::<AtomicU32>()?.load(Acquire).into());
+        self.word::<AtomicU64>().map(|word| word.load(Acquire)).or_else(narrow)
+    }
+
+    /// Applies `atomic`, and returns the old value. `None` if the region is not an aligned word.
+    #[inline]
+    pub(super) fn update(self, atomic: Atomic, fetches: bool) -> Option<u64> {
+        macro_rules! update {
+            ($word:expr, $type:ty) => {{
+                let (word, operand) = ($word, atomic.operand as $type);
+                u64::from(match atomic.operator {
+                    Operator::Load => word.load(Acquire),
+                    Operator::Set if fetches => word.swap(operand, AcqRel),
+                    Operator::Set => (word.store(operand, Release), 0).1,
+                    Operator::Add => word.fetch_add(operand, AcqRel),
+                    Operator::And => word.fetch_and(operand, AcqRel),
+                    Operator::Or => word.fetch_or(operand, AcqRel),
+                    Operator::Xor => word.fetch_xor(operand, AcqRel),
+                    Operator::CompareSwap => {
+                        let swap = word.compare_exchange(
+                            atomic.expected as $type,
+                            operand,
+                            AcqRel,
+                            Acquire,
+                        );
+                        swap.unwrap_or_else(|found| found)
+                    }
+                })
+            }};
+        }
+        match self.word::<AtomicU64>() {
+            Some(word) => Some(update!(word, u64)),
+            None => Some(update!(self.word::<AtomicU32>()?, u32)),
+        }
+    }
+}
+
+/// The ranges may overlap, since C may put from a window into itself.
+unsafe extern "C" fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both ranges are valid, and the first copy gets only ones that lie apart.
+    unsafe {
+        match len < LONG_BYTES && from.addr().abs_diff(to.addr()) >= len {
+            true => iccl_reduce::copy(from, to, len),
+            false => ptr::copy(from, to, len),
+        }
+    }
+}
+
+/// A copy that may race. To the compiler, assembly is free to be a relaxed atomic access of each
+/// byte, and that is all that the machine's copy amounts to.
+///
+/// # Safety
+///
+/// Both ranges are valid.
+#[inline(always)]
+unsafe fn copy_opaquely(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: this calls `copy` as its ABI demands, with the caller's promise.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("call {}", sym copy, in("rdi") from, in("rsi") to, in("rdx") len, clobber_abi("C"));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("bl {}", sym copy, in("x0") from, in("x1") to, in("x2") len, clobber_abi("C"));
+    }
+    // SAFETY: the caller's promise. The compiler cannot follow a function that is read as volatile.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    unsafe {
+        ptr::read_volatile(&(copy as unsafe extern "C" fn(_, _, _)))(from, to, len);
+    }
+}

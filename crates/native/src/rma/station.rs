@@ -1,0 +1,232 @@
+//! What one rank's windows and contexts share, and how their callers wait.
+
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use iccl_bootstrap::process::Owner;
+use iccl_core::link::Naps;
+use iccl_core::rma::Conveyor;
+use iccl_core::{Error, ErrorKind, Fault, Result, lock};
+
+use super::steward::Signals;
+use super::{Context, Window};
+use crate::backend::inherited;
+use crate::driver::{Driver, LONGEST_SLEEP};
+use crate::patience::{Patience, Pause};
+use crate::shm::{Allocation, Fate};
+use crate::watch::{AccessWait, LAST_WORDS, LONGEST_GAP, PATROL_EVERY};
+
+/// One rank's one-sided operations on one communicator.
+// Contexts end before the conveyor, and that before the memory that it may still write.
+pub struct Station {
+    /// The context that a barrier completes.
+    pub default_context: Arc<Context>,
+    contexts: Mutex<Vec<Weak<Context>>>,
+    pub(super) conveyor: OnceLock<Box<dyn Conveyor>>,
+    /// The emptied addresses of released windows, on which an access may have been under way.
+    graves: Mutex<Vec<Arc<Allocation>>>,
+    pub(super) signals: Signals,
+    pub(super) driver: Arc<Driver>,
+    patience: Patience,
+    owner: Owner,
+}
+
+/// How a wait stands.
+pub(super) enum Look {
+    Over,
+    Moved,
+    /// On these ranks, or with none on any.
+    Stuck(Vec<usize>),
+}
+
+impl Station {
+    pub(super) fn new(driver: Arc<Driver>, patience: Patience) -> Self {
+        let default_context = Arc::default();
+        Self {
+            contexts: vec![Arc::downgrade(&default_context)].into(),
+            default_context,
+            conveyor: OnceLock::new(),
+            graves: Mutex::default(),
+            signals: Signals::default(),
+            driver,
+            patience,
+            owner: Owner::current(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn conveyor(&self) -> Option<&dyn Conveyor> {
+        self.conveyor.get().map(Box::as_ref)
+    }
+
+    /// Whether the caller is a forked child, which must neither use nor drop any of this.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.owner.is_current()
+    }
+
+    /// The communicator's failure, if one has been noticed.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(inherited());
+        }
+        self.driver.roster.failure().map_or(Ok(()), |failure| Err(self.fail(failure)))
+    }
+
+    #[cold]
+    pub(super) fn fail(&self, error: Error) -> Error {
+        self.driver.lock().fail(error)
+    }
+
+    /// [`Self::check`], which fails the communicator if `rank` is on this host and has gone.
+    #[cold]
+    pub fn check_target(&self, rank: usize) -> Result<()> {
+        let roster = &self.driver.roster;
+        let seat = (rank < roster.size()).then(|| roster.seat(rank)).flatten();
+        self.guard(|| {
+            let wait = AccessWait {
+                call: &"a one-sided operation",
+                ranks: &[rank],
+                waited: Duration::ZERO,
+            };
+            let has_gone = seat.is_some_and(|seat| seat.fate() != Fate::Present);
+            if has_gone { self.driver.lock().judge_access(&wait) } else { Ok(()) }
+        })
+    }
+
+    /// Runs `work` unless the communicator has failed, and fails it if `work` does, even by a bug.
+    pub(super) fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check()?;
+        catch_unwind(AssertUnwindSafe(work))
+            .unwrap_or_else(
+                |_| Err(Fault::Internal("a one-sided operation panicked".into()).into()),
+            )
+            .map_err(|error| self.fail(error))
+    }
+
+    /// Makes a context, without any other rank.
+    pub fn context(&self) -> Result<Arc<Context>> {
+        self.check()?;
+        let context = Arc::<Context>::default();
+        context.prepare(self)?;
+        let mut contexts = lock(&self.contexts);
+        contexts.retain(|it| it.strong_count() > 0);
+        contexts.push(Arc::downgrade(&context));
+        Ok(context)
+    }
+
+    /// Ends the other ranks' access to this one's part of `window`.
+    pub fn release(&self, window: &Window) {
+        window.own.life().store(0, Ordering::Release);
+        let is_free = self.conveyor().is_none_or(|conveyor| conveyor.withdraw(window.number));
+        if let Some(allocation) = window.own.allocation.as_ref().filter(|_| !is_free) {
+            allocation.discard();
+            lock(&self.graves).push(Arc::clone(allocation));
+        }
+    }
+
+    /// Makes sure that what a context has in flight moves on without its caller.
+    pub(super) fn engage(&self) {
+        self.conveyor().inspect(|&conveyor| self.signals.engage(conveyor));
+    }
+
+    /// Serves the other ranks and advances every context. Returns whether anything moved, and
+    /// whether any context has work left.
+    pub(super) fn attend(&self) -> (bool, bool) {
+        let Some(conveyor) = self.conveyor() else { return (false, false) };
+        let (mut has_moved, mut is_busy) =
+            (self.guard(|| conveyor.serve()).unwrap_or(false), false);
+        for context in lock(&self.contexts).iter().filter_map(Weak::upgrade) {
+            has_moved |= context.nudge(self);
+            is_busy |= context.is_busy();
+        }
+        (has_moved, is_busy)
+    }
+
+    /// Blocks until `is_over`, which some other rank is to bring about.
+    #[inline]
+    pub fn wait_until(&self, call: impl Display, mut is_over: impl FnMut() -> bool) -> Result<()> {
+        if self.is_inherited() {
+            return Err(inherited());
+        }
+        let look = || Ok(if is_over() { Look::Over } else { Look::Stuck(Vec::new()) });
+        self.wait(call, look).map_err(|error| self.fail(error))
+    }
+
+    /// Spins, yields and sleeps until the wait is over, or has failed, or is hopeless. The last is
+    /// for the caller to make the communicator's failure.
+    #[inline]
+    pub(super) fn wait(
+        &self,
+        call: impl Display,
+        mut look: impl FnMut() -> Result<Look>,
+    ) -> Result<()> {
+        let (mut patience, mut vigil) = (self.patience, Vigil::default());
+        let (bell, mut armed) = (&self.driver.roster.own_seat().bell, None);
+        loop {
+            let ranks = match look()? {
+                Look::Over => return Ok(()),
+                Look::Stuck(ranks) => ranks,
+                Look::Moved => {
+                    (_, vigil, armed) = (patience.reset(), Vigil::default(), None);
+                    continue;
+                }
+            };
+            self.check()?;
+            if let Some(armed) = armed.take() {
+                vigil.patrol(self, &call, &ranks)?;
+                // A network card writes without ringing.
+                bell.sleep(armed, self.conveyor().map_or(LONGEST_SLEEP, |_| vigil.naps.next()));
+            }
+            let (has_moved, _) = self.attend();
+            match patience.next() {
+                // Serving others for ever must not keep this wait from its deadline.
+                Pause::Sleep if has_moved => vigil.patrol(self, &call, &ranks)?,
+                Pause::Sleep => armed = Some(bell.arm()),
+                Pause::Yield => {
+                    self.signals.relieve();
+                    thread::yield_now();
+                }
+                _ => {
+                    self.signals.relieve();
+                    hint::spin_loop();
+                }
+            }
+        }
+    }
+}
+
+/// The time that a wait has not moved.
+#[derive(Default)]
+struct Vigil {
+    naps: Naps,
+    last_patrol: Option<Instant>,
+    waited: Duration,
+    /// How long it had waited when a rank was first found to have gone.
+    bereaved_at: Option<Duration>,
+}
+
+impl Vigil {
+    #[cold]
+    fn patrol(&mut self, station: &Station, call: &dyn Display, ranks: &[usize]) -> Result<()> {
+        let now = Instant::now();
+        let gap = now - *self.last_patrol.get_or_insert(now);
+        if gap < PATROL_EVERY {
+            return Ok(());
+        }
+        (self.last_patrol, self.waited) = (Some(now), self.waited + gap.min(LONGEST_GAP));
+        let wait = AccessWait { call, ranks, waited: self.waited };
+        match station.driver.lock().judge_access(&wait) {
+            Err(error) if error.kind() == ErrorKind::PeerLost => {
+                let since = *self.bereaved_at.get_or_insert(self.waited);
+                if self.waited - since < LAST_WORDS { Ok(()) } else { Err(error) }
+            }
+            verdict => verdict,
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The thread that serves other ranks' operations, and moves this rank's, while no caller does.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use iccl_bootstrap::process;
+use iccl_core::Result;
+use iccl_core::link::Naps;
+use iccl_core::rma::Conveyor;
+
+use super::Station;
+use crate::driver::LONGEST_SLEEP;
+
+/// While a caller is waiting, and so serving, the thread only looks in this often. Being woken by
+/// every arrival would take the caller's core.
+const NAP: Duration = Duration::from_micros(500);
+
+pub(super) struct Steward {
+    station: Arc<Station>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+pub(super) struct Signals {
+    /// Set by a caller that serves, and cleared by the thread.
+    is_relieved: AtomicBool,
+    /// Set when an operation is left in flight, and cleared by the thread.
+    is_wanted: AtomicBool,
+    /// Whether the thread's sleep is one that counts on nothing being in flight.
+    is_asleep: AtomicBool,
+    is_closing: AtomicBool,
+}
+
+impl Signals {
+    #[inline]
+    pub(super) fn relieve(&self) {
+        self.is_relieved.store(true, Relaxed);
+    }
+
+    pub(super) fn engage(&self, conveyor: &dyn Conveyor) {
+        self.is_wanted.store(true, SeqCst);
+        if self.is_asleep.load(SeqCst) && self.is_asleep.swap(false, SeqCst) {
+            conveyor.rouse();
+        }
+    }
+}
+
+impl Steward {
+    /// For a station that has its conveyor.
+    pub(super) fn spawn(station: &Arc<Station>) -> Result<Self> {
+        let shared = Arc::clone(station);
+        let thread = process::spawn("iccl-steward", move || {
+            shared.conveyor().inspect(|&conveyor| serve(&shared, conveyor));
+        })?;
+        Ok(Self { station: Arc::clone(station), thread: Some(thread) })
+    }
+}
+
+fn serve(station: &Station, conveyor: &dyn Conveyor) {
+    let (signals, roster, mut naps) = (&station.signals, &station.driver.roster, Naps::default());
+    while !signals.is_closing.load(SeqCst) && roster.failure().is_none() {
+        if signals.is_relieved.swap(false, Relaxed) {
+            thread::park_timeout(NAP);
+            continue;
+        }
+        signals.is_wanted.store(false, SeqCst);
+        let (has_moved, is_busy) = station.attend();
+        if has_moved {
+            roster.wake();
+            naps.reset();
+            continue;
+        }
+        signals.is_asleep.store(!is_busy, SeqCst);
+        let is_busy = is_busy || signals.is_wanted.load(SeqCst);
+        if !is_busy {
+            naps.reset();
+        }
+        let is_woken = conveyor.sleep(if is_busy { naps.next() } else { LONGEST_SLEEP });
+        signals.is_asleep.store(false, SeqCst);
+        // A conveyor may write to a window without saying so, and a caller may be asleep.
+        if is_woken && !signals.is_relieved.load(Relaxed) {
+            station.attend();
+            roster.wake();
+        }
+    }
+}
+
+impl Drop for Steward {
+    fn drop(&mut self) {
+        self.station.signals.is_closing.store(true, SeqCst);
+        self.station.conveyor().inspect(|conveyor| conveyor.rouse());
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+        // A peer may be waiting for the acknowledgement of what this rank was waiting for.
+        self.station.attend();
+    }
+}

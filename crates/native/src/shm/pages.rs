@@ -1,0 +1,50 @@
+//! A part of another process's heap, mapped for writing.
+
+use std::os::fd::AsFd;
+use std::ptr;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::fs::OFlags;
+use rustix::mm::ProtFlags;
+
+use super::heap::{self, HeapName};
+use super::mapping::Mapping;
+
+/// Where some bytes are in a process's heap. The default is nowhere.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct HeapPlace {
+    heap: HeapName,
+    pid: u64,
+    offset: u64,
+}
+
+pub(crate) struct PeerPages {
+    mapping: Mapping,
+    /// Of the bytes, within the mapping.
+    offset: usize,
+    len: usize,
+}
+
+impl HeapPlace {
+    /// The place of `bytes`, if they are in this process's heap. It is never given to other bytes.
+    pub(crate) fn share(bytes: *mut [u8]) -> Option<Self> {
+        let (heap, offset) = heap::share(bytes)?;
+        Some(Self { heap, pid: std::process::id().into(), offset: offset as u64 })
+    }
+
+    /// Maps `len` bytes from here, if the system allows it.
+    pub(crate) fn map(&self, len: usize) -> Option<PeerPages> {
+        let (file, size) = (self.pid != 0).then(|| self.heap.open(self.pid, OFlags::RDWR))??;
+        let offset = self.offset as usize % rustix::param::page_size();
+        let (start, span) = (self.offset as usize - offset, (offset + len).max(1));
+        let mapping = Mapping::map(file.as_fd(), start, span, ProtFlags::WRITE).ok()?.hidden();
+        (start + span <= size).then_some(PeerPages { mapping, offset, len })
+    }
+}
+
+impl PeerPages {
+    pub(crate) fn as_ptr(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.mapping.bytes(self.offset, self.len), self.len)
+    }
+}

@@ -1,0 +1,92 @@
+//! What a port knows of one peer.
+
+use std::collections::VecDeque;
+
+use iccl_core::link::{LANES, Lane};
+
+use super::inbox::Inbox;
+use super::packet::ALLOWANCE;
+use crate::raw::{Buffer, Peer, Verb};
+use crate::setback::Setback;
+
+/// What an operation in flight is for.
+#[derive(Clone, Copy)]
+pub(super) enum Note {
+    /// A receive of any rank's packet.
+    Listener,
+    Packet(usize, Lane),
+    Credit,
+    Farewell(usize),
+    /// A detached payload to this rank, in its caller's memory.
+    Lent(usize),
+    /// One from this rank, likewise.
+    Borrowed(usize),
+}
+
+pub(super) struct Correspondent {
+    pub address: Peer,
+    pub password: u64,
+    pub lanes: [Traffic; LANES],
+    /// What the provider has had no room for yet, in order.
+    pub unposted: VecDeque<(Verb, Buffer, Note)>,
+    pub is_lending: bool,
+    pub borrowing: Borrowing,
+    /// Whether nothing more that we send matters to it.
+    pub is_done: bool,
+    pub setback: Setback,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Borrowing {
+    No,
+    UnderWay,
+    Finished,
+}
+
+/// One lane, both ways. The totals are of [`cost`](super::packet::cost)s.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub inbox: Inbox,
+    /// What we have released, and how much of that we have reported.
+    pub released: u64,
+    pub reported: u64,
+    /// What we have sent, and how much of that the peer has reported as released.
+    pub sent: u64,
+    pub credited: u64,
+    pub packets: u64,
+    /// The packets whose sends have not completed.
+    pub unfinished: usize,
+}
+
+impl Traffic {
+    #[inline]
+    pub(super) fn has_room(&self, cost: u64) -> bool {
+        self.sent + cost <= self.credited + ALLOWANCE
+    }
+
+    /// What the peer has released has arrived, whatever became of the acknowledgement.
+    #[inline]
+    pub(super) fn is_behind(&self) -> bool {
+        self.unfinished > 0 && self.credited < self.sent
+    }
+}
+
+impl Correspondent {
+    pub(super) fn new(address: Peer, password: u64) -> Self {
+        Self {
+            address,
+            password,
+            lanes: Default::default(),
+            unposted: VecDeque::new(),
+            is_lending: false,
+            borrowing: Borrowing::No,
+            is_done: false,
+            setback: Setback::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_backlog(&self, lane: Lane) -> bool {
+        self.lanes[lane as usize].is_behind() || (lane == Lane::PointToPoint && self.is_lending)
+    }
+}

@@ -1,0 +1,67 @@
+//! Turns the packets of one lane from one peer back into messages.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use iccl_core::link::window;
+use iccl_core::{Fault, Result};
+use iccl_reduce::copy_slice;
+
+use super::packet::{ENVELOPE, FRONT, header_of, tag_of};
+use crate::raw::{Buffer, Queue};
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    next: u64,
+    /// Packets that have overtaken the next.
+    early: BTreeMap<u64, Buffer>,
+    /// A message of several packets, and how many of its bytes are there.
+    partial: Option<(Buffer, usize)>,
+    /// Whole messages, each laid out as one packet.
+    pub ready: VecDeque<Buffer>,
+}
+
+impl Inbox {
+    #[inline]
+    pub(super) fn accept<N>(
+        &mut self,
+        number: u64,
+        packet: Buffer,
+        queue: &mut Queue<N>,
+    ) -> Result<()> {
+        if number != self.next {
+            self.early.insert(number, packet);
+            return Ok(());
+        }
+        let mut next = Some(packet);
+        while let Some(packet) = next {
+            let garbled = || Fault::Internal("libfabric delivered a garbled packet".into());
+            self.append(packet, queue).ok_or_else(garbled)?;
+            self.next += 1;
+            next = self.early.remove(&self.next);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn append<N>(&mut self, packet: Buffer, queue: &mut Queue<N>) -> Option<()> {
+        let (mut message, filled, part) = match self.partial.take() {
+            Some((message, filled)) => (message, filled, &packet.bytes()[ENVELOPE..]),
+            None => {
+                let len = header_of(packet.bytes())?.len as usize;
+                if packet.bytes().len() == FRONT + len || tag_of(packet.bytes()).is_some() {
+                    self.ready.push_back(packet);
+                    return Some(());
+                }
+                (queue.buffer((len <= window::BYTES).then_some(FRONT + len)?), 0, packet.bytes())
+            }
+        };
+        let end = filled + part.len();
+        copy_slice(part, message.bytes_mut().get_mut(filled..end)?);
+        queue.recycle(packet);
+        match end == message.bytes().len() {
+            true => self.ready.push_back(message),
+            false => self.partial = Some((message, end)),
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,220 @@
+//! A link on one reliable endpoint of libfabric's.
+//!
+//! A message is copied into packets, which a few receives that are always posted take from any
+//! rank. Credits bound what a receiver has to hold. A long point-to-point payload is not copied at
+//! either end: it follows its header as a tagged message.
+
+mod correspondent;
+mod inbox;
+mod pacemaker;
+mod packet;
+mod port;
+
+use std::mem;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use iccl_bootstrap::random;
+use iccl_core::link::{Address, Endpoint, Header, LANES, Lane, Limits, Link, Naps, Site};
+use iccl_core::{Fault, Result};
+use iccl_reduce::copy_slice;
+
+use self::correspondent::Note;
+use self::pacemaker::Pacemaker;
+use self::packet::{FRONT, header_of, tag_of};
+use self::port::{Port, SHORT_BYTES};
+use crate::raw::{Buffer, Domain, Name, Provider, Queue, Role};
+
+const EAGER_BYTES: usize = 256 << 10;
+
+/// The longest payload that is lent at once, so that a long message is seen to move.
+const FRAGMENT_BYTES: usize = 16 << 20;
+
+/// The lengths in bytes around which the link treats a message differently.
+pub const THRESHOLDS: &[usize] = &[SHORT_BYTES - FRONT, EAGER_BYTES];
+
+/// What an [`Address`] holds.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Mailbox {
+    name: Name,
+    password: u64,
+    /// The provider's longest message.
+    longest: u64,
+}
+
+pub(crate) struct OfiEndpoint {
+    queue: Queue<Note>,
+    mailbox: Mailbox,
+    rank: usize,
+}
+
+impl OfiEndpoint {
+    pub(crate) fn open(provider: Provider, site: &Site) -> Result<Self> {
+        let Provider { name, longest, .. } = &provider;
+        if *longest <= FRONT {
+            let problem = format!("libfabric's provider {name} sends only {longest} bytes at once");
+            return Err(Fault::Unsupported(problem).into());
+        }
+        let (longest, password) = (*longest as u64, u64::from_ne_bytes(random()?));
+        let queue = Queue::open(&Domain::open(provider, site.size, 0)?, Role::Messages)?;
+        Ok(Self {
+            mailbox: Mailbox { name: queue.name()?, password, longest },
+            queue,
+            rank: site.rank,
+        })
+    }
+}
+
+impl Endpoint for OfiEndpoint {
+    fn address(&self) -> Address {
+        bytemuck::cast(self.mailbox)
+    }
+
+    fn dialect(&self) -> String {
+        self.queue.domain.provider.dialect()
+    }
+
+    fn connect(self: Box<Self>, addresses: &[Address]) -> Result<Box<dyn Link>> {
+        let mailboxes: Vec<Mailbox> = addresses.iter().copied().map(bytemuck::cast).collect();
+        let longest = mailboxes.iter().map(|it| it.longest as usize).min().unwrap_or(0);
+        Ok(Box::new(OfiLink {
+            heads: addresses.iter().map(|_| Default::default()).collect(),
+            pacemaker: Pacemaker::start(Port::new(self.queue, &mailboxes, self.rank, longest)?)?,
+            fragment: longest.min(FRAGMENT_BYTES),
+            is_fresh: false,
+            naps: Naps::default(),
+        }))
+    }
+}
+
+struct OfiLink {
+    /// By rank and lane, the message that has been peeked. These are dropped before the port.
+    heads: Vec<[Option<Buffer>; LANES]>,
+    pacemaker: Pacemaker,
+    fragment: usize,
+    /// Whether the provider has been polled, and given no work since, in this poll of the engine's.
+    is_fresh: bool,
+    naps: Naps,
+}
+
+impl OfiLink {
+    #[inline]
+    fn with_port<T>(pacemaker: &Pacemaker, work: impl FnOnce(&mut Port) -> T) -> Result<T> {
+        let closed = || Fault::Internal("a link was used after its failure".into()).into();
+        pacemaker.port().as_mut().map(work).ok_or_else(closed)
+    }
+
+    #[inline]
+    fn head(&self, lane: Lane, peer: usize) -> Option<&[u8]> {
+        self.heads[peer][lane as usize].as_ref().map(Buffer::bytes)
+    }
+}
+
+impl Link for OfiLink {
+    fn limits(&self, _: usize) -> Limits {
+        Limits { fragment: self.fragment, eager: EAGER_BYTES }
+    }
+
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        let is_sent =
+            Self::with_port(&self.pacemaker, |port| port.send(lane, to, header, payload))?;
+        self.is_fresh &= !is_sent;
+        Ok(is_sent)
+    }
+
+    unsafe fn lend(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        match (lane, to) {
+            (Lane::PointToPoint, &[peer]) if payload.len() > EAGER_BYTES => {
+                // SAFETY: the caller's promise. Revoking drops the port.
+                Self::with_port(&self.pacemaker, |port| unsafe { port.lend(peer, header, payload) })
+            }
+            _ => self.send(lane, to, header, payload),
+        }
+    }
+
+    fn revoke(&mut self) {
+        self.heads.fill_with(Default::default);
+        *self.pacemaker.port() = None;
+    }
+
+    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
+        if self.head(lane, peer).is_none() {
+            self.heads[peer][lane as usize] = Self::with_port(&self.pacemaker, |port| {
+                port.take(lane, peer).or_else(|| {
+                    (!mem::replace(&mut self.is_fresh, true)).then(|| port.poll())?;
+                    port.take(lane, peer)
+                })
+            })?;
+        }
+        Ok(self.head(lane, peer).and_then(header_of))
+    }
+
+    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
+        match self.head(lane, peer).and_then(tag_of).is_some() {
+            true => Err(Fault::Internal(format!("rank {peer} lent a payload unasked")).into()),
+            false => Ok(true),
+        }
+    }
+
+    fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
+        self.head(lane, peer).map_or(&[], |message| &message[FRONT..])
+    }
+
+    fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
+        let Some(message) = self.heads[peer][lane as usize].take() else { return Ok(()) };
+        self.naps.reset();
+        Self::with_port(&self.pacemaker, |port| port.release(lane, peer, message))
+    }
+
+    unsafe fn receive_in_place(
+        &mut self,
+        lane: Lane,
+        peer: usize,
+        into: &mut [u8],
+    ) -> Result<bool> {
+        let Some(tag) = self.head(lane, peer).and_then(tag_of) else {
+            copy_slice(self.payload(lane, peer), into);
+            return self.release(lane, peer).map(|()| true);
+        };
+        // SAFETY: the caller's promise. Revoking drops the port.
+        match Self::with_port(&self.pacemaker, |port| unsafe { port.borrow(peer, tag, into) })? {
+            true => self.release(lane, peer).map(|()| true),
+            false => Ok(false),
+        }
+    }
+
+    fn flush(&mut self) -> Result<bool> {
+        self.pacemaker.relieve();
+        let has_moved = Self::with_port(&self.pacemaker, |port| {
+            if !mem::take(&mut self.is_fresh) {
+                port.poll();
+            }
+            port.check().map(|()| mem::take(&mut port.has_moved))
+        })??;
+        if has_moved {
+            self.naps.reset();
+        }
+        Ok(has_moved)
+    }
+
+    fn backlog(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
+        self.pacemaker.port().as_ref()?.backlog(lane, peer)
+    }
+
+    fn before_sleep(&mut self) -> Option<Duration> {
+        Some(self.naps.next())
+    }
+}
+
+impl Drop for OfiLink {
+    fn drop(&mut self) {
+        _ = Self::with_port(&self.pacemaker, Port::say_farewell);
+    }
+}

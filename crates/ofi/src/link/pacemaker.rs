@@ -1,0 +1,79 @@
+//! Polls a port while its rank does not.
+//!
+//! Most providers accept a connection, or finish a long send, only while the *receiver* polls. A
+//! send must not depend on the receiver being in a call of the same communicator.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use iccl_bootstrap::process;
+use iccl_core::{Result, lock};
+
+use super::port::Port;
+
+/// The pause between two polls doubles from the first to the second while nothing moves.
+const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(5));
+
+pub(super) struct Pacemaker {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    /// Empty once the link is closed.
+    port: Mutex<Option<Port>>,
+    was_polled: AtomicBool,
+}
+
+impl Pacemaker {
+    pub(super) fn start(port: Port) -> Result<Self> {
+        let shared = Arc::new(Shared { port: Some(port).into(), was_polled: false.into() });
+        let thread = process::spawn("iccl-pacemaker", {
+            let shared = Arc::clone(&shared);
+            move || shared.serve()
+        })?;
+        Ok(Self { shared, thread: Some(thread) })
+    }
+
+    #[inline]
+    pub(super) fn port(&self) -> MutexGuard<'_, Option<Port>> {
+        lock(&self.shared.port)
+    }
+
+    /// Says that the rank polls for itself.
+    #[inline]
+    pub(super) fn relieve(&self) {
+        self.shared.was_polled.store(true, Relaxed);
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let mut pause = PAUSES.0;
+        loop {
+            thread::park_timeout(pause);
+            pause = PAUSES.1.min(2 * pause);
+            if self.was_polled.swap(false, Relaxed) {
+                continue;
+            }
+            let Some(port) = &mut *lock(&self.port) else { return };
+            let had_moved = std::mem::take(&mut port.has_moved);
+            port.poll();
+            pause = if port.has_moved { PAUSES.0 } else { pause };
+            port.has_moved |= had_moved;
+        }
+    }
+}
+
+impl Drop for Pacemaker {
+    fn drop(&mut self) {
+        *self.port() = None;
+        self.shared.was_polled.store(false, Relaxed);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            _ = thread.join();
+        }
+    }
+}

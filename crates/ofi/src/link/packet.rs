@@ -1,0 +1,61 @@
+//! What travels as one of libfabric's messages.
+
+use bytemuck::{Pod, Zeroable};
+use iccl_core::link::{Header, LANES, window};
+
+/// [`Envelope::kind`] is a lane's number, or one of these.
+pub(super) mod kind {
+    /// On the point-to-point lane, a header whose payload follows as a tagged message.
+    pub(in super::super) const DETACHED: u32 = 2;
+    /// Nothing but the envelope.
+    pub(in super::super) const CREDIT: u32 = 3;
+    /// The sender is leaving.
+    pub(in super::super) const FAREWELL: u32 = 4;
+}
+
+/// What starts every packet. A header follows in the first packet of a message, and then payload.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Envelope {
+    /// The receiver's, which only the ranks of its communicator know.
+    pub password: u64,
+    pub source: u32,
+    pub kind: u32,
+    /// The packet's place on its lane. Providers need not keep the order, nor complete in it.
+    pub number: u64,
+    /// By lane, the [`cost`] of all of the receiver's messages that the sender has released.
+    pub released: [u64; LANES],
+}
+
+pub(super) const ENVELOPE: usize = size_of::<Envelope>();
+
+/// Where a message's payload starts.
+pub(super) const FRONT: usize = ENVELOPE + size_of::<Header>();
+
+/// What a lane to one peer may have sent that has not been released. Releases are reported at the
+/// latest when they reach half of this, so a whole window always fits.
+pub(super) const ALLOWANCE: u64 = 2 * (window::BYTES + window::MESSAGES * OVERHEAD) as u64;
+
+/// About what it takes to hold an empty message.
+const OVERHEAD: usize = 512;
+
+/// What a message with this many bytes in its packets takes of the [`ALLOWANCE`].
+pub(super) fn cost(payload: usize) -> u64 {
+    (OVERHEAD + payload) as u64
+}
+
+/// The header in a message's first packet.
+pub(super) fn header_of(packet: &[u8]) -> Option<Header> {
+    packet.get(ENVELOPE..FRONT).map(bytemuck::pod_read_unaligned)
+}
+
+/// The tag of the payload that follows `packet`, if that is detached.
+pub(super) fn tag_of(packet: &[u8]) -> Option<u64> {
+    let Envelope { kind, source, number, .. } = bytemuck::pod_read_unaligned(&packet[..ENVELOPE]);
+    (kind == kind::DETACHED).then(|| tag(source as usize, number))
+}
+
+/// 32 bits, since providers keep some for themselves. The allowance is for fewer than 2^16 packets.
+pub(super) fn tag(source: usize, number: u64) -> u64 {
+    (source as u64) << 16 | number & 0xffff
+}

@@ -1,0 +1,114 @@
+//! The memory of one operation: room for the provider's context, and then its bytes.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use iccl_core::link::{Pool, Pooled};
+
+use super::Registration;
+
+/// A `fi_context2`, which is the provider's while the operation lasts.
+pub(super) const CONTEXT_BYTES: usize = 64;
+
+/// The word after the context holds the operation's place among those in flight.
+const PLACE: usize = CONTEXT_BYTES / size_of::<u64>();
+const FRONT_WORDS: usize = PLACE + 1;
+
+/// Room for headers, beside a payload that is a power of two.
+const SLACK: usize = 128;
+
+/// Bytes at an address that stays put.
+pub(crate) struct Buffer {
+    /// By endpoint, where the provider demands them. They end before the memory does.
+    pub(super) registrations: Vec<Option<Registration>>,
+    words: Vec<u64>,
+    len: usize,
+    /// A caller's memory, which the provider uses instead.
+    loan: Option<*mut [u8]>,
+}
+
+// SAFETY: the contract of `Buffer::borrow` holds on any thread.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words[FRONT_WORDS..])[..self.len]
+    }
+
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words[FRONT_WORDS..])[..self.len]
+    }
+
+    #[inline]
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// A buffer that stands for `memory`.
+    ///
+    /// # Safety
+    ///
+    /// The buffer's operation may use `memory` until it has completed, or its queue is dropped.
+    pub(crate) unsafe fn borrow(memory: *mut [u8]) -> Self {
+        Self { registrations: Vec::new(), words: vec![0; FRONT_WORDS], len: 0, loan: Some(memory) }
+    }
+
+    fn capacity(&self) -> usize {
+        (self.words.len() - FRONT_WORDS) * size_of::<u64>()
+    }
+
+    /// What to register: all that the buffer could ever hold.
+    pub(super) fn whole(&mut self) -> *mut [u8] {
+        let start = self.words.as_mut_ptr().wrapping_add(FRONT_WORDS);
+        self.loan.unwrap_or(ptr::slice_from_raw_parts_mut(start.cast(), self.capacity()))
+    }
+
+    /// The context and the bytes of the operation at `place`.
+    #[inline]
+    pub(super) fn dispatch(&mut self, place: usize) -> (*mut c_void, *mut [u8]) {
+        self.words[PLACE] = place as u64;
+        let own = ptr::slice_from_raw_parts_mut(self.whole().cast(), self.len);
+        (self.words.as_mut_ptr().cast(), self.loan.unwrap_or(own))
+    }
+
+    /// # Safety
+    ///
+    /// `context` is from [`Self::dispatch`] of a buffer that still exists.
+    #[inline]
+    pub(super) unsafe fn place_of(context: *mut c_void) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { context.cast::<u64>().add(PLACE).read() as usize }
+    }
+}
+
+impl Pooled for Buffer {
+    fn with_room(room: usize) -> Self {
+        let words = vec![0; FRONT_WORDS + (room + SLACK) / size_of::<u64>()];
+        Self { registrations: Vec::new(), words, len: 0, loan: None }
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.capacity() - SLACK
+    }
+}
+
+/// Buffers that are not in use. They stay registered.
+#[derive(Default)]
+pub(super) struct Spares(Pool<Buffer>);
+
+impl Spares {
+    #[inline]
+    pub(super) fn take(&mut self, len: usize) -> Buffer {
+        Buffer { len, ..self.0.take(len.saturating_sub(SLACK)) }
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, buffer: Buffer) {
+        if buffer.loan.is_none() {
+            self.0.put(buffer);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! An open provider: its addresses, its registered memory and its shared transmit contexts.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
+
+use iccl_bootstrap::random;
+use iccl_core::rma::Grant;
+use iccl_core::{Result, lock};
+
+use super::fid::Fid;
+use super::library::{Library, check, error, offered};
+use super::provider::Provider;
+use super::sys::*;
+
+/// An endpoint's address, padded with zeros.
+pub(crate) type Name = [u8; 96];
+
+/// What a [`Domain`] calls a [`Name`] that it has learnt.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer(pub(super) u64);
+
+// Closed in this order.
+pub(crate) struct Domain {
+    transmit_contexts: Mutex<TransmitContexts>,
+    pub(super) addresses: Fid<fid_av>,
+    pub(super) domain: Fid<fid_domain>,
+    pub(super) fabric: Fid<fid_fabric>,
+    pub provider: Provider,
+}
+
+struct TransmitContexts {
+    open: Vec<Arc<Fid<fid_stx>>>,
+    most: usize,
+}
+
+/// Memory that the provider knows, until this is dropped.
+pub(crate) struct Registration {
+    region: Fid<fid_mr>,
+    base: u64,
+}
+
+impl Domain {
+    /// Opens `provider` for `size` ranks, with at most `most_shared` transmit contexts to share.
+    pub(crate) fn open(provider: Provider, size: usize, most_shared: usize) -> Result<Arc<Self>> {
+        let (library, info) = (Library::get()?, provider.info.get());
+        // SAFETY: the attributes are the provider's own, or zeros that leave it the choice.
+        unsafe {
+            let open = |fabric| (library.fabric)((*info).fabric_attr, fabric, ptr::null_mut());
+            let fabric = Fid::new("fi_fabric", open)?;
+            let domain = fabric.open("fi_domain", (*(*fabric.get()).ops).domain, info)?;
+            let r#type = (*(*info).domain_attr).av_type;
+            let mut attributes = fi_av_attr { r#type, count: size, ..mem::zeroed() };
+            let av_open = (*(*domain.get()).ops).av_open;
+            let addresses = domain.open("fi_av_open", av_open, &raw mut attributes)?;
+            let most = if provider.shares_transmit_contexts { most_shared } else { 0 };
+            let transmit_contexts = Mutex::new(TransmitContexts { open: Vec::new(), most });
+            Ok(Arc::new(Self { transmit_contexts, addresses, domain, fabric, provider }))
+        }
+    }
+
+    pub(super) fn ops(&self) -> &fi_ops_domain {
+        // SAFETY: an open domain has this table, which never changes.
+        unsafe { &*(*self.domain.get()).ops }
+    }
+
+    pub(crate) fn learn(&self, name: &Name) -> Result<Peer> {
+        /// Providers read an address as their own struct.
+        #[repr(align(8))]
+        struct Aligned(Name);
+        let (table, name, mut peer) = (self.addresses.get(), Aligned(*name), FI_ADDR_UNSPEC);
+        // SAFETY: the name is one that this provider gave to a peer.
+        let count = unsafe {
+            let insert = offered("fi_av_insert", (*(*table).ops).insert)?;
+            insert(table, name.0.as_ptr().cast(), 1, &raw mut peer, 0, ptr::null_mut())
+        };
+        check("fi_av_insert", count)?;
+        (count == 1).then_some(Peer(peer)).ok_or_else(|| error("fi_av_insert", libc::EADDRNOTAVAIL))
+    }
+
+    /// An idle shared transmit context, or a new one, or at the limit the least used.
+    pub(super) fn transmit_context(&self) -> Result<Option<Arc<Fid<fid_stx>>>> {
+        let TransmitContexts { open, most } = &mut *lock(&self.transmit_contexts);
+        if open.len() < *most && open.iter().all(|it| Arc::strong_count(it) > 1) {
+            // SAFETY: the attributes are the provider's own.
+            open.push(Arc::new(unsafe {
+                let attributes = (*self.provider.info.get()).tx_attr;
+                self.domain.open("fi_stx_context", self.ops().stx_ctx, attributes)
+            }?));
+        }
+        Ok(open.iter().min_by_key(|it| Arc::strong_count(it)).cloned())
+    }
+
+    pub(super) fn demands(&self, mode: std::ffi::c_int) -> bool {
+        self.provider.mr_mode & mode != 0
+    }
+
+    /// Registers `memory`, which is not empty, for `access` through `endpoint`.
+    ///
+    /// # Safety
+    ///
+    /// If the access is remote, peers may read and write `memory` until `endpoint` is closed.
+    pub(super) unsafe fn register(
+        &self,
+        memory: *mut [u8],
+        access: u64,
+        endpoint: &Fid<fid_ep>,
+    ) -> Result<Registration> {
+        // A key of our choice is one that a stranger cannot guess. All ones means "none".
+        let key_bits = (8 * self.provider.key_bytes).clamp(1, 63);
+        let key = u64::from_ne_bytes(random()?) >> (64 - key_bits);
+        let (start, len) = (memory.cast::<c_void>(), memory.len());
+        // SAFETY: the caller's promise.
+        let region = unsafe {
+            let register = offered("fi_mr_reg", (*(*self.domain.get()).mr).reg)?;
+            Fid::new("fi_mr_reg", |region| {
+                register(self.domain.fid(), start, len, access, 0, key, 0, region, ptr::null_mut())
+            })
+        }?;
+        if self.demands(FI_MR_ENDPOINT) {
+            region.bind("fi_mr_bind", endpoint, 0)?;
+            region.enable("fi_mr_enable")?;
+        }
+        let base = if self.demands(FI_MR_VIRT_ADDR) { start.expose_provenance() as u64 } else { 0 };
+        Ok(Registration { region, base })
+    }
+}
+
+impl Registration {
+    pub(super) fn descriptor(&self) -> *mut c_void {
+        // SAFETY: the region is open.
+        unsafe { (*self.region.get()).mem_desc }
+    }
+
+    /// How peers name the memory's first byte.
+    pub(crate) fn grant(&self) -> Grant {
+        // SAFETY: the region is open.
+        Grant { key: unsafe { (*self.region.get()).key }, address: self.base }
+    }
+}

@@ -1,0 +1,94 @@
+//! The few functions that `libfabric.so.1` exports. All others are reached through its objects.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::OnceLock;
+
+use iccl_bootstrap::process;
+use iccl_core::{Error, Fault, Result};
+
+use super::sys::{GetInfo, fi_fabric_attr, fi_info, fid_fabric};
+
+const SONAME: &str = "libfabric.so.1";
+
+/// The oldest interface that has all we need, and the newest whose manual we have followed.
+const VERSIONS: (u32, u32) = (1 << 16 | 9, 1 << 16 | 18);
+
+pub(super) struct Library {
+    /// The version of the interface to ask for.
+    pub version: u32,
+    pub getinfo: GetInfo,
+    pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    pub freeinfo: unsafe extern "C" fn(*mut fi_info),
+    pub fabric:
+        unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+
+impl Library {
+    /// Loads it on first use, for good.
+    pub(super) fn get() -> Result<&'static Self> {
+        // One of Debian's providers takes over SIGINT, SIGTERM and SIGSEGV as it is loaded.
+        let load = || process::keeping_signal_handlers(Self::load);
+        LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    fn load() -> Result<Self> {
+        let missing = |cause: libloading::Error| Fault::System {
+            action: "load libfabric; install it, or add its directory to LD_LIBRARY_PATH".into(),
+            cause: cause.to_string(),
+        };
+        // SAFETY: the library of this name is libfabric, these are the types that its headers give
+        // its functions, and it is never unloaded.
+        unsafe {
+            let library = ManuallyDrop::new(libloading::Library::new(SONAME).map_err(missing)?);
+            let found = library.get::<extern "C" fn() -> u32>(b"fi_version").map_err(missing)?();
+            if found < VERSIONS.0 {
+                let (major, minor) = (found >> 16, found & 0xffff);
+                let problem =
+                    format!("libfabric is version {major}.{minor}, and must be 1.9 or later");
+                return Err(Fault::Unsupported(problem).into());
+            }
+            Ok(Self {
+                version: found.min(VERSIONS.1),
+                getinfo: *library.get(b"fi_getinfo").map_err(missing)?,
+                dupinfo: *library.get(b"fi_dupinfo").map_err(missing)?,
+                freeinfo: *library.get(b"fi_freeinfo").map_err(missing)?,
+                fabric: *library.get(b"fi_fabric").map_err(missing)?,
+                strerror: *library.get(b"fi_strerror").map_err(missing)?,
+            })
+        }
+    }
+}
+
+/// The error of `call`, whose `code` may have either sign.
+#[cold]
+pub(super) fn error(call: &str, code: c_int) -> Error {
+    let code = code.saturating_abs();
+    // SAFETY: `fi_strerror` takes any number, and returns a C string that lasts.
+    let explain = |library: &Library| unsafe { text((library.strerror)(code)) };
+    let text = Library::get().map(explain).unwrap_or_default();
+    Fault::Vendor { call: call.into(), code, text }.into()
+}
+
+/// Turns what `call` returned into a result.
+pub(super) fn check(call: &str, code: c_int) -> Result<()> {
+    if code < 0 { Err(error(call, code)) } else { Ok(()) }
+}
+
+/// A function of an object's table, which a provider may leave out.
+#[inline]
+pub(super) fn offered<F>(call: &str, function: Option<F>) -> Result<F> {
+    function.ok_or_else(|| error(call, libc::ENOSYS))
+}
+
+/// # Safety
+///
+/// `string` is null or a C string.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    let string = (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) });
+    string.unwrap_or_default().to_string_lossy().into_owned()
+}

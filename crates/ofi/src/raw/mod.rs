@@ -1,0 +1,16 @@
+//! libfabric's objects, each of which closes itself.
+
+mod buffer;
+mod domain;
+mod fid;
+mod library;
+mod provider;
+mod queue;
+mod sys;
+mod verb;
+
+pub(crate) use buffer::Buffer;
+pub(crate) use domain::{Domain, Name, Peer, Registration};
+pub(crate) use provider::{Provider, Purpose};
+pub(crate) use queue::{Completion, Queue, Role};
+pub(crate) use verb::{Remote, Verb};

@@ -1,0 +1,222 @@
+//! Asks libfabric which providers can do what we need, and picks one.
+
+use std::net::IpAddr;
+use std::ptr::{self, NonNull};
+use std::{iter, slice};
+
+use iccl_bootstrap::process;
+use iccl_core::link::Site;
+use iccl_core::settings::Env;
+use iccl_core::{Fault, Result};
+
+use super::library::{Library, check, error, text};
+use super::sys::*;
+
+/// The providers that only wrap the kernel's sockets or shared memory.
+const SOFTWARE: [&str; 6] = ["net", "shm", "sm2", "sockets", "tcp", "udp"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// One thread at a time sends and receives.
+    Messages,
+    /// Any threads read, write and update remote memory.
+    Access,
+}
+
+/// A `fi_info` of our own, and those that follow it.
+pub(super) struct Info(NonNull<fi_info>);
+
+// SAFETY: it is plain memory, and is only read once it is shared.
+unsafe impl Send for Info {}
+// SAFETY: as above.
+unsafe impl Sync for Info {}
+
+impl Info {
+    /// A copy of `original` alone, or all zeros for null.
+    ///
+    /// # Safety
+    ///
+    /// `original` is null or from libfabric.
+    pub(super) unsafe fn copy(original: *const fi_info) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let copy = unsafe { (Library::get()?.dupinfo)(original) };
+        NonNull::new(copy).map(Self).ok_or_else(|| error("fi_dupinfo", libc::ENOMEM))
+    }
+
+    pub(super) fn get(&self) -> *mut fi_info {
+        self.0.as_ptr()
+    }
+
+    /// What we need, and which of the providers' demands we can meet.
+    fn hints(purpose: Purpose, site: &Site) -> Result<Self> {
+        // SAFETY: a blank `fi_info` comes with all its attributes, and only we have it.
+        unsafe {
+            let hints = Self::copy(ptr::null())?;
+            let info = &mut *hints.get();
+            let domain = &mut *info.domain_attr;
+            info.caps = FI_LOCAL_COMM | if site.spans_hosts { FI_REMOTE_COMM } else { 0 };
+            info.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*info.ep_attr).r#type = FI_EP_RDM;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            domain.mr_mode =
+                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            match purpose {
+                Purpose::Messages => {
+                    info.caps |= FI_MSG | FI_TAGGED;
+                    (domain.threading, domain.data_progress) =
+                        (FI_THREAD_DOMAIN, FI_PROGRESS_MANUAL);
+                }
+                Purpose::Access => {
+                    info.caps |= FI_RMA | FI_ATOMIC;
+                    (*info.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
+                    domain.threading = FI_THREAD_SAFE;
+                }
+            }
+            Ok(hints)
+        }
+    }
+
+    /// All that match these hints, in libfabric's order of preference.
+    fn matches(&self) -> Result<Vec<Provider>> {
+        let (library, mut first) = (Library::get()?, ptr::null_mut());
+        // SAFETY: the hints are valid, and a node and a service may be null.
+        let ask = || unsafe {
+            (library.getinfo)(
+                library.version,
+                ptr::null(),
+                ptr::null(),
+                0,
+                self.get(),
+                &raw mut first,
+            )
+        };
+        // The first call loads the providers that are libraries of their own.
+        let code = process::keeping_signal_handlers(|| process::without_signals(ask));
+        if code != -FI_ENODATA {
+            check("fi_getinfo", code)?;
+        }
+        let list = NonNull::new(first).filter(|_| code == 0).map(Self);
+        // SAFETY: the entries are libfabric's, and last as long as `list`.
+        unsafe {
+            let next = |info: &NonNull<fi_info>| NonNull::new(info.as_ref().next);
+            let entries = iter::successors(list.as_ref().map(|list| list.0), next);
+            entries.map(|info| Self::copy(info.as_ptr()).map(Provider::new)).collect()
+        }
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: libfabric allocated it, and we own it.
+        _ = Library::get().map(|library| unsafe { (library.freeinfo)(self.get()) });
+    }
+}
+
+/// One provider on one of its devices, and its rules.
+pub(crate) struct Provider {
+    pub(super) info: Info,
+    /// Such as `verbs;ofi_rxm`.
+    pub name: String,
+    pub device: String,
+    /// The longest transfer.
+    pub longest: usize,
+    /// How many transmissions an endpoint takes at once.
+    pub depth: usize,
+    pub most_endpoints: usize,
+    pub(super) shares_transmit_contexts: bool,
+    pub(super) mr_mode: std::ffi::c_int,
+    pub(super) key_bytes: usize,
+    ip: Option<IpAddr>,
+    address_format: u32,
+}
+
+impl Provider {
+    fn new(info: Info) -> Self {
+        // SAFETY: an answer of `fi_getinfo` has all its attributes, and an address of that length.
+        unsafe {
+            let fields = &*info.get();
+            let domain = &*fields.domain_attr;
+            let is_ip =
+                [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&fields.addr_format);
+            let address = (is_ip && !fields.src_addr.is_null())
+                .then(|| slice::from_raw_parts(fields.src_addr.cast(), fields.src_addrlen));
+            Self {
+                name: text((*fields.fabric_attr).prov_name),
+                device: text(domain.name),
+                longest: (*fields.ep_attr).max_msg_size,
+                depth: (*fields.tx_attr).size.max(1),
+                most_endpoints: if domain.ep_cnt == 0 { usize::MAX } else { domain.ep_cnt },
+                shares_transmit_contexts: domain.max_ep_stx_ctx > 0,
+                mr_mode: domain.mr_mode,
+                key_bytes: domain.mr_key_size,
+                ip: address.and_then(ip_of),
+                address_format: fields.addr_format,
+                info,
+            }
+        }
+    }
+
+    /// The best for `purpose` among those that `FI_PROVIDER` allows.
+    pub(crate) fn pick(purpose: Purpose, site: &Site) -> Result<Self> {
+        let mut all = Info::hints(purpose, site)?.matches()?;
+        all.sort_by_key(Self::is_software);
+        let name = all.first().ok_or_else(|| none_for(purpose))?.name.clone();
+        all.retain(|it| it.name == name);
+        let choice =
+            if all[0].is_software() { by_address(&all, site) } else { Some(in_turn(&all, site)) };
+        let choice = choice.ok_or_else(|| {
+            let addresses = &site.addresses;
+            Fault::Unsupported(format!(
+                "libfabric's provider {name} has none of the addresses {addresses:?}"
+            ))
+        })?;
+        Ok(all.swap_remove(choice))
+    }
+
+    pub(crate) fn is_software(&self) -> bool {
+        self.name.split(';').next().is_some_and(|core| SOFTWARE.contains(&core))
+    }
+
+    /// Equal on ranks that understand each other.
+    pub(crate) fn dialect(&self) -> String {
+        match self.ip {
+            Some(IpAddr::V4(_)) => format!("{} on IPv4", self.name),
+            Some(IpAddr::V6(_)) => format!("{} on IPv6", self.name),
+            None => format!("{} with address format {}", self.name, self.address_format),
+        }
+    }
+}
+
+/// The place of the interface that our own sockets would use.
+fn by_address(all: &[Provider], site: &Site) -> Option<usize> {
+    let wanted = site.addresses.iter().map(|&ip| Some(ip)).chain([None]);
+    wanted.into_iter().find_map(|ip| all.iter().position(|it| it.ip == ip))
+}
+
+/// The ranks of a host take its devices in turn.
+fn in_turn(all: &[Provider], site: &Site) -> usize {
+    let is_first = |&place: &usize| all[..place].iter().all(|it| it.device != all[place].device);
+    let devices: Vec<_> = (0..all.len()).filter(is_first).collect();
+    devices[site.local_rank % devices.len()]
+}
+
+fn ip_of(address: &[u8]) -> Option<IpAddr> {
+    match i32::from(u16::from_ne_bytes(*address.first_chunk()?)) {
+        libc::AF_INET => address.get(4..)?.first_chunk::<4>().map(|&octets| octets.into()),
+        libc::AF_INET6 => address.get(8..)?.first_chunk::<16>().map(|&octets| octets.into()),
+        _ => None,
+    }
+}
+
+fn none_for(purpose: Purpose) -> Fault {
+    let need = match purpose {
+        Purpose::Messages => "reliable tagged messages",
+        Purpose::Access => "RMA and atomics",
+    };
+    let among =
+        Env::process().get("FI_PROVIDER").map(|value| format!(" among FI_PROVIDER={value:?}"));
+    let among = among.unwrap_or_default();
+    Fault::Unsupported(format!(
+        "libfabric has no provider of {need}{among}; fi_info lists those here"
+    ))
+}

@@ -1,0 +1,325 @@
+//! Endpoints, the one queue of their completions, and the operations that they have in flight.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use iccl_core::Result;
+
+use super::buffer::Spares;
+use super::fid::Fid;
+use super::library::{check, error, offered};
+use super::provider::Info;
+use super::sys::*;
+use super::verb::has_all_atomics;
+use super::{Buffer, Domain, Name, Registration, Verb};
+
+/// The most operations in flight, which the completion queue has room for.
+const MOST_FLIGHTS: usize = 1024;
+
+/// Completions that are read in one call.
+const BATCH: usize = 16;
+
+/// How long operations that cannot be cancelled get to end.
+const DRAIN: Duration = Duration::from_millis(100);
+
+/// What a queue's endpoints are for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    /// One that sends and receives.
+    Messages,
+    /// One through which peers reach this rank's memory.
+    Target,
+    /// This many, which reach the peers' memory.
+    Initiator(usize),
+}
+
+/// An operation that has ended, with what its poster noted about it.
+pub(crate) struct Completion<N> {
+    pub buffer: Buffer,
+    pub note: N,
+    /// The length that a receive got.
+    pub outcome: Result<usize>,
+}
+
+struct Flight<N> {
+    buffer: Buffer,
+    note: N,
+    call: &'static str,
+}
+
+// Closed in this order, after what `drop` closes.
+pub(crate) struct Queue<N> {
+    endpoints: Vec<Fid<fid_ep>>,
+    flights: Vec<Option<Flight<N>>>,
+    vacant: Vec<usize>,
+    spares: Spares,
+    transmit_contexts: Vec<Arc<Fid<fid_stx>>>,
+    completions: Arc<Fid<fid_cq>>,
+    /// Becomes readable when the provider has work.
+    descriptor: Option<c_int>,
+    pub domain: Arc<Domain>,
+}
+
+impl<N> Queue<N> {
+    pub(crate) fn open(domain: &Arc<Domain>, role: Role) -> Result<Self> {
+        let open = |wait_obj| {
+            let (size, format) = (MOST_FLIGHTS, FI_CQ_FORMAT_MSG);
+            // SAFETY: zeros leave the other choices to the provider.
+            unsafe {
+                let mut attributes = fi_cq_attr { size, format, wait_obj, ..mem::zeroed() };
+                domain.domain.open("fi_cq_open", domain.ops().cq_open, &raw mut attributes)
+            }
+        };
+        // Being able to wake a sleeper slows a provider down, and not all of them are.
+        let wakeful = (role == Role::Target).then(|| open(FI_WAIT_FD).ok()).flatten();
+        let descriptor = wakeful.as_ref().and_then(|queue| {
+            let mut descriptor: c_int = -1;
+            // SAFETY: for `FI_WAIT_FD`, this command stores an int.
+            unsafe { queue.control("fi_control", FI_GETWAIT, (&raw mut descriptor).cast()) }
+                .ok()?;
+            (descriptor >= 0).then_some(descriptor)
+        });
+        let mut queue = Self {
+            endpoints: Vec::new(),
+            flights: Vec::new(),
+            vacant: Vec::new(),
+            spares: Spares::default(),
+            transmit_contexts: Vec::new(),
+            completions: wakeful.map_or_else(|| open(FI_WAIT_NONE), Ok)?.into(),
+            descriptor,
+            domain: Arc::clone(domain),
+        };
+        match role {
+            Role::Messages | Role::Target => queue.add_endpoint(None)?,
+            Role::Initiator(count) => {
+                (0..count).try_for_each(|_| queue.add_endpoint(domain.transmit_context()?))?;
+            }
+        }
+        Ok(queue)
+    }
+
+    fn add_endpoint(&mut self, shared: Option<Arc<Fid<fid_stx>>>) -> Result<()> {
+        let domain = &self.domain;
+        // SAFETY: the description is a copy of the provider's own.
+        let endpoint = unsafe {
+            let info = Info::copy(domain.provider.info.get())?;
+            if shared.is_some() {
+                (*(*info.get()).ep_attr).tx_ctx_cnt = FI_SHARED_CONTEXT;
+            }
+            domain.domain.open("fi_endpoint", domain.ops().endpoint, info.get())
+        }?;
+        if let Some(shared) = shared {
+            endpoint.bind("fi_ep_bind", &shared, 0)?;
+            self.transmit_contexts.push(shared);
+        }
+        endpoint.bind("fi_ep_bind", &domain.addresses, 0)?;
+        endpoint.bind("fi_ep_bind", &self.completions, FI_SEND | FI_RECV)?;
+        endpoint.enable("fi_enable")?;
+        self.endpoints.push(endpoint);
+        Ok(())
+    }
+
+    /// The first endpoint's.
+    pub(crate) fn name(&self) -> Result<Name> {
+        let (endpoint, mut words) = (&self.endpoints[0], [0_u64; size_of::<Name>() / 8]);
+        // SAFETY: the provider writes no more than the length that it is given.
+        check("fi_getname", unsafe {
+            let name = offered("fi_getname", (*(*endpoint.get()).cm).getname)?;
+            name(endpoint.fid(), words.as_mut_ptr().cast(), &mut size_of::<Name>())
+        })?;
+        Ok(bytemuck::cast(words))
+    }
+
+    /// Only for a provider that was picked for [`Purpose::Access`](super::Purpose::Access).
+    pub(crate) fn has_all_atomics(&self) -> bool {
+        // SAFETY: the endpoint is open, and was asked for `FI_ATOMIC`.
+        unsafe { has_all_atomics(self.endpoints[0].get()) }
+    }
+
+    /// Lets peers at `memory`, which is not empty. Drop the result before this queue.
+    ///
+    /// # Safety
+    ///
+    /// They may read and write it until this queue is dropped: an access that has begun does not
+    /// end with its registration.
+    pub(crate) unsafe fn expose(&self, memory: *mut [u8]) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.domain.register(memory, FI_REMOTE_READ | FI_REMOTE_WRITE, &self.endpoints[0])
+        }
+    }
+
+    /// A buffer of `len` bytes, whatever they hold. Drop it before this queue.
+    #[inline]
+    pub(crate) fn buffer(&mut self, len: usize) -> Buffer {
+        self.spares.take(len)
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, buffer: Buffer) {
+        self.spares.put(buffer);
+    }
+
+    /// Starts an operation that the provider was picked for, on the endpoint with this number. If
+    /// there is no room for it before the next [`Self::poll`], this gives the buffer back.
+    #[inline]
+    pub(crate) fn post(
+        &mut self,
+        endpoint: usize,
+        verb: Verb,
+        mut buffer: Buffer,
+        note: N,
+    ) -> Result<Option<Buffer>> {
+        let place = self.vacant.last().copied().unwrap_or(self.flights.len());
+        // Receives have a reserve, since sends may be waiting for them.
+        let is_receive = matches!(verb, Verb::Receive | Verb::ReceiveTagged(_));
+        let most = if is_receive { MOST_FLIGHTS } else { MOST_FLIGHTS / 2 };
+        if self.flights.len() - self.vacant.len() >= most {
+            return Ok(Some(buffer));
+        }
+        let descriptor = match self.domain.demands(FI_MR_LOCAL) {
+            true => self.describe(&mut buffer, endpoint, verb)?,
+            false => ptr::null_mut(),
+        };
+        // SAFETY: the buffer goes among the flights, and leaves them only with its completion or
+        // once the endpoints are closed.
+        if !unsafe { verb.post(self.endpoints[endpoint].get(), (&mut buffer, place), descriptor) }?
+        {
+            return Ok(Some(buffer));
+        }
+        let flight = Some(Flight { buffer, note, call: verb.call() });
+        match self.vacant.pop() {
+            Some(place) => self.flights[place] = flight,
+            None => self.flights.push(flight),
+        }
+        Ok(None)
+    }
+
+    /// Registers `buffer` on its first use.
+    fn describe(&self, buffer: &mut Buffer, endpoint: usize, verb: Verb) -> Result<*mut c_void> {
+        let index = if self.domain.demands(FI_MR_ENDPOINT) { endpoint } else { 0 };
+        if let Some(Some(registration)) = buffer.registrations.get(index) {
+            return Ok(registration.descriptor());
+        }
+        // A caller's input may be read-only. Our own buffers serve for any verb later.
+        let access = match verb {
+            Verb::SendTagged(..) => FI_SEND,
+            _ => FI_SEND | FI_RECV | FI_READ | FI_WRITE,
+        };
+        // SAFETY: no access is remote.
+        let registration =
+            unsafe { self.domain.register(buffer.whole(), access, &self.endpoints[index]) }?;
+        buffer.registrations.resize_with(buffer.registrations.len().max(index + 1), || None);
+        Ok(buffer.registrations[index].insert(registration).descriptor())
+    }
+
+    /// Lets the provider make progress, and adds what has ended to `ended`. An error here is one
+    /// that belongs to no operation.
+    #[inline]
+    pub(crate) fn poll(&mut self, ended: &mut Vec<Completion<N>>) -> Result<()> {
+        let queue = self.completions.get();
+        let mut entries = [const { mem::MaybeUninit::<fi_cq_msg_entry>::uninit() }; BATCH];
+        // SAFETY: the queue has entries of this format, and fills as many as it says. Their contexts
+        // are those of operations in flight.
+        unsafe {
+            let read = offered("fi_cq_read", (*(*queue).ops).read)?;
+            match read(queue, entries.as_mut_ptr().cast(), BATCH) {
+                count @ 0.. => {
+                    for entry in entries.iter().take(count as usize).map(|it| it.assume_init_ref())
+                    {
+                        ended.extend(self.land(entry.op_context, |_| Ok(entry.len)));
+                    }
+                    Ok(())
+                }
+                code if -code as c_int == FI_EAGAIN => Ok(()),
+                code if -code as c_int == FI_EAVAIL => self.read_error(ended),
+                code => Err(error("fi_cq_read", code as c_int)),
+            }
+        }
+    }
+
+    #[cold]
+    fn read_error(&mut self, ended: &mut Vec<Completion<N>>) -> Result<()> {
+        let queue = self.completions.get();
+        // SAFETY: as in `poll`. Zeros ask for no details. The second entry is room for the fields
+        // that later versions have added.
+        unsafe {
+            let mut room: [fi_cq_err_entry; 2] = mem::zeroed();
+            match offered("fi_cq_readerr", (*(*queue).ops).readerr)?(queue, room.as_mut_ptr(), 0) {
+                1.. => {}
+                code if -code as c_int == FI_EAGAIN => return Ok(()),
+                code => return check("fi_cq_readerr", code as c_int),
+            }
+            let fi_cq_err_entry { op_context, err, .. } = room[0];
+            let failed = self.land(op_context, |call| Err(error(call, err)));
+            ended.push(failed.ok_or_else(|| error("libfabric's own work", err))?);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `context` is null, or that of an operation in flight.
+    #[inline]
+    unsafe fn land(
+        &mut self,
+        context: *mut c_void,
+        outcome: impl FnOnce(&str) -> Result<usize>,
+    ) -> Option<Completion<N>> {
+        // SAFETY: the caller's promise.
+        let place = (!context.is_null()).then(|| unsafe { Buffer::place_of(context) })?;
+        let Flight { buffer, note, call } = self.flights.get_mut(place)?.take()?;
+        self.vacant.push(place);
+        Some(Completion { buffer, note, outcome: outcome(call) })
+    }
+
+    /// Gives the operations in flight a moment to end, and returns whether they have.
+    fn drain(&mut self) -> bool {
+        let started = Instant::now();
+        while self.vacant.len() < self.flights.len() && started.elapsed() < DRAIN {
+            _ = self.poll(&mut Vec::new());
+            thread::sleep(DRAIN / 200);
+        }
+        self.vacant.len() == self.flights.len()
+    }
+
+    /// A descriptor that becomes readable when there is a reason to poll.
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: it is open for as long as the completion queue.
+        self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+    }
+
+    /// Whether the provider has no work that it would not signal. Ask before every sleep.
+    pub(crate) fn may_sleep(&self) -> bool {
+        let fabric = self.domain.fabric.get();
+        // SAFETY: the queue belongs to this fabric, and has a wait object.
+        self.descriptor.is_none()
+            || unsafe {
+                let ask = (*(*fabric).ops).trywait;
+                ask.is_none_or(|ask| ask(fabric, &mut self.completions.fid(), 1) != -FI_EAGAIN)
+            }
+    }
+}
+
+impl<N> Drop for Queue<N> {
+    /// Closing an endpoint cancels its operations, and only then are their buffers free.
+    fn drop(&mut self) {
+        self.spares = Spares::default();
+        // Not so in a shared transmit context of `sockets`, which goes on with them and crashes.
+        if !self.transmit_contexts.is_empty() && !self.drain() {
+            tracing::debug!("left endpoints open, since their operations have not ended");
+            mem::forget((mem::take(&mut self.endpoints), mem::take(&mut self.flights)));
+            mem::forget((mem::take(&mut self.transmit_contexts), Arc::clone(&self.completions)));
+            return mem::forget(Arc::clone(&self.domain));
+        }
+        if self.domain.demands(FI_MR_ENDPOINT) {
+            self.flights.iter_mut().flatten().for_each(|it| it.buffer.registrations.clear());
+        }
+        if self.endpoints.drain(..).map(Fid::close).filter(|is_closed| !is_closed).count() > 0 {
+            mem::forget(mem::take(&mut self.flights));
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The operations that an endpoint can be asked for, and how each is posted.
+
+use std::ffi::{c_int, c_void};
+
+use iccl_core::Result;
+use iccl_core::rma::{Atomic, Grant, Operator};
+use libc::iovec;
+
+use super::library::{error, offered};
+use super::sys::*;
+use super::{Buffer, Peer};
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote {
+    pub peer: Peer,
+    pub place: Grant,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Verb {
+    /// Completes once the provider has no more need of the buffer.
+    Send(Peer),
+    /// Completes once the message, and so those before it on a connection, has reached the peer.
+    SendSurely(Peer),
+    Receive,
+    SendTagged(Peer, u64),
+    ReceiveTagged(u64),
+    /// These three complete once they have taken effect.
+    Write(Remote),
+    Read(Remote),
+    /// Its buffer has [`Self::ATOMIC_BYTES`], and comes back with the word's old value in front.
+    Atomic {
+        at: Remote,
+        atomic: Atomic,
+        fetches: bool,
+    },
+}
+
+const DATATYPES: [(usize, c_int); 2] = [(4, FI_UINT32), (8, FI_UINT64)];
+
+impl Verb {
+    /// The result, the operand and what a compare-and-swap expects.
+    pub(crate) const ATOMIC_BYTES: usize = 3 * size_of::<u64>();
+
+    pub(super) fn call(&self) -> &'static str {
+        match self {
+            Self::Send(_) | Self::SendSurely(_) => "fi_sendmsg",
+            Self::Receive => "fi_recvmsg",
+            Self::SendTagged(..) => "fi_tsendmsg",
+            Self::ReceiveTagged(_) => "fi_trecvmsg",
+            Self::Write(_) => "fi_writemsg",
+            Self::Read(_) => "fi_readmsg",
+            Self::Atomic { .. } => "fi_atomicmsg",
+        }
+    }
+
+    /// Posts the operation on `buffer`, as number `place`. Returns `false` for `FI_EAGAIN`.
+    ///
+    /// # Safety
+    ///
+    /// `endpoint` is enabled, and has this verb among its capabilities. `descriptor` is that of the
+    /// buffer, if the provider demands one. Once posted, the buffer is left alone until the
+    /// operation has completed or the endpoint is closed.
+    #[inline]
+    pub(super) unsafe fn post(
+        self,
+        endpoint: *mut fid_ep,
+        (buffer, place): (&mut Buffer, usize),
+        mut descriptor: *mut c_void,
+    ) -> Result<bool> {
+        if let Self::Atomic { atomic, .. } = self {
+            let (operand, expected) = buffer.bytes_mut()[8..Self::ATOMIC_BYTES].split_at_mut(8);
+            atomic.store(atomic.operand, operand);
+            atomic.store(atomic.expected, expected);
+        }
+        let (call, desc, (context, bytes)) =
+            (self.call(), &raw mut descriptor, buffer.dispatch(place));
+        let msg_iov = &iovec { iov_base: bytes.cast(), iov_len: bytes.len() };
+        let plain = |addr| fi_msg { msg_iov, desc, iov_count: 1, addr, context, data: 0 };
+        let tagged = |addr, tag| fi_msg_tagged {
+            msg_iov,
+            desc,
+            iov_count: 1,
+            addr,
+            tag,
+            ignore: 0,
+            context,
+            data: 0,
+        };
+        // SAFETY: the caller's promise. We do not offer `FI_ASYNC_IOV`, so the provider has finished
+        // with the descriptions when it returns.
+        let code = unsafe {
+            let fid_ep { msg, tagged: tags, rma, .. } = *endpoint;
+            let access = |post, Remote { peer, place }, flags| -> Result<isize> {
+                let rma_iov = &fi_rma_iov { addr: place.address, len: bytes.len(), key: place.key };
+                let (addr, iov_count, rma_iov_count) = (peer.0, 1, 1);
+                let message = fi_msg_rma {
+                    msg_iov,
+                    desc,
+                    iov_count,
+                    addr,
+                    rma_iov,
+                    rma_iov_count,
+                    context,
+                    data: 0,
+                };
+                let post: unsafe extern "C" fn(_, *const fi_msg_rma, _) -> _ = offered(call, post)?;
+                Ok(post(endpoint, &message, flags))
+            };
+            let (sent, arrived) =
+                (FI_COMPLETION | FI_INJECT_COMPLETE, FI_COMPLETION | FI_TRANSMIT_COMPLETE);
+            match self {
+                Self::Send(to) => offered(call, (*msg).sendmsg)?(endpoint, &plain(to.0), sent),
+                Self::SendSurely(to) => {
+                    offered(call, (*msg).sendmsg)?(endpoint, &plain(to.0), arrived)
+                }
+                Self::Receive => {
+                    offered(call, (*msg).recvmsg)?(endpoint, &plain(FI_ADDR_UNSPEC), FI_COMPLETION)
+                }
+                Self::SendTagged(to, tag) => {
+                    offered(call, (*tags).sendmsg)?(endpoint, &tagged(to.0, tag), sent)
+                }
+                Self::ReceiveTagged(tag) => offered(call, (*tags).recvmsg)?(
+                    endpoint,
+                    &tagged(FI_ADDR_UNSPEC, tag),
+                    FI_COMPLETION,
+                ),
+                Self::Write(at) => access((*rma).writemsg, at, APPLIED)?,
+                Self::Read(at) => access((*rma).readmsg, at, FI_COMPLETION)?,
+                Self::Atomic { at, atomic, fetches } => {
+                    post_atomic(endpoint, (at, atomic, fetches), (context, bytes.cast(), desc))?
+                }
+            }
+        };
+        match -code as c_int {
+            0 => Ok(true),
+            FI_EAGAIN => Ok(false),
+            code => Err(error(call, code)),
+        }
+    }
+}
+
+/// Asks for a completion when the target's memory has changed, and no sooner.
+const APPLIED: u64 = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+
+/// # Safety
+///
+/// As for [`Verb::post`], and `words` are the three of an atomic's buffer.
+unsafe fn post_atomic(
+    endpoint: *mut fid_ep,
+    (Remote { peer, place }, atomic, fetches): (Remote, Atomic, bool),
+    (context, words, desc): (*mut c_void, *mut u64, *mut *mut c_void),
+) -> Result<isize> {
+    let [mut result, operand, expected] =
+        [0, 1, 2].map(|word| fi_ioc { addr: words.wrapping_add(word).cast(), count: 1 });
+    let message = fi_msg_atomic {
+        msg_iov: &operand,
+        desc,
+        iov_count: 1,
+        addr: peer.0,
+        rma_iov: &fi_rma_ioc { addr: place.address, count: 1, key: place.key },
+        rma_iov_count: 1,
+        datatype: DATATYPES[usize::from(atomic.bytes == 8)].1,
+        op: code_of(atomic.operator),
+        context,
+        data: 0,
+    };
+    let call = "fi_atomicmsg";
+    // SAFETY: the caller's promise.
+    unsafe {
+        let table = &*(*endpoint).atomic;
+        Ok(match atomic.operator {
+            Operator::CompareSwap => {
+                let post = offered(call, table.compwritemsg)?;
+                post(endpoint, &message, &expected, desc, 1, &mut result, desc, 1, APPLIED)
+            }
+            operator if fetches || operator == Operator::Load => {
+                offered(call, table.readwritemsg)?(
+                    endpoint,
+                    &message,
+                    &mut result,
+                    desc,
+                    1,
+                    APPLIED,
+                )
+            }
+            _ => offered(call, table.writemsg)?(endpoint, &message, APPLIED),
+        })
+    }
+}
+
+fn code_of(operator: Operator) -> c_int {
+    match operator {
+        Operator::Load => FI_ATOMIC_READ,
+        Operator::Set => FI_ATOMIC_WRITE,
+        Operator::Add => FI_SUM,
+        Operator::And => FI_BAND,
+        Operator::Or => FI_BOR,
+        Operator::Xor => FI_BXOR,
+        Operator::CompareSwap => FI_CSWAP,
+    }
+}
+
+/// Whether the provider has every atomic that [`post_atomic`] may ask for.
+///
+/// # Safety
+///
+/// `endpoint` is open, with `FI_ATOMIC`.
+pub(super) unsafe fn has_all_atomics(endpoint: *mut fid_ep) -> bool {
+    // SAFETY: the caller's promise.
+    let table = unsafe { &*(*endpoint).atomic };
+    let has = |operator, datatype| {
+        let forms = match operator {
+            Operator::CompareSwap => [table.compwritevalid; 2],
+            Operator::Load => [table.readwritevalid; 2],
+            _ => [table.writevalid, table.readwritevalid],
+        };
+        forms.iter().all(|form| {
+            // SAFETY: as above.
+            form.is_some_and(
+                |ask| unsafe { ask(endpoint, datatype, code_of(operator), &mut 0) } == 0,
+            )
+        })
+    };
+    Operator::ALL
+        .iter()
+        .all(|&operator| DATATYPES.iter().all(|&(_, datatype)| has(operator, datatype)))
+}

@@ -1,0 +1,36 @@
+//! An error of the fabric, held back for a moment.
+
+use std::time::{Duration, Instant};
+
+use iccl_core::{Error, Fault, Result};
+
+/// A broken connection is mostly the echo of a death, or of another rank's failure. Word of those
+/// comes well within this, and says more.
+const GRACE: Duration = Duration::from_millis(1500);
+
+#[derive(Default)]
+pub(crate) struct Setback(Option<(Instant, Error)>);
+
+impl Setback {
+    /// Notes that an operation with `rank` has failed. `advice` is what to check.
+    #[cold]
+    pub(crate) fn note(&mut self, rank: usize, cause: &Error, advice: &str) {
+        tracing::debug!(rank, "{cause}");
+        let fate = format!("cannot be reached ({cause}); {advice}");
+        let error = Fault::PeerLost { rank, process: "over libfabric".into(), fate };
+        self.0.get_or_insert_with(|| (Instant::now(), error.into()));
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        match &self.0 {
+            Some((since, error)) if since.elapsed() >= GRACE => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_happened(&self) -> bool {
+        self.0.is_some()
+    }
+}

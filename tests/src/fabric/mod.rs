@@ -1,0 +1,60 @@
+//! Jobs over libfabric, and over the stand-in for providers with other rules and with faults.
+
+use std::ffi::CString;
+use std::process::Command;
+use std::sync::atomic::AtomicI64;
+
+use tempfile::TempDir;
+
+use crate::Job;
+
+/// The providers that work on any machine.
+pub const PROVIDERS: [&str; 2] = ["tcp", "sockets"];
+
+/// `job`, with every rank reaching every other through `provider`.
+pub fn forced(job: Job, provider: &str) -> Job {
+    between_hosts(job, provider).env("INFINICCL_TRANSPORT", "ofi")
+}
+
+/// `job`, with `provider` between its hosts and shared memory within them.
+pub fn between_hosts(job: Job, provider: &str) -> Job {
+    // Otherwise `sockets` spins for 10 ms after each message, and `tcp` clears 64 MiB an endpoint.
+    let job = job.env("FI_SOCKETS_PE_WAITTIME", "0").env("FI_OFI_RXM_MSG_RX_SIZE", "64");
+    job.env("FI_PROVIDER", provider)
+}
+
+/// A build of `standin.c`, which says what it can do.
+pub struct StandIn(TempDir);
+
+impl StandIn {
+    /// Compiles it.
+    pub fn build() -> Self {
+        let directory = TempDir::with_prefix("iccl-fabric-").expect("a temporary directory");
+        let real = Command::new("cc").arg("-print-file-name=libfabric.so.1").output().expect("cc");
+        let real = String::from_utf8(real.stdout).expect("a path");
+        let built = Command::new("cc")
+            .args(["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-Wno-deprecated-declarations"])
+            .arg(format!("-DREAL_LIBFABRIC={:?}", real.trim()))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/fabric/standin.c"))
+            .arg("-o")
+            .arg(directory.path().join("libfabric.so.1"))
+            .status();
+        assert!(built.expect("cc").success(), "the stand-in needs libfabric's headers");
+        Self(directory)
+    }
+
+    /// `job`, with this in place of libfabric.
+    pub fn under(&self, job: Job) -> Job {
+        job.env("LD_LIBRARY_PATH", self.0.path())
+    }
+
+    /// In a rank, the stand-in's variable `fabric_NAME`.
+    pub fn counter(name: &str) -> &'static AtomicI64 {
+        let name = CString::new(format!("fabric_{name}")).expect("a name");
+        // SAFETY: the stand-in is never unloaded, and all its variables of that form are atomic longs.
+        unsafe {
+            let standin = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW);
+            libc::dlsym(standin, name.as_ptr()).cast::<AtomicI64>().as_ref().expect("the stand-in")
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! libfabric as the link.
+
+use std::mem::MaybeUninit;
+use std::process::Command;
+use std::time::Duration;
+
+use comm::{Communicator, ErrorKind};
+use iccl_tests::conformance::Options;
+use iccl_tests::fabric::{PROVIDERS, StandIn, between_hosts, forced};
+use iccl_tests::{Hosts, Job, Rig, as_rank, is_full, probe};
+
+fn suite(hosts: &[usize], seed: u64) -> Job {
+    let flags =
+        Options { seed, hosts: hosts.into(), full: is_full(), ..Options::default() }.to_string();
+    let command = [env!("CARGO_BIN_EXE_iccl-conformance")].into_iter().chain(flags.split(' '));
+    let limit = Duration::from_secs(if is_full() { 3600 } else { 300 });
+    Job::new(hosts.len(), command).env("INFINICCL_TIMEOUT", "60").limit(limit)
+}
+
+fn conforms_between_hosts(provider: &str, placement: &[usize]) {
+    let job = forced(suite(placement, 400 + provider.len() as u64), provider);
+    Hosts::new(2).start(&job, placement).wait().assert_success();
+}
+
+#[test]
+#[ignore = "needs libfabric and root"]
+fn conforms_over_tcp_between_hosts() {
+    conforms_between_hosts("tcp", &[0, 1, 1]);
+}
+
+#[test]
+#[ignore = "needs libfabric and root"]
+fn conforms_over_sockets_between_hosts() {
+    conforms_between_hosts("sockets", &[0, 1]);
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn conforms_under_the_rules_of_other_providers() {
+    let job = forced(suite(&[0, 0], 410), "tcp").env("FABRIC_STRICT", "1");
+    StandIn::build().under(job).run().assert_success();
+}
+
+#[test]
+#[ignore = "needs libfabric and root"]
+fn survives_a_little_chaos() {
+    for (provider, seed) in PROVIDERS.into_iter().zip(["7000", "8000"]) {
+        let rounds = if is_full() { "300" } else { "8" };
+        let flags = ["--hosts", "--provider", provider, "--seed", seed, "--rounds", rounds];
+        assert!(
+            Command::new(env!("CARGO_BIN_EXE_iccl-chaos")).args(flags).status().unwrap().success()
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric and root"]
+fn unasked_it_serves_between_hosts_if_all_ranks_can_and_else_tcp_does() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        probe::exercise(&Communicator::world().unwrap());
+    });
+    let (job, rig) = (Job::new(2, program).env("INFINICCL_LOG", "info"), Rig::Hosts(Hosts::new(2)));
+    for (providers, phrases) in [
+        (["tcp", "tcp"], ["transport=Ofi", "provider=\"tcp"]),
+        (["tcp", "absent"], ["transport=Tcp", "rank 1 has none"]),
+        (["tcp", "sockets"], ["transport=Tcp", "rank 1 has sockets"]),
+        (["tcp", ""], ["transport=Tcp", "joined"]),
+    ] {
+        let outcome = rig.start_with(&job, |rank, mut command| {
+            command.env("FI_PROVIDER", providers[rank]);
+            command
+        });
+        outcome.wait().assert_success().assert_printed(0, phrases[0]).assert_printed(0, phrases[1]);
+    }
+    between_hosts(job, "tcp").run().assert_success().assert_printed(0, "transport=Shm");
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_provider_that_is_not_there_or_not_everybodys_is_named() {
+    let job = forced(
+        Job::new(2, as_rank(|| println!("{:?}", Communicator::world().unwrap_err()))),
+        "tcp",
+    );
+    for (provider, kind, phrase) in [
+        ("absent", ErrorKind::Unsupported, "FI_PROVIDER=\"absent\""),
+        ("sockets", ErrorKind::Mismatch, "rank 1 has sockets"),
+    ] {
+        let running = Rig::Shm.start_with(&job, |rank, mut command| {
+            command.env("FI_PROVIDER", ["tcp", provider][rank]);
+            command
+        });
+        let outcome = running.wait();
+        outcome.assert_success().assert_printed(0, &format!("{kind:?}")).assert_printed(0, phrase);
+    }
+}
+
+/// The receiver is in another communicator meanwhile, and the sender is gone by the time it looks.
+#[test]
+#[ignore = "needs libfabric"]
+fn a_short_send_needs_no_call_of_its_receiver_and_outlives_its_sender() {
+    let program = as_rank(|| {
+        let [comm, aside] = [(); 2].map(|()| Communicator::world().unwrap());
+        let mut message = vec![7_u8; 256 << 10];
+        if comm.rank() == 0 {
+            comm.send(&message, 1, 0).unwrap();
+            drop(comm);
+            return aside.barrier().unwrap();
+        }
+        aside.barrier().unwrap();
+        message.fill(0);
+        comm.recv(&mut message, 0, 0).unwrap();
+        assert!(message.iter().all(|&byte| byte == 7));
+    });
+    PROVIDERS
+        .iter()
+        .for_each(|provider| _ = forced(Job::new(2, &program), provider).run().assert_success());
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn loading_it_leaves_the_signal_handlers_alone() {
+    let program = as_rank(|| {
+        let handler = |signal| {
+            let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+            // SAFETY: this only reads the handler, into zeros that are valid as they are.
+            unsafe {
+                (
+                    libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr()),
+                    action.assume_init().sa_sigaction,
+                )
+            }
+        };
+        let before = Vec::from_iter((1..32).map(handler));
+        probe::exercise(&Communicator::world().unwrap());
+        assert_eq!(Vec::from_iter((1..32).map(handler)), before);
+    });
+    forced(Job::new(2, program), "tcp").run().assert_success();
+}
