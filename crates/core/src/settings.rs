@@ -68,7 +68,8 @@ impl OfiSettings {
         };
         Ok(Self {
             endpoints: at_least("INFINICCL_OFI_TX_MUX_ENDPOINTS", 1)?.unwrap_or(1),
-            shared_contexts: at_least("INFINICCL_OFI_STX_MAX", 0)?.unwrap_or(8),
+            // Those of `sockets`, the one provider with any that we can test, crash when a peer dies.
+            shared_contexts: at_least("INFINICCL_OFI_STX_MAX", 0)?.unwrap_or(0),
         })
     }
 }

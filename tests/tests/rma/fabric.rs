@@ -44,6 +44,7 @@ fn order_holds_with_endpoint_0_delayed(provider: &str) {
     let standin = StandIn::build();
     for endpoints in ["1", "2", "3", "4"] {
         let job = standin.under(forced(Job::new(3, &program), provider));
+        let job = job.env("INFINICCL_OFI_STX_MAX", "2");
         job.env(ENDPOINTS, endpoints).env("FABRIC_DELAY_MS", "15").run().assert_success();
     }
 }
@@ -153,7 +154,11 @@ fn a_set_up_that_fails_at_any_step_releases_everything() {
         );
     });
     let job = StandIn::build();
-    job.under(forced(Job::new(1, program), "sockets")).env(ENDPOINTS, "2").run().assert_success();
+    job.under(forced(Job::new(1, program), "sockets"))
+        .env("INFINICCL_OFI_STX_MAX", "3")
+        .env(ENDPOINTS, "2")
+        .run()
+        .assert_success();
 }
 
 #[test]
