@@ -128,7 +128,9 @@ impl Roster {
             is_first = self.board.post_failure(self.cards[self.rank].seat as usize, &encoded);
             is_first
         });
-        self.neighbours().for_each(|(_, seat)| seat.bell.ring());
+        self.neighbours()
+            .flat_map(|(_, seat)| [&seat.bell, &seat.window_bell])
+            .for_each(|it| it.ring());
         if is_first { error } else { self.failure().unwrap_or(error) }
     }
 

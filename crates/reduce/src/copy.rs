@@ -37,6 +37,12 @@ static MEMCPY_STUMBLES: LazyLock<bool> = LazyLock::new(|| {
     time(ptr::copy_nonoverlapping) > 3 * time(by_vectors)
 });
 
+/// Whether `memcpy` may meet that worst case. Otherwise it is the faster within one core.
+#[inline(always)]
+pub fn may_stumble(from: *const u8, to: *const u8) -> bool {
+    (1..CACHE_LINE).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+}
+
 /// [`ptr::copy_nonoverlapping`], without its worst case.
 ///
 /// # Safety

@@ -81,7 +81,7 @@ impl<'a> Access<'a> {
                 }
             }
         }
-        near.seat.bell.ring();
+        near.seat.window_bell.ring();
     }
 }
 

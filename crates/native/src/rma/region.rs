@@ -6,9 +6,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use iccl_core::rma::{Atomic, Operator};
 
-/// From here on `memcpy` writes past the cache, which our own copy does not.
-const LONG_BYTES: usize = 4 << 20;
-
 /// A range of a window. Whoever made it keeps it mapped.
 #[derive(Clone, Copy)]
 pub(super) struct Region(*mut [u8]);
@@ -116,7 +113,7 @@ impl Region {
 unsafe extern "C" fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: both ranges are valid, and the first copy gets only ones that lie apart.
     unsafe {
-        match len < LONG_BYTES && from.addr().abs_diff(to.addr()) >= len {
+        match iccl_reduce::may_stumble(from, to) && from.addr().abs_diff(to.addr()) >= len {
             true => iccl_reduce::copy(from, to, len),
             false => ptr::copy(from, to, len),
         }

@@ -167,7 +167,7 @@ impl Station {
         mut look: impl FnMut() -> Result<Look>,
     ) -> Result<()> {
         let (mut patience, mut vigil) = (self.patience, Vigil::default());
-        let (bell, mut armed) = (&self.driver.roster.own_seat().bell, None);
+        let (bell, mut armed) = (&self.driver.roster.own_seat().window_bell, None);
         loop {
             let ranks = match look()? {
                 Look::Over => return Ok(()),

@@ -69,7 +69,7 @@ fn serve(station: &Station, conveyor: &dyn Conveyor) {
         signals.is_wanted.store(false, SeqCst);
         let (has_moved, is_busy) = station.attend();
         if has_moved {
-            roster.wake();
+            roster.own_seat().window_bell.ring();
             naps.reset();
             continue;
         }
@@ -83,7 +83,7 @@ fn serve(station: &Station, conveyor: &dyn Conveyor) {
         // A conveyor may write to a window without saying so, and a caller may be asleep.
         if is_woken && !signals.is_relieved.load(Relaxed) {
             station.attend();
-            roster.wake();
+            roster.own_seat().window_bell.ring();
         }
     }
 }

@@ -30,10 +30,12 @@ struct Lectern {
     first_failure: AtomicU32,
 }
 
-/// What one rank shows. Apart from the bell, only that rank writes it.
+/// What one rank shows. Apart from the bells, only that rank writes it.
 #[repr(C)]
 pub(crate) struct Seat {
     pub bell: Bell,
+    /// For waits on windows, so that a stream of puts does not keep waking a rank in a collective.
+    pub window_bell: Bell,
     /// The number of collectives that the rank has begun, and finished.
     entered: AtomicU64,
     finished: AtomicU64,
