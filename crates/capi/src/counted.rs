@@ -51,7 +51,7 @@ pub extern "C" fn infinicclCountedDestroy(counted: infinicclCounted_t) -> infini
 /// The rest may be null. Without offsets, blocks follow each other. `recv_counts` is what must come
 /// from each rank, and `received` gets what did. Errors are as for `infinicclEpPrepare`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn infinicclCountedAlltoAllv(
+pub unsafe extern "C" fn infinicclCountedAllToAllv(
     sendbuff: *const c_void,
     send_counts: *const i64,
     send_offsets: *const i64,
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn infinicclCountedAlltoAllv(
     stream: *mut c_void,
 ) -> infinicclResult_t {
     // SAFETY: the header's rules for buffers and streams.
-    group_entry("infinicclCountedAlltoAllv", || unsafe {
+    group_entry("infinicclCountedAllToAllv", || unsafe {
         let (comm, exchange) = &*EXCHANGES.get(counted)?;
         // The other ranks would wait for this one.
         let dtype = recording::refuse_in_group()

@@ -886,7 +886,7 @@ infinicclResult_t infinicclCountedDestroy(infinicclCounted_t counted);
 //
 // The rest may be null. Without offsets, blocks follow each other. `recv_counts` is what must come
 // from each rank, and `received` gets what did. Errors are as for `infinicclEpPrepare`.
-infinicclResult_t infinicclCountedAlltoAllv(const void *sendbuff,
+infinicclResult_t infinicclCountedAllToAllv(const void *sendbuff,
                                             const int64_t *send_counts,
                                             const int64_t *send_offsets,
                                             const int64_t *recv_counts,

@@ -166,12 +166,12 @@ CASE(counted) {
   int64_t received[RANKS];
   infinicclCounted_t counted;
   OK(infinicclCountedCreate(&counted, comm, 12));
-  OK(infinicclCountedAlltoAllv(input, counts[rank], NULL, NULL, NULL, 4, 4, 1, I32, output, received,
+  OK(infinicclCountedAllToAllv(input, counts[rank], NULL, NULL, NULL, 4, 4, 1, I32, output, received,
                                counted, NULL));
   EXPECT(memcmp(output, wanted[rank], sizeof wanted[0]) == 0);
   for (int peer = 0; peer < RANKS; peer++) EXPECT(received[peer] == counts[peer][rank]);
   const int64_t starts[] = {3, 2, 1}, ones[] = {1, 1, 1};
-  OK(infinicclCountedAlltoAllv(input, ones, starts, ones, places, 4, 7, 1, I32, output, NULL, counted,
+  OK(infinicclCountedAllToAllv(input, ones, starts, ones, places, 4, 7, 1, I32, output, NULL, counted,
                                NULL));
   EXPECT(output[4] == 3 - rank && output[0] == 13 - rank && output[3] == 23 - rank);
   OK(infinicclCountedDestroy(counted));
