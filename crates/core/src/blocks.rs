@@ -67,6 +67,7 @@ impl Blocks {
 
     /// Replaces the blocks with one of `ranges` for each rank. Unless a clone is still in use, that
     /// reuses their memory.
+    #[doc(hidden)]
     pub fn set_ranges(&mut self, ranges: impl IntoIterator<Item = Range<usize>>) {
         let layout = Arc::make_mut(&mut self.0);
         layout.ranges.clear();
@@ -87,6 +88,7 @@ impl Blocks {
     }
 
     /// Two ranks whose blocks share an element, if there are any.
+    #[doc(hidden)]
     #[inline]
     pub fn overlap(&self) -> Option<(usize, usize)> {
         self.0.overlap

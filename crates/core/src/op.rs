@@ -122,6 +122,7 @@ impl Stream {
     }
 
     /// Whether this is the handle by which CUDA and HIP mean another stream on each thread.
+    #[doc(hidden)]
     #[inline]
     pub fn is_per_thread(self) -> bool {
         self.0 == 2

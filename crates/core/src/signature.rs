@@ -42,6 +42,11 @@ impl Fields {
 }
 
 impl Signature {
+    /// [`Self::of`], for people to read: a receive shows as one.
+    pub fn shown(op: &Op) -> Self {
+        if op.kind == OpKind::Recv { Self::of(op).as_receive() } else { Self::of(op) }
+    }
+
     /// The signature that every rank's form of `op` has. A receive has its send's.
     #[inline(always)]
     pub fn of(op: &Op) -> Self {

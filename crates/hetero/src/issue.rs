@@ -95,11 +95,7 @@ impl Issuer {
         order.calls += steps.iter().filter(|step| step.is_counted()).count() as u64;
         rank.host.show_device_calls(order.calls);
         let note = Note {
-            call: if first.kind == OpKind::Recv {
-                Signature::of(first).as_receive()
-            } else {
-                Signature::of(first)
-            },
+            call: Signature::shown(first),
             peer: first.peer.filter(|_| !first.kind.is_collective()),
             calls: order.calls,
         };
@@ -303,8 +299,7 @@ fn refuse_capture(sorted: &Sorted<'_>, rank: &Rank) -> Result<()> {
     let Some(op) = collectives.chain(&sorted.staged_messages).find(|op| uses_device(op)) else {
         return Ok(());
     };
-    let (call, path) = (Signature::of(op), &rank.layout.account);
-    let call = if op.kind == OpKind::Recv { call.as_receive() } else { call };
+    let (call, path) = (Signature::shown(op), &rank.layout.account);
     Err(Fault::Usage(format!(
         "{call} cannot be captured in a graph: it is staged through the host, which a replay would \
          leave out (the path is {path})"
