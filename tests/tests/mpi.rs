@@ -72,6 +72,12 @@ fn experts_give_the_references_bits() {
 }
 
 #[test]
+fn one_sided_operations_travel_as_messages() {
+    let program = as_rank(|| iccl_tests::rma::check_all(&Communicator::world().unwrap()));
+    launch(built_for(), &[2, 1], "", &program).assert_success();
+}
+
+#[test]
 fn the_link_is_the_default_between_hosts() {
     let program = as_rank(|| {
         comm::init_logging().unwrap();
@@ -93,6 +99,7 @@ fn a_program_may_start_mpi_for_one_thread_and_end_it() {
         let request = world.start(op::all_reduce_in_place(vec![1_i32; 1 << 20], ReduceOp::Sum));
         thread::sleep(std::time::Duration::from_millis(20));
         assert!(request.unwrap().wait().unwrap().iter().all(|&sum| sum == 2));
+        iccl_tests::rma::check_operations(&world);
         world.barrier().unwrap();
         drop(world);
         // MPICH over TCP needs every rank to be out of MPI before one finalizes it.
