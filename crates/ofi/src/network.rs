@@ -46,7 +46,7 @@ impl Network for OfiNetwork {
     fn open(&self, site: &Site) -> Result<Option<Box<dyn Endpoint>>> {
         let open = |provider: Provider| {
             // Our own TCP is at least as good as libfabric's.
-            if provider.is_software() && !self.is_forced && !names_provider() {
+            if provider.is_software && !self.is_forced && !names_provider() {
                 return Ok(None);
             }
             tracing::info!(provider = provider.name, device = provider.device, "opened libfabric");
@@ -70,7 +70,7 @@ impl Network for OfiNetwork {
             }
         };
         // Messages on the fabric are better than RMA beside it.
-        if provider.is_software() && !Provider::pick(Purpose::Messages, site)?.is_software() {
+        if provider.is_software && !Provider::pick(Purpose::Messages, site)?.is_software {
             return Ok(None);
         }
         let terminal = OfiTerminal::open(provider, site, self.settings)?;

@@ -199,7 +199,7 @@ impl Channel for OfiChannel {
         let (at, endpoint) = (Remote { peer: self.peers[rank], place }, self.turn);
         let is_full =
             self.bytes >= MOST_BYTES || self.loads[endpoint] >= self.queue.domain.provider.depth;
-        if is_full || self.setback.has_happened() {
+        if is_full || self.setback.concerns(rank) {
             return Ok(false);
         }
         let (verb, len, fetched) = match request {

@@ -30,7 +30,7 @@ impl Setback {
     }
 
     #[inline]
-    pub(crate) fn has_happened(&self) -> bool {
-        self.0.is_some()
+    pub(crate) fn concerns(&self, rank: usize) -> bool {
+        self.0.as_ref().is_some_and(|(_, error)| error.culprit() == Some(rank))
     }
 }

@@ -8,6 +8,7 @@ mod faults;
 mod permutation;
 mod streams;
 mod traffic;
+mod windows;
 
 use comm::{Communicator, DeviceBuffer, ReduceOp};
 use iccl_tests::devices::Devices;

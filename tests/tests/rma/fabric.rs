@@ -43,6 +43,7 @@ fn order_holds_with_endpoint_0_delayed(provider: &str) {
     });
     let standin = StandIn::build();
     for endpoints in ["1", "2", "3", "4"] {
+        println!("with {endpoints} endpoints");
         let job = standin.under(forced(Job::new(3, &program), provider));
         let job = job.env("INFINICCL_OFI_STX_MAX", "2");
         job.env(ENDPOINTS, endpoints).env("FABRIC_DELAY_MS", "15").run().assert_success();

@@ -41,6 +41,7 @@ fn a_target_that_dies_is_named(rig: &Rig) {
     assert_a_death_is_named(rig, Job::new(3, as_rank(depend_on_rank_1)));
 }
 
+/// Rank 0 depends on rank 1 by waiting or by polling, while its context keeps moving for rank 2.
 #[test]
 fn a_target_that_stops_is_named_at_the_deadline() {
     let program = as_rank(|| {
@@ -49,16 +50,65 @@ fn a_target_that_stops_is_named_at_the_deadline() {
         let comm = Config::new().timeout(Duration::from_secs(2)).world().unwrap();
         let (window, context) = (Window::new(&comm, 8).unwrap(), Context::new(&comm).unwrap());
         println!("ready");
-        let step = || context.fetch(window.at(1, 0), Atomic::Add(1_u64));
-        let error = std::iter::repeat_with(step).find_map(Result::err).unwrap();
-        assert_eq!((error.kind(), error.culprit()), (ErrorKind::Timeout, Some(1)), "{error}");
+        let get = |rank| -> comm::Result<_> {
+            let transfer = context.start_get(window.at(rank, 0), [0_u64])?;
+            while std::env::var_os("POLLS").is_some() && !transfer.is_done() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            thread::sleep(Duration::from_millis(1));
+            Ok(transfer.wait()?)
+        };
+        let keep_getting =
+            |rank| std::iter::repeat_with(|| get(rank)).find_map(Result::err).unwrap();
+        let error = thread::scope(|scope| {
+            scope.spawn(|| keep_getting(2));
+            keep_getting(if comm.rank() == 0 { 1 } else { 2 })
+        });
+        assert!(
+            comm.rank() == 1 || (error.kind(), error.culprit()) == (ErrorKind::Timeout, Some(1)),
+            "{error}"
+        );
     });
-    let mut running = Rig::Tcp.start(&Job::new(2, program));
-    (0..2).for_each(|rank| _ = running.wait_for_output(rank, "ready"));
-    running.signal(1, Unix::STOP);
-    running.wait_for_end(0);
-    running.signal(1, Unix::CONT);
-    running.wait().assert_success();
+    let job = Job::new(3, program);
+    let jobs = [job.clone().env("POLLS", "1"), job].map(|job| {
+        let mut running = Rig::Tcp.start(&job);
+        (0..3).for_each(|rank| _ = running.wait_for_output(rank, "ready"));
+        running.signal(1, Unix::STOP);
+        running
+    });
+    for mut running in jobs {
+        running.wait_for_end(0);
+        running.signal(1, Unix::CONT);
+        running.wait().assert_success();
+    }
+}
+
+#[test]
+fn a_context_that_ends_delivers_to_the_living_though_another_target_has_left() {
+    let program = as_rank(|| {
+        let [comm, aside] = [(); 2].map(|()| Communicator::world().unwrap());
+        let (window, context) = (Window::new(&comm, 16).unwrap(), Context::new(&comm).unwrap());
+        if comm.rank() == 1 {
+            drop((window, context, comm));
+            return aside.barrier().unwrap();
+        }
+        aside.barrier().unwrap();
+        if comm.rank() == 0 {
+            let start = |to| {
+                context.start_put_signal(
+                    [5_u64],
+                    window.at(to, 8),
+                    window.at(to, 0),
+                    Signal::Set(1),
+                )
+            };
+            drop([1, 2].map(|to| start(to).unwrap()));
+        } else {
+            window.wait(0, Compare::Equal, 1_u64).unwrap();
+            assert_eq!(window.load::<u64>(8).unwrap(), 5);
+        }
+    });
+    Rig::Tcp.start(&Job::new(3, program)).wait().assert_success();
 }
 
 #[test]

@@ -40,7 +40,7 @@ impl<B: Send + 'static> Transfer<B> {
 
     /// Whether [`wait`](Self::wait) would return at once, with success or failure.
     pub fn is_done(&self) -> bool {
-        self.context.0.order.is_done(&self.context.0.station, self.ticket)
+        self.context.0.order.is_done(&self.context.0.station, self.call, self.ticket)
     }
 
     /// Blocks until a put's buffer is free or a get's is filled, and returns it.

@@ -1,12 +1,14 @@
 //! A scope of ordering and completion, which threads may share.
 
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Mutex, MutexGuard};
 
-use iccl_core::{MAX_CALLS, Result, lock};
+use iccl_core::{Error, ErrorKind, MAX_CALLS, Result, lock};
 
-use super::ledger::{Access, Ledger, Ticket};
+use super::ledger::{Access, Ledger, Progress, Ticket};
 use super::station::{Look, Station};
+use super::vigil::Vigil;
 use crate::shm::Fate;
 
 /// The operations that one fence orders and one quiet completes.
@@ -15,6 +17,8 @@ pub struct Context {
     /// Whether the ledger has anything. If not, a mapped target needs neither it nor its lock.
     is_busy: AtomicBool,
     ledger: Mutex<Ledger>,
+    /// For callers that poll instead of waiting.
+    vigil: Mutex<(Progress, Vigil)>,
 }
 
 impl Context {
@@ -59,7 +63,8 @@ impl Context {
     #[inline(never)]
     unsafe fn enqueue(&self, station: &Station, accesses: &[Access<'_>]) -> Result<Ticket> {
         if lock(&self.ledger).waiting() >= MAX_CALLS {
-            self.wait(station, "a one-sided operation", |ledger| ledger.waiting() < MAX_CALLS)?;
+            let has_room = |ledger: &Ledger| ledger.waiting() < MAX_CALLS;
+            self.wait(station, "a one-sided operation", Ticket::LAST, has_room)?;
         }
         let mut ledger = lock(&self.ledger);
         Self::equip(station, &mut ledger)?;
@@ -102,15 +107,23 @@ impl Context {
         ledger.is_some_and(|mut ledger| self.advance(station, &mut ledger).unwrap_or(false))
     }
 
-    /// Whether [`Self::finish`] would return at once.
-    pub fn is_done(&self, station: &Station, ticket: Ticket) -> bool {
+    /// Whether [`Self::finish`] would return at once. Like that, it notices a target that has gone.
+    pub fn is_done(&self, station: &Station, call: &str, ticket: Ticket) -> bool {
         if station.check().is_err() {
             return true;
         }
         let mut ledger = lock(&self.ledger);
+        if ledger.has_finished(ticket) || self.advance(station, &mut ledger).is_err() {
+            return true;
+        }
+        let ((seen, vigil), oldest) = (&mut *lock(&self.vigil), ledger.oldest());
+        if mem::replace(seen, ledger.progress(oldest)) != *seen {
+            *vigil = Vigil::default();
+        }
         ledger.has_finished(ticket)
-            || self.advance(station, &mut ledger).is_err()
-            || ledger.has_finished(ticket)
+            || station
+                .guard(|| vigil.patrol(station, &call, &ledger.awaited_ranks(oldest)))
+                .is_err()
     }
 
     /// Blocks until a put's source is free, or what a get or an atomic fetches is there. However
@@ -120,7 +133,7 @@ impl Context {
         if ticket == Ticket::default() {
             return Ok(());
         }
-        self.wait(station, call, |ledger| ledger.has_finished(ticket))
+        self.wait(station, call, ticket, |ledger| ledger.has_finished(ticket))
     }
 
     /// Drops `buffer` once its operation has no more need of it.
@@ -147,42 +160,71 @@ impl Context {
     pub fn quiet(&self, station: &Station) -> Result<()> {
         if self.is_busy() && !station.is_inherited() {
             let ticket = lock(&self.ledger).push_quiet();
-            self.wait(station, "quiet", |ledger| ledger.has_finished(ticket))?;
+            self.wait(station, "quiet", ticket, |ledger| ledger.has_finished(ticket))?;
         }
         fence(Ordering::SeqCst);
         station.check()
     }
 
-    /// Lets what is in flight arrive, unless its target has gone. That fails nothing, since a rank
-    /// may leave as soon as it has seen what it was waiting for.
+    /// Lets what is in flight arrive. A target that has gone fails nothing, since a rank may leave
+    /// as soon as it has seen what it was waiting for.
     pub fn close(&self, station: &Station) {
-        if self.is_busy() && !station.is_inherited() {
-            _ = station.wait("the end of a context", || self.look(station, Ledger::is_idle));
-            let mut ledger = lock(&self.ledger);
-            ledger.clear();
-            self.is_busy.store(false, Ordering::Release);
+        if !self.is_busy() || station.is_inherited() {
+            return;
         }
+        let is_written_off = |error: &Error| {
+            let lost = error.culprit().filter(|_| error.kind() == ErrorKind::PeerLost);
+            station.check().is_ok() && lost.is_some_and(|rank| lock(&self.ledger).write_off(rank))
+        };
+        let call = "the end of a context";
+        while let Err(error) = self.watch(station, call, Ticket::LAST, Ledger::is_idle) {
+            if !is_written_off(&error) {
+                station.fail(error);
+                break;
+            }
+        }
+        lock(&self.ledger).clear();
+        self.is_busy.store(false, Ordering::Release);
     }
 
+    /// [`Self::watch`], whose error is the communicator's failure and leaves the ledger cleared.
     #[inline(never)]
-    fn wait(&self, station: &Station, call: &str, is_over: impl Fn(&Ledger) -> bool) -> Result<()> {
+    fn wait(
+        &self,
+        station: &Station,
+        call: &str,
+        ticket: Ticket,
+        is_over: impl Fn(&Ledger) -> bool,
+    ) -> Result<()> {
         if station.is_inherited() {
             return station.check();
         }
-        station.wait(call, || self.look(station, &is_over)).map_err(|error| {
+        self.watch(station, call, ticket, is_over).map_err(|error| {
             let failure = station.fail(error);
             lock(&self.ledger).clear();
             failure
         })
     }
 
-    fn look(&self, station: &Station, is_over: impl Fn(&Ledger) -> bool) -> Result<Look> {
-        let mut ledger = lock(&self.ledger);
-        let has_moved = !is_over(&ledger) && self.advance(station, &mut ledger)?;
-        Ok(match is_over(&ledger) {
-            true => Look::Over,
-            false if has_moved => Look::Moved,
-            false => Look::Stuck(ledger.awaited_ranks()),
+    /// Advances the ledger until `is_over`. Its deadline is for `ticket` to move.
+    fn watch(
+        &self,
+        station: &Station,
+        call: &str,
+        ticket: Ticket,
+        is_over: impl Fn(&Ledger) -> bool,
+    ) -> Result<()> {
+        let mut seen = Progress::default();
+        station.wait(call, || {
+            let mut ledger = lock(&self.ledger);
+            if !is_over(&ledger) {
+                self.advance(station, &mut ledger)?;
+            }
+            Ok(match is_over(&ledger) {
+                true => Look::Over,
+                false if mem::replace(&mut seen, ledger.progress(ticket)) != seen => Look::Moved,
+                false => Look::Stuck(ledger.awaited_ranks(ticket)),
+            })
         })
     }
 }

@@ -42,6 +42,15 @@ pub struct Access<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
+impl Ticket {
+    /// One that waits behind all others.
+    pub(super) const LAST: Self = Self(u64::MAX);
+}
+
+/// How far an entry has come. Only equality means anything.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Progress(Ticket, u64);
+
 impl Deed {
     /// The bytes of the window that it touches.
     #[inline]
@@ -99,6 +108,12 @@ enum Entry {
     Quiet,
 }
 
+impl Entry {
+    fn rank(&self) -> Option<usize> {
+        if let Self::Access { rank, .. } = self { Some(*rank) } else { None }
+    }
+}
+
 /// A request that a channel has.
 struct Flight {
     rank: usize,
@@ -119,6 +134,8 @@ pub(super) struct Ledger {
     entries: VecDeque<Entry>,
     /// How many entries have been issued in full.
     issued: u64,
+    /// How often something has been issued or has landed.
+    moves: u64,
     flights: Vec<Option<Flight>>,
     vacant: Vec<usize>,
     /// Only the ranks that have any.
@@ -176,19 +193,48 @@ impl Ledger {
         ticket.0 <= self.issued && !self.awaited.contains_key(&ticket)
     }
 
-    /// The ranks that something is being waited for from, the likeliest to be in the way first.
-    pub(super) fn awaited_ranks(&self) -> Vec<usize> {
-        let next = self.entries.front().and_then(|entry| match entry {
-            Entry::Access { rank, .. } => Some(*rank),
-            _ => None,
-        });
-        self.loads.keys().copied().chain(next).collect()
+    /// The first entry that has not finished, or else the next.
+    pub(super) fn oldest(&self) -> Ticket {
+        self.awaited.keys().next().copied().unwrap_or(Ticket(self.issued + 1))
+    }
+
+    /// Changes whenever `ticket` comes nearer to its end, whoever has moved it. The operations that
+    /// other threads have added since do not count.
+    pub(super) fn progress(&self, ticket: Ticket) -> Progress {
+        match self.awaited.get(&ticket).filter(|_| ticket.0 <= self.issued) {
+            Some(&flights) => Progress(ticket, u64::MAX - flights as u64),
+            None => Progress(ticket, self.moves),
+        }
+    }
+
+    /// The ranks that `ticket` is waiting for.
+    pub(super) fn awaited_ranks(&self, ticket: Ticket) -> Vec<usize> {
+        if ticket.0 <= self.issued {
+            let is_its = |it: &&Flight| it.landing.is_some_and(|(_, entry)| entry == ticket);
+            return self
+                .flights
+                .iter()
+                .flatten()
+                .find(is_its)
+                .map(|it| it.rank)
+                .into_iter()
+                .collect();
+        }
+        self.loads.keys().copied().chain(self.entries.front().and_then(Entry::rank)).collect()
+    }
+
+    /// Stops waiting for `rank`, and returns whether anything was for it. Nobody may wait for a ticket.
+    pub(super) fn write_off(&mut self, rank: usize) -> bool {
+        let entries = self.entries.iter_mut().filter(|entry| entry.rank() == Some(rank));
+        let unissued = entries.map(|entry| *entry = Entry::Fence(Some(rank))).count();
+        let flights = self.flights.iter_mut().flatten().filter(|it| it.rank == rank);
+        flights.for_each(|flight| flight.landing = None);
+        self.loads.remove(&rank).is_some() || unissued > 0
     }
 
     /// Forgets what is unfinished, so that no caller's memory is touched again. None of it ever finishes.
     pub(super) fn clear(&mut self) {
-        let unfinished = self.awaited.keys().next().map_or(self.issued, |oldest| oldest.0 - 1);
-        *self = Self { issued: unfinished.min(self.issued), ..Self::default() };
+        *self = Self { issued: self.oldest().0 - 1, ..Self::default() };
     }
 
     /// Lands what has taken effect, issues what it can, and returns whether anything moved.
@@ -197,6 +243,7 @@ impl Ledger {
         if !self.is_idle() {
             has_moved |= self.land()? | self.issue()?;
         }
+        self.moves += u64::from(has_moved);
         while self.abandoned.front().is_some_and(|&(ticket, _)| self.has_finished(ticket)) {
             self.abandoned.pop_front();
         }

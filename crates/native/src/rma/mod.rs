@@ -14,6 +14,7 @@ mod opening;
 mod region;
 mod station;
 mod steward;
+mod vigil;
 mod window;
 
 pub use context::Context;

@@ -4,21 +4,21 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, thread};
 
 use iccl_bootstrap::process::Owner;
-use iccl_core::link::Naps;
 use iccl_core::rma::Conveyor;
-use iccl_core::{Error, ErrorKind, Fault, Result, lock};
+use iccl_core::{Error, Fault, Result, lock};
 
 use super::steward::Signals;
+use super::vigil::Vigil;
 use super::{Context, Window};
 use crate::backend::inherited;
 use crate::driver::{Driver, LONGEST_SLEEP};
 use crate::patience::{Patience, Pause};
 use crate::shm::{Allocation, Fate};
-use crate::watch::{AccessWait, LAST_WORDS, LONGEST_GAP, PATROL_EVERY};
+use crate::watch::AccessWait;
 
 /// One rank's one-sided operations on one communicator.
 // Contexts end before the conveyor, and that before the memory that it may still write.
@@ -197,36 +197,6 @@ impl Station {
                     hint::spin_loop();
                 }
             }
-        }
-    }
-}
-
-/// The time that a wait has not moved.
-#[derive(Default)]
-struct Vigil {
-    naps: Naps,
-    last_patrol: Option<Instant>,
-    waited: Duration,
-    /// How long it had waited when a rank was first found to have gone.
-    bereaved_at: Option<Duration>,
-}
-
-impl Vigil {
-    #[cold]
-    fn patrol(&mut self, station: &Station, call: &dyn Display, ranks: &[usize]) -> Result<()> {
-        let now = Instant::now();
-        let gap = now - *self.last_patrol.get_or_insert(now);
-        if gap < PATROL_EVERY {
-            return Ok(());
-        }
-        (self.last_patrol, self.waited) = (Some(now), self.waited + gap.min(LONGEST_GAP));
-        let wait = AccessWait { call, ranks, waited: self.waited };
-        match station.driver.lock().judge_access(&wait) {
-            Err(error) if error.kind() == ErrorKind::PeerLost => {
-                let since = *self.bereaved_at.get_or_insert(self.waited);
-                if self.waited - since < LAST_WORDS { Ok(()) } else { Err(error) }
-            }
-            verdict => verdict,
         }
     }
 }

@@ -21,6 +21,12 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    /// Whether nothing would be ahead of the packet with this number.
+    #[inline]
+    pub(super) fn is_next(&self, number: u64) -> bool {
+        number == self.next && self.ready.is_empty()
+    }
+
     #[inline]
     pub(super) fn accept<N>(
         &mut self,

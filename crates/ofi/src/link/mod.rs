@@ -89,7 +89,7 @@ impl Endpoint for OfiEndpoint {
 }
 
 struct OfiLink {
-    /// By rank and lane, the message that has been peeked. These are dropped before the port.
+    /// By rank and lane, the message that has been peeked.
     heads: Vec<[Option<Buffer>; LANES]>,
     pacemaker: Pacemaker,
     fragment: usize,
@@ -140,8 +140,10 @@ impl Link for OfiLink {
     }
 
     fn revoke(&mut self) {
+        // Dropping a buffer may be a call to the provider, which is for one thread at a time.
+        let mut port = self.pacemaker.port();
         self.heads.fill_with(Default::default);
-        *self.pacemaker.port() = None;
+        *port = None;
     }
 
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
@@ -216,5 +218,6 @@ impl Link for OfiLink {
 impl Drop for OfiLink {
     fn drop(&mut self) {
         _ = Self::with_port(&self.pacemaker, Port::say_farewell);
+        self.revoke();
     }
 }

@@ -15,7 +15,7 @@ use crate::raw::{Buffer, Completion, Peer, Queue, Verb};
 /// The receives that are always posted. A provider keeps or retries what finds none.
 const LISTENERS: usize = 8;
 
-/// The longest packet that is copied out of its listener.
+/// The longest packet that is always copied out of its listener.
 pub(super) const SHORT_BYTES: usize = 8 << 10;
 
 /// How long a leaving rank waits for its last messages to arrive.
@@ -189,7 +189,9 @@ impl Port {
     #[inline]
     fn post(&mut self, peer: usize, verb: Verb, buffer: Buffer, note: Note) {
         let unposted = &mut self.with(peer).unposted;
-        unposted.push_back((verb, buffer, note));
+        // A receive must not wait behind a send, which may itself be waiting for one.
+        let place = if matches!(note, Note::Borrowed(_)) { 0 } else { unposted.len() };
+        unposted.insert(place, (verb, buffer, note));
         if unposted.len() == 1 && !self.post_unposted(peer) {
             self.stalled.push(peer);
         }
@@ -303,15 +305,16 @@ impl Port {
             self.queue.recycle(packet);
             return Ok(());
         }
-        // A short message may wait for long, and should not keep a listener's memory meanwhile.
-        if len <= SHORT_BYTES {
-            let mut copy = self.queue.buffer(len);
-            copy.bytes_mut().copy_from_slice(packet.bytes());
-            self.queue.recycle(mem::replace(&mut packet, copy));
-        }
         let lane =
             if kind == Lane::Collective as u32 { Lane::Collective } else { Lane::PointToPoint };
         let Some(it) = &mut self.correspondents[source as usize] else { return Ok(()) };
+        // A message may wait for long. Only one at a time may keep a listener that it does not fill.
+        let is_next = it.lanes[lane as usize].inbox.is_next(number);
+        if len <= SHORT_BYTES || (len <= self.longest / 2 && !is_next) {
+            let mut copy = self.queue.buffer(len);
+            copy_slice(packet.bytes(), copy.bytes_mut());
+            self.queue.recycle(mem::replace(&mut packet, copy));
+        }
         it.lanes[lane as usize].inbox.accept(number, packet, &mut self.queue)
     }
 
@@ -364,10 +367,13 @@ impl Port {
     /// Waits until what was sent has arrived, which closing a connection could prevent. The
     /// farewell also tells each peer what has arrived here, in case an acknowledgement is lost.
     pub(super) fn say_farewell(&mut self) {
+        let is_owed = |port: &Self, peer: usize| {
+            port.correspondents[peer]
+                .as_ref()
+                .is_some_and(|it| !it.is_done && !it.setback.concerns(peer))
+        };
         let (started, ranks) = (Instant::now(), 0..self.directory.len());
-        let is_owed = |it: &Correspondent| !it.is_done && !it.setback.has_happened();
-        let mut peers: Vec<_> =
-            ranks.filter(|&it| self.correspondents[it].as_deref().is_some_and(is_owed)).collect();
+        let mut peers: Vec<_> = ranks.filter(|&peer| is_owed(self, peer)).collect();
         for &peer in &peers {
             let packet = self.pack(peer, kind::FAREWELL, 0, [&[]; 2]);
             self.post(peer, Verb::SendSurely(self.directory[peer].0), packet, Note::Farewell(peer));
@@ -375,9 +381,7 @@ impl Port {
         while !peers.is_empty() && started.elapsed() < FAREWELL {
             self.poll();
             let is_late = started.elapsed() >= FAREWELL_REFUSED;
-            peers.retain(|&peer| {
-                is_owed(self.with(peer)) && !(is_late && self.stalled.contains(&peer))
-            });
+            peers.retain(|&peer| is_owed(self, peer) && !(is_late && self.stalled.contains(&peer)));
             std::thread::sleep(Duration::from_micros(50));
         }
     }

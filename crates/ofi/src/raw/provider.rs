@@ -118,6 +118,7 @@ pub(crate) struct Provider {
     /// Such as `verbs;ofi_rxm`.
     pub name: String,
     pub device: String,
+    pub is_software: bool,
     /// The longest transfer.
     pub longest: usize,
     /// How many transmissions an endpoint takes at once.
@@ -140,8 +141,10 @@ impl Provider {
                 [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6].contains(&fields.addr_format);
             let address = (is_ip && !fields.src_addr.is_null())
                 .then(|| slice::from_raw_parts(fields.src_addr.cast(), fields.src_addrlen));
+            let name = text((*fields.fabric_attr).prov_name);
             Self {
-                name: text((*fields.fabric_attr).prov_name),
+                is_software: name.split(';').next().is_some_and(|core| SOFTWARE.contains(&core)),
+                name,
                 device: text(domain.name),
                 longest: (*fields.ep_attr).max_msg_size,
                 depth: (*fields.tx_attr).size.max(1),
@@ -159,11 +162,11 @@ impl Provider {
     /// The best for `purpose` among those that `FI_PROVIDER` allows.
     pub(crate) fn pick(purpose: Purpose, site: &Site) -> Result<Self> {
         let mut all = Info::hints(purpose, site)?.matches()?;
-        all.sort_by_key(Self::is_software);
+        all.sort_by_key(|it| it.is_software);
         let name = all.first().ok_or_else(|| none_for(purpose))?.name.clone();
         all.retain(|it| it.name == name);
         let choice =
-            if all[0].is_software() { by_address(&all, site) } else { Some(in_turn(&all, site)) };
+            if all[0].is_software { by_address(&all, site) } else { Some(in_turn(&all, site)) };
         let choice = choice.ok_or_else(|| {
             let addresses = &site.addresses;
             Fault::Unsupported(format!(
@@ -171,10 +174,6 @@ impl Provider {
             ))
         })?;
         Ok(all.swap_remove(choice))
-    }
-
-    pub(crate) fn is_software(&self) -> bool {
-        self.name.split(';').next().is_some_and(|core| SOFTWARE.contains(&core))
     }
 
     /// Equal on ranks that understand each other.

@@ -184,10 +184,11 @@ impl<N> Queue<N> {
             true => self.describe(&mut buffer, endpoint, verb)?,
             false => ptr::null_mut(),
         };
+        let (endpoint, is_software) =
+            (self.endpoints[endpoint].get(), self.domain.provider.is_software);
         // SAFETY: the buffer goes among the flights, and leaves them only with its completion or
         // once the endpoints are closed.
-        if !unsafe { verb.post(self.endpoints[endpoint].get(), (&mut buffer, place), descriptor) }?
-        {
+        if !unsafe { verb.post(endpoint, (&mut buffer, place), descriptor, is_software) }? {
             return Ok(Some(buffer));
         }
         let flight = Some(Flight { buffer, note, call: verb.call() });

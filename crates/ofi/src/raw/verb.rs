@@ -19,7 +19,7 @@ pub(crate) struct Remote {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Verb {
-    /// Completes once the provider has no more need of the buffer.
+    /// Completes once the message is sure to arrive, if its sender says farewell.
     Send(Peer),
     /// Completes once the message, and so those before it on a connection, has reached the peer.
     SendSurely(Peer),
@@ -68,6 +68,7 @@ impl Verb {
         endpoint: *mut fid_ep,
         (buffer, place): (&mut Buffer, usize),
         mut descriptor: *mut c_void,
+        is_software: bool,
     ) -> Result<bool> {
         if let Self::Atomic { atomic, .. } = self {
             let (operand, expected) = buffer.bytes_mut()[8..Self::ATOMIC_BYTES].split_at_mut(8);
@@ -108,8 +109,9 @@ impl Verb {
                 let post: unsafe extern "C" fn(_, *const fi_msg_rma, _) -> _ = offered(call, post)?;
                 Ok(post(endpoint, &message, flags))
             };
-            let (sent, arrived) =
-                (FI_COMPLETION | FI_INJECT_COMPLETE, FI_COMPLETION | FI_TRANSMIT_COMPLETE);
+            let arrived = FI_COMPLETION | FI_TRANSMIT_COMPLETE;
+            // A socket keeps the order, and there an acknowledgement would be another message.
+            let sent = if is_software { FI_COMPLETION | FI_INJECT_COMPLETE } else { arrived };
             match self {
                 Self::Send(to) => offered(call, (*msg).sendmsg)?(endpoint, &plain(to.0), sent),
                 Self::SendSurely(to) => {

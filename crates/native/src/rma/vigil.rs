@@ -1,0 +1,45 @@
+//! The time that a wait has not moved.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use iccl_core::link::Naps;
+use iccl_core::{ErrorKind, Result};
+
+use super::Station;
+use crate::watch::{AccessWait, LAST_WORDS, LONGEST_GAP, PATROL_EVERY};
+
+#[derive(Default)]
+pub(super) struct Vigil {
+    pub naps: Naps,
+    last_patrol: Option<Instant>,
+    waited: Duration,
+    /// How long it had waited when a rank was first found to have gone.
+    bereaved_at: Option<Duration>,
+}
+
+impl Vigil {
+    /// Call this often while nothing moves. An error is a verdict, and has failed nothing yet.
+    #[cold]
+    pub(super) fn patrol(
+        &mut self,
+        station: &Station,
+        call: &dyn Display,
+        ranks: &[usize],
+    ) -> Result<()> {
+        let now = Instant::now();
+        let gap = now - *self.last_patrol.get_or_insert(now);
+        if gap < PATROL_EVERY {
+            return Ok(());
+        }
+        (self.last_patrol, self.waited) = (Some(now), self.waited + gap.min(LONGEST_GAP));
+        let wait = AccessWait { call, ranks, waited: self.waited };
+        match station.driver.lock().judge_access(&wait) {
+            Err(error) if error.kind() == ErrorKind::PeerLost => {
+                let since = *self.bereaved_at.get_or_insert(self.waited);
+                if self.waited - since < LAST_WORDS { Ok(()) } else { Err(error) }
+            }
+            verdict => verdict,
+        }
+    }
+}
