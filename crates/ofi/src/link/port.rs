@@ -70,7 +70,14 @@ impl Port {
             has_moved: false,
             failure: None,
         };
-        port.listen().map(|()| port)
+        port.listen()?;
+        // It connects within a first send, and blocks. Mid-call, a lost peer would silence this rank.
+        if port.queue.domain.provider.name == "sockets" {
+            (0..mailboxes.len())
+                .filter(|&peer| peer != rank)
+                .for_each(|peer| port.send_credit(peer));
+        }
+        Ok(port)
     }
 
     #[inline]
@@ -330,10 +337,14 @@ impl Port {
         let traffic = &mut self.with(peer).lanes[lane as usize];
         traffic.released += cost(message.bytes().len() - FRONT);
         if traffic.released - traffic.reported >= ALLOWANCE / 2 {
-            let packet = self.pack(peer, kind::CREDIT, 0, [&[]; 2]);
-            self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Credit);
+            self.send_credit(peer);
         }
         self.queue.recycle(message);
+    }
+
+    fn send_credit(&mut self, peer: usize) {
+        let packet = self.pack(peer, kind::CREDIT, 0, [&[]; 2]);
+        self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Credit);
     }
 
     #[inline]
