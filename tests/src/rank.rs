@@ -6,12 +6,17 @@ use std::{env, process, thread};
 /// Tells a rank from the test that started it. Unlike a variable, it survives every launcher.
 const MARK: &str = "running-as-a-rank";
 
+/// Whether [`as_rank`] made the command that started this process.
+pub fn is_rank() -> bool {
+    env::args_os().any(|argument| argument == MARK)
+}
+
 /// A command that runs `body` in a new process. Call it first in a test, and once.
 ///
 /// The command runs the calling test again. There this function runs `body` and exits; a panic
 /// makes the process fail.
 pub fn as_rank(body: impl FnOnce()) -> Vec<OsString> {
-    if env::args_os().any(|argument| argument == MARK) {
+    if is_rank() {
         body();
         process::exit(0);
     }

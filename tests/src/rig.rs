@@ -55,7 +55,9 @@ macro_rules! on_every_rig {
             #[test]
             #[ignore = "needs root"]
             fn hosts() {
-                super::$test(&$crate::Rig::Hosts($crate::Hosts::new(3)));
+                // A rank runs the test too, as far as its own code, and exits there.
+                let hosts = (!$crate::is_rank()).then(|| $crate::Hosts::new(3));
+                super::$test(&hosts.map_or($crate::Rig::Shm, $crate::Rig::Hosts));
             }
         }
     )*};
