@@ -1,7 +1,6 @@
 //! A job on this host, and the options that every job has.
 
 use std::ffi::OsString;
-use std::process::ExitCode;
 
 use iccl_core::{Fault, MAX_RANKS, Result};
 
@@ -11,7 +10,7 @@ use crate::wire::Placement;
 
 /// Copies of one program that run on this host as the ranks of one world.
 #[derive(Clone, Debug)]
-pub struct Job {
+pub(crate) struct Job {
     /// How many ranks to start.
     pub ranks: usize,
     /// The program, then its arguments.
@@ -22,7 +21,7 @@ pub struct Job {
 
 /// How to treat the ranks of a job.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub(crate) struct Options {
     /// Whether each rank gets CPUs of its own, if there are enough. On by default.
     pub pin: bool,
     /// Whether each line of output starts with its rank. Off by default.
@@ -40,7 +39,7 @@ impl Default for Options {
 
 impl Job {
     /// `ranks` copies of `command`, which is a program and its arguments.
-    pub fn new(ranks: usize, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
+    pub(crate) fn new(ranks: usize, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
         Self { ranks, command, options: Options::default() }
     }
@@ -54,7 +53,7 @@ impl Job {
     /// # Errors
     ///
     /// If the number of ranks is out of range, or the system refuses to start anything.
-    pub fn run(&self) -> Result<ExitCode> {
+    pub(crate) fn run(&self) -> Result<u8> {
         let size = self.ranks;
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(

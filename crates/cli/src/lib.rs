@@ -1,4 +1,5 @@
-//! Starts the ranks of a job and sees them through, for `icclrun` and `iccl-bench`.
+//! `icclrun` and `iccl-bench`, which start the ranks of a job and see them through. They are
+//! functions, so that the Python package can hold them too.
 //!
 //! ```text
 //! supervisor ── keeper ── agent ─┬─ rank 0
@@ -11,14 +12,16 @@
 //! out the supervisor's orders, and ends the ranks if the supervisor goes away. Its *keeper* only
 //! waits, so that whichever of the three is killed, another is left to clear up.
 //!
-//! On a cluster, a [`Plan`] holds the commands that build on each node and start the job: through
+//! On a cluster, a *plan* holds the commands that build on each node and start the job: through
 //! agents, or through an `mpirun`. Under both, a rank starts as a short script that sets its node's
 //! variables and finds the program there.
 //!
 //! This crate is internal. Only the command lines are public.
 
 mod agent;
+mod bench;
 mod cluster;
+mod icclrun;
 mod job;
 mod plan;
 mod supervisor;
@@ -26,7 +29,16 @@ mod sys;
 mod variables;
 mod wire;
 
-pub use agent::serve_as_agent;
+use std::env;
+use std::ffi::OsString;
+
+pub use bench::iccl_bench;
 pub use cluster::{Cluster, Problem};
-pub use job::{Job, Options};
-pub use plan::{Build, ClusterJob, Launcher, Plan};
+pub use icclrun::icclrun;
+
+/// A path that starts this program again, and then its arguments.
+pub fn command_line() -> Vec<OsString> {
+    let mut words = env::args_os();
+    let name = words.next();
+    env::current_exe().ok().map(OsString::from).or(name).into_iter().chain(words).collect()
+}

@@ -30,7 +30,7 @@ const KILL_AFTER: Duration = Duration::from_secs(1);
 /// # Errors
 ///
 /// If the system refuses to start an agent.
-pub fn serve_as_agent() -> iccl_core::Result<()> {
+pub(crate) fn serve_as_agent() -> iccl_core::Result<()> {
     let reader = io::stdin().as_fd().try_clone_to_owned();
     let writer = io::stdout().as_fd().try_clone_to_owned();
     reader.and_then(|reader| serve(reader, writer?)).context("start an agent")

@@ -1,8 +1,8 @@
 //! The launcher `ssh`: an agent of ours on every node.
 
 use std::collections::HashMap;
-use std::env;
 use std::ffi::OsString;
+use std::path::Path;
 
 use iccl_core::Result;
 
@@ -34,7 +34,8 @@ pub(super) fn plan(
         let placement = Placement { ranks, size, first_local: *first_local, local_size };
         next += node.slots;
         *first_local += node.slots;
-        let agent = || os(remote.run(cluster, node, &agent(&cluster.prefix(node), &node.ip)));
+        let agent =
+            || os(remote.run(cluster, node, &agent(&job.icclrun, &cluster.prefix(node), &node.ip)));
         parts.push(Part {
             node: Some(Node { name: node.ip.clone(), agent: (!local).then(agent) }),
             placement,
@@ -49,8 +50,8 @@ pub(super) fn plan(
 }
 
 /// Becomes the node's `icclrun`: the one that `--build` installs, or one where ours is.
-fn agent(prefix: &str, name: &str) -> Vec<String> {
-    let ours = env::current_exe().ok().and_then(|exe| exe.to_str().map(path)).unwrap_or_default();
+fn agent(ours: &Path, prefix: &str, name: &str) -> Vec<String> {
+    let ours = ours.to_str().map(path).unwrap_or_default();
     let places = format!("{} {ours}", path(&format!("{prefix}/bin/icclrun")));
     let missing =
         format!("icclrun: node {name} has no icclrun in {prefix}/bin or PATH; pass --build");

@@ -16,7 +16,7 @@ use crate::variables;
 const PLACEHOLDER: &str = "-D...";
 
 /// The build on one node.
-pub struct Build {
+pub(crate) struct Build {
     /// The node's `ip`.
     pub node: String,
     pub(super) invocation: Invocation,
@@ -28,7 +28,7 @@ impl Build {
     /// # Errors
     ///
     /// If the node cannot be reached or the build fails.
-    pub fn run(&self) -> Result<()> {
+    pub(crate) fn run(&self) -> Result<()> {
         let mut command = self.invocation.command();
         let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
         let status = status.context(format_args!("run {}", self.invocation.program()))?;

@@ -11,21 +11,22 @@ mod shell;
 use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::process::ExitCode;
+use std::path::PathBuf;
 use std::{env, fmt};
 
 use iccl_core::{Context, Fault, RankList, Result};
 
-pub use self::build::Build;
+pub(crate) use self::build::Build;
 use self::reach::RemoteShell;
 use self::shell::Invocation;
+use crate::cluster::Cluster;
+use crate::job::Options;
 use crate::supervisor::{self, Part};
 use crate::variables::{self, SECRET};
-use crate::{Cluster, Options};
 
 /// What starts the ranks on a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Launcher {
+pub(crate) enum Launcher {
     /// Open MPI's mpirun
     Ompi,
     /// The mpirun of MPICH or Intel MPI
@@ -37,7 +38,9 @@ pub enum Launcher {
 }
 
 /// A job on the nodes of a cluster file.
-pub struct ClusterJob {
+pub(crate) struct ClusterJob {
+    /// Where this program is, here and perhaps on the nodes.
+    pub icclrun: PathBuf,
     /// The nodes.
     pub cluster: Cluster,
     /// What starts the ranks.
@@ -51,7 +54,7 @@ pub struct ClusterJob {
 }
 
 /// What a [`ClusterJob`] will do. It prints as shell commands.
-pub struct Plan {
+pub(crate) struct Plan {
     /// What the user should know first.
     pub notes: Vec<String>,
     /// To be run before [`Self::launch`].
@@ -76,7 +79,7 @@ impl ClusterJob {
     /// # Errors
     ///
     /// If the job asks for something that its launcher or this version cannot do.
-    pub fn plan(&self) -> Result<Plan> {
+    pub(crate) fn plan(&self) -> Result<Plan> {
         let (sites, remote) = (reach::locate(&self.cluster), RemoteShell::from_env()?);
         let mut notes = Vec::new();
         if self.options.keep_going && self.launcher != Launcher::Ssh {
@@ -112,15 +115,15 @@ impl ClusterJob {
 }
 
 impl Plan {
-    /// Starts the job, as [`Job::run`](crate::Job::run) does. With a launcher other than `ssh`,
+    /// Starts the job, as [`Job::run`](crate::job::Job::run) does. With a launcher other than `ssh`,
     /// this process becomes that launcher.
     ///
     /// # Errors
     ///
     /// If the launcher cannot be started.
-    pub fn launch(self) -> Result<ExitCode> {
+    pub(crate) fn launch(self) -> Result<u8> {
         let invocation = match self.start {
-            None => return Ok(ExitCode::SUCCESS),
+            None => return Ok(0),
             Some(Start::Agents { parts, root }) => {
                 return supervisor::run(parts, root, self.options);
             }

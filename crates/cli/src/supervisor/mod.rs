@@ -8,7 +8,6 @@ mod output;
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::mem;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use iccl_core::{Context, RankList, Result, Settings};
@@ -51,7 +50,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const INPUT_RETRY: Duration = Duration::from_millis(200);
 
 /// Runs a job. `root` is the host of rank 0 as all others reach it, if there are others.
-pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> Result<ExitCode> {
+pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> Result<u8> {
     let remote = parts.iter().any(|part| part.remote_agent().is_some());
     let timeout = remote.then(Settings::from_env).transpose()?.map(|settings| settings.timeout);
     let wanted: Vec<_> = PASSED_ON.into_iter().filter(|&signal| !sys::is_ignored(signal)).collect();
@@ -92,7 +91,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     let outcome = supervisor.run().context("look after the job");
     hosts::disconnect(supervisor.hosts);
     let has_recovered = supervisor.keep_going && supervisor.last_succeeded && !supervisor.ending;
-    outcome.map(|()| ExitCode::from(supervisor.status.filter(|_| !has_recovered).unwrap_or(0)))
+    outcome.map(|()| supervisor.status.filter(|_| !has_recovered).unwrap_or(0))
 }
 
 struct Supervisor {

@@ -14,8 +14,8 @@ use fastrand::Rng;
 use self::array::Array;
 use self::composed::Composed;
 pub(crate) use self::load::{Load, Routing};
-use crate::options::Options;
-use crate::report::say;
+use crate::bench::options::Options;
+use crate::bench::report::say;
 
 const WARM_UP: usize = 3;
 const TIMED: usize = 20;

@@ -2,9 +2,9 @@
 
 use comm::{Call, Communicator, Device, Group, RawBuffer, Result, op};
 
-use crate::buffers::Buffers;
-use crate::case::Case;
-use crate::operation::Kind;
+use crate::bench::buffers::Buffers;
+use crate::bench::case::Case;
+use crate::bench::operation::Kind;
 
 const TAG: u32 = 0;
 
@@ -153,7 +153,7 @@ fn ping_pong(comm: &Communicator, case: &Case, buffers: &mut Buffers) -> Result<
 
 /// # Safety
 ///
-/// As for [`crate::buffers::Aligned::lend`].
+/// As for [`crate::bench::buffers::Aligned::lend`].
 #[inline(always)]
 unsafe fn operands(case: &Case, Buffers { input, output }: &mut Buffers) -> (RawBuffer, RawBuffer) {
     // SAFETY: the caller's promise.

@@ -2,13 +2,13 @@
 
 use comm::{Communicator, DataType, ReduceOp, Result};
 
-use crate::buffers::Buffers;
-use crate::calls::Workload;
-use crate::case::{Case, Root};
-use crate::operation::{Kind, Operation};
-use crate::options::{Options, Roots};
-use crate::report::{Measurement, Report, Row};
-use crate::{check, timing};
+use crate::bench::buffers::Buffers;
+use crate::bench::calls::Workload;
+use crate::bench::case::{Case, Root};
+use crate::bench::operation::{Kind, Operation};
+use crate::bench::options::{Options, Roots};
+use crate::bench::report::{Measurement, Report, Row};
+use crate::bench::{check, timing};
 
 /// Measures everything, with rank 0 reporting. Returns the wrong elements of all ranks.
 pub(crate) fn run(comm: &Communicator, options: &Options, join_ms: f64) -> Result<u64> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use comm::{Blocks, Communicator, DataType, ReduceOp, Result};
 
-use crate::operation::{Kind, Operation};
+use crate::bench::operation::{Kind, Operation};
 
 /// nccl-tests rounds a block down to this many bytes.
 const BLOCK_ALIGNMENT: usize = 16;

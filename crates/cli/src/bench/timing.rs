@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use comm::{Communicator, ReduceOp, Result};
 use serde::Serialize;
 
-use crate::calls::Workload;
-use crate::options::{Average, Options, Pacing};
+use crate::bench::calls::Workload;
+use crate::bench::options::{Average, Options, Pacing};
 
 /// How long a round lasts, in seconds, unless the user states its iterations. Reading the clock
 /// costs nothing beside this, and the median of a few drops those that the scheduler interrupted.

@@ -9,8 +9,8 @@ use clap::{ArgAction, Parser, ValueEnum};
 use comm::{DataType, ReduceOp, Result};
 use iccl_core::{Fault, MAX_RANKS};
 
-use crate::experts::{Load, Routing};
-use crate::operation::{Kind, Operation};
+use crate::bench::experts::{Load, Routing};
+use crate::bench::operation::{Kind, Operation};
 
 const DEFAULT_SIZES: (usize, usize) = (8, 32 << 20);
 
@@ -21,6 +21,10 @@ const DEFAULT_SIZES: (usize, usize) = (8, 32 << 20);
 #[derive(Debug, Parser)]
 #[command(name = "iccl-bench", version, args_override_self = true, allow_negative_numbers = true)]
 pub(crate) struct Options {
+    /// The command line that these came from.
+    #[arg(skip)]
+    pub words: Vec<std::ffi::OsString>,
+
     /// What to measure: all, or any of all_reduce, reduce, broadcast, all_gather[_v], gather[_v],
     /// scatter[_v], reduce_scatter[_v], all_to_all[_v], barrier, sendrecv, pingpong
     #[arg(value_name = "OPERATION", value_delimiter = ',', value_parser = operations)]

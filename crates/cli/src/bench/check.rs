@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use comm::{DataType, ReduceOp, Result, bf16, f16};
 
-use crate::buffers::Buffers;
-use crate::calls::Workload;
-use crate::case::Case;
-use crate::operation::Kind;
+use crate::bench::buffers::Buffers;
+use crate::bench::calls::Workload;
+use crate::bench::case::Case;
+use crate::bench::operation::Kind;
 
 /// Inputs repeat after this many elements, so that long ones are written and compared at the speed
 /// of memory. It is prime, so a misplaced chunk does not land on a copy of itself.

@@ -5,7 +5,7 @@ use comm::permute::{self, Shape};
 use comm::{Blocks, Communicator, Result};
 
 use super::{Array, Load};
-use crate::options::Options;
+use crate::bench::options::Options;
 
 pub(super) struct Composed {
     shape: Shape,

@@ -10,10 +10,10 @@ use iccl_core::Context;
 use serde::Serialize;
 
 use self::table::Table;
-use crate::case::{Case, Root};
-use crate::operation::Kind;
-use crate::options::{Options, type_name};
-use crate::timing::{Spread, Timing};
+use crate::bench::case::{Case, Root};
+use crate::bench::operation::Kind;
+use crate::bench::options::{Options, type_name};
+use crate::bench::timing::{Spread, Timing};
 
 /// The JSON document. Its field names, and those below, are public.
 #[derive(Serialize)]
@@ -119,7 +119,7 @@ impl Report {
             device_path: comm.device_path().map(Into::into),
             ranks: comm.size(),
             join_ms,
-            arguments: std::env::args_os().skip(1).map(|it| it.display().to_string()).collect(),
+            arguments: options.words.iter().skip(1).map(|it| it.display().to_string()).collect(),
             results: Vec::new(),
             wrong: 0,
             avg_busbw: 0.0,

@@ -3,8 +3,8 @@
 use bytemuck::cast_slice;
 use comm::{Communicator, DataType, Element, RawBuffer, Result};
 
-use crate::buffers::Aligned;
-use crate::options::Options;
+use crate::bench::buffers::Aligned;
+use crate::bench::options::Options;
 
 pub(super) struct Array {
     pub raw: RawBuffer,

@@ -6,7 +6,7 @@ use comm::Result;
 use iccl_core::Context;
 
 use super::{Measurement, Row, Run};
-use crate::options::Options;
+use crate::bench::options::Options;
 
 /// A column's title, unit and width.
 type Column = (&'static str, &'static str, usize);

@@ -7,9 +7,9 @@ use comm::rma::{Atomic, Compare, Context, Signal, Window};
 use comm::{Communicator, HostBuffer, ReduceOp, Result};
 use fastrand::Rng;
 
-use crate::options::Options;
-use crate::report::say;
-use crate::timing::calibrate;
+use crate::bench::options::Options;
+use crate::bench::report::say;
+use crate::bench::timing::calibrate;
 
 /// The signal's word and the atomics' word have cache lines of their own, ahead of the data.
 const SIGNAL: usize = 0;

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use comm::{DataType, Device, DeviceBuffer, HostBuffer, Memory, RawBuffer, Result};
 use iccl_core::Context;
 
-use crate::options::Options;
+use crate::bench::options::Options;
 
 const PAGE: usize = 4096;
 

@@ -7,11 +7,14 @@ mod info;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use iccl_cli::{Cluster, ClusterJob, Job, Launcher, Options};
 use iccl_core::{Context, Fault, MAX_RANKS, Result};
+
+use crate::agent::serve_as_agent;
+use crate::cluster::Cluster;
+use crate::job::{Job, Options};
+use crate::plan::{ClusterJob, Launcher};
 
 /// The cluster file when neither `-n` nor `--config` is given.
 const DEFAULT_CONFIG: &str = "cluster.yaml";
@@ -72,7 +75,7 @@ fn parse_ranks(text: &str) -> Result<usize, String> {
     ranks.ok_or_else(|| format!("a job has 1 to {MAX_RANKS} ranks"))
 }
 
-fn run(arguments: Arguments) -> Result<ExitCode> {
+fn run(icclrun: PathBuf, arguments: Arguments) -> Result<u8> {
     if !arguments.info {
         comm::init_logging()?;
     }
@@ -84,15 +87,15 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
     if arguments.info {
         print(&info::report())
     } else if arguments.agent {
-        iccl_cli::serve_as_agent().map(|()| ExitCode::SUCCESS)
+        serve_as_agent().map(|()| 0)
     } else if let Some(ranks) = arguments.ranks {
         Job { ranks, command: arguments.command, options }.run()
     } else {
-        run_on_cluster(arguments, options)
+        run_on_cluster(icclrun, arguments, options)
     }
 }
 
-fn run_on_cluster(arguments: Arguments, options: Options) -> Result<ExitCode> {
+fn run_on_cluster(icclrun: PathBuf, arguments: Arguments, options: Options) -> Result<u8> {
     let Arguments { config, launcher, build, dry_run, command, .. } = arguments;
     if config.is_none() && !Path::new(DEFAULT_CONFIG).exists() {
         let problem =
@@ -102,7 +105,7 @@ fn run_on_cluster(arguments: Arguments, options: Options) -> Result<ExitCode> {
     let cluster = Cluster::read(&config.unwrap_or(DEFAULT_CONFIG.into()))?;
     let command = command.into_iter().map(OsString::into_string).collect::<Result<_, _>>();
     let command = command.map_err(|word| Fault::Usage(format!("{word:?} is not UTF-8 text")))?;
-    let plan = ClusterJob { cluster, launcher, build, command, options }.plan()?;
+    let plan = ClusterJob { icclrun, cluster, launcher, build, command, options }.plan()?;
     for note in &plan.notes {
         eprintln!("icclrun: {note}");
     }
@@ -116,16 +119,19 @@ fn run_on_cluster(arguments: Arguments, options: Options) -> Result<ExitCode> {
     plan.launch()
 }
 
-fn print(text: &str) -> Result<ExitCode> {
+fn print(text: &str) -> Result<u8> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("print"),
-        _ => Ok(ExitCode::SUCCESS),
+        _ => Ok(0),
     }
 }
 
-fn main() -> ExitCode {
-    run(Arguments::parse()).unwrap_or_else(|error| {
+/// Runs `icclrun` as this process's program, and returns its exit status. `words` are a
+/// [`command_line`](crate::command_line).
+pub fn icclrun(words: &[OsString]) -> u8 {
+    let program = words.first().map(PathBuf::from).unwrap_or_default();
+    run(program, Arguments::parse_from(words)).unwrap_or_else(|error| {
         eprintln!("icclrun: {error}");
-        ExitCode::FAILURE
+        1
     })
 }
