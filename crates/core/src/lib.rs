@@ -8,6 +8,7 @@ mod backend;
 mod blocks;
 mod delegate;
 mod error;
+pub mod idle;
 pub mod link;
 mod op;
 pub mod rma;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use iccl_bootstrap::process;
-use iccl_core::{Fault, Result};
+use iccl_core::{Fault, Result, idle};
 
 /// A nap takes 60 µs at least, which would show in waits shorter than this.
 const YIELD_FOR: Duration = Duration::from_millis(1);
@@ -19,7 +19,10 @@ pub(crate) fn poll<T>(mut answer: impl FnMut(Duration) -> Option<T>) -> T {
         match answer(waited) {
             Some(answer) => return answer,
             None if waited < YIELD_FOR => thread::yield_now(),
-            None => thread::sleep(LONGEST_NAP.min(waited / 16)),
+            None => {
+                thread::sleep(LONGEST_NAP.min(waited / 16));
+                idle::look_up();
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 use std::{hint, thread};
 
-use iccl_core::lock;
+use iccl_core::{idle, lock};
 
 use crate::engine::Engine;
 use crate::patience::{Patience, Pause};
@@ -112,6 +112,7 @@ impl Driver {
         let nap = engine.before_sleep().unwrap_or(LONGEST_SLEEP);
         drop(engine);
         bell.sleep(armed, nap.min(LONGEST_SLEEP));
+        idle::look_up();
         self.lock()
     }
 }
