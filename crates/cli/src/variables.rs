@@ -15,6 +15,9 @@ pub(crate) const RENDEZVOUS: &str = "INFINICCL_RENDEZVOUS";
 /// The descriptor of rank 0's listener.
 pub(crate) const RENDEZVOUS_FD: &str = "INFINICCL_RENDEZVOUS_FD";
 
+/// Where PyTorch's rank 0 serves its store.
+pub(crate) const STORE: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
+
 const JOB: &str = "INFINICCL_JOB";
 
 /// A rank's place. Each is set with and without the prefix `INFINICCL_`.

@@ -29,7 +29,8 @@ pub(crate) enum Order {
     /// Always first, and answered by [`Report::Ready`].
     Prepare(Assignment),
     /// Sent once every agent is ready. `root` is where rank 0 listens, in a job on several hosts.
-    Start { root: Option<String> },
+    /// `store` is a host and a port that are kept free for rank 0's program.
+    Start { root: Option<String>, store: Option<(String, u16)> },
     /// Standard input for rank 0. Empty at its end.
     Input(Vec<u8>),
     /// So many more bytes of a stream have been printed.
@@ -43,8 +44,8 @@ pub(crate) enum Order {
 /// From an agent to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// The ranks can start. `port` was bound for rank 0.
-    Ready { port: Option<u16> },
+    /// The ranks can start. The ports were bound for rank 0.
+    Ready { port: Option<u16>, store_port: Option<u16> },
     /// The agent gives up, and suggests `status` as the job's.
     Failed { message: String, status: u8 },
     /// Rank 0 has room for more input.

@@ -2,16 +2,16 @@
 
 mod family;
 mod pin;
+mod ports;
 mod ranks;
 mod streams;
 
 use std::io::{self, PipeReader};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use iccl_core::Context;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Signal, WaitOptions};
 
 use self::ranks::Ranks;
@@ -89,30 +89,18 @@ fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(
     let children = Signals::take(&[Signal::CHILD])?;
 
     let Order::Prepare(assignment) = channel.receive()? else { return Ok(()) };
-    let listener = assignment.listen.then(listen).transpose();
+    let listener = assignment.listen.then(ports::listen).transpose();
     let listener = listener.map_err(|cause| Failure::cannot("bind a port for rank 0", &cause))?;
     let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
-    channel.send(&Report::Ready { port: address.map(|address| address.port()) })?;
+    // Most programs need no store, so the job goes on without one.
+    let reserved =
+        assignment.placement.ranks.contains(&0).then(ports::reserve).and_then(Result::ok);
+    let store_port = reserved.as_ref().map(|(port, _)| *port);
+    channel.send(&Report::Ready { port: address.map(|address| address.port()), store_port })?;
 
-    let Order::Start { root } = channel.receive()? else { return Ok(()) };
-    let ranks = Ranks::start(&assignment, root.as_deref(), listener)?;
+    let Order::Start { root, store } = channel.receive()? else { return Ok(()) };
+    let ranks = Ranks::start(&assignment, root.as_deref(), store, listener)?;
     Ok(Agent { channel, lifeline, children, ranks, childless: false, next: None }.run()?)
-}
-
-/// Listens on a free port of every address, of both families where the host has both.
-fn listen() -> io::Result<TcpListener> {
-    let on = |family, address: SocketAddr| {
-        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        if address.is_ipv6() {
-            net::sockopt::set_ipv6_v6only(&socket, false)?;
-        }
-        net::bind(&socket, &address)?;
-        // Every rank connects at once, perhaps before rank 0 accepts. The kernel caps this.
-        net::listen(&socket, i32::MAX)?;
-        Ok(socket.into())
-    };
-    on(AddressFamily::INET6, (Ipv6Addr::UNSPECIFIED, 0).into())
-        .or_else(|_: io::Error| on(AddressFamily::INET, (Ipv4Addr::UNSPECIFIED, 0).into()))
 }
 
 struct Agent<'a> {

@@ -7,6 +7,7 @@ use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::{Command, Stdio};
 
+use iccl_core::settings::Env;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -17,7 +18,7 @@ use super::streams::{Inlet, Outlet};
 use super::{Failure, pin};
 use crate::supervisor::ASK_TO_END;
 use crate::sys::Prelude;
-use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD};
+use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD, STORE};
 use crate::wire::{Assignment, Report};
 
 pub(super) struct Ranks {
@@ -35,6 +36,7 @@ impl Ranks {
     pub(super) fn start(
         assignment: &Assignment,
         root: Option<&str>,
+        store: Option<(String, u16)>,
         listener: Option<TcpListener>,
     ) -> Result<Self, Failure> {
         let Assignment { placement, command, env, .. } = assignment;
@@ -43,6 +45,11 @@ impl Ranks {
         // We hold three descriptors a rank. The ranks get the user's limit back.
         let limit = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+        let store = store
+            .into_iter()
+            .flat_map(|(host, port)| STORE.into_iter().zip([host, port.to_string()]));
+        let store = Vec::from_iter(store.filter(|(name, _)| Env::process().get(name).is_none()));
 
         let mut listener = listener.map(OwnedFd::from);
         let mut ranks = Self {
@@ -55,7 +62,7 @@ impl Ranks {
         };
         for (rank, local_rank) in placement.ranks.clone().zip(placement.first_local..) {
             let mut command = Command::new(program);
-            command.args(args).envs(env.iter().cloned());
+            command.args(args).envs(store.iter().cloned()).envs(env.iter().cloned());
             let place = [rank, placement.size, local_rank, placement.local_size];
             for (name, value) in PLACE.into_iter().zip(place) {
                 let value = value.to_string();

@@ -18,7 +18,7 @@ use self::failure::{Failure, status_after};
 use self::hosts::Host;
 pub(crate) use self::hosts::{Node, Part};
 use self::output::{Output, Progress};
-use crate::Options;
+use crate::job::Options;
 use crate::sys::{self, Signals, Watch};
 use crate::wire::{Assignment, Order, Report};
 
@@ -77,6 +77,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         signals,
         output,
         root,
+        store: None,
         relay_input,
         keep_going: options.keep_going,
         last_succeeded: false,
@@ -99,6 +100,7 @@ struct Supervisor {
     signals: Signals,
     output: Output,
     root: Option<String>,
+    store: Option<(String, u16)>,
     /// Whether all agents have said that they are ready. No rank starts before then.
     started: bool,
     relay_input: bool,
@@ -258,13 +260,17 @@ impl Supervisor {
 
     fn on_report(&mut self, index: usize, report: Report) {
         match report {
-            Report::Ready { port } => {
+            Report::Ready { port, store_port } => {
+                if let Some(port) = store_port {
+                    let host = self.root.as_deref().unwrap_or("127.0.0.1");
+                    self.store = Some((host.trim_matches(['[', ']']).into(), port));
+                }
                 if let (Some(root), Some(port)) = (&mut self.root, port) {
                     *root += &format!(":{port}");
                 }
                 self.hosts[index].ready = true;
                 self.started = self.hosts.iter().all(|host| host.ready);
-                self.tell_all(&Order::Start { root: self.root.clone() });
+                self.tell_all(&Order::Start { root: self.root.clone(), store: self.store.clone() });
                 self.wants_input = self.relay_input && self.started;
             }
             Report::Failed { message, status } => self.lose(index, &message, status),

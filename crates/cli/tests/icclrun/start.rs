@@ -17,6 +17,17 @@ fn ranks_learn_their_place_under_both_sets_of_names() {
 }
 
 #[test]
+fn ranks_get_one_place_for_pytorchs_store_unless_the_user_has_named_it() {
+    let job = || icclrun("-n 2", "echo $MASTER_ADDR $MASTER_PORT");
+    let outcome = run(job().env_remove("MASTER_ADDR").env_remove("MASTER_PORT"));
+    let lines = outcome.lines();
+    assert_eq!(lines[0], lines[1]);
+    assert!(lines[0].strip_prefix("127.0.0.1 ").unwrap().parse::<u16>().unwrap() > 0);
+    let outcome = run(job().envs([("MASTER_ADDR", "node1"), ("MASTER_PORT", "7")]));
+    assert_eq!(outcome.lines(), ["node1 7"; 2]);
+}
+
+#[test]
 fn every_job_has_a_fresh_name_and_secret() {
     for name in ["INFINICCL_JOB", "INFINICCL_SECRET"] {
         let job = || run(icclrun("-n 2", &format!("echo ${name}")).env("INFINICCL_JOB", "outer"));

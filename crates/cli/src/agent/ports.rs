@@ -1,0 +1,36 @@
+//! Free ports for rank 0, on every address of both families where the host has both.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+/// A socket that listens.
+pub(super) fn listen() -> io::Result<TcpListener> {
+    let socket = bind()?;
+    // Every rank connects at once, perhaps before rank 0 accepts. The kernel caps this.
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// A port, and a socket that keeps the kernel from handing it out. That socket does not listen, so
+/// a server may still take the port by its number.
+pub(super) fn reserve() -> io::Result<(u16, OwnedFd)> {
+    let socket = bind()?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    Ok((SocketAddr::try_from(net::getsockname(&socket)?)?.port(), socket))
+}
+
+fn bind() -> io::Result<OwnedFd> {
+    let on = |family, address: SocketAddr| {
+        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        net::bind(&socket, &address)?;
+        Ok(socket)
+    };
+    on(AddressFamily::INET6, (Ipv6Addr::UNSPECIFIED, 0).into())
+        .or_else(|_: io::Error| on(AddressFamily::INET, (Ipv4Addr::UNSPECIFIED, 0).into()))
+}
