@@ -8,10 +8,10 @@ use iccl_ccl::Collectives;
 use iccl_core::settings::DeviceChoice;
 use iccl_core::{Fault, Result, Vendor};
 
-use crate::abi::{Common, Outcome, Particular, Refusal, answer, call};
+use crate::abi::{Abi, Common, Outcome, Particular, Refusal, answer, call};
 use crate::device::Card;
 use crate::kit::{HAS_NCCL, KITS, Kit, feature_of, has_card, is_built};
-use crate::search::{Found, search};
+use crate::search::{Found, is_loaded, search};
 
 /// What CUDA and its imitators return when they find no card.
 const NO_DEVICE: c_int = 100;
@@ -35,6 +35,15 @@ impl Runtime {
             DeviceChoice::Of(vendor) => Self::of(vendor).map(Some),
             DeviceChoice::Any => Ok(KITS.iter().find_map(|kit| Self::if_usable(kit.vendor))),
         }
+    }
+
+    /// The runtime that the program has loaded by itself, if it has a device.
+    pub fn in_use() -> Option<&'static Self> {
+        let mut kits =
+            Vec::from_iter(KITS.iter().filter(|it| it.runtime.iter().copied().any(is_loaded)));
+        // Programs for other vendors' cards may load a library with the name of NVIDIA's as well.
+        kits.sort_by_key(|kit| matches!(kit.abi, Abi::Driver { .. }));
+        kits.into_iter().find_map(|kit| Self::of(kit.vendor).ok())
     }
 
     /// `vendor`'s runtime. The error says where it was looked for.

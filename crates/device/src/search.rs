@@ -1,7 +1,7 @@
 //! Finds a vendor's library, and says where it looked.
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use libloading::Library;
 
@@ -58,6 +58,12 @@ pub(crate) fn search<T>(
     }
     problems.extend(variables.first().map(|name| format!("{name} names the installation")));
     Err(problems.join("; "))
+}
+
+/// Whether the process has loaded any version of the library `file`, from anywhere.
+pub(crate) fn is_loaded(file: &str) -> bool {
+    let name = format!("/{}.so", file.split_once(".so").map_or(file, |(stem, _)| stem));
+    fs::read("/proc/self/maps").is_ok_and(|maps| String::from_utf8_lossy(&maps).contains(&name))
 }
 
 /// `None` if there is no such file.
