@@ -85,11 +85,10 @@ impl OpKind {
     pub const fn is_rooted(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
-}
 
-impl fmt::Display for OpKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+    /// The name of its function.
+    pub const fn name(self) -> &'static str {
+        match self {
             Self::AllReduce => "all_reduce",
             Self::Reduce => "reduce",
             Self::Broadcast => "broadcast",
@@ -101,7 +100,13 @@ impl fmt::Display for OpKind {
             Self::Barrier => "barrier",
             Self::Send => "send",
             Self::Recv => "recv",
-        })
+        }
+    }
+}
+
+impl fmt::Display for OpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

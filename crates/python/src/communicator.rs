@@ -1,0 +1,172 @@
+//! A communicator that Python can close while others still use it.
+
+use std::sync::{Arc, Mutex};
+
+use comm::{Group, UniqueId};
+use iccl_core::{Fault, lock};
+use pyo3::prelude::*;
+
+use crate::call::{Call, stream_of};
+use crate::error::{OrRaise, natural, naturals};
+use crate::member::{Flight, Member};
+use crate::options::Options;
+use crate::request::Request;
+use crate::waiting::{meet_aside, wait_in};
+
+#[pyclass(frozen, weakref, module = "infiniccl._native")]
+pub(crate) struct Communicator {
+    /// `None` once it is closed.
+    member: Mutex<Option<Arc<Member>>>,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    #[pyo3(get)]
+    device: String,
+    #[pyo3(get)]
+    device_path: Option<String>,
+}
+
+#[pymethods]
+impl Communicator {
+    #[staticmethod]
+    fn world(py: Python<'_>, options: &Options) -> PyResult<Self> {
+        let config = options.0.clone();
+        meet_aside(py, move || config.world()).map(Self::new)
+    }
+
+    #[staticmethod]
+    fn join(
+        py: Python<'_>,
+        id: &[u8],
+        rank: &Bound<'_, PyAny>,
+        size: &Bound<'_, PyAny>,
+        options: &Options,
+    ) -> PyResult<Self> {
+        let (rank, size) = (natural("rank", rank)?, natural("size", size)?);
+        let id = UniqueId::from_bytes(id).or_raise()?;
+        let config = options.0.clone().current_device().or_raise()?;
+        meet_aside(py, move || config.join(&id, rank, size)).map(Self::new)
+    }
+
+    fn split(
+        &self,
+        py: Python<'_>,
+        color: Option<&Bound<'_, PyAny>>,
+        key: i64,
+    ) -> PyResult<Option<Self>> {
+        let (color, member) = (color.map(|it| natural("color", it)).transpose()?, self.member()?);
+        let part = wait_in(py, &member.comm, None, || member.comm.split(color, key))?;
+        Ok(part.or_raise()?.map(Self::new))
+    }
+
+    fn shrink(&self, py: Python<'_>, excluded: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (excluded, member) = (naturals("excluded", excluded)?, self.member()?);
+        meet_aside(py, move || member.comm.shrink(&excluded)).map(Self::new)
+    }
+
+    /// Arrays on a device are the caller's to keep until `stream` has passed the calls.
+    #[pyo3(signature = (calls, stream=0, limit=None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        calls: Vec<Py<Call>>,
+        stream: usize,
+        limit: Option<f64>,
+    ) -> PyResult<Vec<usize>> {
+        let member = self.member()?;
+        let comm = &member.comm;
+        member.sweep(py);
+        // SAFETY: `calls` outlives the wait, and the rest is the Python side's promise.
+        let receipt = unsafe {
+            if let [call] = &calls[..] {
+                let (call, stream) = (call.get(), stream_of(stream));
+                let buffers = call.buffers(comm.device())?;
+                let outcome = wait_in(py, comm, limit, || call.submit(buffers, stream, comm))?;
+                outcome.map_err(|error| call.raise(&error))?
+            } else {
+                let group = record(comm, &calls, stream)?;
+                wait_in(py, comm, limit, || group.run())?.or_raise()?
+            }
+        };
+        Ok(receipt.senders().into())
+    }
+
+    #[pyo3(signature = (calls, stream=0))]
+    fn start(&self, py: Python<'_>, calls: Vec<Py<Call>>, stream: usize) -> PyResult<Request> {
+        let member = self.member()?;
+        member.sweep(py);
+        // SAFETY: the flight keeps `calls` for as long as they run.
+        let group = unsafe { record(&member.comm, &calls, stream) }?;
+        let start = || {
+            let request = group.start()?;
+            Ok(Request::new(Flight { request, calls }, Arc::clone(&member)))
+        };
+        wait_in(py, &member.comm, None, start)?.or_raise()
+    }
+
+    #[pyo3(signature = (limit=None))]
+    fn synchronize(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<()> {
+        let member = self.member()?;
+        let outcome = wait_in(py, &member.comm, limit, || member.comm.synchronize())?;
+        member.sweep(py);
+        outcome.or_raise()
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        let member = self.member()?;
+        py.detach(|| member.comm.status()).or_raise()
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        if let Some(member) = self.member_if_open() {
+            py.detach(|| member.comm.abort());
+        }
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(member) = lock(&self.member).take() else { return Ok(()) };
+        // Leaving would wait for the device too, but deaf to signals.
+        wait_in(py, &member.comm, None, || _ = member.comm.synchronize())?;
+        py.detach(|| drop(member));
+        Ok(())
+    }
+}
+
+impl Communicator {
+    fn new(comm: comm::Communicator) -> Self {
+        Self {
+            rank: comm.rank(),
+            size: comm.size(),
+            device: comm.device().to_string(),
+            device_path: comm.device_path().map(Into::into),
+            member: Mutex::new(Some(Member::new(comm))),
+        }
+    }
+
+    fn member_if_open(&self) -> Option<Arc<Member>> {
+        lock(&self.member).clone()
+    }
+
+    pub(crate) fn member(&self) -> PyResult<Arc<Member>> {
+        let closed = || Fault::Usage("the communicator is closed".into()).into();
+        self.member_if_open().ok_or_else(closed).or_raise()
+    }
+}
+
+/// # Safety
+///
+/// `calls` outlives what the group starts, and `stream` is as for [`stream_of`].
+unsafe fn record(
+    comm: &comm::Communicator,
+    calls: &[Py<Call>],
+    stream: usize,
+) -> PyResult<Group<'static>> {
+    let mut group = comm.group();
+    for call in calls.iter().map(Py::get) {
+        // SAFETY: the caller's promise.
+        let (buffers, stream) = unsafe { (call.buffers(comm.device())?, stream_of(stream)) };
+        call.submit(buffers, stream, &mut group).map_err(|error| call.raise(&error))?;
+    }
+    Ok(group)
+}

@@ -1,0 +1,64 @@
+//! `infiniccl._native`: what the Python package in `python/infiniccl` cannot do in Python.
+//!
+//! Nothing here is public. `_native.pyi` has the signatures.
+#![cfg(feature = "extension")]
+
+mod array;
+mod call;
+mod communicator;
+mod error;
+mod experts;
+mod member;
+mod options;
+mod request;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::array::Array;
+    #[pymodule_export]
+    use crate::call::Call;
+    #[pymodule_export]
+    use crate::communicator::Communicator;
+    use crate::error::OrRaise;
+    #[pymodule_export]
+    use crate::experts::{ExpertGroup, Plan};
+    #[pymodule_export]
+    use crate::options::Options;
+    #[pymodule_export]
+    use crate::request::Request;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn unique_id() -> PyResult<[u8; comm::UniqueId::BYTES]> {
+        Ok(comm::UniqueId::new().or_raise()?.to_bytes())
+    }
+
+    #[pyfunction]
+    fn vendor_in_use(py: Python<'_>) -> Option<&'static str> {
+        py.detach(|| Some(iccl_device::Runtime::in_use()?.vendor().name()))
+    }
+
+    #[pyfunction]
+    fn icclrun(words: Vec<OsString>) -> u8 {
+        iccl_cli::icclrun(&words)
+    }
+
+    #[pyfunction]
+    fn iccl_bench(words: Vec<OsString>) -> u8 {
+        iccl_cli::iccl_bench(&words)
+    }
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        iccl_core::idle::set_hook(crate::waiting::look_up);
+        Ok(())
+    }
+}

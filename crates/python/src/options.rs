@@ -1,0 +1,46 @@
+//! The options of a new communicator.
+
+use std::time::Duration;
+
+use comm::{Config, Device, Vendor};
+use pyo3::prelude::*;
+
+use crate::error::{OrRaise, refuse};
+
+#[pyclass(frozen, module = "infiniccl._native")]
+pub(crate) struct Options(pub Config);
+
+#[pymethods]
+impl Options {
+    #[new]
+    fn new(
+        timeout: Option<f64>,
+        device: Option<&str>,
+        reproducible: Option<bool>,
+    ) -> PyResult<Self> {
+        comm::init_logging().or_raise()?;
+        let mut config = reproducible.into_iter().fold(Config::new(), Config::reproducible);
+        if let Some(seconds) = timeout {
+            if seconds.is_nan() || seconds <= 0.0 {
+                return Err(refuse("timeout", format!("is {seconds}, but must be above 0")));
+            }
+            config = config.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        }
+        Ok(Self(device.map(parse_device).transpose()?.into_iter().fold(config, Config::device)))
+    }
+}
+
+fn parse_device(text: &str) -> PyResult<Device> {
+    if text == "cpu" {
+        return Ok(Device::CPU);
+    }
+    let parts = text.split_once(':').and_then(|(name, index)| {
+        Some((*Vendor::ALL.iter().find(|it| it.name() == name)?, index.parse().ok()?))
+    });
+    let (vendor, index) = parts.ok_or_else(|| {
+        let vendors = Vec::from_iter(Vendor::ALL.iter().map(|it| it.name())).join(", ");
+        let forms = format!("'cpu' or like 'nvidia:0'; the vendors are {vendors}");
+        refuse("device", format!("is '{text}', but must be {forms}"))
+    })?;
+    Device::new(vendor, index).or_raise()
+}

@@ -1,0 +1,80 @@
+//! Calls in flight, for which any threads may wait any number of times.
+
+use std::mem;
+use std::sync::{Arc, Condvar, Mutex};
+
+use iccl_core::lock;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+use crate::member::{Flight, Member};
+use crate::waiting::{LOOK_EVERY, look_up, wait_in};
+
+#[pyclass(frozen, module = "infiniccl._native")]
+pub(crate) struct Request {
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+enum State {
+    /// A thread that waits takes the flight.
+    Running(Option<Flight>, Arc<Member>),
+    /// With the senders of the receives from any rank.
+    Ended(comm::Result<Vec<usize>>),
+}
+
+#[pymethods]
+impl Request {
+    fn is_done(&self, py: Python<'_>) -> bool {
+        py.detach(|| match &*lock(&self.state) {
+            State::Running(flight, _) => flight.as_ref().is_some_and(|it| it.request.is_done()),
+            State::Ended(_) => true,
+        })
+    }
+
+    #[pyo3(signature = (limit=None))]
+    fn wait(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<Vec<usize>> {
+        let running = match &*lock(&self.state) {
+            State::Running(_, member) => Ok(Arc::clone(member)),
+            State::Ended(outcome) => Err(outcome.clone()),
+        };
+        match running {
+            Ok(member) => wait_in(py, &member.comm, limit, || self.end())?.or_raise(),
+            Err(outcome) => outcome.or_raise(),
+        }
+    }
+}
+
+impl Request {
+    pub(crate) fn new(flight: Flight, member: Arc<Member>) -> Self {
+        Self { state: Mutex::new(State::Running(Some(flight), member)), ended: Condvar::new() }
+    }
+
+    fn end(&self) -> comm::Result<Vec<usize>> {
+        loop {
+            let mut state = lock(&self.state);
+            let flight = match &mut *state {
+                State::Running(flight, _) => flight.take(),
+                State::Ended(outcome) => return outcome.clone(),
+            };
+            let Some(Flight { request, calls: _calls }) = flight else {
+                drop(self.ended.wait_timeout(state, LOOK_EVERY));
+                look_up();
+                continue;
+            };
+            drop(state);
+            let outcome = request.wait_with_receipt().map_err(|failed| failed.error);
+            *lock(&self.state) = State::Ended(outcome.map(|(_, receipt)| receipt.senders().into()));
+            self.ended.notify_all();
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let state = mem::replace(&mut *lock(&self.state), State::Ended(Ok(Vec::new())));
+        if let State::Running(Some(flight), member) = state {
+            member.adopt(flight);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Waits that release the GIL, and that a signal or a time limit can end.
+
+use std::cell::Cell;
+use std::sync::Mutex;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use comm::{Communicator, ErrorKind};
+use iccl_core::{Context, Fault, lock};
+use pyo3::prelude::*;
+
+use crate::error::{OrRaise, exception};
+
+/// How often a wait takes the GIL to run Python's signal handlers.
+pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+thread_local! {
+    static WAIT: Cell<Option<Wait>> = const { Cell::new(None) };
+}
+
+struct Wait {
+    comm: Communicator,
+    /// In seconds.
+    limit: Option<f64>,
+    /// The first nap and the latest look. A call that never naps reads no clock.
+    times: Option<(Instant, Instant)>,
+    raised: Option<PyErr>,
+}
+
+/// Runs `work`, which waits in `comm`. If a signal handler raises meanwhile, or `limit` seconds
+/// pass, that aborts `comm`: nothing else makes a call let go of its buffers.
+pub(crate) fn wait_in<T: Send>(
+    py: Python<'_>,
+    comm: &Communicator,
+    limit: Option<f64>,
+    work: impl FnOnce() -> T + Send,
+) -> PyResult<T> {
+    let outer = WAIT.replace(Some(Wait { comm: comm.clone(), limit, times: None, raised: None }));
+    let outcome = py.detach(work);
+    WAIT.replace(outer).and_then(|wait| wait.raised).map_or(Ok(outcome), Err)
+}
+
+/// What a waiting thread does between its naps.
+pub(crate) fn look_up() {
+    // It is taken out, since a signal handler may make calls of its own.
+    if let Ok(Some(mut wait)) = WAIT.try_with(Cell::take) {
+        if wait.raised.is_none() {
+            wait.raised = wait.check().inspect_err(|_| wait.comm.abort()).err();
+        }
+        WAIT.set(Some(wait));
+    }
+}
+
+impl Wait {
+    fn check(&mut self) -> PyResult<()> {
+        let now = Instant::now();
+        let (began, looked) = self.times.get_or_insert((now, now));
+        if let Some(limit) = self.limit.filter(|&limit| (now - *began).as_secs_f64() >= limit) {
+            let rank = self.comm.rank();
+            let message =
+                format!("rank {rank} gave up a call at its limit of {limit}s, and aborted");
+            return Err(exception(ErrorKind::Timeout, message, None, None));
+        }
+        if now - *looked < LOOK_EVERY {
+            return Ok(());
+        }
+        *looked = now;
+        Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()))
+    }
+}
+
+/// Runs `meet`, which has no communicator to abort yet, on a thread that a signal leaves behind.
+pub(crate) fn meet_aside(
+    py: Python<'_>,
+    meet: impl FnOnce() -> comm::Result<Communicator> + Send + 'static,
+) -> PyResult<Communicator> {
+    let (sender, outcome) = mpsc::channel();
+    let thread = thread::Builder::new().name("iccl-join".into());
+    thread.spawn(move || sender.send(meet())).context("start a thread").or_raise()?;
+    let outcome = Mutex::new(outcome);
+    loop {
+        match py.detach(|| lock(&outcome).recv_timeout(LOOK_EVERY)) {
+            Ok(met) => return met.or_raise(),
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Fault::Internal("joining panicked".into()).into()).or_raise();
+            }
+        }
+    }
+}

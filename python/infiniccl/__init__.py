@@ -1,0 +1,51 @@
+"""Collective communication on NumPy arrays and DLPack tensors, and a backend for PyTorch.
+
+    import infiniccl, numpy
+
+    with infiniccl.Communicator.world() as world:
+        gradient = numpy.ones(1024, dtype="float32")
+        world.all_reduce(gradient, op="avg")
+
+For PyTorch, call `torch.distributed.init_process_group("infiniccl")`.
+"""
+
+from . import _native
+from ._arrays import Array, Stream
+from ._communicator import Communicator, Group, unique_id
+from ._errors import (
+    Aborted,
+    Error,
+    InvalidArgument,
+    InvalidSetting,
+    InvalidUsage,
+    Mismatch,
+    PeerLost,
+    SystemFailure,
+    Timeout,
+    Unsupported,
+)
+from ._operations import Operations, ReduceOp
+from ._request import Request
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Aborted",
+    "Array",
+    "Communicator",
+    "Error",
+    "Group",
+    "InvalidArgument",
+    "InvalidSetting",
+    "InvalidUsage",
+    "Mismatch",
+    "Operations",
+    "PeerLost",
+    "ReduceOp",
+    "Request",
+    "Stream",
+    "SystemFailure",
+    "Timeout",
+    "Unsupported",
+    "unique_id",
+]

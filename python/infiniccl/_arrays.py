@@ -1,0 +1,77 @@
+"""Takes arrays and streams from whichever library made them."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any, Protocol, Union
+
+from . import _native
+from ._errors import refuse
+
+_DLPACK_VERSION = (1, 0)
+# DLPack's numbers for the CPU, and for CUDA's and ROCm's pinned memory.
+_HOST_MEMORY = (1, 3, 11)
+
+
+class Array(Protocol):
+    """Whatever speaks DLPack, such as the arrays of NumPy, PyTorch and CuPy."""
+
+    def __dlpack__(self, /, *args: Any, **options: Any) -> object: ...
+
+
+class _StandardStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+class _TorchStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+class _CupyStream(Protocol):
+    @property
+    def ptr(self) -> int: ...
+
+
+Stream = Union[_StandardStream, _TorchStream, _CupyStream]
+"""A stream of PyTorch's or CuPy's, or one with `__cuda_stream__`."""
+
+
+def stream_handle(stream: Any) -> int:
+    """Plain numbers are refused, since a wrong one would crash the driver."""
+    if hasattr(stream, "cuda_stream"):
+        return int(stream.cuda_stream)
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if hasattr(stream, "ptr") and hasattr(stream, "wait_event"):
+        return int(stream.ptr)
+    raise refuse("stream", f"is of type {type(stream).__name__}, which is not a stream")
+
+
+def borrow(array: Any, name: str, stream: int | None, is_written: bool) -> _native.Array:
+    """The memory of `array`, ready for use on `stream`. That is None on a rank with no device."""
+    if not hasattr(array, "__dlpack__"):
+        problem = f"is of type {type(array).__name__}, but must be an array that supports DLPack"
+        raise refuse(name, problem)
+    try:
+        options = {}
+        if stream is not None and array.__dlpack_device__()[0] not in _HOST_MEMORY:
+            options["stream"] = stream or None
+        try:
+            capsule = array.__dlpack__(max_version=_DLPACK_VERSION, **options)
+        except TypeError:
+            capsule = (array if is_written else _unlocked(array)).__dlpack__(**options)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = f"of dtype {array.dtype} " if hasattr(array, "dtype") else ""
+        raise refuse(name, f"{kind}cannot be used: {error}") from error
+    return _native.Array(capsule, name)
+
+
+def _unlocked(array: Any) -> Any:
+    """NumPy before 2.1 exports no read-only array, so this is a writable view that is only read."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(array, numpy.ndarray) or array.flags.writeable:
+        return array
+    layout = dict(array.__array_interface__, data=(array.ctypes.data, False))
+    return numpy.asarray(SimpleNamespace(__array_interface__=layout, owner=array))

@@ -1,0 +1,229 @@
+"""The communicator, and its three ways to make a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import timedelta
+from types import TracebackType
+from typing import NoReturn
+
+from . import _native
+from ._arrays import Stream, stream_handle
+from ._errors import refuse
+from ._exit import settled_at_exit
+from ._native import Call
+from ._operations import Operations
+from ._request import Request
+from ._time import seconds
+
+
+def unique_id() -> bytes:
+    """Names one communicator that is yet to be made, and holds the secret that admits ranks to it.
+
+    Send it to the ranks by any means. This process must live until all have called `join`.
+    """
+    return _native.unique_id()
+
+
+class Communicator(Operations[None, int]):
+    """One rank's handle on a set of ranks. `world` and `join` make one.
+
+    Its calls block, with the GIL released. An exception from a signal handler, such as
+    KeyboardInterrupt, ends the wait and aborts the communicator on every rank.
+    """
+
+    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+        if not isinstance(comm, _native.Communicator):
+            raise TypeError("call Communicator.world or Communicator.join to make a communicator")
+        super().__init__(settled_at_exit(comm), stream)
+
+    @staticmethod
+    def world(
+        *,
+        timeout: float | timedelta | None = None,
+        device: str | None = None,
+        reproducible: bool | None = None,
+    ) -> Communicator:
+        """Joins the ranks that the launcher started. With no launcher, that is this process alone.
+
+        Args:
+            timeout: The seconds that joining, or a call, may wait without moving.
+            device: This rank's device, such as "cpu" or "nvidia:0".
+            reproducible: Whether reductions on devices give the bits that CPUs give.
+
+        Their defaults are INFINICCL_TIMEOUT, INFINICCL_DEVICE and INFINICCL_REPRODUCIBLE.
+        """
+        return Communicator(_native.Communicator.world(_options(timeout, device, reproducible)))
+
+    @staticmethod
+    def join(
+        id: bytes,
+        rank: int,
+        size: int,
+        *,
+        timeout: float | timedelta | None = None,
+        device: str | None = None,
+        reproducible: bool | None = None,
+    ) -> Communicator:
+        """Joins the processes or threads that pass the same `unique_id`. The rest is as in `world`."""
+        if not isinstance(id, bytes):
+            raise refuse("id", f"is of type {type(id).__name__}, but must be bytes")
+        options = _options(timeout, device, reproducible)
+        return Communicator(_native.Communicator.join(id, rank, size, options))
+
+    @property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return self._comm.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._comm.size
+
+    @property
+    def device(self) -> str:
+        """This rank's device, such as "cpu" or "nvidia:0"."""
+        return self._comm.device
+
+    @property
+    def device_path(self) -> str | None:
+        """Which way calls on device memory take and why, if some rank has a device."""
+        return self._comm.device_path
+
+    @property
+    def nonblocking(self) -> Operations[Request, Request]:
+        """The same operations, each of which returns a `Request` at once."""
+        return _Nonblocking(self._comm, self._stream)
+
+    def group(self) -> Group:
+        """An empty `Group`."""
+        return Group(self._comm, self._stream)
+
+    def on(self, stream: Stream) -> Communicator:
+        """The same rank, whose calls on device memory return once they are queued on `stream`."""
+        return Communicator(self._comm, stream_handle(stream))
+
+    def synchronize(self) -> None:
+        """Blocks until the streams have passed all calls, and raises any failure of theirs."""
+        self._comm.synchronize()
+
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """A new communicator of the ranks that pass the same `color`, or none for None.
+
+        This is a collective. The new ranks are ordered by `key`, then by their rank here.
+        """
+        part = self._comm.split(color, key)
+        return None if part is None else Communicator(part, self._stream)
+
+    def shrink(self, excluded: Iterable[int]) -> Communicator:
+        """A new communicator of all ranks but `excluded`, which need not be alive.
+
+        Each of the others calls this with the same ranks. It works after a failure.
+        """
+        return Communicator(self._comm.shrink(excluded), self._stream)
+
+    def check(self) -> None:
+        """Raises the communicator's first failure, if it has had one. This waits for no peer."""
+        self._comm.check()
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, which ends the calls that other threads wait in."""
+        self._comm.abort()
+
+    def close(self) -> None:
+        """Leaves, once its device's calls have ended and no `Request` is left in flight."""
+        self._comm.close()
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # Closing would wait for device calls that the peers may never make.
+        if kind is not None and issubclass(kind, (Exception, KeyboardInterrupt)):
+            self.abort()
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<infiniccl.Communicator: rank {self.rank} of {self.size} on {self.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a communicator cannot be copied or sent; send a unique_id, and join by it")
+
+    def _submit(self, call: Call) -> None:
+        _run(self, [call])
+
+    def _receive(self, call: Call, peer: int | None) -> int:
+        senders = _run(self, [call])
+        return senders[0] if peer is None else peer
+
+
+class _Nonblocking(Operations[Request, Request]):
+    def _submit(self, call: Call) -> Request:
+        return Request(self._comm.start([call], self._stream or 0))
+
+    def _receive(self, call: Call, peer: int | None) -> Request:
+        return self._submit(call)
+
+
+class Group(Operations[None, None]):
+    """Calls that are recorded and then run together, so that none waits for an earlier one.
+
+    Ranks that send to each other before they receive need this. As a context manager, it runs at the
+    end of its block. Running or starting it empties it.
+    """
+
+    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+        super().__init__(comm, stream)
+        self._calls: list[Call] = []
+
+    def run(self) -> list[int]:
+        """Runs the calls, and returns the senders of the receives from any rank, in order."""
+        calls, self._calls = self._calls, []
+        return _run(self, calls)
+
+    def start(self) -> Request:
+        """Starts the calls without blocking."""
+        calls, self._calls = self._calls, []
+        return Request(self._comm.start(calls, self._stream or 0))
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.run()
+
+    def _submit(self, call: Call) -> None:
+        self._calls.append(call)
+
+    def _receive(self, call: Call, peer: int | None) -> None:
+        self._submit(call)
+
+
+def _run(caller: Communicator | Group, calls: list[Call]) -> list[int]:
+    if caller._array_stream is None:
+        return caller._comm.run(calls)
+    # Even one that is dropped keeps its arrays until the stream has passed them.
+    request = caller._comm.start(calls, caller._array_stream)
+    if caller._stream is not None and all(call.is_streamed for call in calls):
+        return []
+    return request.wait()
+
+
+def _options(
+    timeout: float | timedelta | None, device: str | None, reproducible: bool | None
+) -> _native.Options:
+    if not isinstance(device, (str, type(None))):
+        raise refuse("device", f"is {device!r}, but must be a string such as 'cpu' or 'nvidia:0'")
+    return _native.Options(None if timeout is None else seconds(timeout), device, reproducible)

@@ -1,0 +1,117 @@
+"""The extension module, whose source is in crates/python."""
+
+from collections.abc import Iterable, Sequence
+from typing import final
+
+from typing_extensions import TypeAlias
+
+__all__ = [
+    "VERSION",
+    "Array",
+    "Call",
+    "Communicator",
+    "ExpertGroup",
+    "Options",
+    "Plan",
+    "Request",
+    "iccl_bench",
+    "icclrun",
+    "unique_id",
+    "vendor_in_use",
+]
+
+VERSION: str
+
+def unique_id() -> bytes: ...
+def vendor_in_use() -> str | None: ...
+def icclrun(words: Sequence[str]) -> int: ...
+def iccl_bench(words: Sequence[str]) -> int: ...
+
+@final
+class Array:
+    def __new__(cls, capsule: object, name: str) -> Array: ...
+
+@final
+class Call:
+    def __new__(
+        cls,
+        kind: str,
+        input: Array | None = None,
+        output: Array | None = None,
+        op: str | None = None,
+        peer: int | None = None,
+        tag: int | None = None,
+        input_counts: Iterable[int] | None = None,
+        output_counts: Iterable[int] | None = None,
+    ) -> Call: ...
+    @property
+    def is_streamed(self) -> bool: ...
+
+@final
+class Options:
+    def __new__(
+        cls, timeout: float | None, device: str | None, reproducible: bool | None
+    ) -> Options: ...
+
+@final
+class Request:
+    def is_done(self) -> bool: ...
+    def wait(self, limit: float | None = None) -> list[int]: ...
+
+@final
+class Communicator:
+    @staticmethod
+    def world(options: Options) -> Communicator: ...
+    @staticmethod
+    def join(id: bytes, rank: int, size: int, options: Options) -> Communicator: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def device_path(self) -> str | None: ...
+    def split(self, color: int | None, key: int) -> Communicator | None: ...
+    def shrink(self, excluded: Iterable[int]) -> Communicator: ...
+    def run(
+        self, calls: Sequence[Call], stream: int = 0, limit: float | None = None
+    ) -> list[int]: ...
+    def start(self, calls: Sequence[Call], stream: int = 0) -> Request: ...
+    def synchronize(self, limit: float | None = None) -> None: ...
+    def check(self) -> None: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Plan: ...
+
+_Pair: TypeAlias = tuple[Array, Array]
+
+@final
+class ExpertGroup:
+    def __new__(
+        cls,
+        comm: Communicator,
+        experts: int,
+        max_tokens: int,
+        hidden: int,
+        top_k: int,
+        sample: Array,
+        capacity: int | None,
+        drop_on_overflow: bool,
+    ) -> ExpertGroup: ...
+    def plan(self, top_k: int, alignment: int) -> Plan: ...
+    def prepare(
+        self, plan: Plan, routing: _Pair, tokens: int, counts: Array, stream: int
+    ) -> int: ...
+    def dispatch(
+        self,
+        plan: Plan,
+        tokens: _Pair,
+        weights: _Pair | None,
+        scales: tuple[_Pair, int] | None,
+        stream: int,
+    ) -> None: ...
+    def combine(self, plan: Plan, rows: _Pair, weights: Array | None, stream: int) -> None: ...
+    def dispatch_bwd(self, plan: Plan, rows: _Pair, weights: _Pair | None, stream: int) -> None: ...

@@ -1,0 +1,140 @@
+"""The operations, written once for calls that block, that start, and that join a group."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, Literal, TypeVar
+
+from . import _native
+from ._arrays import Array, borrow
+from ._native import Call
+
+ReduceOp = Literal["sum", "prod", "max", "min", "avg"]
+"""How a reduction combines the ranks' elements."""
+
+Outcome = TypeVar("Outcome")
+Received = TypeVar("Received")
+
+
+class Operations(ABC, Generic[Outcome, Received]):
+    """What a `Communicator`, its `nonblocking` and a `Group` can all do.
+
+    Arrays are contiguous, and their shapes do not matter. `counts` give each rank's elements, and
+    without them the blocks are equal. An input may overlap its output only if they are the same, or
+    one is this rank's block of the other. A wrong argument raises `InvalidArgument` before
+    anything is sent.
+    """
+
+    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+        self._comm = comm
+        self._stream = stream
+        self._array_stream = None if comm.device == "cpu" else stream or 0
+
+    @abstractmethod
+    def _submit(self, call: Call) -> Outcome: ...
+
+    @abstractmethod
+    def _receive(self, call: Call, peer: int | None) -> Received: ...
+
+    def _input(self, array: Array | None) -> _native.Array:
+        return borrow(array, "input", self._array_stream, False)
+
+    def _output(self, array: Array | None, name: str = "output") -> _native.Array:
+        return borrow(array, name, self._array_stream, True)
+
+    def _both(self, input: Array, output: Array | None) -> tuple[_native.Array, _native.Array]:
+        if output is None:
+            in_place = self._output(input, "input")
+            return in_place, in_place
+        return self._input(input), self._output(output)
+
+    def all_reduce(
+        self, input: Array, output: Array | None = None, *, op: ReduceOp = "sum"
+    ) -> Outcome:
+        """Reduces all ranks' `input` into every rank's `output`, or else in place."""
+        return self._submit(Call("all_reduce", *self._both(input, output), op))
+
+    def reduce(
+        self, input: Array, output: Array | None = None, *, root: int, op: ReduceOp = "sum"
+    ) -> Outcome:
+        """Reduces all ranks' `input` into `root`'s `output`, or else in place there."""
+        if root != self._comm.rank:
+            return self._submit(Call("reduce", self._input(input), None, op, root))
+        return self._submit(Call("reduce", *self._both(input, output), op, root))
+
+    def broadcast(self, input: Array, output: Array | None = None, *, root: int) -> Outcome:
+        """Copies `root`'s `input` to every rank's `output`, or else in place."""
+        return self._submit(Call("broadcast", *self._both(input, output), peer=root))
+
+    def all_gather(
+        self, input: Array, output: Array, *, counts: Sequence[int] | None = None
+    ) -> Outcome:
+        """Puts each rank's `input` in its block of every rank's `output`."""
+        arrays = self._input(input), self._output(output)
+        return self._submit(Call("all_gather", *arrays, output_counts=counts))
+
+    def gather(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        root: int,
+        counts: Sequence[int] | None = None,
+    ) -> Outcome:
+        """Puts each rank's `input` in its block of `root`'s `output`.
+
+        Either all ranks pass `counts` or none does, but only the root's are read.
+        """
+        arrays = self._input(input), self._output(output) if root == self._comm.rank else None
+        return self._submit(Call("gather", *arrays, peer=root, output_counts=counts))
+
+    def scatter(
+        self, input: Array | None, output: Array, *, root: int, counts: Sequence[int] | None = None
+    ) -> Outcome:
+        """Puts each block of `root`'s `input` in its rank's `output`. `counts` are as in `gather`."""
+        arrays = self._input(input) if root == self._comm.rank else None, self._output(output)
+        return self._submit(Call("scatter", *arrays, peer=root, input_counts=counts))
+
+    def reduce_scatter(
+        self,
+        input: Array,
+        output: Array,
+        *,
+        op: ReduceOp = "sum",
+        counts: Sequence[int] | None = None,
+    ) -> Outcome:
+        """Reduces all ranks' `input`, and puts each block of the result in its rank's `output`."""
+        arrays = self._input(input), self._output(output)
+        return self._submit(Call("reduce_scatter", *arrays, op, input_counts=counts))
+
+    def all_to_all(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        input_counts: Sequence[int] | None = None,
+        output_counts: Sequence[int] | None = None,
+    ) -> Outcome:
+        """Sends block i of `input` to rank i, and receives block i of `output` from it.
+
+        Without an `output` the blocks are swapped in place. Pass both counts or neither.
+        """
+        arrays = self._both(input, output)
+        call = Call("all_to_all", *arrays, input_counts=input_counts, output_counts=output_counts)
+        return self._submit(call)
+
+    def barrier(self) -> Outcome:
+        """Ends once every rank has begun it."""
+        return self._submit(Call("barrier"))
+
+    def send(self, input: Array, peer: int, *, tag: int = 0) -> Outcome:
+        """Sends `input` to `peer`. A long message ends only once its receive has been made."""
+        return self._submit(Call("send", self._input(input), peer=peer, tag=tag))
+
+    def recv(self, output: Array, peer: int | None = None, *, tag: int = 0) -> Received:
+        """Receives a message of `output`'s type and length from `peer`, or else from any rank.
+
+        A call that blocks returns the sender.
+        """
+        return self._receive(Call("recv", None, self._output(output), peer=peer, tag=tag), peer)

@@ -1,0 +1,30 @@
+"""Timeouts that a caller gives."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from numbers import Real
+
+from ._errors import Timeout, refuse
+
+_LONGEST_NAP = 0.002
+
+
+def seconds(timeout: float | timedelta) -> float:
+    """`timeout` as a number that is not negative."""
+    number = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not (isinstance(number, (float, Real)) and number >= 0):
+        raise refuse("timeout", f"is {timeout!r}, but must be seconds from 0 up, or a timedelta")
+    return float(number)
+
+
+def await_end(is_done: Callable[[], bool], timeout: float) -> None:
+    """Returns once `is_done`, or raises after `timeout`. Naps add a sixteenth to the wait."""
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            raise Timeout(f"the call has not ended within {timeout:g}s, and is still in flight")
+        time.sleep(min(waited / 16, _LONGEST_NAP))

@@ -1,0 +1,377 @@
+"""The methods that torch.distributed calls, under the names of every version."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from .._autoload import NAME
+from .._errors import refuse
+from .._native import Call
+from . import _devices
+from ._batch import Batch
+from ._rank import Rank
+from ._reductions import add_reduction
+from ._tensors import plain
+from ._work import Work
+
+
+def _base_class() -> Any:
+    """From torch 2.14 Python can be a group's backend. Before that, it must be the whole group."""
+    try:
+        type("Probe", (c10d.Backend,), {})(0, 1)
+    except TypeError:
+        return dist.ProcessGroup
+    return c10d.Backend
+
+
+_Base = _base_class()
+_NO_TIMEOUT = timedelta(0)
+
+
+class Backend(_Base):  # type: ignore[misc, valid-type]
+    """Each call builds a `Batch` and hands it to the `Rank`. Refusals use torch's argument names."""
+
+    supports_coalescing = True
+    supports_splitting = True
+
+    @staticmethod
+    def create(options: Any) -> Backend:
+        bound = getattr(getattr(options, "process_group", None), "bound_device_id", None)
+        device = _devices.choose(bound, options.group_rank)
+        ranks = options.global_ranks_in_group or range(options.group_size)
+        member = Rank(options.store, options.group_rank, ranks, options.timeout, *device)
+        return Backend(member, options.timeout, options.group_id)
+
+    def __init__(self, member: Rank, timeout: timedelta, name: str):
+        super().__init__(member.comm.rank, member.comm.size)
+        self.member, self._own, self._ranks = member, member.comm.rank, member.comm.size
+        self._timeout, self._name, self._description = timeout, name, ""
+        self._limit: float | None = None
+        self._open: Batch | None = None
+        self._issued = 0
+
+    def _batch(self) -> Batch:
+        """An open batch is taken, so that a refusal drops it: torch would never end it."""
+        batch, self._open = self._open, None
+        return batch or Batch()
+
+    def _issue(self, batch: Batch, opts: Any, in_order: bool = True) -> Work | None:
+        if batch.is_open:
+            self._open = batch
+            return None
+        self._issued += in_order
+        timeout = getattr(opts, "timeout", _NO_TIMEOUT)
+        limit = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._limit
+        if getattr(opts, "asyncOp", True):
+            return self.member.start(batch, limit, in_order)
+        return self.member.run(batch, limit)
+
+    def _per_rank(self, tensors: Sequence[Tensor], name: str) -> list[int]:
+        """The length of each rank's tensor."""
+        if len(tensors) != self._ranks:
+            raise refuse(name, f"has {len(tensors)} tensors, but there are {self._ranks} ranks")
+        return [tensor.numel() for tensor in tensors]
+
+    def _blocks(
+        self, tensors: Sequence[Tensor], name: str, own: Tensor, may_differ: bool
+    ) -> list[int] | None:
+        """The same if they differ, for a list in which `own` has this rank's place."""
+        counts, needed = self._per_rank(tensors, name), own.numel()
+        for rank in [self._own] if may_differ else range(self._ranks):
+            if counts[rank] != needed:
+                problem = f"has {counts[rank]} elements for rank {rank}, but must have {needed}"
+                raise refuse(name, problem)
+        return counts if len(set(counts)) > 1 else None
+
+    def _splits(self, tensor: Tensor, splits: Sequence[int], name: str) -> list[int]:
+        """The elements in each rank's rows of `tensor`."""
+        rows = tensor.shape[0] if tensor.dim() else 1
+        if not splits and rows % self._ranks:
+            raise refuse(name, f"has {rows} rows, which {self._ranks} ranks cannot share evenly")
+        splits = splits or [rows // self._ranks] * self._ranks
+        if len(splits) != self._ranks or sum(splits) != rows or min(splits) < 0:
+            problem = f"is {list(splits)}, but must share {rows} rows among {self._ranks} ranks"
+            raise refuse(f"{name}_split_sizes", problem)
+        return [split * tensor.shape[1:].numel() for split in splits]
+
+    # Collectives
+
+    def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
+        return self.allreduce_coalesced([_only(tensors)], opts)
+
+    allreduce_sparse = allreduce
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
+        batch, op = self._batch(), _reduce_op(opts)
+        for tensor in tensors:
+            named = tensor, "tensor"
+            add_reduction(batch, "all_reduce", op, named, named, self._ranks)
+        return self._issue(batch, opts)
+
+    def reduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
+        batch, named, root = self._batch(), (_only(tensors), "tensor"), _root(opts)
+        target = named if root == self._own else None
+        add_reduction(batch, "reduce", _reduce_op(opts), named, target, self._ranks, root)
+        return self._issue(batch, opts)
+
+    def broadcast(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
+        batch, tensor, root = self._batch(), _only(tensors), _root(opts)
+        if root == self._own:
+            array = batch.source(tensor, "tensor")
+            batch.results.append(tensor)
+        else:
+            array = batch.target(tensor, "tensor")
+        batch.calls.append(Call("broadcast", array, array, peer=root))
+        return self._issue(batch, opts)
+
+    def allgather(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch = self._batch()
+        self._add_all_gather(batch, outputs[0], _only(inputs))
+        return self._issue(batch, opts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch = self._batch()
+        if any(len(of_rank) != len(inputs) for of_rank in outputs):
+            raise refuse("output_tensor_lists", f"must have {len(inputs)} tensors for each rank")
+        for of_input, input in zip(zip(*outputs), inputs):
+            self._add_all_gather(batch, of_input, input)
+        return self._issue(batch, opts)
+
+    def _add_all_gather(self, batch: Batch, outputs: Sequence[Tensor], input: Tensor) -> None:
+        counts = self._blocks(outputs, "tensor_list", input, may_differ=True)
+        arrays = batch.source(input, "tensor"), batch.targets(outputs, "tensor_list")
+        batch.calls.append(Call("all_gather", *arrays, output_counts=counts))
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch = self._batch()
+        for output, input in zip(outputs, inputs):
+            arrays = batch.source(input, "input_tensor"), batch.target(output, "output_tensor")
+            batch.calls.append(Call("all_gather", *arrays))
+        return self._issue(batch, opts)
+
+    def gather(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch, input, root, output = self._batch(), _only(inputs), _root(opts), None
+        if root == self._own:
+            self._blocks(outputs[0], "gather_list", input, may_differ=False)
+            output = batch.targets(outputs[0], "gather_list")
+        batch.calls.append(Call("gather", batch.source(input, "tensor"), output, peer=root))
+        return self._issue(batch, opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        batch, root = self._batch(), _root(opts)
+        target = batch.target(output, "gather_tensor") if root == self._own else None
+        batch.calls.append(Call("gather", batch.source(input, "tensor"), target, peer=root))
+        return self._issue(batch, opts)
+
+    def scatter(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
+    ) -> Work | None:
+        batch, output, root, input = self._batch(), _only(outputs), _root(opts), None
+        if root == self._own:
+            self._blocks(inputs[0], "scatter_list", output, may_differ=False)
+            input = batch.lend(batch.pack(inputs[0], "scatter_list"), "scatter_list")
+        batch.calls.append(Call("scatter", input, batch.target(output, "tensor"), peer=root))
+        return self._issue(batch, opts)
+
+    def reduce_scatter(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
+    ) -> Work | None:
+        batch, output, op = self._batch(), _only(outputs), _reduce_op(opts)
+        counts = self._blocks(inputs[0], "input_list", output, may_differ=True)
+        sides = (batch.pack(inputs[0], "input_list"), "input_list"), (output, "output")
+        add_reduction(batch, "reduce_scatter", op, *sides, self._ranks, counts=counts)
+        return self._issue(batch, opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch, op = self._batch(), _reduce_op(opts)
+        for output, input in zip(outputs, inputs):
+            sides = (input, "input"), (output, "output")
+            add_reduction(batch, "reduce_scatter", op, *sides, self._ranks)
+        return self._issue(batch, opts)
+
+    def alltoall(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        batch, (from_name, to_name) = self._batch(), ("input_tensor_list", "output_tensor_list")
+        sent = self._per_rank(inputs, from_name)
+        received = self._per_rank(outputs, to_name)
+        self._blocks(outputs, to_name, inputs[self._own], may_differ=True)
+        input = batch.lend(batch.pack(inputs, from_name), from_name)
+        output = batch.targets(outputs, to_name)
+        batch.calls.append(Call("all_to_all", input, output, None, None, None, sent, received))
+        return self._issue(batch, opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+    ) -> Work | None:
+        batch = self._batch()
+        sent = self._splits(input, input_splits, "input")
+        received = self._splits(output, output_splits, "output")
+        if received[self._own] != sent[self._own]:
+            problem = f"has {received[self._own]} elements for this rank's own {sent[self._own]}"
+            raise refuse("output", problem)
+        counts = (sent, received) if input_splits or output_splits else (None, None)
+        arrays = batch.source(input, "input"), batch.target(output, "output")
+        batch.calls.append(Call("all_to_all", *arrays, None, None, None, *counts))
+        return self._issue(batch, opts)
+
+    def barrier(self, opts: Any = None) -> Work | None:
+        batch, device = self._batch(), self.member.device
+        if device.type != "cpu":
+            # Programs count on NCCL's barrier to wait for the work that they have queued.
+            _devices.module_of(device).current_stream(device).synchronize()
+        batch.calls.append(Call("barrier"))
+        return self._issue(batch, opts)
+
+    # Their names before torch 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    # Messages. A device runs its calls in order, so two ranks that each send before they receive
+    # would deadlock there. Hence a message goes through the host unless it is part of a batch.
+
+    def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work | None:
+        batch, tensor = self._batch(), _only(tensors)
+        batch.results.append(tensor)
+        if self._goes_through_host(batch, tensor):
+            tensor = plain(tensor, "tensor").detach().cpu()
+        batch.calls.append(Call("send", batch.source(tensor, "tensor"), peer=peer, tag=tag))
+        return self._issue(batch, None, in_order=False)
+
+    def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int = 0) -> Work | None:
+        batch, tensor = self._batch(), _only(tensors)
+        if self._goes_through_host(batch, tensor):
+            output = batch.target_through_host(tensor, "tensor")
+        else:
+            output = batch.target(tensor, "tensor")
+        batch.calls.append(Call("recv", None, output, peer=peer, tag=tag))
+        return self._issue(batch, None, in_order=False)
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work | None:
+        return self.recv(tensors, None, tag)
+
+    def _goes_through_host(self, batch: Batch, tensor: Tensor) -> bool:
+        return not (batch.is_open or tensor.is_cpu) and tensor.device == self.member.device
+
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        self._open = Batch(is_open=True)
+
+    def end_coalescing(self, device: torch.device | None = None) -> Work | None:
+        batch = self._batch()
+        batch.is_open = False
+        return self._issue(batch, None, in_order=False) if batch.calls else Work(batch)
+
+    _start_coalescing = start_coalescing
+    _end_coalescing = end_coalescing
+
+    # The group's life
+
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> Backend | None:
+        if self._own not in ranks:
+            return None
+        parent, timeout = self.member, opts._timeout
+        place = list(ranks).index(self._own), [parent.global_ranks[rank] for rank in ranks]
+        member = Rank(store, *place, timeout, parent.device, parent.comm.device)
+        return Backend(member, timeout, opts.group_name)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A new group needs nothing from the ranks that are not in it."""
+
+    @functools.cached_property
+    def options(self) -> Any:
+        options: Any = c10d.Backend.Options
+        return options(NAME, self._timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout > self._timeout:
+            message = f"{NAME} cannot raise a group's timeout above its first, {self._timeout}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self._limit = timeout.total_seconds() if timeout < self._timeout else None
+
+    def abort(self) -> None:
+        self.member.comm.abort()
+
+    def shutdown(self) -> None:
+        self.member.close()
+
+    # What torch asks about it
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._issued
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks count alike from 0."""
+
+    # A group keeps these in its backends, and one that is written in Python has none.
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
+
+
+def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise refuse("tensors", f"has {len(tensors)} tensors, but a rank passes one")
+    return tensors[0]
+
+
+# A group's own methods also take these two in place of the options.
+
+
+def _reduce_op(opts: Any) -> Any:
+    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def _root(opts: Any) -> Any:
+    return getattr(opts, "rootRank", opts or 0)

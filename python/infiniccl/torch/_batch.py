@@ -1,0 +1,96 @@
+"""Calls that run together, and the copies that follow them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import refuse
+from .._native import Array, Call
+from ._devices import module_of
+from ._tensors import blank, check_writable, copy, is_plain, lend, plain
+
+
+class Batch:
+    """Nothing of the caller's is written while this is built, so any step of that may refuse."""
+
+    __slots__ = ("afterwards", "calls", "is_open", "on_device", "results")
+
+    def __init__(self, is_open: bool = False):
+        self.is_open = is_open
+        """Whether it collects the calls between two coalescing marks."""
+        self.calls: list[Call] = []
+        self.afterwards: list[Callable[[], object]] = []
+        self.on_device: list[Tensor] = []
+        """The tensors that a stream will use."""
+        self.results: list[Tensor] = []
+
+    def finish(self) -> None:
+        """Makes the copies that follow the calls, once."""
+        while self.afterwards:
+            self.afterwards.pop(0)()
+
+    def lend(self, tensor: Tensor, name: str) -> Array:
+        """A plain tensor."""
+        if not tensor.is_cpu:
+            self.on_device.append(tensor)
+        return lend(tensor, name)
+
+    def source(self, tensor: Tensor, name: str) -> Array:
+        return self.lend(plain(tensor, name), name)
+
+    def target(self, tensor: Tensor, name: str, is_read: bool = False) -> Array:
+        if is_plain(tensor, name):
+            self.results.append(tensor)
+            return self.lend(tensor, name)
+        stand_in = plain(tensor, name) if is_read else blank(tensor, *tensor.shape)
+        self.deliver(tensor, name, lambda: stand_in)
+        return self.lend(stand_in, name)
+
+    def target_through_host(self, tensor: Tensor, name: str) -> Array:
+        """Host memory for a device's tensor. It is copied in the order of the current stream."""
+        check_writable(tensor, name)
+        module = module_of(tensor.device)
+        stream = module.current_stream(tensor.device)
+        stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+        def upload() -> None:
+            with module.stream(stream):
+                copy(tensor, stand_in)
+
+        self.results.append(tensor)
+        self.afterwards.append(upload)
+        return lend(stand_in, name)
+
+    def deliver(self, tensor: Tensor, name: str, value: Callable[[], Tensor]) -> None:
+        """Copies `value()` to `tensor` after the calls."""
+        check_writable(tensor, name)
+        if not tensor.is_cpu:
+            self.on_device.append(tensor)
+        self.results.append(tensor)
+        self.afterwards.append(lambda: copy(tensor, value().view(tensor.shape)))
+
+    def pack(self, tensors: Sequence[Tensor], name: str) -> Tensor:
+        """The elements of `tensors`, end to end."""
+        whole, parts = _room_for(tensors, name)
+        for part, tensor in zip(parts, tensors):
+            copy(part.view(tensor.shape), plain(tensor, name))
+        return whole
+
+    def targets(self, tensors: Sequence[Tensor], name: str) -> Array:
+        """Room for the elements of `tensors`, end to end."""
+        whole, parts = _room_for(tensors, name)
+        for part, tensor in zip(parts, tensors):
+            self.deliver(tensor, name, part.detach)
+        return self.lend(whole, name)
+
+
+def _room_for(tensors: Sequence[Tensor], name: str) -> tuple[Tensor, Sequence[Tensor]]:
+    kinds = {f"{tensor.dtype} on {tensor.device}" for tensor in tensors}
+    if len(kinds) > 1:
+        raise refuse(name, f"mixes {' and '.join(sorted(kinds))}")
+    counts = [tensor.numel() for tensor in tensors]
+    whole = blank(tensors[0], sum(counts))
+    return whole, whole.split(counts)

@@ -1,0 +1,54 @@
+"""Threads that complete futures, so that nobody has to wait for them."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from .._exit import GRACE
+from .._native import Communicator
+
+_running: set[Completer] = set()
+
+
+class Completer(threading.Thread):
+    """Runs jobs that wait in `comm`, in order."""
+
+    def __init__(self, comm: Communicator):
+        super().__init__(name="infiniccl-futures", daemon=True)
+        self.comm = comm
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        _running.add(self)
+        self.start()
+
+    def post(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
+
+    def retire(self) -> None:
+        """Lets the thread end after the jobs so far."""
+        self._jobs.put(None)
+
+    def run(self) -> None:
+        try:
+            while job := self._jobs.get():
+                job()
+                # It holds tensors.
+                del job
+        finally:
+            _running.discard(self)
+
+
+@atexit.register
+def _end_all() -> None:
+    """A thread that is inside torch when the interpreter ends would abort the process."""
+    deadline, completers = time.monotonic() + GRACE, _running.copy()
+    for completer in completers:
+        completer.retire()
+    for completer in completers:
+        completer.join(max(deadline - time.monotonic(), 0))
+        if completer.is_alive():
+            completer.comm.abort()
+            completer.join(GRACE)

@@ -1,0 +1,62 @@
+"""Which device a rank takes, and torch's streams on it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _native
+from .._autoload import DEVICE_TYPES
+
+CPU = torch.device("cpu")
+
+
+def module_of(device: torch.device) -> Any:
+    """`torch.cuda`, or a plug-in's counterpart."""
+    return getattr(torch, device.type)
+
+
+def current_stream_handle(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 0
+    return int(getattr(module_of(device).current_stream(device), f"{device.type}_stream"))
+
+
+def choose(bound: torch.device | None, rank: int) -> tuple[torch.device, str]:
+    """The device of `rank`, as torch and as the library name it. `bound` is the user's `device_id`.
+
+    Vendors' builds of torch call their cards `cuda` too, so the vendor is that of the runtime which
+    torch has loaded.
+    """
+    vendor, _, number = os.environ.get("INFINICCL_DEVICE", "").strip().lower().partition(":")
+    kinds = (it for it in DEVICE_TYPES if hasattr(torch, it) and getattr(torch, it).is_available())
+    wants_host = vendor == "cpu" or (bound is not None and bound.type == "cpu")
+    kind = None if wants_host else next(kinds, None)
+    if kind is None:
+        return CPU, "cpu"
+    module = getattr(torch, kind)
+    if bound is not None:
+        index = bound.index
+    elif number.isdecimal():
+        index = int(number)
+    elif _has_chosen(module):
+        index = module.current_device()
+    else:
+        # Programs often call `set_device` only later, and then with this.
+        turn = os.environ.get("LOCAL_RANK", "")
+        rank = dist.get_rank() if dist.is_initialized() else rank
+        index = (int(turn) if turn.isdecimal() else rank) % module.device_count()
+    module.init()
+    name = _native.vendor_in_use() if vendor in ("", "auto") else vendor
+    return (CPU, "cpu") if name is None else (torch.device(kind, index), f"{name}:{index}")
+
+
+def _has_chosen(module: Any) -> bool:
+    """Device 0 is current by default, so it counts only if it has been used or set."""
+    if not module.is_initialized():
+        return False
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    return module.current_device() != 0 or has_context is None or bool(has_context(0))

@@ -1,0 +1,134 @@
+"""One rank of a process group: how it joins, and how it runs a batch."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _native
+from .._errors import Error
+from .._exit import settled_at_exit
+from ._batch import Batch
+from ._completer import Completer
+from ._devices import current_stream_handle, module_of
+from ._work import DeviceWork, HostWork, Work
+
+_ID_KEY = "infiniccl/id"
+
+
+class Rank:
+    """Making it is a collective of the ranks that share `store`."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        global_ranks: Sequence[int],
+        timeout: timedelta,
+        device: torch.device,
+        device_name: str,
+    ):
+        self.global_ranks, self.device = list(global_ranks), device
+        self._stream: Any = None
+        self._completer: Completer | None = None
+        self._numbers = itertools.count()
+        self._owed: deque[HostWork] = deque()
+        self._paying = threading.Lock()
+        options = _native.Options(timeout.total_seconds(), device_name, None)
+        if rank == 0:
+            store.set(_ID_KEY, _native.unique_id().hex())
+        store.wait([_ID_KEY], timeout)
+        id = bytes.fromhex(store.get(_ID_KEY).decode())
+        try:
+            comm = _native.Communicator.join(id, rank, len(global_ranks), options)
+        except Error as error:
+            raise self.in_global_terms(error) from None
+        finally:
+            # The store may outlive this group, and serve another of the same name.
+            if rank == 0:
+                store.delete_key(_ID_KEY)
+        self.comm = settled_at_exit(comm)
+        comm.run([_native.Call("barrier")])
+
+    def run(self, batch: Batch, limit: float | None) -> Work:
+        """Blocks for host memory, and queues on the caller's stream for a device's."""
+        stream = current_stream_handle(self.device) if batch.on_device else 0
+        number = next(self._numbers)
+        try:
+            self.comm.run(batch.calls, stream, limit)
+        except Error as error:
+            raise self.in_global_terms(error) from None
+        if self._owed and not batch.on_device:
+            self.finish_up_to(number)
+        batch.finish()
+        return Work(batch)
+
+    def start(self, batch: Batch, limit: float | None, in_order: bool) -> Work:
+        if batch.on_device and self.device.type != "cpu":
+            return self._start_on_device(batch, limit)
+        try:
+            request = self.comm.start(batch.calls)
+        except Error as error:
+            raise self.in_global_terms(error) from None
+        work = HostWork(batch, self, request, limit, next(self._numbers) if in_order else None)
+        if in_order and batch.afterwards:
+            self._owed.append(work)
+        return work
+
+    def finish_up_to(self, number: int) -> None:
+        """Makes the copies of the collectives up to `number`, which has ended.
+
+        As with Gloo, a program may drop their works and wait only for a later call.
+        """
+        with self._paying:
+            while self._owed and (self._owed[0].number or 0) <= number:
+                self._owed.popleft().land()
+
+    def _start_on_device(self, batch: Batch, limit: float | None) -> Work:
+        module = module_of(self.device)
+        if self._stream is None:
+            self._stream = module.Stream(self.device, priority=-1)
+        self._stream.wait_stream(module.current_stream(self.device))
+        with module.stream(self._stream):
+            self.run(batch, limit)
+        for tensor in batch.on_device:
+            tensor.record_stream(self._stream)
+        return DeviceWork(batch, self, self._stream)
+
+    def complete(self, job: Callable[[], object], in_order: bool) -> None:
+        """Runs `job`, which waits for a batch and then runs its future's callbacks."""
+        if not in_order:
+            # A message may take any time, and must hold up no other future.
+            own = Completer(self.comm)
+            own.post(job)
+            own.retire()
+        elif threading.current_thread() is self._completer:
+            # A callback has made this call, and may go on to wait for its future.
+            job()
+        else:
+            self._completer = self._completer or Completer(self.comm)
+            self._completer.post(job)
+
+    def close(self) -> None:
+        """Leaves, once the futures of its collectives are complete."""
+        completer, self._completer = self._completer, None
+        if completer is not None:
+            completer.retire()
+            if completer is not threading.current_thread():
+                completer.join()
+        self.comm.close()
+
+    def in_global_terms(self, error: Error) -> Error:
+        """`error`, whose culprit is a rank of the world, as torch's arguments are."""
+        if error.culprit is None or self.global_ranks[error.culprit] == error.culprit:
+            return error
+        culprit = self.global_ranks[error.culprit]
+        note = f"rank {error.culprit} of this group is global rank {culprit}"
+        return type(error)(f"{error} ({note})", culprit, error.argument)

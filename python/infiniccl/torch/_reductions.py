@@ -1,0 +1,102 @@
+"""torch's reduction operators, made of the library's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._errors import refuse
+from .._native import Call
+from ._batch import Batch
+from ._tensors import blank
+
+_NATIVE = {
+    int(ReduceOp.SUM): "sum",
+    int(ReduceOp.PRODUCT): "prod",
+    int(ReduceOp.MAX): "max",
+    int(ReduceOp.MIN): "min",
+    int(ReduceOp.AVG): "avg",
+}
+_BITWISE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
+    int(ReduceOp.BAND): torch.bitwise_and,
+    int(ReduceOp.BOR): torch.bitwise_or,
+    int(ReduceOp.BXOR): torch.bitwise_xor,
+}
+_PREMUL_SUM = int(ReduceOp.PREMUL_SUM)
+
+# What brings every rank's part to where a reduction leaves its result.
+_COLLECTS = {"all_reduce": "all_gather", "reduce": "gather", "reduce_scatter": "all_to_all"}
+
+Named = tuple[Tensor, str]
+
+
+def add_reduction(
+    batch: Batch,
+    kind: str,
+    op: Any,
+    source: Named,
+    target: Named | None,
+    ranks: int,
+    root: int | None = None,
+    counts: list[int] | None = None,
+) -> None:
+    """Adds the call `kind`. It is in place if `target` is `source`."""
+    number = int(getattr(op, "op", op))
+    if number in _BITWISE:
+        _add_bitwise(batch, kind, _BITWISE[number], source, target, ranks, root, counts)
+        return
+    if number == _PREMUL_SUM:
+        source, name = _scaled(*source, op), "sum"
+    elif number in _NATIVE:
+        name = _NATIVE[number]
+    else:
+        raise refuse("op", f"is {op}, which is not supported")
+    output = None if target is None else batch.target(*target, is_read=target is source)
+    input = output if target is source else batch.source(*source)
+    batch.calls.append(Call(kind, input, output, name, root, None, counts))
+
+
+def _scaled(tensor: Tensor, name: str, op: Any) -> Named:
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        raise refuse(name, f"holds {tensor.dtype}, which has no reduction PREMUL_SUM")
+    factor = op.__getstate__()[1] if isinstance(op, ReduceOp) else None
+    if factor is None:
+        raise refuse("op", "is PREMUL_SUM without a factor")
+    if isinstance(factor, Tensor):
+        factor = factor.detach().reshape(()).to(tensor.device)
+    return (tensor.detach() * factor).to(tensor.dtype), name
+
+
+def _add_bitwise(
+    batch: Batch,
+    kind: str,
+    combine: Callable[[Tensor, Tensor], Tensor],
+    source: Named,
+    target: Named | None,
+    ranks: int,
+    root: int | None,
+    counts: list[int] | None,
+) -> None:
+    tensor, name = source
+    if tensor.is_floating_point() or tensor.is_complex():
+        raise refuse(name, f"holds {tensor.dtype}, which has no bitwise reductions")
+    output = received = None
+    if target is not None:
+        result = target[0]
+        parts = blank(result, ranks, result.numel())
+
+        def fold() -> Tensor:
+            if parts.numel() == 0:
+                return parts[0]
+            return functools.reduce(combine, parts.view(torch.uint8).unbind()).view(parts.dtype)
+
+        batch.deliver(*target, fold)
+        output = batch.lend(parts, target[1])
+        received = None if counts is None else [result.numel()] * ranks
+    input = batch.source(*source)
+    batch.calls.append(Call(_COLLECTS[kind], input, output, None, root, None, counts, received))

@@ -1,0 +1,58 @@
+"""Hands tensors to the extension, and moves those that it cannot take as they are."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .._errors import refuse
+from .._native import Array
+
+# A subclass may only wrap other tensors, and have no memory of its own.
+_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: Tensor, name: str) -> bool:
+    """Whether the memory of `tensor` holds its elements in order."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise refuse(name, "is sparse or nested, but must be dense")
+    return (
+        type(tensor) in _PLAIN_CLASSES
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def check_writable(tensor: Tensor, name: str) -> None:
+    if is_plain(tensor, name) or tensor.numel() == 0:
+        return
+    if any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape)):
+        raise refuse(name, "is expanded, so its elements share memory and cannot be written")
+
+
+def lend(tensor: Tensor, name: str) -> Array:
+    """The memory of a plain tensor."""
+    try:
+        capsule = to_dlpack(tensor)
+    except (BufferError, RuntimeError) as error:
+        problem = f"of {tensor.dtype} on {tensor.device} cannot be used: {error}"
+        raise refuse(name, problem) from error
+    return Array(capsule, name)
+
+
+def blank(like: Tensor, *shape: int) -> Tensor:
+    """A plain tensor with the type and the device of `like`."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+def copy(target: Tensor, source: Tensor) -> Tensor:
+    """Copies unseen by autograd, as a collective writes, and on any thread. Returns `target`."""
+    with torch.inference_mode():
+        target.data.copy_(source)
+    return target
+
+
+def plain(tensor: Tensor, name: str) -> Tensor:
+    """`tensor`, or else a plain copy."""
+    return tensor if is_plain(tensor, name) else copy(blank(tensor, *tensor.shape), tensor)

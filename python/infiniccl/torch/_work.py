@@ -1,0 +1,157 @@
+"""What a call returns to torch."""
+
+from __future__ import annotations
+
+import threading
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from .._errors import Error, InvalidUsage
+from .._native import Request
+from .._time import await_end
+from ._batch import Batch
+from ._devices import module_of
+
+if TYPE_CHECKING:
+    from ._rank import Rank
+
+
+class Work(dist.Work):
+    """A batch that has ended, or is queued on the caller's own stream."""
+
+    def __init__(self, batch: Batch):
+        super().__init__()
+        self._batch = batch
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> Any:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        return self._batch.results
+
+    def get_future(self) -> Future[list[Tensor]]:
+        devices: list[Any] = [tensor.device for tensor in self._batch.on_device[:1]]
+        future: Future[list[Tensor]] = Future(devices=devices)
+        future.set_result(self.result())
+        return future
+
+
+class HostWork(Work):
+    """A batch in flight on host memory. Whoever first sees its end makes its copies."""
+
+    def __init__(
+        self, batch: Batch, rank: Rank, request: Request, limit: float | None, number: int | None
+    ):
+        """`number` is its place among the collectives, which end in order. Messages have none."""
+        super().__init__(batch)
+        self._rank, self._request, self._limit, self.number = rank, request, limit, number
+        self._finishing = threading.Lock()
+        self._future: Future[list[Tensor]] | None = None
+
+    def _end(self) -> list[int]:
+        senders = self.land()
+        if self.number is not None:
+            self._rank.finish_up_to(self.number)
+        return senders
+
+    def land(self) -> list[int]:
+        """Waits, makes its copies, and returns the senders of its receives from any rank."""
+        try:
+            senders = self._request.wait(self._limit)
+        except Error as error:
+            raise self._rank.in_global_terms(error) from None
+        with self._finishing:
+            self._batch.finish()
+        return senders
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            await_end(self._request.is_done, timeout.total_seconds())
+        self._end()
+        return True
+
+    def is_completed(self) -> bool:
+        is_done = self._request.is_done()
+        if is_done:
+            self.exception()
+        return is_done
+
+    def exception(self) -> Any:
+        try:
+            if self._request.is_done():
+                self._end()
+        except Error as error:
+            return error
+        return None
+
+    def source_rank(self) -> int:
+        senders = self._end()
+        if not senders:
+            raise InvalidUsage("only a receive from any rank has a source rank to tell")
+        return senders[0]
+
+    _source_rank = source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            # DDP would take what `set_exception` stores for a result. What a callback raises is
+            # an error for C++ too.
+            trigger: Future[None] = Future()
+            self._future = trigger.then(self._await_results)
+            if self._request.is_done():
+                trigger.set_result(None)
+            else:
+                self._rank.complete(lambda: trigger.set_result(None), self.number is not None)
+        return self._future
+
+    def _await_results(self, _trigger: object) -> list[Tensor]:
+        self._end()
+        return self.result()
+
+
+class DeviceWork(Work):
+    """A batch that is queued on a stream of the backend's. Waiting holds back the caller's stream."""
+
+    def __init__(self, batch: Batch, rank: Rank, stream: Any):
+        super().__init__(batch)
+        self._rank, self._stream, self._end = rank, stream, stream.record_event()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            await_end(self._end.query, timeout.total_seconds())
+        device = self._rank.device
+        module_of(device).current_stream(device).wait_event(self._end)
+        error = self.exception()
+        if error is not None:
+            raise error
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._end.query())
+
+    def exception(self) -> Any:
+        try:
+            self._rank.comm.check()
+        except Error as error:
+            return self._rank.in_global_terms(error)
+        return None
+
+    def get_future(self) -> Future[list[Tensor]]:
+        with module_of(self._rank.device).stream(self._stream):
+            return super().get_future()

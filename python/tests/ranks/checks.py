@@ -1,0 +1,23 @@
+"""Makes the checks that the arguments name, and then exits with futures in flight."""
+
+import importlib
+import sys
+
+import torch.distributed as dist
+from place import RANK, Skip, say, zeros
+
+# Nothing has imported infiniccl by name.
+dist.init_process_group("infiniccl")
+for name in sys.argv[2:]:
+    module, check = name.split(".")
+    try:
+        getattr(importlib.import_module(module), check)()
+        say(f"passed {name}")
+    except Skip as lack:
+        say(f"skipped {name}:{lack}")
+
+unanswered = dist.new_group()
+dist.barrier()
+futures = [dist.irecv(zeros(1), tag=99).get_future()]
+if RANK == 0:
+    futures.append(dist.all_reduce(zeros(1), group=unanswered, async_op=True).get_future())

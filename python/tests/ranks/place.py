@@ -1,0 +1,41 @@
+"""This rank's place. The first argument lists the ranks' devices."""
+
+import os
+import sys
+
+import torch
+
+DEVICES = sys.argv[1].split(",")
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = torch.device(DEVICES[RANK])
+LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+
+os.environ["INFINICCL_DEVICE"] = "cpu" if DEVICE.type == "cpu" else "auto"
+if DEVICE.type == "cuda":
+    torch.cuda.set_device(0)
+
+
+class Skip(Exception):
+    """A check lacks something, on every rank alike."""
+
+
+def values(rank, count=6, dtype=torch.float32):
+    """Small numbers that differ between ranks, and that every type holds."""
+    return ((torch.arange(count) + rank) % 4 + 1).to(dtype).to(DEVICE)
+
+
+def every(count=6, dtype=torch.float32):
+    return torch.stack([values(rank, count, dtype) for rank in range(SIZE)])
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def say(line):
+    """One write, so that the ranks' lines do not mix."""
+    os.write(1, f"{line}\n".encode())

@@ -1,0 +1,72 @@
+"""Calls on a GPU keep to the order of streams, and leave the host free."""
+
+import os
+
+import infiniccl
+import pytest
+import torch
+import torch.distributed as dist
+from place import RANK, every, same, values, zeros
+
+COUNT = 1 << 22
+
+
+def late(tensor):
+    """A copy of `tensor` that the current stream makes only after a tenth of a second or so."""
+    copy = torch.zeros_like(tensor)
+    torch.cuda._sleep(200_000_000)
+    return copy.copy_(tensor)
+
+
+def check_calls_follow_and_hold_back_the_callers_stream():
+    mine, expected = values(RANK, COUNT), every(COUNT).sum(0)
+    torch.cuda.synchronize()
+    for end in None, lambda work: work.wait(), lambda work: work.get_future().wait():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            work = dist.all_reduce(tensor := late(mine), async_op=end is not None)
+            if end:
+                end(work)
+            same(tensor.clone(), expected)
+
+
+def check_a_freed_input_is_not_reused_early_and_the_host_does_not_wait():
+    side, whole, expected = dist.new_group(backend="gloo"), zeros(2, COUNT), every(COUNT)
+    # A kernel's first launch waits for the device.
+    zeros(COUNT).fill_(-1)
+    if RANK == 1:
+        dist.barrier(side)
+    work = dist.all_gather_into_tensor(whole, expected[RANK].clone(), async_op=True)
+    zeros(COUNT).fill_(-1)
+    if RANK == 0:
+        assert not work.is_completed()
+        dist.barrier(side)
+    work.wait()
+    same(whole, expected)
+
+
+def check_a_graph_replays_a_collective():
+    tensor, graph = values(RANK), torch.cuda.CUDAGraph()
+    dist.all_reduce(tensor)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor)
+    graph.replay()
+    graph.replay()
+    same(tensor, 4 * every().sum(0))
+
+
+def check_a_communicator_takes_tensors_through_dlpack():
+    mine, expected = values(RANK, COUNT), every(COUNT).sum(0)
+    torch.cuda.synchronize()
+    with infiniccl.Communicator.world() as world, torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert world.device == "nvidia:0"
+        for caller in world, world.on(stream):
+            caller.all_reduce(tensor := late(mine))
+            same(tensor, expected)
+        with pytest.raises(infiniccl.InvalidArgument, match="`output` is in host memory"):
+            world.all_reduce(mine, mine.cpu())
+
+
+def check_a_group_for_the_host_refuses_a_gpus_tensor():
+    os.environ["INFINICCL_DEVICE"] = "cpu"
+    with pytest.raises(infiniccl.InvalidArgument, match="`tensor` is on device 0.*on cpu"):
+        dist.all_reduce(zeros(1), group=dist.new_group())

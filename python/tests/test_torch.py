@@ -1,0 +1,100 @@
+"""The torch.distributed backend, through the programs in `ranks`."""
+
+import ast
+import functools
+import json
+import signal
+import sys
+
+import pytest
+from jobs import EXAMPLES, RANKS, icclrun, needs_gpu, needs_torch, output_of, run, torchrun
+
+pytestmark = needs_torch
+
+# Each rank's device. Two that have a GPU share it.
+CPUS = "cpu,cpu,cpu"
+ON_GPU = [pytest.param(devices, marks=needs_gpu) for devices in ("cuda,cuda", "cuda,cpu")]
+
+
+def checks_of(module):
+    definitions = ast.parse((RANKS / f"{module}.py").read_text()).body
+    names = [getattr(definition, "name", "") for definition in definitions]
+    return [f"{module}.{name}" for name in names if name.startswith("check_")]
+
+
+CHECKS = [name for it in ("calls", "work", "refusals", "experts") for name in checks_of(it)]
+
+
+@functools.cache
+def checked(devices):
+    """One job makes all checks, since it takes seconds to import torch."""
+    return run(*icclrun(devices.count(",") + 1), RANKS / "checks.py", devices, *CHECKS)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
+def test_check(devices, check):
+    job = checked(devices)
+    if f"skipped {check}:" in job.stdout:
+        pytest.skip(job.stdout.split(f"skipped {check}:")[1].splitlines()[0])
+    assert job.stdout.count(f"passed {check}\n") == devices.count(",") + 1, job.stderr
+
+
+@pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
+def test_ranks_exit_cleanly_with_futures_in_flight(devices):
+    job = checked(devices)
+    assert job.returncode == 0, job.stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("check", checks_of("streams"))
+def test_stream_check(check):
+    assert f"passed {check}" in output_of(*icclrun(2), RANKS / "checks.py", "cuda,cuda", check)
+
+
+@pytest.mark.parametrize("devices", ["cpu,cpu", CPUS, *ON_GPU])
+def test_training_matches_gloo_and_repeats_itself(devices):
+    def train(*backends):
+        launcher = torchrun(devices.count(",") + 1)
+        return json.loads(output_of(*launcher, RANKS / "training.py", devices, *backends))
+
+    first, second = train("gloo", "infiniccl"), train("infiniccl")
+    assert first["infiniccl"] == second["infiniccl"]
+    for wrapper, ours in first["infiniccl"].items():
+        # Gloo's run is on CPUs.
+        tolerance = 1e-3 if "cuda" in devices else 1e-5
+        assert ours["losses"] == pytest.approx(first["gloo"][wrapper]["losses"], rel=tolerance)
+        assert ours["losses"][-1] < 0.8 * ours["losses"][0]
+
+
+@pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
+def test_a_rank_that_is_killed_in_training_is_named_by_the_others(devices):
+    ranks = devices.count(",") + 1
+    job = run(*icclrun(ranks, "--keep-going"), RANKS / "killed.py", devices)
+    assert signal.SIGKILL.name in job.stderr
+    reports = [json.loads(line) for line in job.stdout.splitlines()]
+    (killed,) = [report["time"] for report in reports if report["rank"] == 1]
+    others = [report for report in reports if report["rank"] != 1]
+    assert len(others) == ranks - 1, job.stderr
+    for report in others:
+        print(f"rank {report['rank']} raised after {report['time'] - killed:.3f}s")
+        assert "rank 1 (pid" in report["error"] and report["culprit"] == 1
+        # Far below the timeout, and far above what a busy machine needs.
+        assert report["time"] - killed < 60
+
+
+def test_the_backend_is_found_after_an_import_if_torch_does_not_look():
+    script = """
+import infiniccl.torch, torch, torch.distributed as dist
+dist.init_process_group("infiniccl", store=dist.HashStore(), rank=0, world_size=1)
+print(dist.get_backend())
+"""
+    assert (
+        output_of(sys.executable, "-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == "infiniccl\n"
+    )
+
+
+def test_the_example_learns():
+    lines = output_of(*icclrun(2), EXAMPLES / "experts.py").splitlines()
+    losses = [float(line.split()[-1]) for line in lines]
+    assert losses[-1] < 0.5 * losses[0]
