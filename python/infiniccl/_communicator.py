@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import timedelta
 from types import TracebackType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from . import _native
 from ._arrays import Stream, stream_handle
@@ -15,6 +15,9 @@ from ._native import Call
 from ._operations import Operations
 from ._request import Request
 from ._time import seconds
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 def unique_id() -> bytes:
@@ -65,7 +68,7 @@ class Communicator(Operations[None, int]):
         device: str | None = None,
         reproducible: bool | None = None,
     ) -> Communicator:
-        """Joins the processes or threads that pass the same `unique_id`. The rest is as in `world`."""
+        """Joins the processes or threads that pass the same `unique_id`. `world` has the rest."""
         if not isinstance(id, bytes):
             raise refuse("id", f"is of type {type(id).__name__}, but must be bytes")
         options = _options(timeout, device, reproducible)
@@ -132,10 +135,10 @@ class Communicator(Operations[None, int]):
         self._comm.abort()
 
     def close(self) -> None:
-        """Leaves, once its device's calls have ended and no `Request` is left in flight."""
+        """Leaves, after its device's calls. A `Request` that is still held delays that."""
         self._comm.close()
 
-    def __enter__(self) -> Communicator:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(
@@ -174,8 +177,8 @@ class _Nonblocking(Operations[Request, Request]):
 class Group(Operations[None, None]):
     """Calls that are recorded and then run together, so that none waits for an earlier one.
 
-    Ranks that send to each other before they receive need this. As a context manager, it runs at the
-    end of its block. Running or starting it empties it.
+    Ranks that send to each other before they receive need this. As a context manager, it runs at
+    the end of its block. Running or starting it empties it.
     """
 
     def __init__(self, comm: _native.Communicator, stream: int | None = None):
@@ -192,7 +195,7 @@ class Group(Operations[None, None]):
         calls, self._calls = self._calls, []
         return Request(self._comm.start(calls, self._stream or 0))
 
-    def __enter__(self) -> Group:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(

@@ -17,7 +17,7 @@ _communicators: weakref.WeakSet[_native.Communicator] = weakref.WeakSet()
 
 
 def settled_at_exit(comm: _native.Communicator) -> _native.Communicator:
-    """Returns `comm`. Leaving it waits for its device's calls, which may never end by themselves."""
+    """Returns `comm`. Leaving it waits for its device's calls, which may never end unaided."""
     _communicators.add(comm)
     return comm
 

@@ -92,7 +92,7 @@ class Operations(ABC, Generic[Outcome, Received]):
     def scatter(
         self, input: Array | None, output: Array, *, root: int, counts: Sequence[int] | None = None
     ) -> Outcome:
-        """Puts each block of `root`'s `input` in its rank's `output`. `counts` are as in `gather`."""
+        """The reverse of `gather`: each block of `root`'s `input` goes to its rank's `output`."""
         arrays = self._input(input) if root == self._comm.rank else None, self._output(output)
         return self._submit(Call("scatter", *arrays, peer=root, input_counts=counts))
 

@@ -11,8 +11,8 @@ from ._time import await_end, seconds
 class Request:
     """Calls that go on while their caller does something else.
 
-    Their arrays stay alive until they have ended, even if this is dropped. Until then, do not change
-    an input or use an output.
+    Their arrays stay alive until they have ended, even if this is dropped. Until then, do not
+    change an input or use an output.
     """
 
     def __init__(self, request: _native.Request):

@@ -24,7 +24,7 @@ needs_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="need
 
 def program(name):
     """The command that was installed with the package."""
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    path = os.pathsep.join([os.environ["PATH"], sysconfig.get_path("scripts")])
     return shutil.which(name, path=path) or pytest.fail(f"{name} is not installed")
 
 

@@ -13,7 +13,7 @@ pytestmark = needs_torch
 
 # Each rank's device. Two that have a GPU share it.
 CPUS = "cpu,cpu,cpu"
-ON_GPU = [pytest.param(devices, marks=needs_gpu) for devices in ("cuda,cuda", "cuda,cpu")]
+ON_GPU = [pytest.param(it, marks=needs_gpu) for it in ("cuda,cuda", "nccl,nccl", "cuda,cpu")]
 
 
 def checks_of(module):
@@ -26,15 +26,15 @@ CHECKS = [name for it in ("calls", "work", "refusals", "experts") for name in ch
 
 
 @functools.cache
-def checked(devices):
+def checked(devices, *checks):
     """One job makes all checks, since it takes seconds to import torch."""
-    return run(*icclrun(devices.count(",") + 1), RANKS / "checks.py", devices, *CHECKS)
+    return run(*icclrun(devices.count(",") + 1), RANKS / "checks.py", devices, *checks)
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
 def test_check(devices, check):
-    job = checked(devices)
+    job = checked(devices, *CHECKS)
     if f"skipped {check}:" in job.stdout:
         pytest.skip(job.stdout.split(f"skipped {check}:")[1].splitlines()[0])
     assert job.stdout.count(f"passed {check}\n") == devices.count(",") + 1, job.stderr
@@ -42,14 +42,16 @@ def test_check(devices, check):
 
 @pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
 def test_ranks_exit_cleanly_with_futures_in_flight(devices):
-    job = checked(devices)
+    job = checked(devices, *CHECKS)
     assert job.returncode == 0, job.stderr
 
 
 @needs_gpu
 @pytest.mark.parametrize("check", checks_of("streams"))
-def test_stream_check(check):
-    assert f"passed {check}" in output_of(*icclrun(2), RANKS / "checks.py", "cuda,cuda", check)
+@pytest.mark.parametrize("devices", ["cuda,cuda", "nccl,nccl"])
+def test_stream_check(devices, check):
+    job = checked(devices, *checks_of("streams"))
+    assert job.stdout.count(f"passed {check}\n") == 2, job.stderr
 
 
 @pytest.mark.parametrize("devices", ["cpu,cpu", CPUS, *ON_GPU])
@@ -62,8 +64,11 @@ def test_training_matches_gloo_and_repeats_itself(devices):
     assert first["infiniccl"] == second["infiniccl"]
     for wrapper, ours in first["infiniccl"].items():
         # Gloo's run is on CPUs.
-        tolerance = 1e-3 if "cuda" in devices else 1e-5
-        assert ours["losses"] == pytest.approx(first["gloo"][wrapper]["losses"], rel=tolerance)
+        tolerance = 1e-5 if devices.startswith("cpu") else 1e-3
+        pairs = zip(ours["losses"], first["gloo"][wrapper]["losses"])
+        difference = max(abs(mine / theirs - 1) for mine, theirs in pairs)
+        print(f"{wrapper}: the losses differ by at most {difference:.1e}")
+        assert difference < tolerance
         assert ours["losses"][-1] < 0.8 * ours["losses"][0]
 
 
@@ -89,9 +94,8 @@ import infiniccl.torch, torch, torch.distributed as dist
 dist.init_process_group("infiniccl", store=dist.HashStore(), rank=0, world_size=1)
 print(dist.get_backend())
 """
-    assert (
-        output_of(sys.executable, "-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == "infiniccl\n"
-    )
+    backend = output_of(sys.executable, "-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    assert backend == "infiniccl\n"
 
 
 def test_the_example_learns():

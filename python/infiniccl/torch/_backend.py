@@ -38,7 +38,7 @@ _NO_TIMEOUT = timedelta(0)
 
 
 class Backend(_Base):  # type: ignore[misc, valid-type]
-    """Each call builds a `Batch` and hands it to the `Rank`. Refusals use torch's argument names."""
+    """Each call builds a `Batch` for the `Rank`. Refusals use torch's names for arguments."""
 
     supports_coalescing = True
     supports_splitting = True
@@ -299,7 +299,7 @@ class Backend(_Base):  # type: ignore[misc, valid-type]
 
     # The group's life
 
-    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> Backend | None:
+    def split(self, store: c10d.Store, ranks: Sequence[int], opts: Any) -> Backend | None:
         if self._own not in ranks:
             return None
         parent, timeout = self.member, opts._timeout

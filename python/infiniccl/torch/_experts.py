@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -144,7 +145,7 @@ class Plan:
             room = max(group._hidden * group._dtype.itemsize, 4)
             if scales.is_complex() or scales.shape[1] * scales.element_size() > room:
                 raise refuse("scales", f"must be real, with at most {room} bytes for a token")
-        return Dispatched(*_Dispatch.apply(self, tokens, self._weights(topk_weights), scales))
+        return Dispatched(*_dispatch(self, tokens, self._weights(topk_weights), scales))
 
     def combine(self, rows: Tensor, topk_weights: Tensor | None = None) -> Tensor:
         """Sums each token's `rows` on its own rank, each times its entry of `topk_weights`.
@@ -154,8 +155,7 @@ class Plan:
         self._check_rows(rows, "rows", self.rows)
         if rows.dtype not in _SUMMABLE:
             raise refuse("rows", f"holds {rows.dtype}, which cannot be summed")
-        result: Tensor = _Combine.apply(self, rows, self._weights(topk_weights))
-        return result
+        return _combine(self, rows, self._weights(topk_weights))
 
     def _check_rows(self, tensor: Tensor, name: str, rows: int) -> None:
         group = self._group
@@ -249,6 +249,10 @@ class _Combine(torch.autograd.Function):
             products = (grad_rows.to(wide) * rows).sum(1).float()
             _, grad_weights = ctx.plan._send_home(grad_rows, products)
         return None, (grad_rows * row_weights.unsqueeze(1)).to(grad.dtype), grad_weights
+
+
+_dispatch: Callable[..., Any] = _Dispatch.apply
+_combine: Callable[..., Tensor] = _Combine.apply
 
 
 def _pair(input: Tensor, output: Tensor, name: str) -> tuple[_native.Array, _native.Array]:

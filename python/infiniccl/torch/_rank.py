@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .. import _native
 from .._errors import Error
@@ -28,7 +30,7 @@ class Rank:
 
     def __init__(
         self,
-        store: dist.Store,
+        store: Store,
         rank: int,
         global_ranks: Sequence[int],
         timeout: timedelta,
@@ -53,8 +55,10 @@ class Rank:
         finally:
             # The store may outlive this group, and serve another of the same name.
             if rank == 0:
-                store.delete_key(_ID_KEY)
+                with contextlib.suppress(RuntimeError):
+                    store.delete_key(_ID_KEY)
         self.comm = settled_at_exit(comm)
+        # Nobody goes on to that group before the key has gone.
         comm.run([_native.Call("barrier")])
 
     def run(self, batch: Batch, limit: float | None) -> Work:
@@ -113,7 +117,10 @@ class Rank:
             # A callback has made this call, and may go on to wait for its future.
             job()
         else:
-            self._completer = self._completer or Completer(self.comm)
+            if self._completer is None:
+                self._completer = Completer(self.comm)
+                # Older versions of torch drop a group without shutting it down.
+                weakref.finalize(self, self._completer.retire)
             self._completer.post(job)
 
     def close(self) -> None:

@@ -16,18 +16,18 @@ from ._batch import Batch
 from ._tensors import blank
 
 _NATIVE = {
-    int(ReduceOp.SUM): "sum",
-    int(ReduceOp.PRODUCT): "prod",
-    int(ReduceOp.MAX): "max",
-    int(ReduceOp.MIN): "min",
-    int(ReduceOp.AVG): "avg",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.AVG.value: "avg",
 }
 _BITWISE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
-    int(ReduceOp.BAND): torch.bitwise_and,
-    int(ReduceOp.BOR): torch.bitwise_or,
-    int(ReduceOp.BXOR): torch.bitwise_xor,
+    ReduceOp.BAND.value: torch.bitwise_and,
+    ReduceOp.BOR.value: torch.bitwise_or,
+    ReduceOp.BXOR.value: torch.bitwise_xor,
 }
-_PREMUL_SUM = int(ReduceOp.PREMUL_SUM)
+_PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 
 # What brings every rank's part to where a reduction leaves its result.
 _COLLECTS = {"all_reduce": "all_gather", "reduce": "gather", "reduce_scatter": "all_to_all"}
@@ -46,7 +46,7 @@ def add_reduction(
     counts: list[int] | None = None,
 ) -> None:
     """Adds the call `kind`. It is in place if `target` is `source`."""
-    number = int(getattr(op, "op", op))
+    number = getattr(op, "op", op).value
     if number in _BITWISE:
         _add_bitwise(batch, kind, _BITWISE[number], source, target, ranks, root, counts)
         return
@@ -64,7 +64,7 @@ def add_reduction(
 def _scaled(tensor: Tensor, name: str, op: Any) -> Named:
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         raise refuse(name, f"holds {tensor.dtype}, which has no reduction PREMUL_SUM")
-    factor = op.__getstate__()[1] if isinstance(op, ReduceOp) else None
+    factor = op.__getstate__()[1] if hasattr(op, "op") else None
     if factor is None:
         raise refuse("op", "is PREMUL_SUM without a factor")
     if isinstance(factor, Tensor):

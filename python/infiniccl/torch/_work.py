@@ -126,7 +126,7 @@ class HostWork(Work):
 
 
 class DeviceWork(Work):
-    """A batch that is queued on a stream of the backend's. Waiting holds back the caller's stream."""
+    """A batch that is queued on the backend's stream. Waiting holds back the caller's stream."""
 
     def __init__(self, batch: Batch, rank: Rank, stream: Any):
         super().__init__(batch)

@@ -30,7 +30,7 @@ def strided(tensor):
 
 
 def in_every_way(check):
-    """Runs `check(lay_out, call)` on both kinds of tensors, with calls that block and that do not."""
+    """Runs `check(lay_out, call)` on both layouts, with calls that block and that do not."""
 
     def blocking(function, *arguments, **options):
         function(*arguments, **options)
@@ -174,7 +174,8 @@ def check_all_to_all(lay_out, call):
 
 def check_messages_match_by_tag_and_tell_their_sender():
     works = [dist.isend(strided(values(RANK + tag)), RIGHT, tag=tag) for tag in (0, 1)]
-    assert dist.recv(tensor := strided(zeros(6)), tag=1) == LEFT
+    tensor = strided(zeros(6))
+    assert dist.recv(tensor, tag=1) == LEFT
     same(tensor, values(LEFT + 1))
     dist.recv(tensor, LEFT)
     same(tensor, values(LEFT))

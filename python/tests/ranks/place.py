@@ -1,16 +1,20 @@
-"""This rank's place. The first argument lists the ranks' devices."""
+"""This rank's place. The first argument lists the ranks' devices: cpu, cuda or nccl."""
 
 import os
 import sys
 
 import torch
 
-DEVICES = sys.argv[1].split(",")
+DEVICES = sys.argv[1].replace("nccl", "cuda").split(",")
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = torch.device(DEVICES[RANK])
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 
 os.environ["INFINICCL_DEVICE"] = "cpu" if DEVICE.type == "cpu" else "auto"
+if "nccl" in sys.argv[1]:
+    # NCCL then takes one GPU for several hosts'.
+    os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(INFINICCL_DEVICE_PATH="vendor")
 if DEVICE.type == "cuda":
     torch.cuda.set_device(0)
 

@@ -1,6 +1,7 @@
 """Calls on a GPU keep to the order of streams, and leave the host free."""
 
 import os
+from unittest import mock
 
 import infiniccl
 import pytest
@@ -67,6 +68,7 @@ def check_a_communicator_takes_tensors_through_dlpack():
 
 
 def check_a_group_for_the_host_refuses_a_gpus_tensor():
-    os.environ["INFINICCL_DEVICE"] = "cpu"
+    with mock.patch.dict(os.environ, INFINICCL_DEVICE="cpu"):
+        group = dist.new_group()
     with pytest.raises(infiniccl.InvalidArgument, match="`tensor` is on device 0.*on cpu"):
-        dist.all_reduce(zeros(1), group=dist.new_group())
+        dist.all_reduce(zeros(1), group=group)

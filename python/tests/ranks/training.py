@@ -1,4 +1,4 @@
-"""Trains on each backend that the arguments name, and prints the losses and a hash of the weights."""
+"""Trains on each backend that is named, and prints the losses and a hash of the weights."""
 
 import hashlib
 import json
