@@ -14,7 +14,7 @@ def register() -> None:
     import torch
     import torch.distributed as dist
 
-    if dist.is_available():
+    if dist.is_available() and not hasattr(dist.Backend, NAME.upper()):
         # torch refuses the type of a plug-in that is not installed.
         devices = ["cpu", *(kind for kind in DEVICE_TYPES if hasattr(torch, kind))]
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)

@@ -31,10 +31,15 @@ pub(crate) struct Array {
 
 #[pymethods]
 impl Array {
+    /// With `is_float8`, the capsule's bytes are floats for which its producer has no code.
     #[new]
-    fn new(capsule: Bound<'_, PyCapsule>, name: PyBackedStr) -> PyResult<Self> {
+    #[pyo3(signature = (capsule, name, is_float8=false))]
+    fn new(capsule: Bound<'_, PyCapsule>, name: PyBackedStr, is_float8: bool) -> PyResult<Self> {
         let problem = |problem: String| refuse(&name, problem);
-        let (tensor, flags) = open(&capsule).map_err(problem)?;
+        let (mut tensor, flags) = open(&capsule).map_err(problem)?;
+        if is_float8 {
+            tensor.dtype.code = Code::kDLFloat8_e4m3.0 as u8;
+        }
         let device = match tensor.device.device_type {
             Place::kDLCPU | Place::kDLCUDAHost | Place::kDLROCMHost => None,
             Place::kDLCUDA | Place::kDLCUDAManaged | Place::kDLROCM | Place::kDLExtDev => {

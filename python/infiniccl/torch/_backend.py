@@ -20,28 +20,19 @@ from . import _devices
 from ._batch import Batch
 from ._rank import Rank
 from ._reductions import add_reduction
+from ._sparse import add_sparse_sum
 from ._tensors import plain
+from ._versions import IS_WHOLE_GROUP, Base
 from ._work import Work
 
-
-def _base_class() -> Any:
-    """From torch 2.14 Python can be a group's backend. Before that, it must be the whole group."""
-    try:
-        type("Probe", (c10d.Backend,), {})(0, 1)
-    except TypeError:
-        return dist.ProcessGroup
-    return c10d.Backend
-
-
-_Base = _base_class()
 _NO_TIMEOUT = timedelta(0)
 
 
-class Backend(_Base):  # type: ignore[misc, valid-type]
+class Backend(Base):  # type: ignore[misc]
     """Each call builds a `Batch` for the `Rank`. Refusals use torch's names for arguments."""
 
     supports_coalescing = True
-    supports_splitting = True
+    supports_splitting = not IS_WHOLE_GROUP
 
     @staticmethod
     def create(options: Any) -> Backend:
@@ -72,7 +63,7 @@ class Backend(_Base):  # type: ignore[misc, valid-type]
         timeout = getattr(opts, "timeout", _NO_TIMEOUT)
         limit = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._limit
         if getattr(opts, "asyncOp", True):
-            return self.member.start(batch, limit, in_order)
+            return self.member.start(batch, limit, in_order).kept_until_used()
         return self.member.run(batch, limit)
 
     def _per_rank(self, tensors: Sequence[Tensor], name: str) -> list[int]:
@@ -114,7 +105,10 @@ class Backend(_Base):  # type: ignore[misc, valid-type]
         batch, op = self._batch(), _reduce_op(opts)
         for tensor in tensors:
             named = tensor, "tensor"
-            add_reduction(batch, "all_reduce", op, named, named, self._ranks)
+            if tensor.is_sparse:
+                add_sparse_sum(batch, self.member, tensor, op)
+            else:
+                add_reduction(batch, "all_reduce", op, named, named, self._ranks)
         return self._issue(batch, opts)
 
     def reduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
@@ -338,7 +332,10 @@ class Backend(_Base):  # type: ignore[misc, valid-type]
     def _set_sequence_number_for_group(self) -> None:
         """The ranks count alike from 0."""
 
-    # A group keeps these in its backends, and one that is written in Python has none.
+    # What torch asks of a group's backends, where this is the whole group
+
+    def _get_backend(self, device: torch.device) -> Backend:
+        return self
 
     def getGroupName(self) -> str:
         return self._name

@@ -36,6 +36,9 @@ def lend(tensor: Tensor, name: str) -> Array:
     try:
         capsule = to_dlpack(tensor)
     except (BufferError, RuntimeError) as error:
+        if tensor.is_floating_point() and tensor.element_size() == 1 and not tensor.is_meta:
+            # Older versions of torch export no float8.
+            return Array(to_dlpack(tensor.view(torch.uint8)), name, is_float8=True)
         problem = f"of {tensor.dtype} on {tensor.device} cannot be used: {error}"
         raise refuse(name, problem) from error
     return Array(capsule, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,14 @@ from .._native import Request
 from .._time import await_end
 from ._batch import Batch
 from ._devices import module_of
+from ._versions import FORGETS_WORKS
 
 if TYPE_CHECKING:
     from ._rank import Rank
+
+# Programs may drop works unused. C++ has far fewer than this in flight.
+_MOST_KEPT = 1024
+_kept: OrderedDict[int, Work] = OrderedDict()
 
 
 class Work(dist.Work):
@@ -27,7 +33,16 @@ class Work(dist.Work):
         super().__init__()
         self._batch = batch
 
+    def kept_until_used(self) -> Work:
+        """Returns this work, made safe to hand to C++. That waits for it, or takes its future."""
+        if FORGETS_WORKS:
+            _kept[id(self)] = self
+            if len(_kept) > _MOST_KEPT:
+                _kept.popitem(last=False)
+        return self
+
     def wait(self, timeout: timedelta | None = None) -> bool:
+        _kept.pop(id(self), None)
         return True
 
     def is_completed(self) -> bool:
@@ -46,6 +61,7 @@ class Work(dist.Work):
         return self._batch.results
 
     def get_future(self) -> Future[list[Tensor]]:
+        _kept.pop(id(self), None)
         devices: list[Any] = [tensor.device for tensor in self._batch.on_device[:1]]
         future: Future[list[Tensor]] = Future(devices=devices)
         future.set_result(self.result())
@@ -84,7 +100,7 @@ class HostWork(Work):
         if timeout:
             await_end(self._request.is_done, timeout.total_seconds())
         self._end()
-        return True
+        return super().wait()
 
     def is_completed(self) -> bool:
         is_done = self._request.is_done()
@@ -109,6 +125,7 @@ class HostWork(Work):
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
+        _kept.pop(id(self), None)
         if self._future is None:
             # DDP would take what `set_exception` stores for a result. What a callback raises is
             # an error for C++ too.
@@ -140,7 +157,7 @@ class DeviceWork(Work):
         error = self.exception()
         if error is not None:
             raise error
-        return True
+        return super().wait()
 
     def is_completed(self) -> bool:
         return bool(self._end.query())

@@ -105,6 +105,16 @@ def check_complex_empty_scalar_and_trainable_tensors():
     same(inferred, every().sum(0))
 
 
+def check_sparse_gradients_are_averaged():
+    embedding = torch.nn.Embedding(SIZE + 2, 2, sparse=True, device=DEVICE)
+    model = torch.nn.parallel.DistributedDataParallel(embedding)
+    (SIZE * model(torch.tensor([*range(RANK + 1), 0], device=DEVICE))).sum().backward()
+    uses = torch.tensor([2 * SIZE, *range(SIZE - 1, 0, -1), 0, 0.0], device=DEVICE)
+    same(embedding.weight.grad.to_dense(), uses.unsqueeze(1).expand(-1, 2))
+    dist.all_reduce(tensor := (RANK * values(0)).to_sparse())
+    same(tensor.to_dense(), sum(range(SIZE)) * values(0))
+
+
 def check_float8_moves():
     tensor = values(RANK, dtype=torch.float8_e4m3fn)
     dist.broadcast(tensor, ROOT)
@@ -134,8 +144,8 @@ def check_broadcast_gather_and_scatter(lay_out, call):
 
 
 def check_gather_into_one_tensor():
-    if not hasattr(dist, "gather_single"):
-        raise Skip("needs a torch with gather_single")
+    if torch.__version__ < "2.16":
+        raise Skip("needs torch 2.16")
     whole = zeros(SIZE, 6) if RANK == ROOT else None
     dist.gather_single(values(RANK), whole, ROOT)
     same(whole, every() if RANK == ROOT else None)
@@ -224,9 +234,17 @@ def check_subgroups_use_global_ranks():
         dist.destroy_process_group(group)
 
 
+def check_a_group_that_is_bound_to_a_device():
+    if "cpu" in DEVICES:
+        raise Skip("needs a GPU on every rank")
+    group = dist.new_group(device_id=torch.device("cuda", 0))
+    dist.all_reduce(tensor := values(RANK), group=group)
+    same(tensor, every().sum(0))
+
+
 def check_split_group():
     if not dist.group.WORLD._device_types:
-        raise Skip("needs torch 2.14")
+        raise Skip("needs torch 2.16")
     group = dist.split_group(split_ranks=[[0], list(range(1, SIZE))])
     dist.all_reduce(tensor := values(RANK), group=group)
     same(tensor, every()[1:].sum(0) if RANK else values(0))

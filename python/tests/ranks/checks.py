@@ -1,11 +1,15 @@
 """Makes the checks that the arguments name, and then exits with futures in flight."""
 
+import faulthandler
 import importlib
+import signal
 import sys
 
 import torch.distributed as dist
 from place import RANK, Skip, say, zeros
 
+# A job that hangs is ended with SIGTERM, and then shows where.
+faulthandler.register(signal.SIGTERM, chain=True)
 # Nothing has imported infiniccl by name.
 dist.init_process_group("infiniccl")
 for name in sys.argv[2:]:

@@ -19,7 +19,9 @@ def train(model, device, steps):
     random = torch.Generator().manual_seed(RANK)
     for _ in range(steps):
         words = torch.randint(WORDS, (8, 12), generator=random).to(device)
-        loss = nn.functional.cross_entropy(model(words).flatten(0, 1), (words.flatten() + 1) % WORDS)
+        loss = nn.functional.cross_entropy(
+            model(words).flatten(0, 1), (words.flatten() + 1) % WORDS
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

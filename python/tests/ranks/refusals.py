@@ -17,12 +17,18 @@ def refused(argument, cause, function, *arguments):
     same(tensor, every().sum(0))
 
 
+def backend():
+    """From 2.16, torch refuses some tensors before they get here."""
+    return dist.group.WORLD._get_backend(DEVICE)
+
+
 def check_types():
     refused("tensor", "bitwise", dist.all_reduce, zeros(2), ReduceOp.BAND)
     refused("tensor", "bool.*avg", dist.all_reduce, zeros(2, dtype=torch.bool), ReduceOp.AVG)
     refused("tensor", "float8", dist.all_reduce, zeros(2).to(torch.float8_e5m2))
     refused("tensor", "bits8", dist.broadcast, zeros(2, dtype=torch.uint8).view(torch.bits8), 0)
-    refused("tensor", "sparse", dist.all_reduce, zeros(2).to_sparse())
+    refused("op", "sparse", dist.all_reduce, zeros(2).to_sparse(), ReduceOp.MAX)
+    refused("tensor", "sparse", backend().broadcast, [zeros(2).to_sparse()])
     whole = zeros(SIZE, dtype=torch.int32)
     refused("output_tensor", "int32.*float32", dist.all_gather_into_tensor, whole, zeros(1))
 
@@ -49,12 +55,9 @@ def check_outputs_that_cannot_be_written():
 
 
 def check_devices():
-    # With a backend for each device, torch itself picks by the tensors' devices.
-    world = dist.group.WORLD
-    backend = world._get_backend(DEVICE) if world._device_types else world
     meta, blocks = torch.zeros(SIZE, device="meta"), zeros(SIZE, SIZE)
-    refused("tensor", "meta", backend.allreduce, [meta])
-    refused("tensor_list", "mixes", backend.allgather, [[meta, *blocks[1:]]], [blocks[0]])
+    refused("tensor", "meta", backend().allreduce, [meta])
+    refused("tensor_list", "mixes", backend().allgather, [[meta, *blocks[1:]]], [blocks[0]])
     on_host = torch.zeros(SIZE)
     if DEVICES[0] == "cuda":
         refused("output_tensor", "host memory", dist.all_gather_into_tensor, on_host, zeros(1))
