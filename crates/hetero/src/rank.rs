@@ -8,7 +8,9 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use bytemuck::Pod;
-use iccl_core::{Backend, Error, Fault, Op, OpKind, Operand, Probe, Result, Settings, lock};
+use iccl_core::{
+    Backend, Error, ErrorKind, Fault, Op, OpKind, Operand, Probe, Result, Settings, lock,
+};
 use iccl_device::Device;
 use iccl_native::Native;
 use iccl_reduce::Kernels;
@@ -107,6 +109,10 @@ impl Rank {
     /// caller that finds no failure after its stream has passed a call has the call's result.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::System {
+            // A vendor's library may be the first to stumble over a dead rank, and names none.
+            _ = self.host.status();
+        }
         let failure = self.host.fail(error);
         self.twin.iter().for_each(|twin| _ = twin.fail(failure.clone()));
         if let Some(gear) = self.gear.as_ref().filter(|_| !self.host.is_inherited()) {
