@@ -146,10 +146,3 @@ def test_a_malformed_variable_is_named(monkeypatch):
     monkeypatch.setenv("INFINICCL_TIMEOUT", "soon")
     with pytest.raises(infiniccl.InvalidSetting, match="INFINICCL_TIMEOUT"):
         Communicator.world()
-
-
-@pytest.mark.parametrize("vendor", ["metax", "iluvatar", "moore", "cambricon", "rocm", "nvidia"])
-def test_the_package_has_every_vendor(vendor):
-    # Without its feature, this would be `Unsupported`.
-    with pytest.raises((infiniccl.SystemFailure, infiniccl.InvalidArgument)):
-        Communicator.world(device=f"{vendor}:999")

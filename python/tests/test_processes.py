@@ -106,6 +106,13 @@ def test_icclrun_passes_on_a_ranks_status():
     assert run(*icclrun(1), "-c", script).returncode == 128 + signal.SIGKILL
 
 
+def test_the_package_has_every_feature_that_loads_its_library_at_run_time():
+    report = output_of(program("icclrun"), "--info").splitlines()
+    (features,) = [line.replace(",", "").split()[1:] for line in report if line.startswith("feat")]
+    vendors = {"cambricon", "cuda", "iluvatar", "metax", "moore", "nccl", "rocm"}
+    assert set(features) == vendors | {"ofi"}
+
+
 def test_iccl_bench_starts_its_own_ranks():
     flags = ["all_reduce", "--ranks", "2", "-b", "1K", "-e", "1K", "-n", "2", "-J", "-"]
     report = json.loads(output_of(program("iccl-bench"), *flags))

@@ -21,6 +21,8 @@ for name in sys.argv[2:]:
         say(f"skipped {name}:{lack}")
 
 unanswered = dist.new_group()
+# NCCL's first call would block, while it connects.
+dist.all_reduce(zeros(1), group=unanswered)
 dist.barrier()
 futures = [dist.irecv(zeros(1), tag=99).get_future()]
 if RANK == 0:
