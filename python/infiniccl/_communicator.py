@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from . import _native
-from ._arrays import Stream, stream_handle
+from ._arrays import Stream
 from ._errors import refuse
 from ._exit import settled_at_exit
 from ._native import Call
@@ -35,7 +35,7 @@ class Communicator(Operations[None, int]):
     KeyboardInterrupt, ends the wait and aborts the communicator on every rank.
     """
 
-    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+    def __init__(self, comm: _native.Communicator, stream: Stream | None = None):
         if not isinstance(comm, _native.Communicator):
             raise TypeError("call Communicator.world or Communicator.join to make a communicator")
         super().__init__(settled_at_exit(comm), stream)
@@ -105,7 +105,7 @@ class Communicator(Operations[None, int]):
 
     def on(self, stream: Stream) -> Communicator:
         """The same rank, whose calls on device memory return once they are queued on `stream`."""
-        return Communicator(self._comm, stream_handle(stream))
+        return Communicator(self._comm, stream)
 
     def synchronize(self) -> None:
         """Blocks until the streams have passed all calls, and raises any failure of theirs."""
@@ -168,7 +168,7 @@ class Communicator(Operations[None, int]):
 
 class _Nonblocking(Operations[Request, Request]):
     def _submit(self, call: Call) -> Request:
-        return Request(self._comm.start([call], self._stream or 0))
+        return Request(self._comm.start([call], self._handle))
 
     def _receive(self, call: Call, peer: int | None) -> Request:
         return self._submit(call)
@@ -181,7 +181,7 @@ class Group(Operations[None, None]):
     the end of its block. Running or starting it empties it.
     """
 
-    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+    def __init__(self, comm: _native.Communicator, stream: Stream | None = None):
         super().__init__(comm, stream)
         self._calls: list[Call] = []
 
@@ -193,7 +193,7 @@ class Group(Operations[None, None]):
     def start(self) -> Request:
         """Starts the calls without blocking."""
         calls, self._calls = self._calls, []
-        return Request(self._comm.start(calls, self._stream or 0))
+        return Request(self._comm.start(calls, self._handle))
 
     def __enter__(self) -> Self:
         return self
@@ -218,7 +218,7 @@ def _run(caller: Communicator | Group, calls: list[Call]) -> list[int]:
     if caller._array_stream is None:
         return caller._comm.run(calls)
     # Even one that is dropped keeps its arrays until the stream has passed them.
-    request = caller._comm.start(calls, caller._array_stream)
+    request = caller._comm.start(calls, caller._handle)
     if caller._stream is not None and all(call.is_streamed for call in calls):
         return []
     return request.wait()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Generic, Literal, TypeVar
 
 from . import _native
-from ._arrays import Array, borrow
+from ._arrays import Array, Stream, borrow, stream_handle
 from ._native import Call
 
 ReduceOp = Literal["sum", "prod", "max", "min", "avg"]
@@ -26,10 +26,12 @@ class Operations(ABC, Generic[Outcome, Received]):
     anything is sent.
     """
 
-    def __init__(self, comm: _native.Communicator, stream: int | None = None):
+    def __init__(self, comm: _native.Communicator, stream: Stream | None = None):
         self._comm = comm
+        # It is kept, since its handle may die with it.
         self._stream = stream
-        self._array_stream = None if comm.device == "cpu" else stream or 0
+        self._handle = 0 if stream is None else stream_handle(stream)
+        self._array_stream = None if comm.device == "cpu" else self._handle
 
     @abstractmethod
     def _submit(self, call: Call) -> Outcome: ...

@@ -70,6 +70,20 @@ fn text_stays_text_on_every_node() {
 }
 
 #[test]
+#[ignore = "needs root and torch"]
+fn pytorch_finds_its_store_on_the_first_node() {
+    let script = "import torch.distributed as dist
+store, rank, size = next(dist.rendezvous('env://'))
+store.set(str(rank), 'here')
+print(rank, 'sees', store.get(str(1 - rank)))
+store.set('done', '') if rank == 1 else store.get('done')";
+    let tools = format!("{REPOSITORY}/target/tools/bin/python");
+    let arguments = ["--launcher", "ssh", &tools, "-c", script];
+    let outcome = icclrun(&Hosts::new(2), 1, "common_dir: /srv", &arguments);
+    outcome.assert_success().assert_printed(0, "1 sees b'here'");
+}
+
+#[test]
 #[ignore = "needs root"]
 fn a_job_may_go_on_without_its_rank_0() {
     let arguments = ["--launcher", "ssh", "--keep-going", &example("recover"), "0"];
