@@ -64,7 +64,9 @@ class Backend(Base):  # type: ignore[misc]
         limit = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._limit
         if getattr(opts, "asyncOp", True):
             return self.member.start(batch, limit, in_order).kept_until_used()
-        return self.member.run(batch, limit)
+        self.member.run(batch, limit)
+        # A work takes microseconds to make, but older versions of torch wait for one.
+        return Work(batch) if IS_WHOLE_GROUP else None
 
     def _per_rank(self, tensors: Sequence[Tensor], name: str) -> list[int]:
         """The length of each rank's tensor."""

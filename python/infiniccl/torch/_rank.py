@@ -61,7 +61,7 @@ class Rank:
         # Nobody goes on to that group before the key has gone.
         comm.run([_native.Call("barrier")])
 
-    def run(self, batch: Batch, limit: float | None) -> Work:
+    def run(self, batch: Batch, limit: float | None) -> None:
         """Blocks for host memory, and queues on the caller's stream for a device's."""
         stream = current_stream_handle(self.device) if batch.on_device else 0
         number = next(self._numbers)
@@ -72,7 +72,6 @@ class Rank:
         if self._owed and not batch.on_device:
             self.finish_up_to(number)
         batch.finish()
-        return Work(batch)
 
     def start(self, batch: Batch, limit: float | None, in_order: bool) -> Work:
         if batch.on_device and self.device.type != "cpu":

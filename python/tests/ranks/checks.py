@@ -23,7 +23,7 @@ for name in sys.argv[2:]:
 unanswered = dist.new_group()
 # NCCL's first call would block, while it connects.
 dist.all_reduce(zeros(1), group=unanswered)
-dist.barrier()
 futures = [dist.irecv(zeros(1), tag=99).get_future()]
+dist.barrier()
 if RANK == 0:
     futures.append(dist.all_reduce(zeros(1), group=unanswered, async_op=True).get_future())

@@ -37,8 +37,9 @@ def trial(wrap, device):
 if "cuda" in DEVICES:
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
-# A mesh has one type of device.
-wrappers, results = [ddp, fsdp2] if len(set(DEVICES)) == 1 else [ddp], {}
+# A mesh has one type of device, and the oldest torch has no FSDP2 on CPUs with any backend.
+has_fsdp2 = len(set(DEVICES)) == 1 and (DEVICE.type != "cpu" or torch.__version__ >= "2.7")
+wrappers, results = [ddp, fsdp2] if has_fsdp2 else [ddp], {}
 for backend in sys.argv[2:]:
     dist.init_process_group(backend)
     device = torch.device("cpu") if backend == "gloo" else DEVICE
