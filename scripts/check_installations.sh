@@ -26,7 +26,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf -- "$scratch"' EXIT
 source=$scratch/source
 git clone --quiet -- "$(dirname -- "${BASH_SOURCE[0]}")/.." "$source"
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$scratch/target} PIP_DISABLE_PIP_VERSION_CHECK=1
+# The checks share what they build. Cargo would take an earlier commit's builds for this one's.
+export CARGO_TARGET_DIR=$scratch/target PIP_DISABLE_PIP_VERSION_CHECK=1
 unset PYTHONPATH
 
 # Starts three ranks of a command that checks its own result. Each must also say that it is one of 3.
