@@ -49,7 +49,10 @@ def theirs(provider: str, size: int) -> float:
         command += ["-S", str(size), "-I", str(count)]
         with subprocess.Popen([*command, "-B", port], stdout=subprocess.DEVNULL) as server:
             client = [*command, "-P", port, "127.0.0.1"]
-            while (run := subprocess.run(client, capture_output=True, text=True)).returncode:
+            while True:
+                run = subprocess.run(client, capture_output=True, text=True, check=False)
+                if run.returncode == 0:
+                    break
                 if server.poll() is not None:
                     raise SystemExit(f"fi_pingpong failed: {run.stderr}")
                 time.sleep(0.1)
@@ -60,7 +63,8 @@ def theirs(provider: str, size: int) -> float:
 
 def one_sided(prefix: Path, provider: str, endpoints: int) -> list[float]:
     """A short put with signal in microseconds, short puts in millions a second, and long in GB/s."""
-    table = bench(prefix, provider, "--one-sided -b 8 -e 4M -f 524288".split(), endpoints)
+    flags = ["--one-sided", "-b", "8", "-e", "4M", "-f", str((4 << 20) // 8)]
+    table = bench(prefix, provider, flags, endpoints)
     short, long = (row.split() for row in table.splitlines() if not row.startswith("#"))
     return [float(short[1]), float(short[7]), float(long[5])]
 
