@@ -12,8 +12,9 @@ use super::correspondent::{Borrowing, Correspondent, Note};
 use super::packet::{ALLOWANCE, ENVELOPE, Envelope, FRONT, cost, kind, tag};
 use crate::raw::{Buffer, Completion, Peer, Queue, Verb};
 
-/// The receives that are always posted. A provider keeps or retries what finds none.
-const LISTENERS: usize = 8;
+/// The receives that are always posted. A provider keeps or retries what finds none. They are
+/// filled in turn, so with more of them a message would land in memory that has left the cache.
+const LISTENERS: usize = 3;
 
 /// The longest packet that is always copied out of its listener.
 pub(super) const SHORT_BYTES: usize = 8 << 10;
