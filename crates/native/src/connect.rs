@@ -13,7 +13,7 @@ use iccl_reduce::Kernels;
 
 use crate::abroad::Abroad;
 use crate::collectives::{Collectives, Plans};
-use crate::cores::{CpuMask, cores_per_rank, stream_bytes};
+use crate::cores::{CpuMask, cores_per_rank, cpus_of, stream_bytes};
 use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::links::Links;
@@ -106,7 +106,9 @@ pub(crate) fn connect(
     };
     tracing::info!(rank, size, hosts, ?transport, crowded = cores == 0, simd = ?kernels.simd(), "joined");
 
-    let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| link.is_none());
+    // Ranks that take turns on a core have no cache of their own, and each chunk may cost a switch.
+    let has_own_cache = link.is_none() && cpus_of(&masks) >= masks.len();
+    let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| has_own_cache);
     let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), cache);
     let stream_bytes = stream_bytes(settings, masks.len());
     let collectives = Collectives::new(plans, kernels, delegate, settings, stream_bytes);

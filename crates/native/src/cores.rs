@@ -26,9 +26,13 @@ impl CpuMask {
 
 /// The whole CPUs that each of the ranks on `masks` has, within this process's CPU quota.
 pub(crate) fn cores_per_rank(masks: &[CpuMask]) -> usize {
+    quota().unwrap_or(f64::INFINITY).min(cpus_of(masks) as f64) as usize / masks.len()
+}
+
+/// The CPUs that any of `masks` has. Unlike a quota, that is the same on every rank of a host.
+pub(crate) fn cpus_of(masks: &[CpuMask]) -> usize {
     let union = |word| masks.iter().fold(0, |union, mask: &CpuMask| union | mask.0[word]);
-    let cpus: u32 = (0..CpuMask::WORDS).map(|word| u64::count_ones(union(word))).sum();
-    quota().unwrap_or(f64::INFINITY).min(cpus.into()) as usize / masks.len()
+    (0..CpuMask::WORDS).map(|word| u64::count_ones(union(word)) as usize).sum()
 }
 
 /// The bytes in the cache that a core has to itself, and in the last one.

@@ -19,7 +19,7 @@ static VECTORS: LazyLock<Kernel> = LazyLock::new(|| {
 });
 
 /// glibc copies chunks with `rep movsb`. On Zen 3 that is eight times slower if the destination is
-/// 16 bytes further into its page than the source, as a long buffer from `malloc` is than ours.
+/// 16 bytes further into its page than the source, as a long buffer from `malloc` is than an aligned one.
 /// Other CPUs are built for that instruction, so the two ways are timed, once.
 static MEMCPY_STUMBLES: LazyLock<bool> = LazyLock::new(|| {
     const LEN: usize = 16 << 10;
@@ -37,9 +37,10 @@ static MEMCPY_STUMBLES: LazyLock<bool> = LazyLock::new(|| {
     time(ptr::copy_nonoverlapping) > 3 * time(by_vectors)
 });
 
-/// Whether `memcpy` may meet that worst case. Otherwise it is the faster within one core.
+/// Whether `memcpy` may meet that worst case. Otherwise it is the faster, since it does not first
+/// read the lines that it writes.
 #[inline(always)]
-pub fn may_stumble(from: *const u8, to: *const u8) -> bool {
+fn may_stumble(from: *const u8, to: *const u8) -> bool {
     (1..CACHE_LINE).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
 }
 
@@ -52,7 +53,7 @@ pub fn may_stumble(from: *const u8, to: *const u8) -> bool {
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {
-        match len >= LEAST_BYTES && *MEMCPY_STUMBLES {
+        match len >= LEAST_BYTES && may_stumble(from, to) && *MEMCPY_STUMBLES {
             true => by_vectors(from, to, len),
             false => ptr::copy_nonoverlapping(from, to, len),
         }

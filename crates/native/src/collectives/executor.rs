@@ -2,7 +2,7 @@
 
 use iccl_algo::{Area, Cut, Piece, Plan, Rounds, Source, Step};
 use iccl_core::link::{Header, Lane::Collective as LANE, Link};
-use iccl_core::{Progress, Result};
+use iccl_core::{Op, OpKind, Progress, Result};
 
 use crate::buffers::{Buffers, Operand, Reducer};
 use crate::shm::{Call, LEAST_LOAN_BYTES};
@@ -84,7 +84,9 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
             Step::Send { piece, to } => {
                 self.cursor.awaited = Some(to[0]);
                 let header = self.header(piece, span.bytes.len());
-                let lends = span.bytes.len() >= LEAST_LOAN_BYTES && self.keeps(span.area);
+                let lends = span.bytes.len() >= LEAST_LOAN_BYTES
+                    && self.keeps(span.area)
+                    && !is_short_broadcast(op);
                 let payload = self.buffers.read(span.area, span.bytes);
                 match lends {
                     // SAFETY: the plan leaves the payload alone, the call does not finish while
@@ -164,4 +166,11 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
             found => Ok(found.is_some()),
         }
     }
+}
+
+/// Its readers would fetch every line from the root's own cache, while the root has nothing to do.
+/// Copying divides that work between them.
+#[inline]
+fn is_short_broadcast(op: &Op) -> bool {
+    op.kind == OpKind::Broadcast && op.count * op.dtype.size() <= crate::core_cache()
 }

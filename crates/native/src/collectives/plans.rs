@@ -9,7 +9,7 @@ pub(crate) struct Plans {
     rank: usize,
     topology: Arc<Topology>,
     table: Table,
-    /// The least cache of any rank's core, if shared memory is the only link.
+    /// The least cache of any rank's core, if each has a core and shared memory is the only link.
     cache: Option<usize>,
     made: Vec<Prepared>,
     /// Positions in `made`, by kind and algorithm, then by root.

@@ -113,7 +113,7 @@ impl Region {
 unsafe extern "C" fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: both ranges are valid, and the first copy gets only ones that lie apart.
     unsafe {
-        match iccl_reduce::may_stumble(from, to) && from.addr().abs_diff(to.addr()) >= len {
+        match from.addr().abs_diff(to.addr()) >= len {
             true => iccl_reduce::copy(from, to, len),
             false => ptr::copy(from, to, len),
         }

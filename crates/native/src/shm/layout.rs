@@ -10,11 +10,22 @@ use super::ring::Ring;
 /// the buffer wraps.
 pub(super) const OUTBOX_TIERS: [usize; 3] = [64 << 10, 512 << 10, 2 * window::BYTES];
 
+/// Whether a payload may take the tier of this `size`. A long one passes over the first, whose lines
+/// would still be in their reader's own cache, from where they are slowest to take back.
+#[inline]
+pub(super) fn suits(len: usize, size: usize) -> bool {
+    len <= size / if size == OUTBOX_TIERS[0] { 16 } else { 2 }
+}
+
 const OUTBOX_BYTES: usize = OUTBOX_TIERS[0] + OUTBOX_TIERS[1] + OUTBOX_TIERS[2];
 
 /// What a rank's point-to-point arenas share between them, and the bounds for each.
 const MESSAGE_BYTES: usize = 8 << 20;
 const MESSAGE_ARENA_BYTES: (usize, usize) = (64 << 10, 512 << 10);
+
+/// Arenas start this far into a page. Long buffers start at or just after the start of one, and
+/// `memcpy` stumbles where its two ranges are nearly level.
+const SKEW: usize = 1024;
 
 /// Each rank writes one region: rings, outbox, message arenas. Ranks are positions on the host.
 #[derive(Clone, Copy)]
@@ -29,7 +40,7 @@ impl Layout {
         let rings = (LANES * ranks * size_of::<Ring>()).next_multiple_of(ALIGN);
         let (least, most) = MESSAGE_ARENA_BYTES;
         let message_arena = (MESSAGE_BYTES / ranks.next_power_of_two()).clamp(least, most);
-        Self { rings, message_arena, region: rings + OUTBOX_BYTES + ranks * message_arena }
+        Self { rings, message_arena, region: rings + ALIGN + OUTBOX_BYTES + ranks * message_arena }
     }
 
     pub(super) fn ring(&self, lane: Lane, from: usize, to: usize) -> usize {
@@ -37,7 +48,7 @@ impl Layout {
     }
 
     pub(super) fn arena(&self, lane: Lane, from: usize, to: usize) -> usize {
-        let outbox = from * self.region + self.rings;
+        let outbox = from * self.region + self.rings + SKEW;
         match lane {
             Lane::Collective => outbox,
             Lane::PointToPoint => outbox + OUTBOX_BYTES + to * self.message_arena,

@@ -20,7 +20,7 @@ use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
 use super::filler::Filler;
-use super::layout::{Layout, OUTBOX_TIERS};
+use super::layout::{Layout, OUTBOX_TIERS, suits};
 use super::loan::{Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
 use super::ring::{INLINE_BYTES, Letter, Reader, Ring, Way, Writer};
@@ -199,7 +199,7 @@ impl ShmLink {
             let is_over = |lease: Lease, asks| {
                 neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
             };
-            if let Some(spot) = (len <= size / 2).then(|| arena.reserve(len, is_over)).flatten() {
+            if let Some(spot) = suits(len, size).then(|| arena.reserve(len, is_over)).flatten() {
                 for reader in to.iter().map(|&rank| positions[rank] as usize) {
                     arena.lease(
                         spot,
