@@ -307,14 +307,14 @@ fn a_lost_host_is_named_at_the_deadline() {
 #[test]
 fn a_buffer_that_was_lent_and_then_reused_is_never_taken_for_the_data() {
     let ranks = Config::new().threads(2).unwrap();
-    let mut buffer = HostBuffer::<u8>::zeroed(16 << 10).unwrap();
+    let mut buffer = HostBuffer::<u8>::zeroed(32 << 10).unwrap();
     buffer.fill(1);
-    let request = ranks[0].start(op::broadcast_in_place(buffer, 0)).unwrap();
+    let request = ranks[0].start(op::scatter_in_place(buffer, 0)).unwrap();
     assert!(!request.is_done(), "a loan ends only when it has been read");
     // Leaving posts no failure, so only the loan itself can tell.
     drop(request);
     let [lender, reader] = ranks.try_into().unwrap();
     drop(lender);
-    let error = reader.broadcast_in_place(&mut vec![0_u8; 16 << 10], 0).unwrap_err();
+    let error = reader.scatter(&[], &mut vec![0_u8; 16 << 10], 0).unwrap_err();
     assert_error(&error, ErrorKind::PeerLost, Some(0), &["while its data was being read"]);
 }
