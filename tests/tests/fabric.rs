@@ -46,7 +46,8 @@ fn conforms_under_the_rules_of_other_providers() {
 fn survives_a_little_chaos() {
     for (provider, seed) in PROVIDERS.into_iter().zip(["7000", "8000"]) {
         let rounds = if is_full() { "300" } else { "8" };
-        let flags = ["--hosts", "--provider", provider, "--seed", seed, "--rounds", rounds];
+        let flags =
+            ["--hosts", "--provider", provider, "--seed", seed, "--rounds", rounds, "--jobs", "2"];
         assert!(
             Command::new(env!("CARGO_BIN_EXE_iccl-chaos")).args(flags).status().unwrap().success()
         );
