@@ -41,16 +41,35 @@ fn conforms_under_the_rules_of_other_providers() {
     StandIn::build().under(job).run().assert_success();
 }
 
+fn survives_chaos(provider: &str, seed: &str) {
+    let rounds = if is_full() { "300" } else { "8" };
+    let mut chaos = Command::new(env!("CARGO_BIN_EXE_iccl-chaos"));
+    chaos.args([
+        "--hosts",
+        "--jobs",
+        "2",
+        "--provider",
+        provider,
+        "--seed",
+        seed,
+        "--rounds",
+        rounds,
+    ]);
+    assert!(chaos.status().unwrap().success());
+}
+
 #[test]
 #[ignore = "needs libfabric and root"]
-fn survives_a_little_chaos() {
-    for (provider, seed) in PROVIDERS.into_iter().zip(["7000", "8000"]) {
-        let rounds = if is_full() { "300" } else { "8" };
-        let flags =
-            ["--hosts", "--provider", provider, "--seed", seed, "--rounds", rounds, "--jobs", "2"];
-        assert!(
-            Command::new(env!("CARGO_BIN_EXE_iccl-chaos")).args(flags).status().unwrap().success()
-        );
+fn survives_a_little_chaos_over_sockets() {
+    survives_chaos("sockets", "8000");
+}
+
+mod full {
+    /// This fails on libfabric 1.17, whose `tcp;ofi_rxm` can crash as it is closed after a failure.
+    #[test]
+    #[ignore = "needs root, and a libfabric such as 2.6 in LD_LIBRARY_PATH"]
+    fn survives_chaos_over_tcp() {
+        super::survives_chaos("tcp", "7000");
     }
 }
 
