@@ -52,6 +52,31 @@ pub fn count(directory: &str) -> usize {
     fs::read_dir(format!("/proc/self/{directory}")).unwrap().count()
 }
 
+/// How many descriptors and threads this process has.
+#[derive(Clone, Copy, Debug)]
+pub struct Holdings {
+    descriptors: usize,
+    threads: usize,
+}
+
+impl Holdings {
+    /// Counts them.
+    pub fn now() -> Self {
+        Self { descriptors: count("fd"), threads: count("task") }
+    }
+
+    /// Panics unless the process soon has no more than these, but for `spare` descriptors.
+    #[track_caller]
+    pub fn assert_regained(self, spare: usize) {
+        let has_leaked =
+            |now: Self| now.descriptors > self.descriptors + spare || now.threads > self.threads;
+        // The root of a meeting ends just after its ranks have left.
+        let pauses = (0..500).take_while(|_| has_leaked(Self::now()));
+        pauses.for_each(|_| std::thread::sleep(Duration::from_millis(10)));
+        assert!(!has_leaked(Self::now()), "{self:?}, and then {:?}", Self::now());
+    }
+}
+
 /// This process's share of the memory that it touches, in bytes.
 pub fn pss() -> usize {
     let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();

@@ -4,10 +4,12 @@ use std::mem::MaybeUninit;
 use std::process::Command;
 use std::time::Duration;
 
-use comm::{Communicator, ErrorKind};
+use comm::rma::{Context, Window};
+use comm::{Communicator, Config, ErrorKind};
 use iccl_tests::conformance::Options;
 use iccl_tests::fabric::{PROVIDERS, StandIn, between_hosts, forced};
 use iccl_tests::{Hosts, Job, Rig, as_rank, is_full, probe};
+use rustix::process::Signal;
 
 fn suite(hosts: &[usize], seed: u64) -> Job {
     let flags =
@@ -64,13 +66,45 @@ fn survives_a_little_chaos_over_sockets() {
     survives_chaos("sockets", "8000");
 }
 
-mod full {
-    /// This fails on libfabric 1.17, whose `tcp;ofi_rxm` can crash as it is closed after a failure.
-    #[test]
-    #[ignore = "needs root, and a libfabric such as 2.6 in LD_LIBRARY_PATH"]
-    fn survives_chaos_over_tcp() {
-        super::survives_chaos("tcp", "7000");
-    }
+#[test]
+#[ignore = "needs libfabric and root"]
+fn survives_a_little_chaos_over_tcp() {
+    survives_chaos("tcp", "7000");
+}
+
+/// Ranks 0 and 2 are in the middle of a long message from rank 1, and of a long get.
+#[test]
+#[ignore = "needs libfabric"]
+fn a_peer_that_stops_in_mid_transfer_is_named_and_nothing_stays_open() {
+    let program = as_rank(|| {
+        let patient = Communicator::world().unwrap();
+        probe::exercise(&patient);
+        let _opens_the_heap = Window::new(&patient, 8).unwrap();
+        let before = probe::Holdings::now();
+        let comm = Config::new().timeout(Duration::from_secs(2)).world().unwrap();
+        let mut bytes = vec![1_u8; 64 << 20];
+        let (window, context) =
+            (Window::new(&comm, bytes.len()).unwrap(), Context::new(&comm).unwrap());
+        let mut step = || match comm.rank() {
+            0 => comm.recv(&mut bytes, 1, 0).map(drop),
+            1 => comm.send(&bytes, 0, 0),
+            _ => context.get(window.at(1, 0), &mut bytes),
+        };
+        step().unwrap();
+        println!("under way");
+        let error = std::iter::repeat_with(step).find_map(Result::err).unwrap();
+        println!("{:?} {:?}", error.kind(), error.culprit());
+        drop((window, context, comm));
+        before.assert_regained(0);
+    });
+    let mut running = Rig::Shm.start(&forced(Job::new(3, program), "tcp"));
+    (0..3).for_each(|rank| _ = running.wait_for_output(rank, "under way"));
+    running.signal(1, Signal::STOP);
+    [0, 2].into_iter().for_each(|rank| running.wait_for_end(rank));
+    running.signal(1, Signal::KILL);
+    let outcome = running.wait();
+    outcome.assert_success_but(&[1]);
+    [0, 2].into_iter().for_each(|rank| _ = outcome.assert_printed(rank, "Timeout Some(1)"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What a rank needs beyond its host's memory, and the second exchange of cards that sets it up.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -31,6 +32,8 @@ struct Directions {
     dialect: Word<38>,
 }
 
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
 const NO_DIALECT: &str = "none";
 
 impl<'a> Abroad<'a> {
@@ -45,7 +48,11 @@ impl<'a> Abroad<'a> {
         let Some(carrier) = agreement.carrier else { return Ok(Self::default()) };
         let mut open = || -> Result<_> {
             let reach = if site.spans_hosts { Reach::Network } else { Reach::Host };
-            let (listeners, switchboard) = listen(reach, meeting.exchange.route())?;
+            // On one host, another library's network is there only by force, and nobody would call.
+            let (listeners, switchboard) = match (reach, carrier) {
+                (Reach::Host, Carrier::Foreign(_)) => (Vec::new(), Addresses::new(0, LOOPBACK)),
+                _ => listen(reach, meeting.exchange.route())?,
+            };
             site.addresses = switchboard.iter().map(|address| address.ip()).collect();
             let endpoint = match carrier {
                 Carrier::Tcp => None,

@@ -128,6 +128,11 @@ impl Link for Links {
         unsafe { route!([&mut] self, peer, receive_in_place(lane, peer, into)) }
     }
 
+    unsafe fn expect(&mut self, peer: usize, into: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { route!([&mut] self, peer, expect(peer, into)) }
+    }
+
     #[inline]
     fn flush(&mut self) -> Result<bool> {
         Ok(self.shm.flush()? | self.network.as_mut().map_or(Ok(false), |link| link.flush())?)

@@ -135,12 +135,11 @@ fn round(seed: u64, arguments: &Arguments) {
 
 fn be_a_rank(seed: u64) {
     let mut buffers = [(); 2].map(|()| HostBuffer::zeroed(5 << 18).expect("memory"));
-    let held = || (probe::count("fd"), probe::count("task"));
     let patiently = Config::new().timeout(Duration::from_secs(60));
     // A runtime keeps the threads that its first use starts.
     DeviceBuffer::<u8>::zeroed(patiently.world().expect("a world").device(), 1).expect("memory");
     thread::sleep(Duration::from_millis(50));
-    let before = held();
+    let before = probe::Holdings::now();
     let patient = patiently.world().expect("a world");
     patient.barrier().expect("a barrier");
     let world = Communicator::world().expect("a world");
@@ -157,10 +156,7 @@ fn be_a_rank(seed: u64) {
     let callers =
         if env::var_os("FI_PROVIDER").is_some_and(|it| it == "tcp") { world.size() - 1 } else { 0 };
     drop(world);
-    // The root of a meeting ends just after its ranks have left.
-    let has_leaked = || held().0 > before.0 + callers || held().1 > before.1;
-    (0..500).take_while(|_| has_leaked()).for_each(|_| thread::sleep(Duration::from_millis(10)));
-    assert!(!has_leaked(), "descriptors and threads: {before:?}, and then {:?}", held());
+    before.assert_regained(callers);
 }
 
 /// Makes a random call, and panics if it succeeds with a wrong result.

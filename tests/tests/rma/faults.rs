@@ -138,7 +138,6 @@ fn a_wait_ends_when_all_other_ranks_have_left(rig: &Rig) {
 
 /// Each rank leaves as soon as it has its signal, with its own perhaps still in flight.
 pub(crate) fn come_and_go() {
-    let held = || (probe::count("fd"), probe::count("task"));
     let round = || {
         let comm = Communicator::world().unwrap();
         let (window, context) =
@@ -151,12 +150,9 @@ pub(crate) fn come_and_go() {
         assert_eq!(window.load::<u64>(8).unwrap(), 7);
     };
     round();
-    let before = held();
+    let before = probe::Holdings::now();
     (0..4).for_each(|_| round());
-    // The root of a meeting ends just after its ranks have left.
-    let has_leaked = || held().0 > before.0 || held().1 > before.1;
-    (0..500).take_while(|_| has_leaked()).for_each(|_| thread::sleep(Duration::from_millis(10)));
-    assert!(!has_leaked(), "descriptors and threads: {before:?}, and then {:?}", held());
+    before.assert_regained(0);
 }
 
 fn ranks_may_leave_without_a_barrier_and_leave_nothing_behind(rig: &Rig) {

@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use crate::bench::options::Options;
 use crate::bench::report::say;
-use crate::bench::timing::calibrate;
+use crate::bench::timing::{calibrate, median};
 
 /// The signal's word and the atomics' word have cache lines of their own, ahead of the data.
 const SIGNAL: usize = 0;
@@ -105,10 +105,7 @@ impl<'a> Bench<'a> {
                 samples.push(1e6 * self.round(exercise, count)? / count as f64);
             }
         }
-        Ok(samples.map(|mut samples| {
-            samples.sort_by(f64::total_cmp);
-            samples[samples.len() / 2]
-        }))
+        Ok(samples.map(|mut samples| median(&mut samples)))
     }
 
     /// The seconds that this rank takes for `count` turns.

@@ -139,6 +139,12 @@ fn combine(by_rank: Vec<f64>, average: Average) -> f64 {
     }
 }
 
+/// The middle one of `samples`, which are sorted on the way.
+pub(super) fn median(samples: &mut [f64]) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    percentile(samples, 50)
+}
+
 /// The least of `sorted` that `percent` of them do not exceed.
 fn percentile(sorted: &[f64], percent: usize) -> f64 {
     sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]

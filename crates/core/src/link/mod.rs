@@ -142,6 +142,16 @@ pub trait Link: Send {
         self.receive(lane, peer, into)
     }
 
+    /// Says that the next payload which `peer` lends on [`Lane::PointToPoint`] will be received into
+    /// `into`. A message to `peer` follows at once.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::receive_in_place`], from now on.
+    unsafe fn expect(&mut self, _peer: usize, _into: &mut [u8]) -> Result<()> {
+        Ok(())
+    }
+
     /// Says that more short messages are about to follow, so that they may travel together. It
     /// lasts until [`Self::flush`].
     fn hold(&mut self) {}

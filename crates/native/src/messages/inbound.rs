@@ -66,6 +66,8 @@ pub(super) struct Inbound {
     set_aside: VecDeque<SetAside>,
     /// The messages whose senders are yet to be told to go ahead.
     owed: VecDeque<u64>,
+    /// The last of those that the link has been told to expect.
+    expected: Option<u64>,
     has_moved: bool,
 }
 
@@ -232,6 +234,14 @@ impl Inbound {
 
     pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut Links) -> Result<bool> {
         let Some(&seq) = self.owed.front() else { return Ok(false) };
+        // Behind another message that is being filled, the next payload might be that one's.
+        if let Some(receive) = self.filling.front_mut().filter(|it| it.seq == seq)
+            && self.expected.replace(seq) != Some(seq)
+        {
+            let first = 0..receive.len().min(link.limits(peer).fragment);
+            // SAFETY: as in `Buffers::receive`, which is the next to touch these bytes.
+            unsafe { link.expect(peer, receive.held.buffers(&mut []).write(Area::Output, first)) }?;
+        }
         let sent =
             link.send(LANE, &[peer], &Header { seq, note: GO_AHEAD, ..Header::zeroed() }, &[])?;
         if sent {

@@ -62,11 +62,13 @@ impl Context {
     /// As for [`Self::start`].
     #[inline(never)]
     unsafe fn enqueue(&self, station: &Station, accesses: &[Access<'_>]) -> Result<Ticket> {
-        if lock(&self.ledger).waiting() >= MAX_CALLS {
+        let mut ledger = lock(&self.ledger);
+        if ledger.waiting() >= MAX_CALLS {
+            drop(ledger);
             let has_room = |ledger: &Ledger| ledger.waiting() < MAX_CALLS;
             self.wait(station, "a one-sided operation", Ticket::LAST, has_room)?;
+            ledger = lock(&self.ledger);
         }
-        let mut ledger = lock(&self.ledger);
         Self::equip(station, &mut ledger)?;
         let mut ticket = Ticket::default();
         for (index, &access) in accesses.iter().enumerate() {
@@ -215,7 +217,7 @@ impl Context {
         is_over: impl Fn(&Ledger) -> bool,
     ) -> Result<()> {
         let mut seen = Progress::default();
-        station.wait(call, || {
+        let look = || {
             let mut ledger = lock(&self.ledger);
             if !is_over(&ledger) {
                 self.advance(station, &mut ledger)?;
@@ -223,8 +225,9 @@ impl Context {
             Ok(match is_over(&ledger) {
                 true => Look::Over,
                 false if mem::replace(&mut seen, ledger.progress(ticket)) != seen => Look::Moved,
-                false => Look::Stuck(ledger.awaited_ranks(ticket)),
+                false => Look::Stuck,
             })
-        })
+        };
+        station.wait(call, look, || lock(&self.ledger).awaited_ranks(ticket))
     }
 }

@@ -39,8 +39,7 @@ pub struct Station {
 pub(super) enum Look {
     Over,
     Moved,
-    /// On these ranks, or with none on any.
-    Stuck(Vec<usize>),
+    Stuck,
 }
 
 impl Station {
@@ -154,39 +153,42 @@ impl Station {
         if self.is_inherited() {
             return Err(inherited());
         }
-        let look = || Ok(if is_over() { Look::Over } else { Look::Stuck(Vec::new()) });
-        self.wait(call, look).map_err(|error| self.fail(error))
+        let look = || Ok(if is_over() { Look::Over } else { Look::Stuck });
+        self.wait(call, look, Vec::new).map_err(|error| self.fail(error))
     }
 
     /// Spins, yields and sleeps until the wait is over, or has failed, or is hopeless. The last is
     /// for the caller to make the communicator's failure.
+    ///
+    /// It depends on the `awaited` ranks, or with none on any.
     #[inline]
     pub(super) fn wait(
         &self,
         call: impl Display,
         mut look: impl FnMut() -> Result<Look>,
+        awaited: impl Fn() -> Vec<usize>,
     ) -> Result<()> {
         let (mut patience, mut vigil) = (self.patience, Vigil::default());
         let (bell, mut armed) = (&self.driver.roster.own_seat().window_bell, None);
         loop {
-            let ranks = match look()? {
+            match look()? {
                 Look::Over => return Ok(()),
-                Look::Stuck(ranks) => ranks,
+                Look::Stuck => {}
                 Look::Moved => {
                     (_, vigil, armed) = (patience.reset(), Vigil::default(), None);
                     continue;
                 }
-            };
+            }
             self.check()?;
             if let Some(armed) = armed.take() {
-                vigil.patrol(self, &call, &ranks)?;
+                vigil.patrol(self, &call, &awaited())?;
                 // A network card writes without ringing.
                 bell.sleep(armed, self.conveyor().map_or(LONGEST_SLEEP, |_| vigil.naps.next()));
             }
             let (has_moved, _) = self.attend();
             match patience.next() {
                 // Serving others for ever must not keep this wait from its deadline.
-                Pause::Sleep if has_moved => vigil.patrol(self, &call, &ranks)?,
+                Pause::Sleep if has_moved => vigil.patrol(self, &call, &awaited())?,
                 Pause::Sleep => armed = Some(bell.arm()),
                 Pause::Yield => {
                     self.signals.relieve();

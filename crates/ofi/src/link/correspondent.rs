@@ -30,10 +30,19 @@ pub(super) struct Correspondent {
     /// What the provider has had no room for yet, in order.
     pub unposted: VecDeque<(Verb, Buffer, Note)>,
     pub is_lending: bool,
+    /// A lent payload, until the peer has posted its receive.
+    pub loan: Option<Buffer>,
+    /// How many lent payloads have been sent, and for how many the peer has posted receives.
+    pub lent: u64,
+    pub welcome: u64,
     pub borrowing: Borrowing,
+    /// How many receives we have posted for its payloads.
+    pub borrowed: u64,
     /// Whether nothing more that we send matters to it.
     pub is_done: bool,
     pub setback: Setback,
+    /// Whether it is among the port's busy ranks.
+    pub is_watched: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,9 +88,14 @@ impl Correspondent {
             lanes: Default::default(),
             unposted: VecDeque::new(),
             is_lending: false,
+            loan: None,
+            lent: 0,
+            welcome: 0,
             borrowing: Borrowing::No,
+            borrowed: 0,
             is_done: false,
             setback: Setback::default(),
+            is_watched: false,
         }
     }
 

@@ -6,7 +6,7 @@ use iccl_core::link::window;
 use iccl_core::{Fault, Result};
 use iccl_reduce::copy_slice;
 
-use super::packet::{ENVELOPE, FRONT, header_of, tag_of};
+use super::packet::{ENVELOPE, FRONT, header_of, is_detached};
 use crate::raw::{Buffer, Queue};
 
 #[derive(Default)]
@@ -54,7 +54,7 @@ impl Inbox {
             Some((message, filled)) => (message, filled, &packet.bytes()[ENVELOPE..]),
             None => {
                 let len = header_of(packet.bytes())?.len as usize;
-                if packet.bytes().len() == FRONT + len || tag_of(packet.bytes()).is_some() {
+                if packet.bytes().len() == FRONT + len || is_detached(packet.bytes()) {
                     self.ready.push_back(packet);
                     return Some(());
                 }

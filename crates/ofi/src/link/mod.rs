@@ -2,7 +2,7 @@
 //!
 //! A message is copied into packets, which a few receives that are always posted take from any
 //! rank. Credits bound what a receiver has to hold. A long point-to-point payload is not copied at
-//! either end: it follows its header as a tagged message.
+//! either end: it follows its header as a tagged message, once its receive is posted.
 
 mod correspondent;
 mod inbox;
@@ -21,7 +21,7 @@ use iccl_reduce::copy_slice;
 
 use self::correspondent::Note;
 use self::pacemaker::Pacemaker;
-use self::packet::{FRONT, header_of, tag_of};
+use self::packet::{FRONT, header_of, is_detached};
 use self::port::{Port, SHORT_BYTES};
 use crate::raw::{Buffer, Domain, Name, Provider, Queue, Role};
 
@@ -39,8 +39,9 @@ pub const THRESHOLDS: &[usize] = &[SHORT_BYTES - FRONT, EAGER_BYTES];
 struct Mailbox {
     name: Name,
     password: u64,
-    /// The provider's longest message.
-    longest: u64,
+    /// The provider's longest message, and its longest packet.
+    fragment: u32,
+    packet: u32,
 }
 
 pub(crate) struct OfiEndpoint {
@@ -51,15 +52,16 @@ pub(crate) struct OfiEndpoint {
 
 impl OfiEndpoint {
     pub(crate) fn open(provider: Provider, site: &Site) -> Result<Self> {
-        let Provider { name, longest, .. } = &provider;
-        if *longest <= FRONT {
-            let problem = format!("libfabric's provider {name} sends only {longest} bytes at once");
+        let Provider { ref name, longest, longest_unasked: packet, .. } = provider;
+        if packet <= FRONT {
+            let problem = format!("libfabric's provider {name} sends only {packet} bytes at once");
             return Err(Fault::Unsupported(problem).into());
         }
-        let (longest, password) = (*longest as u64, u64::from_ne_bytes(random()?));
+        let [fragment, packet] = [longest, packet].map(|it| it.min(FRAGMENT_BYTES) as u32);
+        let password = u64::from_ne_bytes(random()?);
         let queue = Queue::open(&Domain::open(provider, site.size, 0)?, Role::Messages)?;
         Ok(Self {
-            mailbox: Mailbox { name: queue.name()?, password, longest },
+            mailbox: Mailbox { name: queue.name()?, password, fragment, packet },
             queue,
             rank: site.rank,
         })
@@ -77,11 +79,12 @@ impl Endpoint for OfiEndpoint {
 
     fn connect(self: Box<Self>, addresses: &[Address]) -> Result<Box<dyn Link>> {
         let mailboxes: Vec<Mailbox> = addresses.iter().copied().map(bytemuck::cast).collect();
-        let longest = mailboxes.iter().map(|it| it.longest as usize).min().unwrap_or(0);
+        let least = |of: fn(&Mailbox) -> u32| mailboxes.iter().map(of).min().unwrap_or(0) as usize;
+        let port = Port::new(self.queue, &mailboxes, self.rank, least(|it| it.packet))?;
         Ok(Box::new(OfiLink {
             heads: addresses.iter().map(|_| Default::default()).collect(),
-            pacemaker: Pacemaker::start(Port::new(self.queue, &mailboxes, self.rank, longest)?)?,
-            fragment: longest.min(FRAGMENT_BYTES),
+            pacemaker: Pacemaker::start(port)?,
+            fragment: least(|it| it.fragment),
             is_fresh: false,
             naps: Naps::default(),
         }))
@@ -159,7 +162,7 @@ impl Link for OfiLink {
     }
 
     fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
-        match self.head(lane, peer).and_then(tag_of).is_some() {
+        match self.head(lane, peer).is_some_and(is_detached) {
             true => Err(Fault::Internal(format!("rank {peer} lent a payload unasked")).into()),
             false => Ok(true),
         }
@@ -181,15 +184,23 @@ impl Link for OfiLink {
         peer: usize,
         into: &mut [u8],
     ) -> Result<bool> {
-        let Some(tag) = self.head(lane, peer).and_then(tag_of) else {
+        if !self.head(lane, peer).is_some_and(is_detached) {
             copy_slice(self.payload(lane, peer), into);
             return self.release(lane, peer).map(|()| true);
-        };
+        }
         // SAFETY: the caller's promise. Revoking drops the port.
-        match Self::with_port(&self.pacemaker, |port| unsafe { port.borrow(peer, tag, into) })? {
+        match Self::with_port(&self.pacemaker, |port| unsafe { port.borrow(peer, into) })? {
             true => self.release(lane, peer).map(|()| true),
             false => Ok(false),
         }
+    }
+
+    unsafe fn expect(&mut self, peer: usize, into: &mut [u8]) -> Result<()> {
+        if into.len() <= EAGER_BYTES {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise. Revoking drops the port.
+        Self::with_port(&self.pacemaker, |port| unsafe { port.expect(peer, into) })
     }
 
     fn flush(&mut self) -> Result<bool> {

@@ -25,6 +25,8 @@ pub(super) struct Envelope {
     pub number: u64,
     /// By lane, the [`cost`] of all of the receiver's messages that the sender has released.
     pub released: [u64; LANES],
+    /// How many receives the sender has posted for the receiver's detached payloads.
+    pub borrowed: u64,
 }
 
 pub(super) const ENVELOPE: usize = size_of::<Envelope>();
@@ -49,13 +51,12 @@ pub(super) fn header_of(packet: &[u8]) -> Option<Header> {
     packet.get(ENVELOPE..FRONT).map(bytemuck::pod_read_unaligned)
 }
 
-/// The tag of the payload that follows `packet`, if that is detached.
-pub(super) fn tag_of(packet: &[u8]) -> Option<u64> {
-    let Envelope { kind, source, number, .. } = bytemuck::pod_read_unaligned(&packet[..ENVELOPE]);
-    (kind == kind::DETACHED).then(|| tag(source as usize, number))
+/// Whether the payload of the message that starts with `packet` travels by itself.
+pub(super) fn is_detached(packet: &[u8]) -> bool {
+    bytemuck::pod_read_unaligned::<Envelope>(&packet[..ENVELOPE]).kind == kind::DETACHED
 }
 
-/// 32 bits, since providers keep some for themselves. The allowance is for fewer than 2^16 packets.
-pub(super) fn tag(source: usize, number: u64) -> u64 {
-    (source as u64) << 16 | number & 0xffff
+/// That of a rank's detached payloads, of which each peer has only one under way.
+pub(super) fn tag(source: usize) -> u64 {
+    source as u64
 }

@@ -90,7 +90,7 @@ impl Port {
 
     #[inline]
     fn watch(&mut self, rank: usize) {
-        if !self.busy.contains(&rank) {
+        if !mem::replace(&mut self.with(rank).is_watched, true) {
             self.busy.push(rank);
         }
     }
@@ -129,35 +129,58 @@ impl Port {
     ///
     /// `payload` stays as it is while there is a backlog to `peer`, or until this is dropped.
     pub(super) unsafe fn lend(&mut self, peer: usize, header: &Header, payload: &[u8]) -> bool {
-        let (lane, rank, it) = (Lane::PointToPoint, self.rank, self.with(peer));
+        let (lane, it) = (Lane::PointToPoint, self.with(peer));
         if it.is_lending || !it.lanes[lane as usize].has_room(cost(0)) {
             return false;
         }
         it.lanes[lane as usize].sent += cost(0);
         it.is_lending = true;
-        let verb = Verb::SendTagged(it.address, tag(rank, it.lanes[lane as usize].packets));
         self.send_packet(peer, lane, kind::DETACHED, [bytemuck::bytes_of(header), &[]]);
         // SAFETY: the caller's promise, since there is a backlog until the send has completed.
         let buffer = unsafe { Buffer::borrow(std::ptr::from_ref(payload).cast_mut()) };
-        self.post(peer, verb, buffer, Note::Lent(peer));
+        self.with(peer).loan = Some(buffer);
+        self.send_loan(peer);
         true
     }
 
-    /// Has the provider put the payload that `peer` has lent into `into`, and returns whether it has.
+    /// Sends the lent payload, if there is one and its receive has been posted.
+    #[inline]
+    fn send_loan(&mut self, peer: usize) {
+        let (tag, it) = (tag(self.rank), self.with(peer));
+        if let Some(payload) = it.loan.take_if(|_| it.lent < it.welcome) {
+            it.lent += 1;
+            let verb = Verb::SendTagged(it.address, tag);
+            self.post(peer, verb, payload, Note::Lent(peer));
+        }
+    }
+
+    /// Has the provider put the next payload that `peer` lends into `into`. The next packet says so.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::borrow`].
+    pub(super) unsafe fn expect(&mut self, peer: usize, into: &mut [u8]) {
+        let it = self.with(peer);
+        (it.borrowing, it.borrowed) = (Borrowing::UnderWay, it.borrowed + 1);
+        let verb = Verb::ReceiveTagged(it.address, tag(peer));
+        // SAFETY: the caller's promise.
+        self.post(peer, verb, unsafe { Buffer::borrow(into) }, Note::Borrowed(peer));
+    }
+
+    /// Returns whether the payload that `peer` has lent is in `into`, which it may have been told.
     ///
     /// # Safety
     ///
     /// `into` is left alone until this has returned `true` for it, or is dropped.
-    pub(super) unsafe fn borrow(&mut self, peer: usize, tag: u64, into: &mut [u8]) -> bool {
-        let state = &mut self.with(peer).borrowing;
-        let before = mem::replace(state, Borrowing::UnderWay);
+    pub(super) unsafe fn borrow(&mut self, peer: usize, into: &mut [u8]) -> bool {
+        let before = self.with(peer).borrowing;
         match before {
-            Borrowing::Finished => *state = Borrowing::No,
+            Borrowing::Finished => self.with(peer).borrowing = Borrowing::No,
             Borrowing::UnderWay => {}
             Borrowing::No => {
                 // SAFETY: the caller's promise.
-                let buffer = unsafe { Buffer::borrow(into) };
-                self.post(peer, Verb::ReceiveTagged(tag), buffer, Note::Borrowed(peer));
+                unsafe { self.expect(peer, into) };
+                self.send_credit(peer);
             }
         }
         before == Borrowing::Finished
@@ -185,7 +208,8 @@ impl Port {
         let (source, it) = (self.rank as u32, self.with(peer));
         it.lanes.iter_mut().for_each(|traffic| traffic.reported = traffic.released);
         let released = it.lanes.each_ref().map(|traffic| traffic.released);
-        let envelope = Envelope { password: it.password, source, kind, number, released };
+        let (password, borrowed) = (it.password, it.borrowed);
+        let envelope = Envelope { password, source, kind, number, released, borrowed };
         let mut packet = self.queue.buffer(ENVELOPE + header.len() + payload.len());
         let (front, rest) = packet.bytes_mut().split_at_mut(ENVELOPE + header.len());
         front[..ENVELOPE].copy_from_slice(bytemuck::bytes_of(&envelope));
@@ -300,7 +324,9 @@ impl Port {
             it.password == self.directory[self.rank].1
                 && (it.source as usize) < self.directory.len()
         };
-        let Some(Envelope { source, kind, number, released, .. }) = envelope.filter(is_ours) else {
+        let Some(Envelope { source, kind, number, released, borrowed, .. }) =
+            envelope.filter(is_ours)
+        else {
             tracing::debug!("dropped a packet that does not belong to this communicator");
             return Ok(());
         };
@@ -309,6 +335,8 @@ impl Port {
         for (traffic, released) in it.lanes.iter_mut().zip(released) {
             traffic.credited = traffic.credited.max(released);
         }
+        it.welcome = it.welcome.max(borrowed);
+        self.send_loan(source as usize);
         if kind > kind::DETACHED {
             self.queue.recycle(packet);
             return Ok(());
@@ -364,13 +392,14 @@ impl Port {
     pub(super) fn check(&mut self) -> Result<()> {
         let mut verdict = self.failure.clone().map_or(Ok(()), Err);
         self.busy.retain(|&peer| {
-            let Some(it) = &self.correspondents[peer] else { return false };
+            let Some(it) = &mut self.correspondents[peer] else { return false };
             let is_awaited = it.has_backlog(Lane::Collective)
                 || it.has_backlog(Lane::PointToPoint)
                 || it.borrowing == Borrowing::UnderWay;
             if is_awaited && verdict.is_ok() {
                 verdict = it.setback.check();
             }
+            it.is_watched = is_awaited;
             is_awaited
         });
         verdict

@@ -70,7 +70,12 @@ impl Buffer {
     pub(super) fn dispatch(&mut self, place: usize) -> (*mut c_void, *mut [u8]) {
         self.words[PLACE] = place as u64;
         let own = ptr::slice_from_raw_parts_mut(self.whole().cast(), self.len);
-        (self.words.as_mut_ptr().cast(), self.loan.unwrap_or(own))
+        (self.context(), self.loan.unwrap_or(own))
+    }
+
+    #[inline]
+    pub(super) fn context(&mut self) -> *mut c_void {
+        self.words.as_mut_ptr().cast()
     }
 
     /// # Safety

@@ -1,6 +1,8 @@
 //! An open provider: its addresses, its registered memory and its shared transmit contexts.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
@@ -11,6 +13,7 @@ use iccl_core::{Result, lock};
 use super::fid::Fid;
 use super::library::{Library, check, error, offered};
 use super::provider::Provider;
+use super::sockets;
 use super::sys::*;
 
 /// An endpoint's address, padded with zeros.
@@ -22,6 +25,8 @@ pub(crate) struct Peer(pub(super) u64);
 
 // Closed in this order.
 pub(crate) struct Domain {
+    /// The names that it has learnt, if they are those of sockets.
+    sockets: Mutex<HashMap<u64, SocketAddr>>,
     transmit_contexts: Mutex<TransmitContexts>,
     pub(super) addresses: Fid<fid_av>,
     pub(super) domain: Fid<fid_domain>,
@@ -55,7 +60,8 @@ impl Domain {
             let addresses = domain.open("fi_av_open", av_open, &raw mut attributes)?;
             let most = if provider.shares_transmit_contexts { most_shared } else { 0 };
             let transmit_contexts = Mutex::new(TransmitContexts { open: Vec::new(), most });
-            Ok(Arc::new(Self { transmit_contexts, addresses, domain, fabric, provider }))
+            let sockets = Mutex::default();
+            Ok(Arc::new(Self { sockets, transmit_contexts, addresses, domain, fabric, provider }))
         }
     }
 
@@ -75,7 +81,12 @@ impl Domain {
             insert(table, name.0.as_ptr().cast(), 1, &raw mut peer, 0, ptr::null_mut())
         };
         check("fi_av_insert", count)?;
+        lock(&self.sockets).extend(sockets::address_in(&name.0).map(|address| (peer, address)));
         (count == 1).then_some(Peer(peer)).ok_or_else(|| error("fi_av_insert", libc::EADDRNOTAVAIL))
+    }
+
+    pub(super) fn socket_of(&self, peer: Peer) -> Option<SocketAddr> {
+        lock(&self.sockets).get(&peer.0).copied()
     }
 
     /// An idle shared transmit context, or a new one, or at the limit the least used.

@@ -12,7 +12,11 @@ use super::sys::{GetInfo, fi_fabric_attr, fi_info, fid_fabric};
 const SONAME: &str = "libfabric.so.1";
 
 /// The oldest interface that has all we need, and the newest whose manual we have followed.
-const VERSIONS: (u32, u32) = (1 << 16 | 9, 1 << 16 | 18);
+const VERSIONS: (u32, u32) = (release(1, 9), release(1, 18));
+
+pub(super) const fn release(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
 
 pub(super) struct Library {
     /// The version of the interface to ask for.

@@ -6,6 +6,7 @@ mod fid;
 mod library;
 mod provider;
 mod queue;
+mod sockets;
 mod sys;
 mod verb;
 

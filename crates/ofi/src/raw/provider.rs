@@ -9,7 +9,8 @@ use iccl_core::link::Site;
 use iccl_core::settings::Env;
 use iccl_core::{Fault, Result};
 
-use super::library::{Library, check, error, text};
+use super::library::{Library, check, error, release, text};
+use super::sockets;
 use super::sys::*;
 
 /// The providers that only wrap the kernel's sockets or shared memory.
@@ -121,10 +122,16 @@ pub(crate) struct Provider {
     pub is_software: bool,
     /// The longest transfer.
     pub longest: usize,
+    /// The longest message that may arrive before its receive is posted. `ofi_rxm` fetches one beyond
+    /// its own buffers only then, and crashes if the connection has closed meanwhile. On a network
+    /// card that fetch is what makes it fast, so there we take the risk.
+    pub longest_unasked: usize,
     /// How many transmissions an endpoint takes at once.
     pub depth: usize,
     pub most_endpoints: usize,
     pub(super) shares_transmit_contexts: bool,
+    /// Before 1.18, `tcp` cancels a half-received read twice, and `ofi_rxm` follows a null pointer.
+    pub(super) crashes_if_closed_mid_read: bool,
     pub(super) mr_mode: std::ffi::c_int,
     pub(super) key_bytes: usize,
     ip: Option<IpAddr>,
@@ -142,17 +149,22 @@ impl Provider {
             let address = (is_ip && !fields.src_addr.is_null())
                 .then(|| slice::from_raw_parts(fields.src_addr.cast(), fields.src_addrlen));
             let name = text((*fields.fabric_attr).prov_name);
+            let (longest, is_rxm_on_tcp) = ((*fields.ep_attr).max_msg_size, name == "tcp;ofi_rxm");
+            let buffered = is_rxm_on_tcp.then(rxm_buffer_bytes);
             Self {
                 is_software: name.split(';').next().is_some_and(|core| SOFTWARE.contains(&core)),
+                crashes_if_closed_mid_read: is_rxm_on_tcp
+                    && Library::get().is_ok_and(|it| it.version < release(1, 18)),
                 name,
                 device: text(domain.name),
-                longest: (*fields.ep_attr).max_msg_size,
+                longest,
+                longest_unasked: longest.min(buffered.unwrap_or(longest)),
                 depth: (*fields.tx_attr).size.max(1),
                 most_endpoints: if domain.ep_cnt == 0 { usize::MAX } else { domain.ep_cnt },
                 shares_transmit_contexts: domain.max_ep_stx_ctx > 0,
                 mr_mode: domain.mr_mode,
                 key_bytes: domain.mr_key_size,
-                ip: address.and_then(ip_of),
+                ip: address.and_then(sockets::address_in).map(|it| it.ip()),
                 address_format: fields.addr_format,
                 info,
             }
@@ -199,12 +211,10 @@ fn in_turn(all: &[Provider], site: &Site) -> usize {
     devices[site.local_rank % devices.len()]
 }
 
-fn ip_of(address: &[u8]) -> Option<IpAddr> {
-    match i32::from(u16::from_ne_bytes(*address.first_chunk()?)) {
-        libc::AF_INET => address.get(4..)?.first_chunk::<4>().map(|&octets| octets.into()),
-        libc::AF_INET6 => address.get(8..)?.first_chunk::<16>().map(|&octets| octets.into()),
-        _ => None,
-    }
+/// No attribute tells it: `inject_size` is as low as the hints allow.
+fn rxm_buffer_bytes() -> usize {
+    let setting = Env::process().get("FI_OFI_RXM_BUFFER_SIZE").and_then(|it| it.parse().ok());
+    setting.unwrap_or(16 << 10)
 }
 
 fn none_for(purpose: Purpose) -> Fault {

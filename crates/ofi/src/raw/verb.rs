@@ -25,7 +25,8 @@ pub(crate) enum Verb {
     SendSurely(Peer),
     Receive,
     SendTagged(Peer, u64),
-    ReceiveTagged(u64),
+    /// Only this peer uses the tag.
+    ReceiveTagged(Peer, u64),
     /// These three complete once they have taken effect.
     Write(Remote),
     Read(Remote),
@@ -48,10 +49,18 @@ impl Verb {
             Self::Send(_) | Self::SendSurely(_) => "fi_sendmsg",
             Self::Receive => "fi_recvmsg",
             Self::SendTagged(..) => "fi_tsendmsg",
-            Self::ReceiveTagged(_) => "fi_trecvmsg",
+            Self::ReceiveTagged(..) => "fi_trecvmsg",
             Self::Write(_) => "fi_writemsg",
             Self::Read(_) => "fi_readmsg",
             Self::Atomic { .. } => "fi_atomicmsg",
+        }
+    }
+
+    #[inline]
+    pub(super) fn source(&self) -> Option<Peer> {
+        match *self {
+            Self::ReceiveTagged(peer, _) | Self::Read(Remote { peer, .. }) => Some(peer),
+            _ => None,
         }
     }
 
@@ -123,7 +132,7 @@ impl Verb {
                 Self::SendTagged(to, tag) => {
                     offered(call, (*tags).sendmsg)?(endpoint, &tagged(to.0, tag), sent)
                 }
-                Self::ReceiveTagged(tag) => offered(call, (*tags).recvmsg)?(
+                Self::ReceiveTagged(_, tag) => offered(call, (*tags).recvmsg)?(
                     endpoint,
                     &tagged(FI_ADDR_UNSPEC, tag),
                     FI_COMPLETION,

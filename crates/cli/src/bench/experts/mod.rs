@@ -98,8 +98,7 @@ fn measure(
     for (median, samples) in medians.iter_mut().zip(&mut samples) {
         let samples = &mut samples[WARM_UP..];
         comm.all_reduce_in_place(samples, ReduceOp::Max)?;
-        samples.sort_by(f64::total_cmp);
-        *median = samples[samples.len() / 2];
+        *median = super::timing::median(samples);
     }
     let mut wrong = [received.differences(&mut composed.sorted, rows * hidden)?
         + result.differences(&mut composed.result, tokens * hidden)?];

@@ -1,10 +1,11 @@
 //! Endpoints, the one queue of their completions, and the operations that they have in flight.
 
+mod closing;
+
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::{mem, ptr};
 
 use iccl_core::Result;
 
@@ -14,16 +15,13 @@ use super::library::{check, error, offered};
 use super::provider::Info;
 use super::sys::*;
 use super::verb::has_all_atomics;
-use super::{Buffer, Domain, Name, Registration, Verb};
+use super::{Buffer, Domain, Name, Peer, Registration, Verb};
 
 /// The most operations in flight, which the completion queue has room for.
 const MOST_FLIGHTS: usize = 1024;
 
 /// Completions that are read in one call.
 const BATCH: usize = 16;
-
-/// How long operations that cannot be cancelled get to end.
-const DRAIN: Duration = Duration::from_millis(100);
 
 /// What a queue's endpoints are for.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +46,8 @@ struct Flight<N> {
     buffer: Buffer,
     note: N,
     call: &'static str,
+    /// Whose memory a read or a tagged receive copies.
+    source: Option<Peer>,
 }
 
 // Closed in this order, after what `drop` closes.
@@ -175,7 +175,7 @@ impl<N> Queue<N> {
     ) -> Result<Option<Buffer>> {
         let place = self.vacant.last().copied().unwrap_or(self.flights.len());
         // Receives have a reserve, since sends may be waiting for them.
-        let is_receive = matches!(verb, Verb::Receive | Verb::ReceiveTagged(_));
+        let is_receive = matches!(verb, Verb::Receive | Verb::ReceiveTagged(..));
         let most = if is_receive { MOST_FLIGHTS } else { MOST_FLIGHTS / 2 };
         if self.flights.len() - self.vacant.len() >= most {
             return Ok(Some(buffer));
@@ -191,7 +191,7 @@ impl<N> Queue<N> {
         if !unsafe { verb.post(endpoint, (&mut buffer, place), descriptor, is_software) }? {
             return Ok(Some(buffer));
         }
-        let flight = Some(Flight { buffer, note, call: verb.call() });
+        let flight = Some(Flight { buffer, note, call: verb.call(), source: verb.source() });
         match self.vacant.pop() {
             Some(place) => self.flights[place] = flight,
             None => self.flights.push(flight),
@@ -272,19 +272,11 @@ impl<N> Queue<N> {
     ) -> Option<Completion<N>> {
         // SAFETY: the caller's promise.
         let place = (!context.is_null()).then(|| unsafe { Buffer::place_of(context) })?;
-        let Flight { buffer, note, call } = self.flights.get_mut(place)?.take()?;
+        // `ofi_rxm` reports some errors with a context of its own, which is longer than ours.
+        let is_it = |flight: &mut Flight<N>| flight.buffer.context() == context;
+        let Flight { buffer, note, call, .. } = self.flights.get_mut(place)?.take_if(is_it)?;
         self.vacant.push(place);
         Some(Completion { buffer, note, outcome: outcome(call) })
-    }
-
-    /// Gives the operations in flight a moment to end, and returns whether they have.
-    fn drain(&mut self) -> bool {
-        let started = Instant::now();
-        while self.vacant.len() < self.flights.len() && started.elapsed() < DRAIN {
-            _ = self.poll(&mut Vec::new());
-            thread::sleep(DRAIN / 200);
-        }
-        self.vacant.len() == self.flights.len()
     }
 
     /// A descriptor that becomes readable when there is a reason to poll.
@@ -302,25 +294,5 @@ impl<N> Queue<N> {
                 let ask = (*(*fabric).ops).trywait;
                 ask.is_none_or(|ask| ask(fabric, &mut self.completions.fid(), 1) != -FI_EAGAIN)
             }
-    }
-}
-
-impl<N> Drop for Queue<N> {
-    /// Closing an endpoint cancels its operations, and only then are their buffers free.
-    fn drop(&mut self) {
-        self.spares = Spares::default();
-        // Not so in a shared transmit context of `sockets`, which goes on with them and crashes.
-        if !self.transmit_contexts.is_empty() && !self.drain() {
-            tracing::debug!("left endpoints open, since their operations have not ended");
-            mem::forget((mem::take(&mut self.endpoints), mem::take(&mut self.flights)));
-            mem::forget((mem::take(&mut self.transmit_contexts), Arc::clone(&self.completions)));
-            return mem::forget(Arc::clone(&self.domain));
-        }
-        if self.domain.demands(FI_MR_ENDPOINT) {
-            self.flights.iter_mut().flatten().for_each(|it| it.buffer.registrations.clear());
-        }
-        if self.endpoints.drain(..).map(Fid::close).filter(|is_closed| !is_closed).count() > 0 {
-            mem::forget(mem::take(&mut self.flights));
-        }
     }
 }
