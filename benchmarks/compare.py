@@ -3,6 +3,9 @@
 
 The contestants take turns, since a machine's speed drifts. A ratio is the fastest MPI's time over
 ours within one turn, and the median over the turns is reported.
+
+With two ranks, each time is also taken as near or far, by how far apart their cores then were. The
+last two columns compare like with like: the fastest MPI's median time over ours, in each state.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -24,16 +28,44 @@ OPERATIONS = (
     "all_reduce,reduce,reduce_scatter,all_gather,gather,scatter,all_to_all,broadcast,ping_pong"
 )
 
+# On an EPYC, a store reaches a core that shares the last cache well within this, and no other.
+FAR_NANOSECONDS = 70
+
+
+@dataclass
+class Sample:
+    microseconds: float
+    distance: float
+
+    @property
+    def is_far(self) -> bool:
+        return self.distance > FAR_NANOSECONDS
+
 
 @dataclass
 class Contestant:
     name: str
     command: list[str]
 
-    def time(self, operation: str, sizes: list[int]) -> list[float]:
-        command = [*self.command, operation, *map(str, sizes)]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=900)
-        return [float(line) for line in done.stdout.split()]
+    def time(self, operation: str, sizes: list[int], has_distance: bool) -> list[Sample]:
+        with tempfile.NamedTemporaryFile() as page:
+            page.truncate(4096)
+            command = ["env", *[f"DISTANCE_FILE={page.name}"] * has_distance, *self.command]
+            command += [operation, *map(str, sizes)]
+            output = subprocess.check_output(command, text=True, timeout=900)
+        return [Sample(*map(float, line.split())) for line in output.splitlines()]
+
+
+def ratio_in_state(columns: list[list[Sample]], is_far: bool) -> float | None:
+    """The fastest MPI's time over ours, the last column, if each has met that state."""
+    times = [[it.microseconds for it in column if it.is_far == is_far] for column in columns]
+    return min(map(median, times[:-1])) / median(times[-1]) if all(times) else None
+
+
+def summary(ratios: dict[Cell, float]) -> str:
+    operation, size = min(ratios, key=ratios.__getitem__)
+    worst = f"{ratios[operation, size]:.2f} ({operation}, {size_name(size)})"
+    return f"geometric mean {geometric_mean(ratios.values()):.2f}, worst {worst}"
 
 
 @dataclass
@@ -138,22 +170,34 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     sizes = [int(size) for size in arguments.sizes.split(",")]
+    has_distance = arguments.ranks == 2 <= len(os.sched_getaffinity(0))
     ratios: dict[Cell, float] = {}
+    by_state: dict[str, dict[Cell, float]] = {"near": {}, "far": {}} if has_distance else {}
     with tempfile.TemporaryDirectory() as scratch:
         everybody = contestants(arguments, Path(scratch))
-        print(f"{'microseconds':24}", *(f"{it.name:>10}" for it in everybody), "  ratio")
-        for operation in arguments.operations.split(","):
-            turns = [
-                [it.time(operation, sizes) for it in everybody] for _ in range(arguments.turns)
-            ]
-            for index, size in enumerate(sizes):
-                cell = [[times[index] for times in turn] for turn in turns]
-                ratio = ratios[operation, size] = median(min(turn[:-1]) / turn[-1] for turn in cell)
-                times = (f"{median(column):10.2f}" for column in zip(*cell))
-                print(f"{operation:16}{size_name(size):>8}", *times, f"{ratio:7.2f}", flush=True)
-    operation, size = min(ratios, key=ratios.__getitem__)
-    worst = f"{ratios[operation, size]:.2f} ({operation}, {size_name(size)})"
-    print(f"geometric mean {geometric_mean(ratios.values()):.2f}, worst {worst}")
+        names = (f"{it.name:>10}" for it in everybody)
+        print(f"{'microseconds':24}", *names, *(f"{it:>7}" for it in ["ratio", *by_state]))
+        operations = arguments.operations.split(",")
+        # An operation's turns are far apart in time, so that they meet both states.
+        turns = [
+            {name: [it.time(name, sizes, has_distance) for it in everybody] for name in operations}
+            for _ in range(arguments.turns)
+        ]
+    for operation, (index, size) in product(operations, enumerate(sizes)):
+        cell = [[samples[index] for samples in turn[operation]] for turn in turns]
+        times = [[sample.microseconds for sample in turn] for turn in cell]
+        ratio = ratios[operation, size] = median(min(turn[:-1]) / turn[-1] for turn in times)
+        figures = [f"{median(column):10.2f}" for column in zip(*times)] + [f"{ratio:7.2f}"]
+        for state, of_state in by_state.items():
+            found = ratio_in_state([list(column) for column in zip(*cell)], state == "far")
+            figures.append(f"{found:7.2f}" if found else f"{'-':>7}")
+            if found:
+                of_state[operation, size] = found
+        print(f"{operation:16}{size_name(size):>8}", *figures)
+    for state, of_state in by_state.items():
+        if of_state:
+            print(f"{state}, in {len(of_state)} cells: {summary(of_state)}")
+    print(summary(ratios))
     if arguments.chart:
         arguments.chart.write_text(draw(ratios))
 

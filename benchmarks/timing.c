@@ -6,11 +6,13 @@
 //
 // Arguments: an operation, then sizes in bytes of its longer buffer. Rank 0 prints the microseconds
 // of one call at each size: the median of several rounds, each as long as on its slowest rank.
+// Beside that stands the median of the nanoseconds between the cores (see distance.h).
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "distance.h"
 
 enum { ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL, BROADCAST, PING_PONG, KINDS };
 static const char *const names[KINDS] = {"all_reduce", "reduce",     "reduce_scatter", "all_gather", "gather",
@@ -165,29 +167,36 @@ static void check(int kind, size_t n) {
 
 // The seconds of one call. Every rank is the root in turn, so that none can run ahead.
 static double round_of(int kind, size_t n, long laps) {
-  struct timespec from, to;
   double seconds = 0;
   maximum(&seconds);
-  clock_gettime(CLOCK_MONOTONIC, &from);
+  const double from = now();
   for (long lap = 0; lap < laps; lap++)
     for (int root = 0; root < ranks; root++) call(kind, n, root);
-  clock_gettime(CLOCK_MONOTONIC, &to);
-  seconds = (to.tv_sec - from.tv_sec + (to.tv_nsec - from.tv_nsec) / 1e9) / laps / ranks;
+  seconds = (now() - from) / laps / ranks;
   maximum(&seconds);
   return seconds;
 }
 
-static double median_round(int kind, size_t n) {
+static int ascending(const void *left, const void *right) {
+  const double a = *(const double *)left, b = *(const double *)right;
+  return (a > b) - (a < b);
+}
+
+static double median(double *samples) {
+  qsort(samples, ROUNDS, sizeof *samples, ascending);
+  return samples[ROUNDS / 2];
+}
+
+static void measure(int kind, size_t n) {
   round_of(kind, n, 1);
   const long laps = 1 + ROUND_SECONDS / ranks / round_of(kind, n, 2);
-  double sorted[ROUNDS];
-  for (int done = 0; done < ROUNDS; done++) {
-    const double seconds = round_of(kind, n, laps);
-    int at = done;
-    for (; at > 0 && sorted[at - 1] > seconds; at--) sorted[at] = sorted[at - 1];
-    sorted[at] = seconds;
+  double times[ROUNDS], distances[ROUNDS];
+  for (int round = 0; round < ROUNDS; round++) {
+    times[round] = round_of(kind, n, laps) / (kind == PING_PONG ? 2 : 1);
+    distances[round] = distance(rank);
   }
-  return sorted[ROUNDS / 2];
+  check(kind, n);
+  if (rank == 0) printf("%.4f %.1f\n", median(times) * 1e6, median(distances) * 1e9);
 }
 
 int main(int argc, char **argv) {
@@ -199,9 +208,7 @@ int main(int argc, char **argv) {
     const size_t n = 1 + (strtoull(argv[index], NULL, 10) - 1) / sizeof(float) / ranks;
     for (int which = 0; which < 4; which++) must((buffers[which] = obtain(n * ranks)) == NULL);
     for (size_t at = 0; at < n * ranks; at++) buffers[0][at] = element(rank, at);
-    const double seconds = median_round(kind, n) / (kind == PING_PONG ? 2 : 1);
-    check(kind, n);
-    if (rank == 0) printf("%.4f\n", seconds * 1e6);
+    measure(kind, n);
     for (int which = 0; which < 4; which++) give_back(buffers[which]);
   }
   end();
