@@ -1,9 +1,9 @@
 //! How a call's buffers are divided into rounds of chunks, and where each chunk lies.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use iccl_core::link::window;
-use iccl_core::{Op, OpKind, ReduceOp};
+use iccl_core::{Op, ReduceOp};
 use iccl_reduce::{Form, MAX_PARTIAL_SIZE, partial_size};
 
 use crate::{Area, Piece, Plan, Plane};
@@ -11,13 +11,23 @@ use crate::{Area, Piece, Plan, Plane};
 /// The longest chunk where a network takes part, and each message costs a system call or the like.
 pub const NETWORK_CHUNK_BYTES: usize = 256 << 10;
 
-/// The longest chunk in shared memory, where each core has `cache` bytes to itself.
+/// The longest chunk in shared memory, where each core has `cache` bytes to itself. It is still in
+/// that cache when its reader comes for it, yet long enough to hide the signalling.
+pub fn local_chunk_bytes(cache: usize) -> usize {
+    (cache.next_power_of_two() / 4).clamp(32 << 10, NETWORK_CHUNK_BYTES)
+}
+
+/// The bounds of [`one_way_chunk_bytes`].
+pub const ONE_WAY_CHUNK_BYTES: RangeInclusive<usize> = 16 << 10..=128 << 10;
+
+/// The best chunk for `bytes` that flow one way through shared memory.
 ///
-/// A chunk is still in that cache when its reader comes for it, yet long enough to hide the
-/// signalling. With a root, data flows one way and readers wait for the first chunk, so it is shorter.
-pub fn local_chunk_bytes(kind: OpKind, cache: usize) -> usize {
-    let share = cache.next_power_of_two() / if kind.is_rooted() { 16 } else { 4 };
-    share.clamp(32 << 10, NETWORK_CHUNK_BYTES)
+/// The reader waits while the first chunk is written, and each chunk costs about as much as copying
+/// 8 KiB. The sum of the two is least at the geometric mean.
+#[inline]
+pub fn one_way_chunk_bytes(bytes: usize) -> usize {
+    let mean: usize = 1 << (bytes | 1).ilog2().midpoint((8_u32 << 10).ilog2());
+    mean.clamp(*ONE_WAY_CHUNK_BYTES.start(), *ONE_WAY_CHUNK_BYTES.end())
 }
 
 /// Slices start at multiples of this many elements, so that most start on a cache line.

@@ -7,8 +7,8 @@
 use iccl_core::{Extent, OpKind};
 
 use crate::Area::{Input, Output};
-use crate::Plan;
 use crate::writer::{Writer, others};
+use crate::{Plan, Step};
 
 pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> Plan {
     let mut plan = Writer::new(rank);
@@ -42,5 +42,11 @@ pub(crate) fn plan(kind: OpKind, root: usize, rank: usize, ranks: &[usize]) -> P
     // A root that scatters may as well wait for room, since its readers wait for nobody else.
     let all_scatter = kind.extents(false).0 == Extent::PerRank;
     let plan = plan.finish(if all_scatter { ranks.len() - 1 } else { 1 });
-    Plan { keeps_what_it_sends: !matches!(kind, OpKind::AllReduce | OpKind::AllToAll), ..plan }
+    // The other ranks wait for a root, so it sees to its own block last.
+    let own_copy = plan.steps.iter().position(|(_, step)| matches!(step, Step::Copy { .. }));
+    Plan {
+        keeps_what_it_sends: !matches!(kind, OpKind::AllReduce | OpKind::AllToAll),
+        spare_step: own_copy.filter(|_| matches!(kind, OpKind::Gather | OpKind::Scatter)),
+        ..plan
+    }
 }

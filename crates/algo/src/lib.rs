@@ -25,6 +25,9 @@ mod table;
 mod writer;
 
 pub use algorithm::Algorithm;
-pub use cut::{Cut, NETWORK_CHUNK_BYTES, Rounds, Span, Whole, local_chunk_bytes};
+pub use cut::{
+    Cut, NETWORK_CHUNK_BYTES, ONE_WAY_CHUNK_BYTES, Rounds, Span, Whole, local_chunk_bytes,
+    one_way_chunk_bytes,
+};
 pub use plan::{Area, Piece, Plan, Plane, Source, Step};
 pub use table::{Table, thresholds};

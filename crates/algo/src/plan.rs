@@ -124,6 +124,8 @@ pub struct Plan {
     /// Whether nothing that is sent from the caller's buffers is overwritten, even in place, before
     /// its receivers have read it.
     pub keeps_what_it_sends: bool,
+    /// A copy that no other step depends on, and that is best left for when the rank would wait.
+    pub spare_step: Option<usize>,
 }
 
 impl Plan {

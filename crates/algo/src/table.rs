@@ -6,7 +6,7 @@ use iccl_core::settings::parse_bytes;
 use iccl_core::{Op, OpKind, Topology};
 
 use crate::all_to_all::PACE;
-use crate::cut::{NETWORK_CHUNK_BYTES, local_chunk_bytes};
+use crate::cut::{NETWORK_CHUNK_BYTES, ONE_WAY_CHUNK_BYTES, local_chunk_bytes};
 use crate::{Algorithm, Cut};
 
 /// A reduction on one host is sliced once a rank would otherwise read this many bytes too many:
@@ -154,7 +154,8 @@ pub fn thresholds(kind: OpKind, topology: &Topology, cache: usize) -> Vec<usize>
     for (least, algorithm) in rows(kind, topology) {
         thresholds.extend(Some(least).filter(|&least| least > 0));
         let Some(plan) = algorithm.plan(kind, 0, 0, topology) else { continue };
-        for longest in [local_chunk_bytes(kind, cache), NETWORK_CHUNK_BYTES] {
+        let one_way = kind.is_rooted().then_some(*ONE_WAY_CHUNK_BYTES.start()).into_iter();
+        for longest in one_way.chain([local_chunk_bytes(cache), NETWORK_CHUNK_BYTES]) {
             let chunk_bytes = Cut::chunk_bytes(&plan, longest);
             thresholds.extend(chunk_bytes.map(|bytes| bytes * plan.slices.unwrap_or(1)));
         }

@@ -70,6 +70,7 @@ impl Writer {
             load: load.max(1),
             widens: false,
             keeps_what_it_sends: false,
+            spare_step: None,
         }
     }
 

@@ -12,6 +12,7 @@ use crate::buffers::{Buffers, Held};
 use crate::collectives::Collectives;
 use crate::links::Links;
 use crate::messages::Messages;
+use crate::patience::Haste;
 use crate::roster::Roster;
 use crate::watch::{AccessWait, DeviceWait, Watch};
 
@@ -59,14 +60,14 @@ impl Engine {
         })
     }
 
-    /// Runs short calls on an idle engine at once, with up to `spins` of waiting for each. Returns
+    /// Runs short calls on an idle engine at once, with a little waiting for each. Returns
     /// `None` if they have finished, and is otherwise [`Self::start`].
     ///
     /// # Safety
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    pub(crate) unsafe fn attempt(&mut self, ops: &[Op], spins: u32) -> Result<Option<Ticket>> {
+    pub(crate) unsafe fn attempt(&mut self, ops: &[Op], haste: Haste) -> Result<Option<Ticket>> {
         if self.batches.unfinished() > 0 {
             // SAFETY: the caller's promise.
             return unsafe { self.start(ops) }.map(Some);
@@ -74,7 +75,7 @@ impl Engine {
         // SAFETY: the caller's promise.
         self.guard(
             #[inline(always)]
-            |engine| unsafe { engine.attempt_when_idle(ops, spins) },
+            |engine| unsafe { engine.attempt_when_idle(ops, haste) },
         )
     }
 
@@ -82,22 +83,20 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    unsafe fn attempt_when_idle(&mut self, ops: &[Op], spins: u32) -> Result<Option<Ticket>> {
+    unsafe fn attempt_when_idle(&mut self, ops: &[Op], haste: Haste) -> Result<Option<Ticket>> {
         self.roster.failure().map_or(Ok(()), Err)?;
         self.count_poll()?;
         let Self { roster, links, collectives, messages, watch, .. } = self;
         // SAFETY: the caller's promise, and the unfinished calls are enqueued next.
         unsafe {
             let finished = match (links.only_shm(), ops) {
-                (None, _) => 0,
-                (Some(shm), [op]) if op.kind.is_collective() => {
-                    collectives.attempt(op, shm, watch, spins)?.into()
+                (_, [op]) if !op.kind.is_collective() => {
+                    let buffers = Buffers::new(op, roster.rank, roster.size());
+                    messages.attempt(buffers, links, haste)?.into()
                 }
-                (Some(shm), [op]) => messages
-                    .attempt(Buffers::new(op, roster.rank, roster.size()), shm, spins)?
-                    .into(),
+                (Some(shm), [op]) => collectives.attempt(op, shm, watch, haste)?.into(),
                 (Some(shm), _) if ops.iter().all(|op| op.kind.is_collective()) => {
-                    collectives.attempt_group(ops, shm, watch, spins)?
+                    collectives.attempt_group(ops, shm, watch, haste)?
                 }
                 _ => 0,
             };

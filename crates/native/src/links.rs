@@ -46,6 +46,31 @@ impl Links {
         self.is_remote[peer]
     }
 
+    /// See [`ShmLink::show_match`].
+    #[inline]
+    pub(crate) fn show_match(&mut self, peer: usize, seq: u64) {
+        if !self.is_remote[peer] {
+            self.shm.show_match(peer, seq);
+        }
+    }
+
+    /// See [`ShmLink::may_lend`].
+    #[inline]
+    pub(crate) fn may_lend(&mut self, peer: usize, seq: u64, payload: &[u8]) -> bool {
+        !self.is_remote[peer] && self.shm.may_lend(peer, seq, payload)
+    }
+
+    /// The longest fragment of a message with `len` bytes, to or from `peer`.
+    #[inline]
+    pub(crate) fn fragment(&self, peer: usize, len: usize) -> usize {
+        let longest = self.limits(peer).fragment;
+        if self.is_remote[peer] {
+            longest
+        } else {
+            longest.min(iccl_algo::one_way_chunk_bytes(len))
+        }
+    }
+
     /// Shared memory, if that is all there is.
     #[inline]
     pub(crate) fn only_shm(&mut self) -> Option<&mut ShmLink> {
@@ -74,6 +99,11 @@ impl Link for Links {
     ) -> Result<bool> {
         // SAFETY: the caller's promise.
         unsafe { route!([&mut] self, to[0], lend(lane, to, header, payload)) }
+    }
+
+    #[inline]
+    fn would_lend_fresh(&mut self, peer: usize, len: usize) -> bool {
+        route!([&mut] self, peer, would_lend_fresh(peer, len))
     }
 
     fn revoke(&mut self) {

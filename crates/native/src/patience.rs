@@ -1,6 +1,7 @@
 //! How a thread spends the time in which its call cannot move.
 
 use std::time::{Duration, Instant};
+use std::{hint, thread};
 
 /// Polls between two looks at the clock, while spinning.
 const SPINS_PER_LOOK: u32 = 64;
@@ -16,6 +17,30 @@ pub(crate) enum Pause {
     Spin,
     Yield,
     Sleep,
+}
+
+/// How a short call waits for its peers before it joins the others in flight. It keeps the engine
+/// meanwhile, so other threads wait for that.
+#[derive(Clone, Copy)]
+pub(crate) struct Haste {
+    pub yields: bool,
+}
+
+impl Haste {
+    /// How often to look. Over a network, each look is a system call.
+    #[inline]
+    pub(crate) fn looks(self, is_remote: bool) -> u32 {
+        match (self.yields, is_remote) {
+            (true, _) => 8,
+            (false, true) => 32,
+            (false, false) => 512,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn pause(self) {
+        if self.yields { thread::yield_now() } else { hint::spin_loop() }
+    }
 }
 
 /// Spins, then yields, then sleeps.
@@ -39,11 +64,9 @@ impl Patience {
         Self { yield_for: Duration::ZERO, ..Self::new(true) }
     }
 
-    /// How often a short call may look for its peers before it joins the others in flight. Other
-    /// threads wait for the engine meanwhile.
     #[inline]
-    pub(crate) fn spins_at_once(&self) -> u32 {
-        if self.spin_for.is_zero() { 0 } else { 512 }
+    pub(crate) fn haste(&self) -> Haste {
+        Haste { yields: self.spin_for.is_zero() }
     }
 
     /// After a poll that moved something.

@@ -60,6 +60,23 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// [`copy`], where another core has just had one of the two ranges in its cache. The CPUs whose
+/// `memcpy` stumbles are also slower with it then.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_between_cores(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len >= LEAST_BYTES && *MEMCPY_STUMBLES {
+            true => by_vectors(from, to, len),
+            false => ptr::copy_nonoverlapping(from, to, len),
+        }
+    }
+}
+
 /// [`copy`] for slices, as far as both reach.
 #[inline(always)]
 pub fn copy_slice(from: &[u8], to: &mut [u8]) {

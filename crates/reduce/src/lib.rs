@@ -32,7 +32,7 @@ use std::fmt;
 use iccl_core::settings::Simd;
 use iccl_core::{DataType, MAX_RANKS, ReduceOp};
 
-pub use crate::copy::{copy, copy_past_cache, copy_slice};
+pub use crate::copy::{copy, copy_between_cores, copy_past_cache, copy_slice};
 use crate::fold::Finish;
 pub use crate::weighted::Term;
 

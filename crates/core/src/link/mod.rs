@@ -94,6 +94,11 @@ pub trait Link: Send {
         self.send(lane, to, header, payload)
     }
 
+    /// Whether `len` bytes that this rank has only just written are worth lending to `peer`.
+    fn would_lend_fresh(&mut self, _peer: usize, _len: usize) -> bool {
+        true
+    }
+
     /// Ends every loan, and lets go of every buffer. A peer that is still reading one gets an error.
     /// The link is only dropped afterwards.
     fn revoke(&mut self) {}

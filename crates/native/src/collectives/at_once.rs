@@ -1,9 +1,7 @@
 //! Short calls on one host, run while their caller waits and without the books of the queue.
 //!
-//! The queue must be empty. A call that does not finish within a few spins is left as it is, and
+//! The queue must be empty. A call that does not finish within a few looks is left as it is, and
 //! joins the queue with those after it.
-
-use std::hint;
 
 use iccl_algo::Whole;
 use iccl_core::link::{Link, window};
@@ -13,6 +11,7 @@ use super::executor::Executor;
 use super::plans::PlanId;
 use super::{Collectives, Start, is_short};
 use crate::buffers::Buffers;
+use crate::patience::Haste;
 use crate::shm::ShmLink;
 use crate::watch::Watch;
 
@@ -31,13 +30,13 @@ impl Collectives {
         op: &Op,
         link: &mut ShmLink,
         watch: &Watch,
-        spins: u32,
+        haste: Haste,
     ) -> Result<bool> {
         let Some((id, whole)) = self.find_whole(op)? else { return Ok(false) };
         let mut call = (self.number(op), id, whole);
         watch.own_seat().enter(call.0.call);
         // SAFETY: the caller's promise.
-        let is_finished = unsafe { self.finish(op, &mut call, link, watch, spins) }?;
+        let is_finished = unsafe { self.finish(op, &mut call, link, watch, haste) }?;
         if !is_finished {
             self.at_once.push_back(call);
         }
@@ -54,7 +53,7 @@ impl Collectives {
         ops: &[Op],
         link: &mut ShmLink,
         watch: &Watch,
-        spins: u32,
+        haste: Haste,
     ) -> Result<usize> {
         let mut finished = 0;
         loop {
@@ -65,7 +64,7 @@ impl Collectives {
             }
             while let Some(mut call) = self.at_once.pop_front() {
                 // SAFETY: the caller's promise.
-                if !unsafe { self.finish(&ops[finished], &mut call, link, watch, spins) }? {
+                if !unsafe { self.finish(&ops[finished], &mut call, link, watch, haste) }? {
                     self.at_once.push_front(call);
                     return Ok(finished);
                 }
@@ -107,7 +106,7 @@ impl Collectives {
     fn find_whole(&mut self, op: &Op) -> Result<Option<(PlanId, Whole)>> {
         let id = self.plans.find(op)?;
         let prepared = self.plans.get(id);
-        Ok(Whole::new(op, &prepared.plan, prepared.chunk_bytes).map(|whole| (id, whole)))
+        Ok(Whole::new(op, &prepared.plan, prepared.chunk_bytes(op)).map(|whole| (id, whole)))
     }
 
     /// # Safety
@@ -120,7 +119,7 @@ impl Collectives {
         (start, id, whole): &mut (Start, PlanId, Whole),
         link: &mut ShmLink,
         watch: &Watch,
-        spins: u32,
+        haste: Haste,
     ) -> Result<bool> {
         let ((rank, size), seq) = (self.plans.place(), start.call.seq);
         // SAFETY: the caller's promise.
@@ -132,13 +131,16 @@ impl Collectives {
             watch,
             #[inline(always)]
             |executor| {
-                for _ in 0..=spins {
+                for _ in 0..haste.looks(false) {
                     if executor.advance()? == Progress::Finished {
                         watch.own_seat().finish(seq);
                         return Ok(true);
                     }
                     if !executor.links.flush()? {
-                        hint::spin_loop();
+                        haste.pause();
+                        if haste.yields {
+                            executor.links.look_around();
+                        }
                     }
                 }
                 Ok(false)

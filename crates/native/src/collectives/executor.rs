@@ -15,6 +15,8 @@ pub(super) struct Cursor {
     pub step: usize,
     /// How many sources of the current reduction have arrived.
     arrived: usize,
+    /// The rounds of the plan's spare step that are done.
+    spared: usize,
     /// The rank that the call last had to wait for.
     pub awaited: Option<usize>,
 }
@@ -45,20 +47,37 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
         }
         if self.cursor.tick == ticks {
             self.cursor.awaited = self.links.backlog(LANE, None);
-            if self.cursor.awaited.is_none() {
+            if self.cursor.awaited.is_none() && self.spare_round().is_none() {
                 return Ok(Progress::Finished);
             }
         }
-        let has_moved = (self.cursor.tick, self.cursor.step) != before;
-        Ok(if has_moved { Progress::Moved } else { Progress::Stuck })
+        if (self.cursor.tick, self.cursor.step) != before {
+            return Ok(Progress::Moved);
+        }
+        let Some((index, round)) = self.spare_round() else { return Ok(Progress::Stuck) };
+        self.cursor.spared += 1;
+        self.step(index, round).map(|_| Progress::Moved)
+    }
+
+    /// The step that is left for when the call would wait. In a single round it keeps its place.
+    #[inline(always)]
+    fn spare_step(&self) -> Option<usize> {
+        self.plan.spare_step.filter(|_| self.rounds.ticks(self.plan) > 1)
+    }
+
+    /// That step and its next round, if it has one.
+    #[inline(always)]
+    fn spare_round(&self) -> Option<(usize, usize)> {
+        Some((self.spare_step()?, self.rounds.round(self.cursor.spared, 0)?))
     }
 
     /// Returns whether the first `steps` of the current tick are done.
     #[inline(always)]
     pub(super) fn run_up_to(&mut self, steps: usize) -> Result<bool> {
-        while let Some((stage, step)) = self.plan.steps[..steps].get(self.cursor.step) {
+        while let Some((stage, _)) = self.plan.steps[..steps].get(self.cursor.step) {
             if let Some(round) = self.rounds.round(self.cursor.tick, *stage)
-                && !self.step(step, round)?
+                && self.spare_step() != Some(self.cursor.step)
+                && !self.step(self.cursor.step, round)?
             {
                 return Ok(false);
             }
@@ -69,15 +88,15 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
 
     /// Returns `false` if the step has to be tried again.
     #[inline(always)]
-    fn step(&mut self, step: &Step, round: usize) -> Result<bool> {
+    fn step(&mut self, index: usize, round: usize) -> Result<bool> {
         let (op, Self { rounds, plan, .. }) = (self.buffers.op(), &*self);
-        let (rounds, plan) = (*rounds, *plan);
+        let (rounds, plan, (_, step)) = (*rounds, *plan, &plan.steps[index]);
         let locate = |piece| rounds.locate(op, plan, piece, round);
         let span = locate(step.piece());
         if span.count == 0 && round > 0 {
             return Ok(true);
         }
-        if let Some(streams) = self.streaming.get(self.cursor.step) {
+        if let Some(streams) = self.streaming.get(index) {
             self.buffers.streams = *streams;
         }
         match step {
@@ -86,7 +105,9 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
                 let header = self.header(piece, span.bytes.len());
                 let lends = span.bytes.len() >= LEAST_LOAN_BYTES
                     && self.keeps(span.area)
-                    && !is_short_broadcast(op);
+                    && !is_short_broadcast(op)
+                    && (span.area == Area::Input
+                        || self.links.would_lend_fresh(to[0], span.bytes.len()));
                 let payload = self.buffers.read(span.area, span.bytes);
                 match lends {
                     // SAFETY: the plan leaves the payload alone, the call does not finish while

@@ -117,7 +117,8 @@ impl Collectives {
         if let Some(op) = if is_delegated { self.check.as_ref() } else { Some(&held) }.map(Held::op)
         {
             let id = self.plans.find(op)?;
-            let (plan, chunk_bytes) = (&self.plans.get(id).plan, self.plans.get(id).chunk_bytes);
+            let (plan, chunk_bytes) =
+                (&self.plans.get(id).plan, self.plans.get(id).chunk_bytes(op));
             stage = match Whole::new(op, plan, chunk_bytes) {
                 _ if is_delegated => Stage::Checking(id, Cut::new(op, plan, chunk_bytes)),
                 Some(whole) => Stage::Whole(id, whole),

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use iccl_algo::{Algorithm, Cut, NETWORK_CHUNK_BYTES, Plan, Table, local_chunk_bytes};
+use iccl_algo::{
+    Algorithm, Cut, NETWORK_CHUNK_BYTES, Plan, Table, local_chunk_bytes, one_way_chunk_bytes,
+};
 use iccl_core::{Fault, Op, OpKind, Result, Topology};
 
 pub(crate) struct Plans {
@@ -19,12 +21,26 @@ pub(crate) struct Plans {
 /// A plan, and what follows from it.
 pub(super) struct Prepared {
     pub plan: Plan,
-    pub chunk_bytes: usize,
+    longest_chunk: usize,
+    /// Whether data flows one way, between ranks that run at the same time.
+    is_one_way: bool,
     /// See [`Plan::final_steps`].
     pub final_steps: Vec<bool>,
     /// See [`Plan::sends`].
     pub leading_sends: usize,
     pub end_of_sends: usize,
+}
+
+impl Prepared {
+    #[inline(always)]
+    pub(super) fn chunk_bytes(&self, op: &Op) -> usize {
+        if !self.is_one_way {
+            return self.longest_chunk;
+        }
+        // The ranks of an uneven call know different counts, so they take it to be middling.
+        let bytes = if op.uneven { 256 << 10 } else { op.count * op.dtype.size() };
+        self.longest_chunk.min(one_way_chunk_bytes(bytes))
+    }
 }
 
 /// Names one of [`Plans`].
@@ -73,22 +89,27 @@ impl Plans {
     ) -> Result<usize> {
         let plan = algorithm.plan(kind, root, self.rank, &self.topology);
         let plan = plan.ok_or_else(|| Fault::Internal(format!("{algorithm:?} has no {kind}")))?;
-        let chunk_bytes = Cut::chunk_bytes(
-            &plan,
-            self.cache.map_or(NETWORK_CHUNK_BYTES, |cache| local_chunk_bytes(kind, cache)),
-        )
-        .ok_or_else(|| {
-            Fault::Unsupported(format!(
-                "{} ranks are too many for this {kind}",
-                self.topology.size()
-            ))
-        })?;
+        let chunk_bytes =
+            Cut::chunk_bytes(&plan, self.cache.map_or(NETWORK_CHUNK_BYTES, local_chunk_bytes))
+                .ok_or_else(|| {
+                    Fault::Unsupported(format!(
+                        "{} ranks are too many for this {kind}",
+                        self.topology.size()
+                    ))
+                })?;
         tracing::debug!(rank = self.rank, %kind, root, ?algorithm, chunk_bytes, "made a plan");
         let roots = &mut self.index[row];
         roots.resize(roots.len().max(root + 1), None);
         roots[root] = Some(self.made.len());
         let (final_steps, (leading_sends, end_of_sends)) = (plan.final_steps(), plan.sends());
-        self.made.push(Prepared { plan, chunk_bytes, final_steps, leading_sends, end_of_sends });
+        self.made.push(Prepared {
+            plan,
+            longest_chunk: chunk_bytes,
+            is_one_way: kind.is_rooted() && self.cache.is_some(),
+            final_steps,
+            leading_sends,
+            end_of_sends,
+        });
         Ok(self.made.len() - 1)
     }
 }

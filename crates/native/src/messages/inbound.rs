@@ -127,6 +127,12 @@ impl Inbound {
         Ok(())
     }
 
+    /// Takes on a receive that has had the first fragments of the next message.
+    pub(super) fn resume(&mut self, receive: Transfer) {
+        self.filling.push_back(Transfer { seq: self.next_seq, ..receive });
+        self.next_seq += 1;
+    }
+
     /// Makes `receive` the one for a message.
     fn pair(
         &mut self,
@@ -181,6 +187,9 @@ impl Inbound {
             && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
         {
             self.pair(&mut receive, header, peer, inbox, batches)?;
+            if receive.len() > header.len as usize {
+                link.show_match(peer, seq);
+            }
             self.filling.push_back(receive);
             self.next_seq += 1;
         }
@@ -238,7 +247,7 @@ impl Inbound {
         if let Some(receive) = self.filling.front_mut().filter(|it| it.seq == seq)
             && self.expected.replace(seq) != Some(seq)
         {
-            let first = 0..receive.len().min(link.limits(peer).fragment);
+            let first = 0..receive.len().min(link.fragment(peer, receive.len()));
             // SAFETY: as in `Buffers::receive`, which is the next to touch these bytes.
             unsafe { link.expect(peer, receive.held.buffers(&mut []).write(Area::Output, first)) }?;
         }

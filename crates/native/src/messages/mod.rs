@@ -5,22 +5,21 @@
 //! and follows when the receiver has matched it and says so. A message that nobody has asked for
 //! stays in the link, unless it is in the way of one that somebody has: then it is set aside.
 
+mod at_once;
 mod inbound;
 mod outbound;
 
 use std::collections::VecDeque;
-use std::hint;
+use std::mem;
 
-use iccl_algo::Area;
 use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Settings, Signature};
 
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
 use crate::batches::{BatchId, Batches};
-use crate::buffers::{Buffers, Held};
+use crate::buffers::Held;
 use crate::links::Links;
-use crate::shm::ShmLink;
 use crate::watch::Stall;
 
 /// The [`Header::note`] of a fragment.
@@ -68,6 +67,8 @@ pub(crate) struct Messages {
     inbox: Inbox,
     /// The number of the first message between two ranks.
     first_seq: u64,
+    /// The bytes that have moved of a message that was begun at once. It is the next to be pushed.
+    begun: Option<usize>,
 }
 
 /// A send or a receive that has not finished.
@@ -87,17 +88,19 @@ impl Messages {
             active: VecDeque::new(),
             inbox: Inbox::new(rank, stream_bytes),
             first_seq: settings.first_call,
+            begun: None,
         }
     }
 
     pub(crate) fn push(&mut self, held: Held, batch: BatchId, batches: &mut Batches) -> Result<()> {
         let (kind, peer) = (held.op().kind, held.op().peer);
+        let begun = self.begun.take();
         let transfer = Transfer {
             signature: Signature::of(held.op()),
             held,
             batch,
             seq: self.inbox.tick(),
-            done: 0,
+            done: begun.unwrap_or(0),
             sender_place: peer.is_none().then(|| batches.expect_sender(batch)),
             stall: Stall::default(),
         };
@@ -107,46 +110,14 @@ impl Messages {
         };
         let peer = activate(&mut self.peers, &mut self.active, (rank, self.first_seq));
         if kind == OpKind::Send {
-            peer.outbound.push(transfer);
+            peer.outbound.push(transfer, begun.is_some());
+            return Ok(());
+        }
+        if begun.is_some() {
+            peer.inbound.resume(transfer);
             return Ok(());
         }
         peer.inbound.post(transfer, rank, &mut self.inbox, batches)
-    }
-
-    /// Sends or receives a message of one fragment without any books, within `spins`. Returns
-    /// whether it did; if not, nothing has changed. No other message may be in flight.
-    #[inline(always)]
-    pub(crate) fn attempt(
-        &mut self,
-        mut buffers: Buffers<'_>,
-        link: &mut ShmLink,
-        spins: u32,
-    ) -> Result<bool> {
-        let (op, len) = (buffers.op(), buffers.op().count * buffers.op().dtype.size());
-        let Some(rank) = op.peer.filter(|&rank| len <= link.limits(rank).fragment) else {
-            return Ok(false);
-        };
-        let Some(peer) = &mut self.peers[rank] else { return Ok(false) };
-        let header =
-            |seq| Header { seq, signature: Signature::of(op), note: FRAGMENT, len: len as u32 };
-        if op.kind == OpKind::Send {
-            let seq = &mut peer.outbound.next_seq;
-            let is_sent =
-                link.send(LANE, &[rank], &header(*seq), buffers.read(Area::Input, 0..len))?;
-            *seq += u64::from(is_sent);
-            return Ok(is_sent);
-        }
-        let Some(seq) = peer.inbound.next_in_link() else { return Ok(false) };
-        for _ in 0..=spins {
-            if let Some(found) = link.peek(LANE, rank)? {
-                let into = buffers.write(Area::Output, 0..len);
-                let is_received = found == header(*seq) && link.receive(LANE, rank, into)?;
-                *seq += u64::from(is_received);
-                return Ok(is_received);
-            }
-            hint::spin_loop();
-        }
-        Ok(false)
     }
 
     /// Whose message with `tag` was set aside first.
@@ -219,10 +190,9 @@ fn unless_moved<'a, I: Iterator<Item = &'a mut Transfer>>(
     has_moved: &mut bool,
     transfers: I,
 ) -> impl Iterator<Item = &'a mut Transfer> + use<'a, I> {
-    let has_moved = std::mem::take(has_moved);
+    let has_moved = mem::take(has_moved);
     let reset = move |transfer: &'a mut Transfer| {
-        transfer.stall =
-            if has_moved { Stall::default() } else { std::mem::take(&mut transfer.stall) };
+        transfer.stall = if has_moved { Stall::default() } else { mem::take(&mut transfer.stall) };
         transfer
     };
     transfers.map(reset)
@@ -237,7 +207,7 @@ fn activate<'a>(
         let (outbound, inbound) = (Outbound::new(first_seq), Inbound::new(first_seq));
         Box::new(Peer { outbound, inbound, is_active: false })
     });
-    if !std::mem::replace(&mut peer.is_active, true) {
+    if !mem::replace(&mut peer.is_active, true) {
         active.push_back(rank);
     }
     peer

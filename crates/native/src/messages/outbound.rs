@@ -32,9 +32,14 @@ impl Outbound {
         Self { next_seq, ..Self::default() }
     }
 
-    pub(super) fn push(&mut self, transfer: Transfer) {
-        self.opening.push_back(Transfer { seq: self.next_seq, ..transfer });
+    /// One that `has_begun` has sent fragments already, and is the only one.
+    pub(super) fn push(&mut self, transfer: Transfer, has_begun: bool) {
+        let transfer = Transfer { seq: self.next_seq, ..transfer };
         self.next_seq += 1;
+        match has_begun && transfer.done == transfer.len() {
+            true => self.draining = Some(transfer),
+            false => self.opening.push_back(transfer),
+        }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -72,13 +77,14 @@ impl Outbound {
 
         let is_offer =
             !is_asked_for && done == 0 && len > limits.eager.saturating_sub(self.overtaking);
-        let end = if is_offer { 0 } else { len.min(done + limits.fragment) };
+        let end = if is_offer { 0 } else { len.min(done + link.fragment(peer, len)) };
         let note = if is_offer { OFFER } else { FRAGMENT };
         let header = Header { seq, signature, note, len: (end - done) as u32 };
         let buffers = transfer.held.buffers(&mut []);
         let payload = buffers.read(Area::Input, done..end);
         // A loan waits for its receive, so it is only for a message that has one.
-        let is_sent = match is_asked_for {
+        let has_receive = is_asked_for || (done > 0 && link.may_lend(peer, seq, payload));
+        let is_sent = match has_receive {
             // SAFETY: the send does not finish while there is a backlog, and the engine revokes all
             // loans if it fails.
             true => unsafe { link.lend(LANE, &[peer], &header, payload) }?,

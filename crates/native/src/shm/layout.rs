@@ -5,19 +5,26 @@ use iccl_core::link::{LANES, Lane, window};
 use super::mapping::ALIGN;
 use super::ring::Ring;
 
-/// The outbox's arenas. A payload takes the first that has room, so that traffic which its readers
-/// keep up with stays in a few cached pages. The last holds the window, and what is skipped where
-/// the buffer wraps.
-pub(super) const OUTBOX_TIERS: [usize; 3] = [64 << 10, 512 << 10, 2 * window::BYTES];
-
-/// Whether a payload may take the tier of this `size`. A long one passes over the first, whose lines
-/// would still be in their reader's own cache, from where they are slowest to take back.
-#[inline]
-pub(super) fn suits(len: usize, size: usize) -> bool {
-    len <= size / if size == OUTBOX_TIERS[0] { 16 } else { 2 }
+/// One of the outbox's arenas, and the longest payload that it takes.
+pub(super) struct Tier {
+    pub size: usize,
+    pub longest: usize,
 }
 
-const OUTBOX_BYTES: usize = OUTBOX_TIERS[0] + OUTBOX_TIERS[1] + OUTBOX_TIERS[2];
+/// A payload takes the first that has room, so that traffic which its readers keep up with stays in
+/// a few cached pages. The last holds the window, and what is skipped where the buffer wraps.
+pub(super) const OUTBOX_TIERS: [Tier; 4] = [
+    // Its lines would still be in their reader's own cache, from where they are slowest to take back.
+    Tier { size: 64 << 10, longest: 4 << 10 },
+    Tier { size: 512 << 10, longest: 256 << 10 },
+    Tier { size: 512 << 10, longest: 256 << 10 },
+    Tier { size: 2 * window::BYTES, longest: window::BYTES },
+];
+
+const OUTBOX_BYTES: usize = {
+    let [first, second, third, last] = OUTBOX_TIERS;
+    first.size + second.size + third.size + last.size
+};
 
 /// What a rank's point-to-point arenas share between them, and the bounds for each.
 const MESSAGE_BYTES: usize = 8 << 20;

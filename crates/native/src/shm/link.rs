@@ -15,27 +15,27 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use iccl_algo::ONE_WAY_CHUNK_BYTES;
 use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
 use super::filler::Filler;
-use super::layout::{Layout, OUTBOX_TIERS, suits};
+use super::layout::{Layout, OUTBOX_TIERS, Tier};
 use super::loan::{Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
 use super::ring::{INLINE_BYTES, Letter, Reader, Ring, Way, Writer};
 use super::{Board, Seat};
 use crate::roster::Roster;
 
-/// Short enough for the receiver's copy to overlap the sender's.
-const FRAGMENT_BYTES: usize = 32 << 10;
+const FRAGMENT_BYTES: usize = *ONE_WAY_CHUNK_BYTES.end();
 const EAGER_BYTES: usize = 256 << 10;
 
 /// A shorter payload is copied sooner than its reader can say that it is done.
 pub(crate) const LEAST_LOAN_BYTES: usize = 8 << 10;
 
 pub(crate) const THRESHOLDS: &[usize] =
-    &[INLINE_BYTES, LEAST_LOAN_BYTES, FRAGMENT_BYTES, EAGER_BYTES];
+    &[INLINE_BYTES, LEAST_LOAN_BYTES, *ONE_WAY_CHUNK_BYTES.start(), FRAGMENT_BYTES, EAGER_BYTES];
 
 /// The body of a letter whose payload is elsewhere.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -135,7 +135,7 @@ impl ShmLink {
         Ok(Self {
             positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             neighbours: ranks.iter().enumerate().map(neighbour).collect(),
-            outbox: OUTBOX_TIERS.map(|size| Arena::new(size, first)),
+            outbox: OUTBOX_TIERS.map(|tier| Arena::new(tier.size, first)),
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
             lender: Lender::new(
                 u64::from_ne_bytes(iccl_bootstrap::random()?),
@@ -157,6 +157,27 @@ impl ShmLink {
     #[inline(always)]
     fn channel(&mut self, lane: Lane, rank: usize) -> &mut Channel {
         &mut self.neighbour(rank).channels[lane as usize]
+    }
+
+    /// Asks for the next letter of every neighbour's collectives, so that the cache misses overlap.
+    #[inline]
+    pub(crate) fn look_around(&self) {
+        for Neighbour { channels: [channel, _], .. } in &self.neighbours {
+            channel.reader.look(&channel.incoming);
+        }
+    }
+
+    /// Tells `peer` that its message `seq` has a receive.
+    #[inline]
+    pub(crate) fn show_match(&mut self, peer: usize, seq: u64) {
+        self.channel(Lane::PointToPoint, peer).incoming.show_match(seq);
+    }
+
+    /// Whether `payload`, of message `seq`, is best lent although `peer` has not asked for it.
+    #[inline]
+    pub(crate) fn may_lend(&mut self, peer: usize, seq: u64, payload: &[u8]) -> bool {
+        self.lender.offer(payload, true).is_some()
+            && self.channel(Lane::PointToPoint, peer).outgoing.is_matched(seq)
     }
 
     #[inline(always)]
@@ -195,11 +216,11 @@ impl ShmLink {
             return Some(channel.arena + spot.offset);
         }
         let mut start = neighbours[first].channels[lane as usize].arena;
-        for (arena, size) in outbox.iter_mut().zip(OUTBOX_TIERS) {
+        for (arena, Tier { size, longest }) in outbox.iter_mut().zip(OUTBOX_TIERS) {
             let is_over = |lease: Lease, asks| {
                 neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
             };
-            if let Some(spot) = suits(len, size).then(|| arena.reserve(len, is_over)).flatten() {
+            if let Some(spot) = (len <= longest).then(|| arena.reserve(len, is_over)).flatten() {
                 for reader in to.iter().map(|&rank| positions[rank] as usize) {
                     arena.lease(
                         spot,
@@ -385,6 +406,11 @@ impl Link for ShmLink {
         Ok(true)
     }
 
+    #[inline]
+    fn would_lend_fresh(&mut self, peer: usize, len: usize) -> bool {
+        self.neighbour(peer).filler.may_be_skipped(len)
+    }
+
     fn hold(&mut self) {
         self.burst = window::MESSAGES;
     }
@@ -465,7 +491,10 @@ impl Link for ShmLink {
                 return self.release(lane, peer).map(|()| true);
             }
         }
-        iccl_reduce::copy_slice(self.payload(lane, peer), into);
+        let payload = self.payload(lane, peer);
+        let len = payload.len().min(into.len());
+        // SAFETY: both have that many bytes, and the borrows keep them apart.
+        unsafe { iccl_reduce::copy_between_cores(payload.as_ptr(), into.as_mut_ptr(), len) };
         self.release(lane, peer).map(|()| true)
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Ring {
     cells: [Cell; CELLS as usize],
     /// How many letters the reader is done with.
     released: AtomicU64,
+    /// One more than the number of the last message that the reader has shown to have a receive.
+    matched: AtomicU64,
     terms: Terms,
 }
 
@@ -65,12 +67,22 @@ impl Ring {
         let cell = |_| Cell { stamp: 0.into(), letter: UnsafeCell::from(letter()) };
         let [refused, repaid] = [(); 2].map(|()| [0.into(), 0.into()]);
         let terms = Terms { refused, repaid, is_revoked: 0.into() };
-        Self { cells: std::array::from_fn(cell), released: 0.into(), terms }
+        Self { cells: std::array::from_fn(cell), released: 0.into(), matched: 0.into(), terms }
     }
 
     #[inline]
     fn cell(&self, number: u64) -> &Cell {
         &self.cells[(number % CELLS) as usize]
+    }
+
+    #[inline]
+    pub(super) fn show_match(&self, seq: u64) {
+        self.matched.store(seq + 1, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_matched(&self, seq: u64) -> bool {
+        self.matched.load(Ordering::Relaxed) == seq + 1
     }
 
     /// For the reader: asks for a copy of every loan of this `way`, none of which it will read again.
@@ -172,6 +184,11 @@ impl Reader {
     /// The reader for [`Writer::new`].
     pub(super) fn new(first: u64) -> Self {
         Self { released: first }
+    }
+
+    #[inline]
+    pub(super) fn look(&self, ring: &Ring) {
+        prefetch(ring.cell(self.released), false);
     }
 
     #[inline]

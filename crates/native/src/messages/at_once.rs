@@ -1,0 +1,119 @@
+//! Short messages, moved while their caller waits and without any books.
+//!
+//! No other message may be in flight. One that does not finish within a few looks is left as it is,
+//! and must be pushed next.
+
+use iccl_algo::Area;
+use iccl_core::link::{Header, Link};
+use iccl_core::{OpKind, Result, Signature};
+
+use super::{FRAGMENT, LANE, Messages};
+use crate::buffers::Buffers;
+use crate::links::Links;
+use crate::patience::Haste;
+
+/// One end of a message.
+struct Attempt<'a> {
+    buffers: Buffers<'a>,
+    links: &'a mut Links,
+    peer: usize,
+    seq: u64,
+    len: usize,
+    /// The bytes that have moved, once any fragment has.
+    done: Option<usize>,
+}
+
+impl Messages {
+    /// Returns whether the message has finished.
+    #[inline(always)]
+    pub(crate) fn attempt(
+        &mut self,
+        buffers: Buffers<'_>,
+        links: &mut Links,
+        haste: Haste,
+    ) -> Result<bool> {
+        let (op, len) = (buffers.op(), buffers.op().count * buffers.op().dtype.size());
+        let Some(peer) = op.peer.filter(|&peer| len <= links.limits(peer).eager) else {
+            return Ok(false);
+        };
+        let next_seq = self.peers[peer].as_mut().and_then(|it| match op.kind {
+            OpKind::Send => Some(&mut it.outbound.next_seq),
+            _ => it.inbound.next_in_link(),
+        });
+        let Some(next_seq) = next_seq else { return Ok(false) };
+        let mut attempt = Attempt { buffers, links, peer, seq: *next_seq, len, done: None };
+        let is_finished =
+            if op.kind == OpKind::Send { attempt.send()? } else { attempt.receive(haste)? };
+        match is_finished {
+            true => *next_seq += 1,
+            false => self.begun = attempt.done,
+        }
+        Ok(is_finished)
+    }
+}
+
+impl Attempt<'_> {
+    /// Where the next fragment starts, and its header.
+    #[inline(always)]
+    fn next(&self) -> Option<(usize, Header)> {
+        let start = self.done.map_or(Some(0), |done| (done < self.len).then_some(done))?;
+        let len = (self.len - start).min(self.links.fragment(self.peer, self.len)) as u32;
+        let signature = Signature::of(self.buffers.op());
+        Some((start, Header { seq: self.seq, signature, note: FRAGMENT, len }))
+    }
+
+    #[inline(always)]
+    fn send(&mut self) -> Result<bool> {
+        let (peer, is_remote) = (self.peer, self.links.is_remote(self.peer));
+        while let Some((start, header)) = self.next() {
+            let end = start + header.len as usize;
+            let payload = self.buffers.read(Area::Input, start..end);
+            // A loan needs the books, which only pays for more than a last fragment.
+            let is_middle = start > 0 && end < self.len;
+            if (is_middle && self.links.may_lend(peer, self.seq, payload))
+                || !self.links.send(LANE, &[peer], &header, payload)?
+            {
+                return Ok(false);
+            }
+            self.done = Some(end);
+        }
+        if is_remote && self.links.backlog(LANE, Some(peer)).is_some() {
+            self.links.flush()?;
+            return Ok(self.links.backlog(LANE, Some(peer)).is_none());
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, haste: Haste) -> Result<bool> {
+        while let Some((start, header)) = self.next() {
+            if self.await_header(haste)? != Some(header) {
+                return Ok(false);
+            }
+            let end = start + header.len as usize;
+            if start == 0 && end < self.len {
+                self.links.show_match(self.peer, self.seq);
+            }
+            if !self.links.receive(LANE, self.peer, self.buffers.write(Area::Output, start..end))? {
+                return Ok(false);
+            }
+            self.done = Some(end);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn await_header(&mut self, haste: Haste) -> Result<Option<Header>> {
+        let is_remote = self.links.is_remote(self.peer);
+        for _ in 0..haste.looks(is_remote) {
+            if let Some(header) = self.links.peek(LANE, self.peer)? {
+                return Ok(Some(header));
+            }
+            if is_remote {
+                self.links.flush()?;
+            }
+            haste.pause();
+        }
+        Ok(None)
+    }
+}
