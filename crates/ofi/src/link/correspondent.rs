@@ -15,7 +15,7 @@ pub(super) enum Note {
     /// A receive of any rank's packet.
     Listener,
     Packet(usize, Lane),
-    Credit,
+    Credit(usize),
     Farewell(usize),
     /// A detached payload to this rank, in its caller's memory.
     Lent(usize),

@@ -254,8 +254,12 @@ impl Port {
                 self.watch(peer);
             }
             Note::Farewell(peer) => self.with(peer).is_done = true,
+            // It said that the receive is posted, and the payload waits for that.
+            Note::Credit(peer) if self.with(peer).borrowing == Borrowing::UnderWay => {
+                self.note_failure(Note::Borrowed(peer), error);
+            }
             // The other end has left, or was a stranger.
-            Note::Credit | Note::Listener => tracing::debug!("{error}"),
+            Note::Credit(_) | Note::Listener => tracing::debug!("{error}"),
         }
     }
 
@@ -310,7 +314,7 @@ impl Port {
             (Note::Lent(peer), _) => self.with(peer).is_lending = false,
             (Note::Borrowed(peer), _) => self.with(peer).borrowing = Borrowing::Finished,
             (Note::Farewell(peer), _) => self.with(peer).is_done = true,
-            (Note::Credit, _) => {}
+            (Note::Credit(_), _) => {}
         }
         self.queue.recycle(buffer);
         Ok(())
@@ -373,7 +377,7 @@ impl Port {
 
     fn send_credit(&mut self, peer: usize) {
         let packet = self.pack(peer, kind::CREDIT, 0, [&[]; 2]);
-        self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Credit);
+        self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Credit(peer));
     }
 
     #[inline]

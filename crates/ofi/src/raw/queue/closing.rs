@@ -1,7 +1,7 @@
 //! Closes a queue's endpoints, in spite of providers that cannot be closed at every moment.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{mem, thread};
 
 use super::super::buffer::Spares;
@@ -10,20 +10,22 @@ use super::super::sockets;
 use super::super::sys::FI_MR_ENDPOINT;
 use super::{Flight, Queue};
 
-/// How long operations that cannot be cancelled get to end.
-const DRAIN: Duration = Duration::from_millis(100);
+/// Operations that cannot be cancelled get this many idle polls to end, a pause apart. Counting polls
+/// gives them their chance even if this thread is held up.
+const DRAIN: (u32, Duration) = (200, Duration::from_micros(500));
 
 impl<N> Queue<N> {
     /// Gives the operations that `matters` picks a moment to end, and returns whether they have.
     fn drain(&mut self, matters: impl Fn(&Flight<N>) -> bool) -> bool {
-        let (started, mut ended) = (Instant::now(), Vec::new());
+        let (mut idle_polls, mut ended) = (0, Vec::new());
         while self.flights.iter().flatten().any(&matters) {
-            if started.elapsed() >= DRAIN {
+            if idle_polls == DRAIN.0 {
                 return false;
             }
             _ = self.poll(&mut ended);
             if ended.drain(..).count() == 0 {
-                thread::sleep(DRAIN / 200);
+                idle_polls += 1;
+                thread::sleep(DRAIN.1);
             }
         }
         true
