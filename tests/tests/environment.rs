@@ -132,6 +132,32 @@ fn a_short_send_does_not_wait_for_a_long_one(rig: &Rig) {
     rig.start(&Job::new(2, program)).wait().assert_success();
 }
 
+/// In odd rounds the receiver is waiting, so the send may lend. In even ones it is in a barrier.
+#[test]
+fn a_short_send_frees_its_buffer_whether_or_not_it_has_a_receive() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        let mut message = HostBuffer::<u8>::zeroed(256 << 10).unwrap();
+        for round in 1..=200 {
+            let message = &mut message[usize::from(round) * 1000..];
+            let meet_if = |is_due: bool| is_due.then(|| world.barrier().unwrap());
+            if world.rank() == 0 {
+                message.fill(round);
+                world.send(message, 1, 0).unwrap();
+                message.iter_mut().rev().for_each(|byte| *byte = 0);
+                world.barrier().unwrap();
+            } else {
+                meet_if(round % 2 == 0);
+                world.recv(message, 0, 0).unwrap();
+                assert!(message.iter().all(|&byte| byte == round));
+                meet_if(round % 2 == 1);
+            }
+            world.barrier().unwrap();
+        }
+    });
+    Job::new(2, program).run().assert_success();
+}
+
 #[test]
 fn a_forked_child_cannot_write_to_its_parents_later_buffers() {
     let program = as_rank(|| {

@@ -107,13 +107,14 @@ pub(crate) fn connect(
     tracing::info!(rank, size, hosts, ?transport, crowded = cores == 0, simd = ?kernels.simd(), "joined");
 
     // Ranks that take turns on a core have no cache of their own, and each chunk may cost a switch.
-    let has_own_cache = link.is_none() && cpus_of(&masks) >= masks.len();
+    let has_own_core = cpus_of(&masks) >= masks.len();
+    let has_own_cache = link.is_none() && has_own_core;
     let cache = cards.iter().map(|card| card.core_cache as usize).min().filter(|_| has_own_cache);
     let plans = Plans::new(rank, Arc::clone(&roster.topology), table.clone(), cache);
     let stream_bytes = stream_bytes(settings, masks.len());
     let collectives = Collectives::new(plans, kernels, delegate, settings, stream_bytes);
-    let messages = Messages::new(rank, size, settings, stream_bytes);
-    let links = Links::new(shm, link, agreement.is_forced, &roster);
+    let messages = Messages::new(rank, size, settings, stream_bytes, allows_background);
+    let links = Links::new(shm, link, agreement.is_forced, has_own_core, &roster);
     let switchboard = service.as_ref().map(Service::switchboard);
     let watch = Watch::new(Arc::clone(&roster), switchboard, settings.timeout);
     let engine = Engine::new(Arc::clone(&roster), links, collectives, messages, watch);

@@ -67,7 +67,11 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    pub(crate) unsafe fn attempt(&mut self, ops: &[Op], haste: Haste) -> Result<Option<Ticket>> {
+    pub(crate) unsafe fn attempt(
+        &mut self,
+        ops: &[Op],
+        haste: &mut Haste,
+    ) -> Result<Option<Ticket>> {
         if self.batches.unfinished() > 0 {
             // SAFETY: the caller's promise.
             return unsafe { self.start(ops) }.map(Some);
@@ -83,7 +87,11 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     #[inline(always)]
-    unsafe fn attempt_when_idle(&mut self, ops: &[Op], haste: Haste) -> Result<Option<Ticket>> {
+    unsafe fn attempt_when_idle(
+        &mut self,
+        ops: &[Op],
+        haste: &mut Haste,
+    ) -> Result<Option<Ticket>> {
         self.roster.failure().map_or(Ok(()), Err)?;
         self.count_poll()?;
         let Self { roster, links, collectives, messages, watch, .. } = self;

@@ -14,6 +14,8 @@ pub(crate) struct Links {
     network: Option<Box<dyn Link>>,
     /// By rank, whether `network` leads there.
     is_remote: Vec<bool>,
+    /// Whether the ranks of this host run at the same time, so that their copies can overlap.
+    overlaps: bool,
 }
 
 /// Calls a method of the link to `$peer`. The tokens in brackets borrow it.
@@ -32,13 +34,14 @@ impl Links {
         shm: ShmLink,
         network: Option<Box<dyn Link>>,
         is_forced: bool,
+        overlaps: bool,
         roster: &Roster,
     ) -> Self {
         let is_remote = |rank| match network.is_some() && is_forced {
             true => rank != roster.rank,
             false => roster.seat(rank).is_none(),
         };
-        Self { is_remote: (0..roster.size()).map(is_remote).collect(), shm, network }
+        Self { is_remote: (0..roster.size()).map(is_remote).collect(), shm, network, overlaps }
     }
 
     /// Whether a message from `peer` takes time to arrive.
@@ -64,7 +67,7 @@ impl Links {
     #[inline]
     pub(crate) fn fragment(&self, peer: usize, len: usize) -> usize {
         let longest = self.limits(peer).fragment;
-        if self.is_remote[peer] {
+        if self.is_remote[peer] || !self.overlaps {
             longest
         } else {
             longest.min(iccl_algo::one_way_chunk_bytes(len))

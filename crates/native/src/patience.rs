@@ -21,25 +21,28 @@ pub(crate) enum Pause {
 
 /// How a short call waits for its peers before it joins the others in flight. It keeps the engine
 /// meanwhile, so other threads wait for that.
-#[derive(Clone, Copy)]
 pub(crate) struct Haste {
-    pub yields: bool,
+    /// `None` if it spins. A yield may last a whole time slice, so a call has only a few in all.
+    yields_left: Option<u32>,
 }
 
 impl Haste {
-    /// How often to look. Over a network, each look is a system call.
+    /// How often to look for one thing. Over a network, each look is a system call.
     #[inline]
-    pub(crate) fn looks(self, is_remote: bool) -> u32 {
-        match (self.yields, is_remote) {
-            (true, _) => 8,
-            (false, true) => 32,
-            (false, false) => 512,
-        }
+    pub(crate) fn looks(&self, is_remote: bool) -> u32 {
+        self.yields_left.map_or(if is_remote { 32 } else { 512 }, |left| left + 1)
     }
 
+    /// Returns whether other threads have had the core meanwhile.
     #[inline]
-    pub(crate) fn pause(self) {
-        if self.yields { thread::yield_now() } else { hint::spin_loop() }
+    pub(crate) fn pause(&mut self) -> bool {
+        let Some(left @ 1..) = &mut self.yields_left else {
+            hint::spin_loop();
+            return false;
+        };
+        *left -= 1;
+        thread::yield_now();
+        true
     }
 }
 
@@ -66,7 +69,7 @@ impl Patience {
 
     #[inline]
     pub(crate) fn haste(&self) -> Haste {
-        Haste { yields: self.spin_for.is_zero() }
+        Haste { yields_left: self.spin_for.is_zero().then_some(8) }
     }
 
     /// After a poll that moved something.

@@ -30,7 +30,7 @@ impl Collectives {
         op: &Op,
         link: &mut ShmLink,
         watch: &Watch,
-        haste: Haste,
+        haste: &mut Haste,
     ) -> Result<bool> {
         let Some((id, whole)) = self.find_whole(op)? else { return Ok(false) };
         let mut call = (self.number(op), id, whole);
@@ -53,7 +53,7 @@ impl Collectives {
         ops: &[Op],
         link: &mut ShmLink,
         watch: &Watch,
-        haste: Haste,
+        haste: &mut Haste,
     ) -> Result<usize> {
         let mut finished = 0;
         loop {
@@ -119,7 +119,7 @@ impl Collectives {
         (start, id, whole): &mut (Start, PlanId, Whole),
         link: &mut ShmLink,
         watch: &Watch,
-        haste: Haste,
+        haste: &mut Haste,
     ) -> Result<bool> {
         let ((rank, size), seq) = (self.plans.place(), start.call.seq);
         // SAFETY: the caller's promise.
@@ -136,11 +136,8 @@ impl Collectives {
                         watch.own_seat().finish(seq);
                         return Ok(true);
                     }
-                    if !executor.links.flush()? {
-                        haste.pause();
-                        if haste.yields {
-                            executor.links.look_around();
-                        }
+                    if !executor.links.flush()? && haste.pause() {
+                        executor.links.look_around();
                     }
                 }
                 Ok(false)

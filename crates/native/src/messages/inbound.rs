@@ -26,10 +26,12 @@ pub(super) struct Inbox {
     set_aside_bytes: usize,
     /// Receives of at least this many bytes are written past the cache.
     stream_bytes: usize,
+    /// Whether a receive goes on while its caller is away. If not, no short send may depend on it.
+    has_background: bool,
 }
 
 impl Inbox {
-    pub(super) fn new(rank: usize, stream_bytes: usize) -> Self {
+    pub(super) fn new(rank: usize, stream_bytes: usize, has_background: bool) -> Self {
         Self {
             rank,
             from_any: VecDeque::new(),
@@ -38,6 +40,7 @@ impl Inbox {
             clock: 0,
             set_aside_bytes: 0,
             stream_bytes,
+            has_background,
         }
     }
 
@@ -187,7 +190,7 @@ impl Inbound {
             && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
         {
             self.pair(&mut receive, header, peer, inbox, batches)?;
-            if receive.len() > header.len as usize {
+            if inbox.has_background && receive.len() > header.len as usize {
                 link.show_match(peer, seq);
             }
             self.filling.push_back(receive);

@@ -81,12 +81,18 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Messages {
-    pub(crate) fn new(rank: usize, size: usize, settings: &Settings, stream_bytes: usize) -> Self {
+    pub(crate) fn new(
+        rank: usize,
+        size: usize,
+        settings: &Settings,
+        stream_bytes: usize,
+        has_background: bool,
+    ) -> Self {
         let peers = (0..size).map(|_| None).collect();
         Self {
             peers,
             active: VecDeque::new(),
-            inbox: Inbox::new(rank, stream_bytes),
+            inbox: Inbox::new(rank, stream_bytes, has_background),
             first_seq: settings.first_call,
             begun: None,
         }

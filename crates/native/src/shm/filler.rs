@@ -1,13 +1,15 @@
 //! Writes payloads to an arena: through the cache, or past it.
 //!
-//! An arena's lines were last read by its reader. If that shares a cache with the writer, taking
-//! them back is cheap. If not, as on most pairs of an EPYC's cores, it takes three times as long as
-//! going through memory. Threads and virtual CPUs move, so now and then both ways are timed.
+//! If writer and reader share a cache, passing lines between them is cheap. If not, as on most pairs
+//! of an EPYC's cores, it takes three times as long as going through memory. Threads and virtual CPUs
+//! move, so now and then a payload is a *trial*: a part of it goes each way, and both ends time both.
 
+use std::hint::black_box;
+use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
-use iccl_reduce::{copy, copy_between_cores, copy_past_cache};
+use iccl_reduce::{CACHE_LINE, copy, copy_between_cores, copy_past_cache};
 
 /// A shorter payload is over before stores to memory have made up for their fence.
 const LEAST_BYTES: usize = 4 << 10;
@@ -16,13 +18,19 @@ const LEAST_BYTES: usize = 4 << 10;
 const TRIAL_BYTES: usize = 8 << 10;
 
 /// The bytes between two trials, while the ways' order is settled and while it is not.
-const TRIAL_EVERY: (usize, usize) = (12 << 20, 256 << 10);
+const TRIAL_EVERY: (usize, usize) = (8 << 20, 256 << 10);
 
 /// A trial is only fair on lines that the reader has had. This many bytes see to that.
 const WARM_UP: usize = 640 << 10;
 
 /// How many more trials one way may have won than the other.
 const SETTLED: i8 = 2;
+
+/// A part that takes more nanoseconds has met a page fault or an interrupt. With 0, it was not timed.
+const PLAUSIBLE: Range<u32> = 1..3000;
+
+/// The nanoseconds of a trial's part through the cache, and of its part past it.
+pub(super) type Times = [u32; 2];
 
 #[derive(Default)]
 pub(super) struct Filler {
@@ -40,37 +48,83 @@ impl Filler {
         is_skipped
     }
 
+    /// Returns whether the payload is a trial. `reading` tells the reader's times in its last one.
+    ///
     /// # Safety
     ///
     /// As for [`copy`].
     #[inline]
-    pub(super) unsafe fn fill(&mut self, from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if len < LEAST_BYTES { copy(from, to, len) } else { self.fill_long(from, to, len) }
+    pub(super) unsafe fn fill(
+        &mut self,
+        (from, to, len): (*const u8, *mut u8, usize),
+        reading: impl FnOnce() -> Times,
+    ) -> bool {
+        if len < LEAST_BYTES {
+            // SAFETY: the caller's promise.
+            unsafe { copy(from, to, len) };
+            return false;
         }
-    }
-
-    unsafe fn fill_long(&mut self, from: *const u8, to: *mut u8, len: usize) {
-        let (part, mut done) = (TRIAL_BYTES.min(len / 2 / LEAST_BYTES * LEAST_BYTES), 0);
         self.until_trial = self.until_trial.saturating_sub(len);
-        if self.until_trial == 0 && part > 0 {
-            let [through, past] = [copy_between_cores, copy_past_cache].map(|way| {
-                let start = Instant::now();
-                // SAFETY: the two parts lie within the caller's ranges.
-                unsafe { way(from.add(done), to.add(done), part) };
-                fence(Ordering::SeqCst);
-                done += part;
-                start.elapsed()
-            });
-            // The reader pays for memory too, so a near tie goes to the cache.
-            self.lead =
-                (self.lead + if 2 * through > 3 * past { 1 } else { -1 }).clamp(-SETTLED, SETTLED);
-            self.until_trial =
-                if self.lead.abs() == SETTLED { TRIAL_EVERY.0 } else { TRIAL_EVERY.1 };
+        let part = if self.until_trial == 0 { trial_part(len) } else { 0 };
+        if part > 0 {
+            let ways = [copy_between_cores, copy_past_cache];
+            // SAFETY: the two parts lie within the caller's ranges.
+            let write = |way: usize, at| unsafe { ways[way](from.add(at), to.add(at), part) };
+            self.judge(time_parts(part, write), reading());
         }
         let way = if self.lead > 0 { copy_past_cache } else { copy_between_cores };
         // SAFETY: this is the rest of the caller's ranges.
-        unsafe { way(from.add(done), to.add(done), len - done) };
+        unsafe { way(from.add(2 * part), to.add(2 * part), len - 2 * part) };
+        part > 0
+    }
+
+    fn judge(&mut self, writing: Times, reading: Times) {
+        self.until_trial = TRIAL_EVERY.1;
+        if writing.iter().chain(&reading).all(|time| PLAUSIBLE.contains(time)) {
+            let [through, past] = [0, 1].map(|way| writing[way] + reading[way]);
+            self.lead = (self.lead + if through > past { 1 } else { -1 }).clamp(-SETTLED, SETTLED);
+            if self.lead.abs() == SETTLED {
+                self.until_trial = TRIAL_EVERY.0;
+            }
+        }
+    }
+}
+
+/// The reader's half of a trial.
+#[cold]
+pub(super) fn time_reading(payload: &[u8]) -> Times {
+    let part = trial_part(payload.len());
+    let read = |at| payload[at..at + part].iter().step_by(CACHE_LINE).fold(0, |all, it| all | it);
+    time_parts(part, |_, at| _ = black_box(read(at)))
+}
+
+fn trial_part(len: usize) -> usize {
+    TRIAL_BYTES.min(len / 2 / LEAST_BYTES * LEAST_BYTES)
+}
+
+/// `work` gets each way's number, and where its part starts.
+fn time_parts(part: usize, work: impl Fn(usize, usize)) -> Times {
+    [0, 1].map(|way| {
+        let start = Instant::now();
+        work(way, way * part);
+        fence(Ordering::SeqCst);
+        start.elapsed().as_nanos().try_into().unwrap_or(u32::MAX)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_reader_counts_and_a_disturbed_trial_does_not() {
+        let mut filler = Filler::default();
+        (0..2).for_each(|_| filler.judge([400, 800], [1500, 700]));
+        assert!(filler.lead == SETTLED && !filler.may_be_skipped(1));
+        (0..9).for_each(|_| filler.judge([400, 90_000], [300, 700]));
+        assert_eq!((filler.lead, filler.until_trial), (SETTLED, TRIAL_EVERY.1));
+        (0..4).for_each(|_| filler.judge([400, 800], [300, 700]));
+        let skipped = (0..).take_while(|_| filler.may_be_skipped(1 << 10)).count() << 10;
+        assert!((WARM_UP..=WARM_UP + (1 << 10)).contains(&(TRIAL_EVERY.0 - skipped)));
     }
 }

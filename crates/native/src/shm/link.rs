@@ -12,7 +12,7 @@
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use iccl_algo::ONE_WAY_CHUNK_BYTES;
@@ -20,7 +20,7 @@ use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
-use super::filler::Filler;
+use super::filler::{self, Filler};
 use super::layout::{Layout, OUTBOX_TIERS, Tier};
 use super::loan::{Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
@@ -43,7 +43,9 @@ pub(crate) const THRESHOLDS: &[usize] =
 struct Directions {
     /// The payload's room in the mapping.
     at: u64,
-    is_lent: u64,
+    is_lent: u32,
+    /// See [`filler`].
+    is_trial: u32,
 }
 
 /// This rank's ends of its rings with one other, on one lane.
@@ -60,6 +62,8 @@ struct Channel {
 
 enum Place {
     Shared,
+    /// Likewise, and it is a trial that has been timed.
+    Timed,
     Mapped(Source),
     /// The kernel has copied it to [`Neighbour::copies`].
     Copied,
@@ -235,16 +239,20 @@ impl ShmLink {
         None
     }
 
+    /// Returns whether the payload is a trial.
+    ///
     /// # Safety
     ///
     /// `payload` is readable, and [`Self::reserve`] gave `at` for it. Nobody has been told that the
     /// room is filled.
     #[inline]
-    unsafe fn fill(&mut self, reader: usize, at: usize, payload: *const [u8]) {
+    unsafe fn fill(&mut self, lane: Lane, reader: usize, at: usize, payload: *const [u8]) -> bool {
         let room = self.mapping.bytes(at, payload.len());
+        let Neighbour { filler, channels, .. } = self.neighbour(reader);
+        let reading = || channels[lane as usize].outgoing.reading_times();
         // SAFETY: the range is mapped, and `reserve` acquired the release of every earlier letter
         // that pointed into it.
-        unsafe { self.neighbour(reader).filler.fill(payload.cast(), room, payload.len()) };
+        unsafe { filler.fill((payload.cast(), room, payload.len()), reading) }
     }
 
     /// Forgets the loans that have been read, and copies those that cannot be.
@@ -274,7 +282,7 @@ impl ShmLink {
             if let Some(at) = room.filter(|_| !self.channel(lane, reader).is_over(letter, true)) {
                 // SAFETY: `lend`'s caller vouches for the payload. The room is filled only once,
                 // since its other loans forget it below.
-                unsafe { self.fill(reader, at, payload) };
+                unsafe { self.fill(lane, reader, at, payload) };
                 let same = self
                     .loans
                     .iter_mut()
@@ -323,16 +331,27 @@ impl ShmLink {
         true
     }
 
-    /// The peeked message's source and length, if it is a loan that has not been reached yet.
+    /// The peeked message's source and length, if it is a loan that has not been reached yet. If it
+    /// is a trial, this times it.
     #[inline(always)]
     fn unread_loan(&mut self, lane: Lane, peer: usize) -> Option<(Source, usize)> {
         let Channel { reader, incoming, place, .. } = self.channel(lane, peer);
         let Letter { header, body } = reader.peek(incoming)?;
-        let (directions, rest) = body.split_at(size_of::<Directions>());
-        let is_lent = header.len as usize >= LEAST_LOAN_BYTES
-            && pod_read_unaligned::<Directions>(directions).is_lent != 0;
-        (is_lent && matches!(place, Place::Shared))
-            .then(|| (pod_read_unaligned(&rest[..size_of::<Source>()]), header.len as usize))
+        let (len, (directions, rest)) =
+            (header.len as usize, body.split_at(size_of::<Directions>()));
+        if len < LEAST_LOAN_BYTES || !matches!(place, Place::Shared) {
+            return None;
+        }
+        let Directions { is_lent, is_trial, .. } = pod_read_unaligned(directions);
+        if is_lent != 0 {
+            return Some((pod_read_unaligned(&rest[..size_of::<Source>()]), len));
+        }
+        if is_trial != 0 {
+            *place = Place::Timed;
+            let times = filler::time_reading(self.payload(lane, peer));
+            self.channel(lane, peer).incoming.show_reading_times(times);
+        }
+        None
     }
 
     #[cold]
@@ -372,8 +391,8 @@ impl Link for ShmLink {
         }
         let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
         // SAFETY: the room was just reserved, and its letters are posted below.
-        unsafe { self.fill(to[0], at, payload) };
-        self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0 }));
+        let is_trial = unsafe { self.fill(lane, to[0], at, payload) }.into();
+        self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0, is_trial }));
         Ok(true)
     }
 
@@ -400,7 +419,11 @@ impl Link for ShmLink {
         }
         let mut body = [0; size_of::<Directions>() + size_of::<Source>()];
         let (directions, rest) = body.split_at_mut(size_of::<Directions>());
-        directions.copy_from_slice(bytes_of(&Directions { at: at as u64, is_lent: 1 }));
+        directions.copy_from_slice(bytes_of(&Directions {
+            at: at as u64,
+            is_lent: 1,
+            is_trial: 0,
+        }));
         rest.copy_from_slice(bytes_of(&source));
         self.post(lane, to, header, &body);
         Ok(true)
@@ -447,7 +470,7 @@ impl Link for ShmLink {
         let len = header.len as usize;
         match place {
             _ if len <= INLINE_BYTES => &body[..len],
-            Place::Shared => {
+            Place::Shared | Place::Timed => {
                 let Directions { at, .. } = pod_read_unaligned(&body[..size_of::<Directions>()]);
                 // SAFETY: `bytes` checks that the range is mapped. The sender filled it before it
                 // posted or repaid the letter, and leaves it alone until `release`, which needs
@@ -469,8 +492,8 @@ impl Link for ShmLink {
         let Neighbour { channels, seat, .. } = self.neighbour(peer);
         let Channel { reader, incoming, place, .. } = &mut channels[lane as usize];
         if !matches!(place, Place::Shared) {
-            *place = Place::Shared;
-            if incoming.is_revoked() {
+            let is_lent = !matches!(mem::replace(place, Place::Shared), Place::Timed);
+            if is_lent && incoming.is_revoked() {
                 return Err(self.revoked_by(peer));
             }
         }

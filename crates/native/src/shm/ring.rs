@@ -45,7 +45,7 @@ pub(super) enum Way {
 
 const WAYS: usize = 2;
 
-/// What the two sides say about loans. It seldom changes, so it stays in both their caches.
+/// What the two sides say about payloads. It seldom changes, so it stays in both their caches.
 #[repr(C, align(128))]
 struct Terms {
     /// By [`Way`], whether the reader has found that it cannot read loans.
@@ -53,6 +53,8 @@ struct Terms {
     /// By [`Way`]: the loans in the letters before this one have been copied to the arena.
     repaid: [AtomicU64; WAYS],
     is_revoked: AtomicU64,
+    /// What the reader has measured of the last trial.
+    reading_times: AtomicU64,
 }
 
 // SAFETY: stamps and `released` pass each letter between its one writer and its one reader.
@@ -66,7 +68,7 @@ impl Ring {
         let letter = || Letter { header: bytemuck::Zeroable::zeroed(), body: [0; INLINE_BYTES] };
         let cell = |_| Cell { stamp: 0.into(), letter: UnsafeCell::from(letter()) };
         let [refused, repaid] = [(); 2].map(|()| [0.into(), 0.into()]);
-        let terms = Terms { refused, repaid, is_revoked: 0.into() };
+        let terms = Terms { refused, repaid, is_revoked: 0.into(), reading_times: 0.into() };
         Self { cells: std::array::from_fn(cell), released: 0.into(), matched: 0.into(), terms }
     }
 
@@ -83,6 +85,14 @@ impl Ring {
     #[inline]
     pub(super) fn is_matched(&self, seq: u64) -> bool {
         self.matched.load(Ordering::Relaxed) == seq + 1
+    }
+
+    pub(super) fn show_reading_times(&self, times: [u32; 2]) {
+        self.terms.reading_times.store(bytemuck::cast(times), Ordering::Relaxed);
+    }
+
+    pub(super) fn reading_times(&self) -> [u32; 2] {
+        bytemuck::cast(self.terms.reading_times.load(Ordering::Relaxed))
     }
 
     /// For the reader: asks for a copy of every loan of this `way`, none of which it will read again.
