@@ -333,7 +333,7 @@ impl Backend for Native {
         inner.quiet_for(ops)?;
         let mut engine = inner.driver().lock();
         // SAFETY: the caller's promise lasts until `finish` has the outcome.
-        match unsafe { engine.attempt(ops, &mut inner.patience.haste()) } {
+        match unsafe { engine.attempt(ops, &mut inner.patience.haste(&inner.driver().roster)) } {
             Ok(None) => Ok(Senders::new()),
             Ok(Some(ticket)) => inner.finish(engine, ticket),
             Err(error) => {

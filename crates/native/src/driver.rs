@@ -10,6 +10,7 @@ use iccl_core::{idle, lock};
 use crate::engine::Engine;
 use crate::patience::{Patience, Pause};
 use crate::roster::Roster;
+use crate::shm::Seat;
 
 /// How often a sleeper wakes to check deadlines and peers.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(20);
@@ -81,7 +82,7 @@ impl Driver {
     fn stand_aside<'a>(&'a self, engine: Locked<'a>) -> Locked<'a> {
         let contenders = self.contenders.load(Relaxed);
         drop(engine);
-        thread::yield_now();
+        self.roster.yield_core();
         // The mutex is not fair, so give a sleeping contender the time to wake up and take it.
         for _ in 0..1000 {
             if contenders == 0 || self.contenders.load(Relaxed) != contenders {
@@ -99,7 +100,7 @@ impl Driver {
         patience: &mut Patience,
         is_over: &dyn Fn(&Engine) -> bool,
     ) -> Locked<'a> {
-        let bell = &self.roster.own_seat().bell;
+        let Seat { bell, whereabouts, .. } = self.roster.own_seat();
         let armed = bell.arm();
         if engine.poll() {
             patience.reset();
@@ -111,7 +112,7 @@ impl Driver {
         }
         let nap = engine.before_sleep().unwrap_or(LONGEST_SLEEP);
         drop(engine);
-        bell.sleep(armed, nap.min(LONGEST_SLEEP));
+        whereabouts.away(|| bell.sleep(armed, nap.min(LONGEST_SLEEP)));
         idle::look_up();
         self.lock()
     }

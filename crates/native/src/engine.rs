@@ -70,7 +70,7 @@ impl Engine {
     pub(crate) unsafe fn attempt(
         &mut self,
         ops: &[Op],
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<Option<Ticket>> {
         if self.batches.unfinished() > 0 {
             // SAFETY: the caller's promise.
@@ -90,7 +90,7 @@ impl Engine {
     unsafe fn attempt_when_idle(
         &mut self,
         ops: &[Op],
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<Option<Ticket>> {
         self.roster.failure().map_or(Ok(()), Err)?;
         self.count_poll()?;

@@ -1,7 +1,9 @@
 //! How a thread spends the time in which its call cannot move.
 
+use std::hint;
 use std::time::{Duration, Instant};
-use std::{hint, thread};
+
+use crate::roster::Roster;
 
 /// Polls between two looks at the clock, while spinning.
 const SPINS_PER_LOOK: u32 = 64;
@@ -12,6 +14,9 @@ const SPIN_FOR: Duration = Duration::from_micros(50);
 /// Waking a sleeper takes tens of microseconds, which is small beside this.
 const YIELD_FOR: Duration = Duration::from_millis(1);
 
+/// Polls that take about as long as handing the core to another rank and getting it back.
+const SPINS_PER_SWITCH: u32 = 128;
+
 pub(crate) enum Pause {
     None,
     Spin,
@@ -21,28 +26,39 @@ pub(crate) enum Pause {
 
 /// How a short call waits for its peers before it joins the others in flight. It keeps the engine
 /// meanwhile, so other threads wait for that.
-pub(crate) struct Haste {
-    /// `None` if it spins. A yield may last a whole time slice, so a call has only a few in all.
-    yields_left: Option<u32>,
+pub(crate) struct Haste<'a> {
+    /// `None` if the ranks have a core each, and it only spins.
+    crowd: Option<&'a Roster>,
+    /// A yield may last a whole time slice, so a call has only a few in all.
+    yields_left: u32,
+    /// Since the last yield.
+    spins: u32,
 }
 
-impl Haste {
+impl Haste<'_> {
     /// How often to look for one thing. Over a network, each look is a system call.
     #[inline]
-    pub(crate) fn looks(&self, is_remote: bool) -> u32 {
-        self.yields_left.map_or(if is_remote { 32 } else { 512 }, |left| left + 1)
+    pub(crate) fn looks(is_remote: bool) -> u32 {
+        if is_remote { 32 } else { 512 }
     }
 
-    /// Returns whether other threads have had the core meanwhile.
+    /// Waits a little for the `awaited` rank. Returns how, unless the call has waited enough.
+    ///
+    /// In a crowd it spins only for a rank that is running, which may answer before a switch would.
     #[inline]
-    pub(crate) fn pause(&mut self) -> bool {
-        let Some(left @ 1..) = &mut self.yields_left else {
-            hint::spin_loop();
-            return false;
-        };
-        *left -= 1;
-        thread::yield_now();
-        true
+    pub(crate) fn pause(&mut self, awaited: Option<usize>) -> Option<Pause> {
+        if let Some(roster) = self.crowd {
+            let seat = awaited.and_then(|rank| roster.seat(rank));
+            self.spins += 1;
+            if self.spins > SPINS_PER_SWITCH || !seat.is_some_and(|it| it.whereabouts.is_running())
+            {
+                (self.yields_left, self.spins) = (self.yields_left.checked_sub(1)?, 0);
+                roster.yield_core();
+                return Some(Pause::Yield);
+            }
+        }
+        hint::spin_loop();
+        Some(Pause::Spin)
     }
 }
 
@@ -68,8 +84,8 @@ impl Patience {
     }
 
     #[inline]
-    pub(crate) fn haste(&self) -> Haste {
-        Haste { yields_left: self.spin_for.is_zero().then_some(8) }
+    pub(crate) fn haste<'a>(&self, roster: &'a Roster) -> Haste<'a> {
+        Haste { crowd: self.spin_for.is_zero().then_some(roster), yields_left: 8, spins: 0 }
     }
 
     /// After a poll that moved something.

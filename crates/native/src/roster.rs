@@ -139,6 +139,12 @@ impl Roster {
         self.posted.get() == Some(&true)
     }
 
+    /// Lets other threads have this one's core.
+    #[inline]
+    pub(crate) fn yield_core(&self) {
+        self.own_seat.whereabouts.away(std::thread::yield_now);
+    }
+
     /// Wakes this rank's own sleeping threads.
     #[inline]
     pub(crate) fn wake(&self) {

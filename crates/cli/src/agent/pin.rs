@@ -5,7 +5,7 @@ use std::fs;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-/// The CPUs of each of `ranks` ranks, or `None` if there are too few.
+/// The CPUs of each of `ranks` ranks, or `None` if they cannot be shared evenly.
 pub(super) fn shares(ranks: usize) -> Option<Vec<CpuSet>> {
     let shares = divide(&allowed_cores()?, ranks)?;
     tracing::debug!(?shares, "pinning local ranks to CPUs");
@@ -35,6 +35,13 @@ fn allowed_cores() -> Option<Vec<Vec<usize>>> {
 fn divide(cores: &[Vec<usize>], ranks: usize) -> Option<Vec<Vec<usize>>> {
     if ranks <= cores.len() {
         return Some(cores.chunks(cores.len() / ranks).take(ranks).map(<[_]>::concat).collect());
+    }
+    let cpus = cores.concat();
+    if ranks > cpus.len() {
+        // The kernel lets ranks that wake each other pile up on one CPU. Neighbours, which talk the
+        // most, do best on different ones, where they run at the same time.
+        let dealt = cpus.iter().cycle().take(ranks).map(|&cpu| vec![cpu]);
+        return ranks.is_multiple_of(cpus.len()).then(|| dealt.collect());
     }
     // Ranks must share cores. Deal them out, so that no core gets a second before all have one.
     let mut seats: Vec<_> = (0..cores.len())
@@ -74,8 +81,9 @@ mod tests {
     }
 
     #[test]
-    fn more_ranks_than_cpus_are_not_pinned() {
+    fn more_ranks_than_cpus_are_pinned_only_if_each_cpu_gets_as_many() {
         assert_eq!(divide(&four_cores_of_two(), 8).unwrap().len(), 8);
         assert_eq!(divide(&four_cores_of_two(), 9), None);
+        assert_eq!(divide(&[vec![2], vec![5]], 4).unwrap(), [[2], [5], [2], [5]]);
     }
 }

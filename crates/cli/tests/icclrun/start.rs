@@ -69,7 +69,7 @@ fn ranks_inherit_no_descriptor_of_ours_and_no_blocked_signal() {
 }
 
 #[test]
-fn ranks_are_pinned_apart_only_when_the_cpus_suffice() {
+fn ranks_are_pinned_only_when_the_cpus_can_be_shared_evenly() {
     let cpus = sched_getaffinity(None).unwrap().count() as usize;
     let distinct_masks = |options: String| {
         let outcome = run(&mut icclrun(&options, "grep Cpus_allowed_list /proc/self/status"));
@@ -80,6 +80,7 @@ fn ranks_are_pinned_apart_only_when_the_cpus_suffice() {
     assert_eq!(distinct_masks(format!("-n {cpus}")), cpus);
     assert_eq!(distinct_masks(format!("-n {cpus} --no-pin")), 1);
     assert_eq!(distinct_masks(format!("-n {}", cpus + 1)), 1);
+    assert_eq!(distinct_masks(format!("-n {}", 2 * cpus)), cpus);
 }
 
 #[test]

@@ -49,8 +49,9 @@ pub struct Limits {
     pub eager: usize,
 }
 
-/// What every link takes on [`Lane::Collective`] before any of it has been received. Plans are cut
-/// to fit, which is what keeps them free of deadlock.
+/// What every link takes of one call on [`Lane::Collective`] before any of it has been received,
+/// though it may first wait for earlier calls' messages to be. Plans are cut to fit, which is what
+/// keeps them free of deadlock.
 pub mod window {
     /// Payload bytes to all peers together, in messages of at most half as many. A message to
     /// several peers counts once.

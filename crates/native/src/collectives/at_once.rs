@@ -11,7 +11,7 @@ use super::executor::Executor;
 use super::plans::PlanId;
 use super::{Collectives, Start, is_short};
 use crate::buffers::Buffers;
-use crate::patience::Haste;
+use crate::patience::{Haste, Pause};
 use crate::shm::ShmLink;
 use crate::watch::Watch;
 
@@ -30,7 +30,7 @@ impl Collectives {
         op: &Op,
         link: &mut ShmLink,
         watch: &Watch,
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<bool> {
         let Some((id, whole)) = self.find_whole(op)? else { return Ok(false) };
         let mut call = (self.number(op), id, whole);
@@ -53,7 +53,7 @@ impl Collectives {
         ops: &[Op],
         link: &mut ShmLink,
         watch: &Watch,
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<usize> {
         let mut finished = 0;
         loop {
@@ -119,7 +119,7 @@ impl Collectives {
         (start, id, whole): &mut (Start, PlanId, Whole),
         link: &mut ShmLink,
         watch: &Watch,
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<bool> {
         let ((rank, size), seq) = (self.plans.place(), start.call.seq);
         // SAFETY: the caller's promise.
@@ -131,13 +131,18 @@ impl Collectives {
             watch,
             #[inline(always)]
             |executor| {
-                for _ in 0..haste.looks(false) {
+                for _ in 0..Haste::looks(false) {
                     if executor.advance()? == Progress::Finished {
                         watch.own_seat().finish(seq);
                         return Ok(true);
                     }
-                    if !executor.links.flush()? && haste.pause() {
-                        executor.links.look_around();
+                    if executor.links.flush()? {
+                        continue;
+                    }
+                    match haste.pause(executor.cursor.awaited) {
+                        Some(Pause::Yield) => executor.links.look_around(),
+                        Some(_) => {}
+                        None => break,
                     }
                 }
                 Ok(false)

@@ -30,7 +30,7 @@ impl Messages {
         &mut self,
         buffers: Buffers<'_>,
         links: &mut Links,
-        haste: &mut Haste,
+        haste: &mut Haste<'_>,
     ) -> Result<bool> {
         let (op, len) = (buffers.op(), buffers.op().count * buffers.op().dtype.size());
         let Some(peer) = op.peer.filter(|&peer| len <= links.limits(peer).eager) else {
@@ -85,7 +85,7 @@ impl Attempt<'_> {
     }
 
     #[inline(always)]
-    fn receive(&mut self, haste: &mut Haste) -> Result<bool> {
+    fn receive(&mut self, haste: &mut Haste<'_>) -> Result<bool> {
         while let Some((start, header)) = self.next() {
             if self.await_header(haste)? != Some(header) {
                 return Ok(false);
@@ -103,16 +103,18 @@ impl Attempt<'_> {
     }
 
     #[inline(always)]
-    fn await_header(&mut self, haste: &mut Haste) -> Result<Option<Header>> {
+    fn await_header(&mut self, haste: &mut Haste<'_>) -> Result<Option<Header>> {
         let is_remote = self.links.is_remote(self.peer);
-        for _ in 0..haste.looks(is_remote) {
+        for _ in 0..Haste::looks(is_remote) {
             if let Some(header) = self.links.peek(LANE, self.peer)? {
                 return Ok(Some(header));
             }
             if is_remote {
                 self.links.flush()?;
             }
-            haste.pause();
+            if haste.pause(Some(self.peer)).is_none() {
+                break;
+            }
         }
         Ok(None)
     }

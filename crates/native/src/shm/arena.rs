@@ -19,6 +19,8 @@ pub(super) struct Arena {
     size: u64,
     /// Bytes given out or skipped so far.
     head: u64,
+    /// Where `head` was at the last [`Self::mark`].
+    mark: u64,
     leases: VecDeque<Lease>,
 }
 
@@ -36,6 +38,7 @@ impl Arena {
         Self {
             size: size as u64,
             head: first.next_multiple_of(GRAIN as u64),
+            mark: 0,
             leases: VecDeque::new(),
         }
     }
@@ -67,6 +70,18 @@ impl Arena {
         Some(Spot { start, offset: (start & (self.size - 1)) as usize })
     }
 
+    /// Sets what has been given out so far apart from what follows.
+    #[inline]
+    pub(super) fn mark(&mut self) {
+        self.mark = self.head;
+    }
+
+    /// Whether the lease that [`Self::reserve`] last found in its way is older than the mark.
+    #[inline]
+    pub(super) fn is_held_up_before_mark(&self) -> bool {
+        self.leases.front().is_some_and(|oldest| oldest.start < self.mark)
+    }
+
     /// Keeps `spot` from being reused until `reader` has released `letter`.
     #[inline]
     pub(super) fn lease(&mut self, spot: Spot, reader: usize, letter: u64) {
@@ -90,5 +105,19 @@ mod tests {
         let wrapped = arena.reserve(3 * GRAIN, |lease, _| lease.letter == 0).unwrap();
         assert_eq!(wrapped.offset, 0);
         assert!(arena.reserve(1, |_, _| false).is_none(), "the second payload is still on lease");
+    }
+
+    #[test]
+    fn only_a_lease_from_before_the_mark_counts_as_such() {
+        let mut arena = Arena::new(2 * GRAIN, 0);
+        for letter in 0..2 {
+            arena.mark();
+            let spot = arena.reserve(GRAIN, |_, _| false).unwrap();
+            arena.lease(spot, 0, letter);
+        }
+        assert!(arena.reserve(GRAIN, |_, _| false).is_none() && arena.is_held_up_before_mark());
+        let spot = arena.reserve(GRAIN, |lease, _| lease.letter == 0).unwrap();
+        arena.lease(spot, 0, 2);
+        assert!(arena.reserve(GRAIN, |_, _| false).is_none() && !arena.is_held_up_before_mark());
     }
 }

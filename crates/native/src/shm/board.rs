@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Bell;
 use super::mapping::{ALIGN, Mapped, Mapping, Shared};
+use super::whereabouts::Whereabouts;
 use crate::cores::CpuMask;
 
 /// The most ranks of one communicator on one host.
@@ -36,6 +37,7 @@ pub(crate) struct Seat {
     pub bell: Bell,
     /// For waits on windows, so that a stream of puts does not keep waking a rank in a collective.
     pub window_bell: Bell,
+    pub whereabouts: Whereabouts,
     /// The number of collectives that the rank has begun, and finished.
     entered: AtomicU64,
     finished: AtomicU64,

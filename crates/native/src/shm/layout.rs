@@ -9,16 +9,19 @@ use super::ring::Ring;
 pub(super) struct Tier {
     pub size: usize,
     pub longest: usize,
+    /// Whether a call waits, and does not go on to the next tier, while earlier calls fill this one.
+    /// A rank that ran further ahead of its readers would push their data out of the cache.
+    pub limits_lead: bool,
 }
 
 /// A payload takes the first that has room, so that traffic which its readers keep up with stays in
 /// a few cached pages. The last holds the window, and what is skipped where the buffer wraps.
 pub(super) const OUTBOX_TIERS: [Tier; 4] = [
     // Its lines would still be in their reader's own cache, from where they are slowest to take back.
-    Tier { size: 64 << 10, longest: 4 << 10 },
-    Tier { size: 512 << 10, longest: 256 << 10 },
-    Tier { size: 512 << 10, longest: 256 << 10 },
-    Tier { size: 2 * window::BYTES, longest: window::BYTES },
+    Tier { size: 64 << 10, longest: 4 << 10, limits_lead: false },
+    Tier { size: 512 << 10, longest: 256 << 10, limits_lead: true },
+    Tier { size: 512 << 10, longest: 256 << 10, limits_lead: false },
+    Tier { size: 2 * window::BYTES, longest: window::BYTES, limits_lead: false },
 ];
 
 const OUTBOX_BYTES: usize = {

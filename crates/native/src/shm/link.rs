@@ -99,6 +99,8 @@ pub(crate) struct ShmLink {
     positions: Vec<u32>,
     neighbours: Vec<Neighbour>,
     outbox: [Arena; OUTBOX_TIERS.len()],
+    /// The last collective that has used the outbox, whose arenas were marked as it began.
+    last_call: u64,
     limits: Limits,
     lender: Lender,
     /// How many more letters are taken to belong to a burst.
@@ -140,6 +142,7 @@ impl ShmLink {
             positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             neighbours: ranks.iter().enumerate().map(neighbour).collect(),
             outbox: OUTBOX_TIERS.map(|tier| Arena::new(tier.size, first)),
+            last_call: first,
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
             lender: Lender::new(
                 u64::from_ne_bytes(iccl_bootstrap::random()?),
@@ -208,8 +211,9 @@ impl ShmLink {
 
     /// Finds room in the arena for a payload of the next letter to each of `to`.
     #[inline]
-    fn reserve(&mut self, lane: Lane, to: &[usize], len: usize) -> Option<usize> {
-        let Self { neighbours, positions, outbox, .. } = self;
+    fn reserve(&mut self, lane: Lane, to: &[usize], header: &Header) -> Option<usize> {
+        let Self { neighbours, positions, outbox, last_call, .. } = self;
+        let len = header.len as usize;
         let first = positions[to[0]] as usize;
         if lane == Lane::PointToPoint {
             let Neighbour { channels, message_arena, .. } = &mut neighbours[first];
@@ -219,8 +223,11 @@ impl ShmLink {
             message_arena.lease(spot, first, channel.writer.next());
             return Some(channel.arena + spot.offset);
         }
+        if mem::replace(last_call, header.seq) != header.seq {
+            outbox.iter_mut().for_each(Arena::mark);
+        }
         let mut start = neighbours[first].channels[lane as usize].arena;
-        for (arena, Tier { size, longest }) in outbox.iter_mut().zip(OUTBOX_TIERS) {
+        for (arena, Tier { size, longest, limits_lead }) in outbox.iter_mut().zip(OUTBOX_TIERS) {
             let is_over = |lease: Lease, asks| {
                 neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
             };
@@ -233,6 +240,9 @@ impl ShmLink {
                     );
                 }
                 return Some(start + spot.offset);
+            }
+            if limits_lead && len <= longest && arena.is_held_up_before_mark() {
+                return None;
             }
             start += size;
         }
@@ -389,7 +399,7 @@ impl Link for ShmLink {
             self.post(lane, to, header, payload);
             return Ok(true);
         }
-        let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
+        let Some(at) = self.reserve(lane, to, header) else { return Ok(false) };
         // SAFETY: the room was just reserved, and its letters are posted below.
         let is_trial = unsafe { self.fill(lane, to[0], at, payload) }.into();
         self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0, is_trial }));
@@ -411,7 +421,7 @@ impl Link for ShmLink {
         let Some(source) = source.filter(is_welcome) else {
             return self.send(lane, to, header, payload);
         };
-        let room = self.has_room(lane, to).then(|| self.reserve(lane, to, payload.len())).flatten();
+        let room = self.has_room(lane, to).then(|| self.reserve(lane, to, header)).flatten();
         let Some(at) = room else { return Ok(false) };
         for &reader in to {
             let letter = self.channel(lane, reader).writer.next();

@@ -14,6 +14,7 @@ mod presence;
 mod ring;
 mod sighting;
 mod sync;
+mod whereabouts;
 mod words;
 
 use bell::Bell;

@@ -2,10 +2,11 @@
 //!
 //! Two ranks have a connection, a *line*, for each lane that they use. The switchboard makes it when
 //! one of them first sends. A message goes straight from the caller's buffer to the kernel, and is
-//! copied only if the kernel has no room.
+//! copied only if the kernel has no room and it is not lent.
 
 mod backlog;
 mod intake;
+mod parcel;
 mod spacer;
 
 use std::io::IoSlice;
@@ -14,12 +15,13 @@ use std::time::{Duration, Instant};
 
 use iccl_bootstrap::{Socket, wait};
 use iccl_core::Result;
-use iccl_core::link::{Chunk, Header, LANES, Lane, Limits, Link, Pool, window};
+use iccl_core::link::{Header, LANES, Lane, Limits, Link, Pool, window};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
 
 use self::backlog::Backlog;
 use self::intake::{Intake, READ_AHEAD};
+use self::parcel::Parcel;
 use crate::switchboard::Switchboard;
 
 /// Up to this length, joining the header and the payload is quicker than a vectored write.
@@ -101,20 +103,20 @@ impl TcpLink {
             }
         }
     }
-}
 
-impl Link for TcpLink {
-    fn limits(&self, _: usize) -> Limits {
-        Limits { fragment: FRAGMENT_BYTES, eager: FRAGMENT_BYTES }
-    }
-
-    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+    /// [`Link::send`]. `keep` is called if the kernel does not take all of the message.
+    #[inline(always)]
+    fn post(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        (header, payload): (&Header, &[u8]),
+        keep: impl Fn(&mut Pool) -> Parcel,
+    ) -> bool {
         if to.iter().filter(|&&peer| !self.has_room(lane, peer)).count() > 0 {
-            return Ok(false);
+            return false;
         }
-        let parts = [bytemuck::bytes_of(header), payload];
-        let len = size_of::<Header>() + payload.len();
-        let spacer = spacer::before(payload.len());
+        let (parts, len) = (parcel::parts(header, payload), parcel::wire_len(payload.len()));
         self.joined.clear();
         if payload.len() <= JOINED_BYTES {
             parts.iter().for_each(|part| self.joined.extend_from_slice(part));
@@ -124,29 +126,47 @@ impl Link for TcpLink {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { continue };
             let sent = match (line.backlog.is_empty() && !self.is_holding, &self.joined[..]) {
                 (false, _) => Ok(0),
-                (true, []) => {
-                    line.socket.try_write_vectored(&[spacer, parts[0], parts[1]].map(IoSlice::new))
-                }
+                (true, []) => line.socket.try_write_vectored(&parts.map(IoSlice::new)),
                 (true, joined) => line.socket.try_write(joined),
             };
             // A refusal shows again when the backlog is flushed.
             let sent = sent.unwrap_or(0);
-            if (1..spacer.len()).contains(&sent) {
-                line.backlog.spacer = &spacer[sent..];
-            }
-            let sent = sent.saturating_sub(spacer.len());
             if sent < len {
                 let parcel = parcel.get_or_insert_with(|| {
-                    let mut chunk = self.pool.take(payload.len());
-                    chunk.write(header, payload);
                     self.held_bytes += if lane == Lane::Collective { len } else { 0 };
-                    Arc::new(chunk)
+                    Arc::new(keep(&mut self.pool))
                 });
                 self.backlogged.extend(line.backlog.is_empty().then_some((peer, lane)));
                 line.backlog.push(Arc::clone(parcel), sent);
             }
         }
-        Ok(true)
+        true
+    }
+}
+
+impl Link for TcpLink {
+    fn limits(&self, _: usize) -> Limits {
+        Limits { fragment: FRAGMENT_BYTES, eager: FRAGMENT_BYTES }
+    }
+
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        Ok(self.post(lane, to, (header, payload), |pool| Parcel::copied(header, payload, pool)))
+    }
+
+    unsafe fn lend(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool> {
+        // SAFETY: a parcel is only read while it is in a backlog, which `revoke` closes.
+        Ok(self.post(lane, to, (header, payload), |_| unsafe { Parcel::lent(header, payload) }))
+    }
+
+    fn revoke(&mut self) {
+        let lines = self.routes.iter_mut().flatten().filter_map(Route::line_mut);
+        lines.for_each(|line| line.backlog.is_closed = true);
     }
 
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
@@ -190,9 +210,9 @@ impl Link for TcpLink {
         }
         self.backlogged.retain(|&(peer, lane)| {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { return false };
-            has_moved |= line.backlog.flush(&line.socket, |chunk: Chunk| {
-                self.held_bytes -= if lane == Lane::Collective { chunk.message().len() } else { 0 };
-                self.pool.put(chunk);
+            has_moved |= line.backlog.flush(&line.socket, |parcel| {
+                self.held_bytes -= if lane == Lane::Collective { parcel.len() } else { 0 };
+                parcel.recycle(&mut self.pool);
             });
             !line.backlog.is_empty()
         });
@@ -222,7 +242,7 @@ impl Link for TcpLink {
             };
             let mut events = EventFlags::empty();
             events.set(EventFlags::IN, std::mem::take(&mut intake.is_starved) && !intake.has_ended);
-            events.set(EventFlags::OUT, !backlog.is_empty() && !backlog.is_refused);
+            events.set(EventFlags::OUT, !backlog.is_empty() && !backlog.is_closed);
             will_wake &= events.is_empty() || self.switchboard.set_alarm(socket, events);
         }
         (!will_wake).then_some(NAP)

@@ -31,28 +31,33 @@ mod tests {
     use iccl_core::link::Pool;
 
     use super::*;
-    use crate::tcp::{Backlog, Intake};
+    use crate::tcp::{Backlog, Intake, Parcel, parcel};
 
     #[test]
-    fn a_spacer_that_is_cut_anywhere_is_skipped() {
+    fn a_message_that_is_cut_anywhere_arrives_without_its_spacer() {
         let [near, far] = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| {
             end.set_nonblocking(true).unwrap();
             Socket::from(OwnedFd::from(end))
         });
         let (mut pool, mut intake, mut backlog) =
             (<Pool>::default(), Intake::new(), Backlog::default());
-        for cut in 1..=SPACER.len() {
-            assert_eq!(near.try_write(&SPACER[..cut]).unwrap(), cut);
-            assert_eq!(intake.peek(&far), None);
-            let (header, mut chunk) =
-                (Header { seq: cut as u64, len: 3, ..Header::zeroed() }, pool.take(3));
-            chunk.write(&header, &[0xff, 1, 2]);
-            backlog.spacer = &SPACER[cut..];
-            backlog.push(Arc::new(chunk), 0);
-            assert!(backlog.flush(&near, drop) && backlog.is_empty() && backlog.spacer.is_empty());
-            let mut payload = [0; 3];
+        let payload = Vec::from_iter((0..16 << 10).map(|at: usize| !at as u8));
+        assert_eq!(before(payload.len()), SPACER);
+        for (cut, is_lent) in (0..2 * SPACER.len()).flat_map(|cut| [(cut, false), (cut, true)]) {
+            let header = Header { seq: cut as u64, len: payload.len() as u32, ..Header::zeroed() };
+            let start = &parcel::parts(&header, &payload).concat()[..cut];
+            assert_eq!(near.try_write(start).unwrap(), cut);
+            assert_eq!(intake.peek(&far).is_some(), cut >= SPACER.len() + size_of::<Header>());
+            let parcel = match is_lent {
+                // SAFETY: `payload` outlives the loop.
+                true => unsafe { Parcel::lent(&header, &payload) },
+                false => Parcel::copied(&header, &payload, &mut pool),
+            };
+            backlog.push(Arc::new(parcel), cut);
+            assert!(backlog.flush(&near, drop) && backlog.is_empty());
+            let mut arrived = vec![0; payload.len()];
             assert_eq!(intake.peek(&far), Some(header));
-            assert!(intake.receive(&far, &mut payload, &mut pool) && payload == [0xff, 1, 2]);
+            assert!(intake.receive(&far, &mut arrived, &mut pool) && arrived == payload);
         }
     }
 }
