@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OPERATIONS = (
     "all_reduce,reduce,reduce_scatter,all_gather,gather,scatter,all_to_all,broadcast,ping_pong"
 )
+BARE_OPERATIONS = "gather,broadcast,ping_pong"
 
 # On an EPYC, a store reaches a core that shares the last cache well within this, and no other.
 FAR_NANOSECONDS = 70
@@ -123,7 +124,7 @@ def build(compiler: list[str], program: Path, flags: list[str]) -> str:
 
 
 def contestants(arguments: argparse.Namespace, scratch: Path) -> list[Contestant]:
-    """The MPIs, then us."""
+    """The MPIs, then us or what takes our place."""
     paths = [shutil.which(name) for name in arguments.mpi or ["mpirun"]]
     mpis = [Mpi(Path(path).absolute()) for path in paths if path]
     if len(mpis) < len(paths):
@@ -135,6 +136,11 @@ def contestants(arguments: argparse.Namespace, scratch: Path) -> list[Contestant
         launch = mpi.launch(arguments.ranks, arguments.tcp)
         everybody.append(Contestant(f"MPI {index + 1}", [*launch, program]))
         print(f"MPI {index + 1}: {' '.join(mpi.version().split()[:12])}")
+
+    if arguments.control:
+        return [*everybody, Contestant("MPI 1", everybody[0].command)]
+    if arguments.bare:
+        return [*everybody, Contestant("bare", [build(["cc"], scratch / "bare", ["-DBARE"])])]
 
     prefix = (arguments.prefix or scratch).resolve()
     if not arguments.prefix:
@@ -156,15 +162,25 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mpi", action="append", metavar="MPIRUN", help="may be repeated")
     parser.add_argument("--prefix", type=Path, help="our installation (default: build one)")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--operations", default=OPERATIONS)
+    parser.add_argument("--operations", help="separated by commas (default: all)")
     parser.add_argument("--sizes", default="8,1024,32768,262144,4194304,67108864")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--tcp", action="store_true", help="over loopback, not shared memory")
     parser.add_argument("--mem-alloc", action="store_true", help="ours use infinicclMemAlloc")
-    parser.add_argument("--backend", action="store_true", help="ours is the backend on the MPI")
+    ours = parser.add_mutually_exclusive_group()
+    ours.add_argument("--backend", action="store_true", help="ours is the backend on the MPI")
+    ours.add_argument("--bare", action="store_true", help="in our place, two copies and no library")
+    ours.add_argument("--control", action="store_true", help="in our place, the first MPI again")
     parser.add_argument("--staged", action="store_true", help="MPI is non-blocking, with copies")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the ratios too")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    known = BARE_OPERATIONS if arguments.bare else OPERATIONS
+    arguments.operations = arguments.operations or known
+    if not set(arguments.operations.split(",")) <= set(known.split(",")):
+        parser.error(f"--operations takes some of {known}")
+    if arguments.bare and (arguments.ranks != 2 or arguments.tcp):
+        parser.error("--bare has two ranks, on shared memory")
+    return arguments
 
 
 def main() -> None:

@@ -2,12 +2,14 @@
 //
 //   -DWITH_MPI      calls MPI instead of libinfiniccl
 //   -DSTAGED        with MPI: its non-blocking calls, with one copy in and one out
+//   -DBARE          calls no library, and makes its own two ranks (see bare.h)
 //   -DMEM_ALLOC     without MPI: buffers come from infinicclMemAlloc
 //
 // Arguments: an operation, then sizes in bytes of its longer buffer. Rank 0 prints the microseconds
 // of one call at each size: the median of several rounds, each as long as on its slowest rank.
 // Beside that stands the median of the nanoseconds between the cores (see distance.h).
 
+#define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,6 +79,8 @@ static int collective(int kind, float *in, float *out, size_t n, int root) {
     default: return CALL(Bcast, Ibcast, rank == root ? in : out, n * ranks, t, root);
   }
 }
+#elif defined(BARE)
+#include "bare.h"
 #else
 #include <infiniccl/infiniccl.h>
 
