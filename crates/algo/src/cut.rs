@@ -42,6 +42,7 @@ pub struct Cut {
     longest: usize,
     /// At least 1: an empty call still exchanges its signature.
     rounds: usize,
+    stride: usize,
 }
 
 /// Where a piece lies in one round.
@@ -59,6 +60,9 @@ pub struct Span {
 pub trait Rounds: Copy {
     /// The number of ticks in the call.
     fn ticks(&self, plan: &Plan) -> usize;
+
+    /// How many ticks may run in a row: together they send no more than one longest chunk.
+    fn stride(&self) -> usize;
 
     /// The round for which `stage` runs in `tick`, if it runs.
     fn round(&self, tick: usize, stage: usize) -> Option<usize>;
@@ -87,6 +91,11 @@ impl Whole {
 impl Rounds for Whole {
     #[inline]
     fn ticks(&self, _: &Plan) -> usize {
+        1
+    }
+
+    #[inline]
+    fn stride(&self) -> usize {
         1
     }
 
@@ -127,7 +136,8 @@ impl Cut {
         let per_round = chunk * plan.slices.unwrap_or(1);
         // Most calls are short, and a division would show in their time.
         let rounds = if longest <= per_round { 1 } else { longest.div_ceil(per_round) };
-        Self { chunk, longest, rounds }
+        let stride = (NETWORK_CHUNK_BYTES >> (chunk_bytes * plan.load).ilog2()).max(1);
+        Self { chunk, longest, rounds, stride }
     }
 
     /// The size in bytes of one of `op`'s values in `form`.
@@ -207,6 +217,11 @@ impl Rounds for Cut {
     fn ticks(&self, plan: &Plan) -> usize {
         // A single round has nothing to overlap with, so one tick runs all of its stages.
         if self.rounds == 1 { 1 } else { self.rounds + plan.last_stage() }
+    }
+
+    #[inline]
+    fn stride(&self) -> usize {
+        self.stride
     }
 
     #[inline]

@@ -99,10 +99,16 @@ impl Communicator {
     /// returns once the call is on its stream, unless that is a [`recv_any`](crate::op::recv_any).
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
-        let (op, loan) = self.admit(call.arguments, (call.locate)(&mut call.buffers))?;
         // SAFETY: the operation is valid, and `call` holds its buffers until this returns. Those on
         // a device are freed only in the order of their streams, which the loan keeps.
-        let senders = unsafe { self.backend.run(slice::from_ref(&op)) };
+        let run = |op: &Op| unsafe { self.backend.run(slice::from_ref(op)) };
+        let regions = (call.locate)(&mut call.buffers);
+        // `admit` would move the operation just after writing it, which stalls a short call.
+        if self.residence.is_surely_host(regions) {
+            return run(&describe(call.arguments, regions, self.place)?).map(Receipt);
+        }
+        let (op, loan) = self.admit(call.arguments, regions)?;
+        let senders = run(&op);
         if let Some(loan) = loan {
             loan.end();
             (call.locate)(&mut call.buffers);

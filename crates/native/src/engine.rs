@@ -76,39 +76,42 @@ impl Engine {
             // SAFETY: the caller's promise.
             return unsafe { self.start(ops) }.map(Some);
         }
-        // SAFETY: the caller's promise.
-        self.guard(
+        // A number comes back in a register, and a ticket would not.
+        let finished = self.guard(
             #[inline(always)]
+            // SAFETY: the caller's promise, and the unfinished calls are enqueued next.
             |engine| unsafe { engine.attempt_when_idle(ops, haste) },
-        )
+        )?;
+        if finished == ops.len() {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise.
+        self.guard(|engine| unsafe { engine.enqueue(&ops[finished..]) }).map(Some)
     }
 
+    /// Returns how many of `ops` have finished.
+    ///
     /// # Safety
     ///
-    /// As for `Backend::start`.
+    /// As for `Backend::start`. The others are enqueued next.
     #[inline(always)]
-    unsafe fn attempt_when_idle(
-        &mut self,
-        ops: &[Op],
-        haste: &mut Haste<'_>,
-    ) -> Result<Option<Ticket>> {
+    unsafe fn attempt_when_idle(&mut self, ops: &[Op], haste: &mut Haste<'_>) -> Result<usize> {
         self.roster.failure().map_or(Ok(()), Err)?;
         self.count_poll()?;
         let Self { roster, links, collectives, messages, watch, .. } = self;
-        // SAFETY: the caller's promise, and the unfinished calls are enqueued next.
+        // SAFETY: the caller's promise.
         unsafe {
-            let finished = match (links.only_shm(), ops) {
+            match (links.only_shm(), ops) {
                 (_, [op]) if !op.kind.is_collective() => {
                     let buffers = Buffers::new(op, roster.rank, roster.size());
-                    messages.attempt(buffers, links, haste)?.into()
+                    messages.attempt(buffers, links, haste).map(usize::from)
                 }
-                (Some(shm), [op]) => collectives.attempt(op, shm, watch, haste)?.into(),
+                (Some(shm), [op]) => collectives.attempt(op, shm, watch, haste).map(usize::from),
                 (Some(shm), _) if ops.iter().all(|op| op.kind.is_collective()) => {
-                    collectives.attempt_group(ops, shm, watch, haste)?
+                    collectives.attempt_group(ops, shm, watch, haste)
                 }
-                _ => 0,
-            };
-            (finished < ops.len()).then(|| self.enqueue(&ops[finished..])).transpose()
+                _ => Ok(0),
+            }
         }
     }
 

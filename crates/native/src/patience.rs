@@ -43,23 +43,31 @@ impl Haste<'_> {
     }
 
     /// Waits a little for the `awaited` rank. Returns how, unless the call has waited enough.
-    ///
-    /// In a crowd it spins only for a rank that is running, which may answer before a switch would.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pause(&mut self, awaited: Option<usize>) -> Option<Pause> {
-        if let Some(roster) = self.crowd {
-            let seat = awaited.and_then(|rank| roster.seat(rank));
-            self.spins += 1;
-            if self.spins > SPINS_PER_SWITCH || !seat.is_some_and(|it| it.whereabouts.is_running())
-            {
-                (self.yields_left, self.spins) = (self.yields_left.checked_sub(1)?, 0);
-                roster.yield_core();
-                return Some(Pause::Yield);
-            }
+        match self.crowd {
+            Some(roster) => self.pause_in_crowd(roster, awaited),
+            None => spin(),
         }
-        hint::spin_loop();
-        Some(Pause::Spin)
     }
+
+    /// Spins only for a rank that is running, which may answer before a switch would.
+    fn pause_in_crowd(&mut self, roster: &Roster, awaited: Option<usize>) -> Option<Pause> {
+        let seat = awaited.and_then(|rank| roster.seat(rank));
+        if self.spins < SPINS_PER_SWITCH && seat.is_some_and(|it| it.whereabouts.is_running()) {
+            self.spins += 1;
+            return spin();
+        }
+        (self.yields_left, self.spins) = (self.yields_left.checked_sub(1)?, 0);
+        roster.yield_core();
+        Some(Pause::Yield)
+    }
+}
+
+#[inline(always)]
+fn spin() -> Option<Pause> {
+    hint::spin_loop();
+    Some(Pause::Spin)
 }
 
 /// Spins, then yields, then sleeps.

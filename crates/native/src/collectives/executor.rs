@@ -38,11 +38,12 @@ pub(super) struct Executor<'a, R, L> {
 }
 
 impl<R: Rounds, L: Link> Executor<'_, R, L> {
-    /// Runs at most one tick, so that messages and other threads get their turn.
+    /// Runs at most one stride, so that messages and other threads get their turn.
     #[inline(always)]
     pub(super) fn advance(&mut self) -> Result<Progress> {
         let (ticks, before) = (self.rounds.ticks(self.plan), (self.cursor.tick, self.cursor.step));
-        if self.cursor.tick < ticks && self.run_up_to(self.plan.steps.len())? {
+        let last = ticks.min(self.cursor.tick + self.rounds.stride());
+        while self.cursor.tick < last && self.run_up_to(self.plan.steps.len())? {
             (self.cursor.tick, self.cursor.step) = (self.cursor.tick + 1, 0);
         }
         if self.cursor.tick == ticks {

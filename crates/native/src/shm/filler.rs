@@ -18,7 +18,7 @@ const LEAST_BYTES: usize = 4 << 10;
 const TRIAL_BYTES: usize = 8 << 10;
 
 /// The bytes between two trials, while the ways' order is settled and while it is not.
-const TRIAL_EVERY: (usize, usize) = (8 << 20, 256 << 10);
+const TRIAL_EVERY: (usize, usize) = (32 << 20, 256 << 10);
 
 /// A trial is only fair on lines that the reader has had. This many bytes see to that.
 const WARM_UP: usize = 640 << 10;

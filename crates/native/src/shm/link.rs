@@ -400,6 +400,10 @@ impl Link for ShmLink {
             return Ok(true);
         }
         let Some(at) = self.reserve(lane, to, header) else { return Ok(false) };
+        if payload.len() >= LEAST_LOAN_BYTES {
+            let Channel { writer, outgoing, .. } = self.channel(lane, to[0]);
+            writer.claim(outgoing);
+        }
         // SAFETY: the room was just reserved, and its letters are posted below.
         let is_trial = unsafe { self.fill(lane, to[0], at, payload) }.into();
         self.post(lane, to, header, bytes_of(&Directions { at: at as u64, is_lent: 0, is_trial }));
@@ -523,6 +527,10 @@ impl Link for ShmLink {
             if matches!(self.channel(lane, peer).place, Place::Copied) {
                 return self.release(lane, peer).map(|()| true);
             }
+        }
+        if into.len() >= LEAST_LOAN_BYTES {
+            let Channel { reader, incoming, .. } = self.channel(lane, peer);
+            reader.look_past(incoming);
         }
         let payload = self.payload(lane, peer);
         let len = payload.len().min(into.len());

@@ -179,6 +179,12 @@ impl Writer {
         }
     }
 
+    /// Asks for the next letter's cell, so that it arrives while the payload is copied.
+    #[inline]
+    pub(super) fn claim(&self, ring: &Ring) {
+        prefetch(ring.cell(self.posted), true);
+    }
+
     /// Publishes that every loan of this `way` so far has been copied to the arena.
     pub(super) fn repay(&self, ring: &Ring, way: Way) {
         ring.terms.repaid[way as usize].store(self.posted, Ordering::Release);
@@ -204,6 +210,12 @@ impl Reader {
     #[inline]
     pub(super) fn look_ahead(&self, ring: &Ring) {
         (1..=LOOKAHEAD).for_each(|ahead| prefetch(ring.cell(self.released + ahead), false));
+    }
+
+    /// Asks for the letter after the peeked one, so that it arrives while the payload is copied.
+    #[inline]
+    pub(super) fn look_past(&self, ring: &Ring) {
+        prefetch(ring.cell(self.released + 1), false);
     }
 
     /// Whether the peeked letter's loan has been copied to the arena.
