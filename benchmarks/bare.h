@@ -2,6 +2,8 @@
 // with no library, no headers, no checks and no deadlines. It has broadcast, gather and ping-pong.
 
 #include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 enum { CHUNK = 32 << 10, CHUNKS = 16 };
@@ -13,11 +15,19 @@ static struct pipe {
   _Alignas(1024) char chunks[CHUNKS][CHUNK];
 } *pipes;
 
+static void follow_child(int signal, siginfo_t *child, void *context) {
+  (void)signal, (void)context;
+  if (child->si_status != 0) _exit(1);
+}
+
 static void start(void) {
   pipes = mmap(NULL, 2 * sizeof *pipes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  must(sigaction(SIGCHLD, &(struct sigaction){.sa_sigaction = follow_child, .sa_flags = SA_SIGINFO | SA_NOCLDSTOP}, NULL));
   const pid_t child = fork();
   must(pipes == MAP_FAILED || child < 0);
   rank = child == 0, ranks = 2;
+  // Neither may spin on for a rank that has failed.
+  if (rank == 1) must(prctl(PR_SET_PDEATHSIG, SIGKILL));
   cpu_set_t allowed, own;
   must(sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < 2);
   CPU_ZERO(&own);

@@ -156,6 +156,24 @@ fn a_message_blames_the_end_of_the_chain(rig: &Rig) {
     rig.start(&Job::new(4, program)).wait().assert_success();
 }
 
+#[test]
+fn a_chain_leads_to_the_reader_that_keeps_a_sender_from_its_room() {
+    let program = as_rank(|| {
+        let world = impatient_world();
+        let gather = |root| world.gather(&vec![0_u8; 1 << 20], &mut [0_u8; 0], root);
+        let error = match world.rank() {
+            0 => {
+                thread::sleep(Duration::from_millis(300));
+                gather(2).and_then(|()| gather(1)).unwrap_err()
+            }
+            1 => world.recv(&mut [0_u8], 0, 0).unwrap_err(),
+            _ => await_failure(&world),
+        };
+        assert_error(&error, ErrorKind::Timeout, Some(2), &[]);
+    });
+    Job::new(3, program).start().wait().assert_success();
+}
+
 fn ranks_that_disagree_are_shown_both_calls(rig: &Rig) {
     let program = as_rank(|| {
         let worlds = [(); 5].map(|()| world());

@@ -61,7 +61,7 @@ pub trait Rounds: Copy {
     /// The number of ticks in the call.
     fn ticks(&self, plan: &Plan) -> usize;
 
-    /// How many ticks may run in a row: together they send no more than one longest chunk.
+    /// How many ticks may run in a row. With short chunks, several take as long as one with the longest.
     fn stride(&self) -> usize;
 
     /// The round for which `stage` runs in `tick`, if it runs.

@@ -22,7 +22,7 @@ pub(crate) struct Job {
 /// How to treat the ranks of a job.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
-    /// Whether each rank gets CPUs of its own, if there are enough. On by default.
+    /// Whether ranks are pinned, if the CPUs can be shared evenly. On by default.
     pub pin: bool,
     /// Whether each line of output starts with its rank. Off by default.
     pub label: bool,

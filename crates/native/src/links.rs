@@ -104,6 +104,16 @@ impl Link for Links {
         unsafe { route!([&mut] self, to[0], lend(lane, to, header, payload)) }
     }
 
+    fn obstacle(&self, peer: usize) -> usize {
+        route!([&] self, peer, obstacle(peer))
+    }
+
+    #[inline]
+    fn begin_call(&mut self) {
+        self.shm.begin_call();
+        self.network.iter_mut().for_each(|link| link.begin_call());
+    }
+
     #[inline]
     fn would_lend_fresh(&mut self, peer: usize, len: usize) -> bool {
         route!([&mut] self, peer, would_lend_fresh(peer, len))

@@ -80,7 +80,7 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
-    /// For a caller. When ranks outnumber cores, a spin only keeps the awaited peer from running.
+    /// For a caller. When ranks outnumber cores, a long spin keeps the awaited peer from running.
     pub(crate) fn new(crowded: bool) -> Self {
         let spin_for = if crowded { Duration::ZERO } else { SPIN_FOR };
         Self { spin_for, yield_for: YIELD_FOR, polls: 0, since: None }

@@ -26,7 +26,7 @@ pub enum Lane {
 /// The number of [`Lane`]s.
 pub const LANES: usize = 2;
 
-/// What travels ahead of every payload. A link reads only `len`.
+/// What travels ahead of every payload. A link may only rely on `len`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
@@ -94,6 +94,15 @@ pub trait Link: Send {
     ) -> Result<bool> {
         self.send(lane, to, header, payload)
     }
+
+    /// Who has to read first, after a message to `peer` and others has found no room on
+    /// [`Lane::Collective`].
+    fn obstacle(&self, peer: usize) -> usize {
+        peer
+    }
+
+    /// Says that a collective is about to send its first message. See [`window`].
+    fn begin_call(&mut self) {}
 
     /// Whether `len` bytes that this rank has only just written are worth lending to `peer`.
     fn would_lend_fresh(&mut self, _peer: usize, _len: usize) -> bool {

@@ -35,6 +35,7 @@ impl Collectives {
         let Some((id, whole)) = self.find_whole(op)? else { return Ok(false) };
         let mut call = (self.number(op), id, whole);
         watch.own_seat().enter(call.0.call);
+        link.begin_call();
         // SAFETY: the caller's promise.
         let is_finished = unsafe { self.finish(op, &mut call, link, watch, haste) }?;
         if !is_finished {

@@ -102,7 +102,6 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
         }
         match step {
             Step::Send { piece, to } => {
-                self.cursor.awaited = Some(to[0]);
                 let header = self.header(piece, span.bytes.len());
                 let lends = span.bytes.len() >= LEAST_LOAN_BYTES
                     && self.keeps(span.area)
@@ -110,12 +109,15 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
                     && (span.area == Area::Input
                         || self.links.would_lend_fresh(to[0], span.bytes.len()));
                 let payload = self.buffers.read(span.area, span.bytes);
-                match lends {
+                let is_sent = match lends {
                     // SAFETY: the plan leaves the payload alone, the call does not finish while
                     // there is a backlog, and the engine revokes all loans if it fails.
                     true => unsafe { self.links.lend(LANE, to, &header, payload) },
                     false => self.links.send(LANE, to, &header, payload),
-                }
+                }?;
+                self.cursor.awaited =
+                    Some(if is_sent { to[0] } else { self.links.obstacle(to[0]) });
+                Ok(is_sent)
             }
             &Step::Recv { ref piece, from } => Ok(self
                 .has_arrived(from, &self.header(piece, span.bytes.len()))?

@@ -145,6 +145,7 @@ impl Collectives {
             let Some(first) = self.queue.front() else { break };
             if self.begun == 0 {
                 watch.own_seat().enter(first.start.call);
+                links.begin_call();
                 self.begun = 1;
             }
             // Doing this once a poll, and only when half have finished, lets many leave together.

@@ -1,11 +1,11 @@
 //! What one rank's windows and contexts share, and how their callers wait.
 
 use std::fmt::Display;
+use std::hint;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
-use std::{hint, thread};
 
 use iccl_bootstrap::process::Owner;
 use iccl_core::rma::Conveyor;
@@ -192,7 +192,7 @@ impl Station {
                 Pause::Sleep => armed = Some(bell.arm()),
                 Pause::Yield => {
                     self.signals.relieve();
-                    thread::yield_now();
+                    self.driver.roster.yield_core();
                 }
                 _ => {
                     self.signals.relieve();

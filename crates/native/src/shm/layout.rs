@@ -14,8 +14,8 @@ pub(super) struct Tier {
     pub limits_lead: bool,
 }
 
-/// A payload takes the first that has room, so that traffic which its readers keep up with stays in
-/// a few cached pages. The last holds the window, and what is skipped where the buffer wraps.
+/// They are tried in turn, so that traffic which its readers keep up with stays in a few cached
+/// pages. The last holds the window, and what is skipped where the buffer wraps.
 pub(super) const OUTBOX_TIERS: [Tier; 4] = [
     // Its lines would still be in their reader's own cache, from where they are slowest to take back.
     Tier { size: 64 << 10, longest: 4 << 10, limits_lead: false },

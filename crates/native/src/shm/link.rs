@@ -99,8 +99,8 @@ pub(crate) struct ShmLink {
     positions: Vec<u32>,
     neighbours: Vec<Neighbour>,
     outbox: [Arena; OUTBOX_TIERS.len()],
-    /// The last collective that has used the outbox, whose arenas were marked as it began.
-    last_call: u64,
+    /// The position of the reader that was last asked for room.
+    obstacle: usize,
     limits: Limits,
     lender: Lender,
     /// How many more letters are taken to belong to a burst.
@@ -142,7 +142,7 @@ impl ShmLink {
             positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             neighbours: ranks.iter().enumerate().map(neighbour).collect(),
             outbox: OUTBOX_TIERS.map(|tier| Arena::new(tier.size, first)),
-            last_call: first,
+            obstacle: me,
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
             lender: Lender::new(
                 u64::from_ne_bytes(iccl_bootstrap::random()?),
@@ -190,6 +190,7 @@ impl ShmLink {
     #[inline(always)]
     fn has_room(&mut self, lane: Lane, to: &[usize]) -> bool {
         to.iter().all(|&rank| {
+            self.obstacle = self.positions[rank] as usize;
             let Channel { writer, outgoing, .. } = self.channel(lane, rank);
             writer.has_room(outgoing)
         })
@@ -211,9 +212,8 @@ impl ShmLink {
 
     /// Finds room in the arena for a payload of the next letter to each of `to`.
     #[inline]
-    fn reserve(&mut self, lane: Lane, to: &[usize], header: &Header) -> Option<usize> {
-        let Self { neighbours, positions, outbox, last_call, .. } = self;
-        let len = header.len as usize;
+    fn reserve(&mut self, lane: Lane, to: &[usize], len: usize) -> Option<usize> {
+        let Self { neighbours, positions, outbox, obstacle, .. } = self;
         let first = positions[to[0]] as usize;
         if lane == Lane::PointToPoint {
             let Neighbour { channels, message_arena, .. } = &mut neighbours[first];
@@ -223,12 +223,10 @@ impl ShmLink {
             message_arena.lease(spot, first, channel.writer.next());
             return Some(channel.arena + spot.offset);
         }
-        if mem::replace(last_call, header.seq) != header.seq {
-            outbox.iter_mut().for_each(Arena::mark);
-        }
         let mut start = neighbours[first].channels[lane as usize].arena;
         for (arena, Tier { size, longest, limits_lead }) in outbox.iter_mut().zip(OUTBOX_TIERS) {
             let is_over = |lease: Lease, asks| {
+                *obstacle = lease.reader;
                 neighbours[lease.reader].channels[lane as usize].is_over(lease.letter, asks)
             };
             if let Some(spot) = (len <= longest).then(|| arena.reserve(len, is_over)).flatten() {
@@ -399,7 +397,7 @@ impl Link for ShmLink {
             self.post(lane, to, header, payload);
             return Ok(true);
         }
-        let Some(at) = self.reserve(lane, to, header) else { return Ok(false) };
+        let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
         if payload.len() >= LEAST_LOAN_BYTES {
             let Channel { writer, outgoing, .. } = self.channel(lane, to[0]);
             writer.claim(outgoing);
@@ -425,7 +423,7 @@ impl Link for ShmLink {
         let Some(source) = source.filter(is_welcome) else {
             return self.send(lane, to, header, payload);
         };
-        let room = self.has_room(lane, to).then(|| self.reserve(lane, to, header)).flatten();
+        let room = self.has_room(lane, to).then(|| self.reserve(lane, to, payload.len())).flatten();
         let Some(at) = room else { return Ok(false) };
         for &reader in to {
             let letter = self.channel(lane, reader).writer.next();
@@ -446,6 +444,15 @@ impl Link for ShmLink {
     #[inline]
     fn would_lend_fresh(&mut self, peer: usize, len: usize) -> bool {
         self.neighbour(peer).filler.may_be_skipped(len)
+    }
+
+    #[inline]
+    fn begin_call(&mut self) {
+        self.outbox.iter_mut().for_each(Arena::mark);
+    }
+
+    fn obstacle(&self, _: usize) -> usize {
+        self.roster.topology.neighbours(self.roster.rank)[self.obstacle]
     }
 
     fn hold(&mut self) {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::thread::sched_getcpu;
 
-/// One more than the CPU on which a rank came back from its last wait, or 0 during one.
+/// One more than the CPU on which a rank came back from its last wait, or else 0.
 ///
 /// It is only a hint: the rank may have been moved or stopped since.
 #[repr(C, align(128))]
