@@ -18,7 +18,7 @@ ENDPOINTS = [1, 2, 4]
 
 
 def iterations(size: int) -> int:
-    return 200 if size > 100_000 else 2000
+    return 10_000 if size <= 4096 else 500
 
 
 def bench(prefix: Path, provider: str, arguments: list[str], endpoints: int = 1) -> str:
@@ -58,7 +58,7 @@ def theirs(provider: str, size: int) -> float:
                 time.sleep(0.1)
         return float(run.stdout.split()[-2]) * count
 
-    return (total(50 + 5 * iterations(size)) - total(50)) / (5 * iterations(size))
+    return (total(50 + iterations(size)) - total(50)) / iterations(size)
 
 
 def one_sided(prefix: Path, provider: str, endpoints: int) -> list[float]:
