@@ -49,7 +49,7 @@ fn divide(cores: &[Vec<usize>], ranks: usize) -> Option<Vec<Vec<usize>>> {
         .collect();
     seats.sort_unstable();
     let mut tenants = vec![0; cores.len()];
-    seats.get(..ranks)?.iter().for_each(|&(_, core)| tenants[core] += 1);
+    seats.iter().take(ranks).for_each(|&(_, core)| tenants[core] += 1);
     let cores = cores.iter().zip(tenants);
     let width = cores.clone().map(|(cpus, tenants)| cpus.len() / tenants).min()?;
     let shares = cores.flat_map(|(cpus, tenants)| cpus.chunks(width).take(tenants));

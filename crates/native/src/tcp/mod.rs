@@ -116,7 +116,8 @@ impl TcpLink {
         if to.iter().filter(|&&peer| !self.has_room(lane, peer)).count() > 0 {
             return false;
         }
-        let (parts, len) = (parcel::parts(header, payload), parcel::wire_len(payload.len()));
+        let parts = parcel::parts(header, payload);
+        let len = parcel::len_of(parts);
         self.joined.clear();
         if payload.len() <= JOINED_BYTES {
             parts.iter().for_each(|part| self.joined.extend_from_slice(part));

@@ -4,14 +4,11 @@ use iccl_core::link::{Chunk, Header, Pool};
 
 use super::spacer;
 
-pub(super) struct Parcel {
-    header: Header,
-    payload: Payload,
-}
+pub(super) struct Parcel(Message);
 
-enum Payload {
+enum Message {
     Copied(Chunk),
-    Lent(*const [u8]),
+    Lent(Header, *const [u8]),
 }
 
 // SAFETY: a lent payload is only read, and the contract of `Parcel::lent` holds on any thread.
@@ -23,30 +20,30 @@ impl Parcel {
     pub(super) fn copied(header: &Header, payload: &[u8], pool: &mut Pool) -> Self {
         let mut chunk = pool.take(payload.len());
         chunk.write(header, payload);
-        Self { header: *header, payload: Payload::Copied(chunk) }
+        Self(Message::Copied(chunk))
     }
 
     /// # Safety
     ///
-    /// `payload` stays readable and unchanged for as long as [`Self::parts`] is used.
+    /// `payload` stays readable and unchanged for as long as the parcel is used.
     pub(super) unsafe fn lent(header: &Header, payload: &[u8]) -> Self {
-        Self { header: *header, payload: Payload::Lent(payload) }
+        Self(Message::Lent(*header, payload))
     }
 
     pub(super) fn parts(&self) -> [&[u8]; 3] {
-        match &self.payload {
-            Payload::Copied(chunk) => [spacer::before(chunk.payload().len()), chunk.message(), &[]],
+        match &self.0 {
+            Message::Copied(chunk) => [spacer::before(chunk.payload().len()), chunk.message(), &[]],
             // SAFETY: the promise of `lent`'s caller.
-            Payload::Lent(payload) => parts(&self.header, unsafe { &**payload }),
+            Message::Lent(header, payload) => parts(header, unsafe { &**payload }),
         }
     }
 
     pub(super) fn len(&self) -> usize {
-        wire_len(self.header.len as usize)
+        len_of(self.parts())
     }
 
     pub(super) fn recycle(self, pool: &mut Pool) {
-        if let Payload::Copied(chunk) = self.payload {
+        if let Message::Copied(chunk) = self.0 {
             pool.put(chunk);
         }
     }
@@ -58,8 +55,7 @@ pub(super) fn parts<'a>(header: &'a Header, payload: &'a [u8]) -> [&'a [u8]; 3] 
     [spacer::before(payload.len()), bytemuck::bytes_of(header), payload]
 }
 
-/// The bytes in the [`parts`] of a message whose payload has `len`.
 #[inline]
-pub(super) fn wire_len(len: usize) -> usize {
-    spacer::before(len).len() + size_of::<Header>() + len
+pub(super) fn len_of(parts: [&[u8]; 3]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
 }
