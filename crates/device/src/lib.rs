@@ -11,6 +11,7 @@
 mod abi;
 mod device;
 mod fold;
+mod guard;
 mod kit;
 mod memory;
 mod module;
@@ -19,9 +20,10 @@ mod runtime;
 mod search;
 mod stream;
 
-pub use abi::{Direction, IpcHandle};
+pub use abi::{Direction, HostFunction, IpcHandle};
 pub use device::{Current, Device};
 pub use fold::{Fold, Parts};
+pub use guard::{Check, GuardKernels, Role, Stamp, Token, TokenSpec};
 pub use kit::{HAS_NCCL, feature_of, has_card, is_built};
 pub use memory::{DeviceMemory, Pinned};
 pub use module::{Argument, Kernel, Loader, Module};

@@ -2,11 +2,11 @@
 //!
 //! A [`Stream`] vouches for its handle. That it is one of the current device's, the runtime checks.
 
-use std::ffi::c_uint;
+use std::ffi::{c_uint, c_void};
 
 use iccl_core::{Result, Stream};
 
-use crate::abi::{Direction, Handle, Refusal, call};
+use crate::abi::{Direction, Handle, HostFunction, Refusal, call};
 use crate::memory::lacks;
 use crate::{Current, Device, Pinned};
 
@@ -141,6 +141,29 @@ impl Current {
     pub fn capture(&self, stream: Stream) -> Result<Option<u64>> {
         // SAFETY: the handle is valid.
         self.check(unsafe { self.particular().capture(stream.as_raw()) })
+    }
+
+    /// Whether the runtime has [`Self::launch_host_function`].
+    pub fn has_host_functions(&self) -> bool {
+        self.device.runtime.common.launch_host_function.is_some()
+    }
+
+    /// Has a thread of the runtime's call `function(data)` when `stream` gets there. The stream
+    /// waits for it to return.
+    ///
+    /// # Safety
+    ///
+    /// That call is sound on any thread, and at each replay if the stream is being captured.
+    pub unsafe fn launch_host_function(
+        &self,
+        function: HostFunction,
+        data: *mut c_void,
+        stream: Stream,
+    ) -> Result<()> {
+        let launch = self.device.runtime.common.launch_host_function;
+        let launch = launch.ok_or_else(|| lacks(self.device, "call a host function"))?;
+        // SAFETY: the stream's handle is valid, and the caller vouches for the function's calls.
+        self.check(unsafe { call!(launch, stream.as_raw(), function, data) })
     }
 
     /// Whether [`Self::wait_for_word`] and [`Self::write_word`] work. A runtime may have them and

@@ -9,7 +9,7 @@ use crate::queue::Work;
 use crate::refusal::{HANDLE, NOT_FOUND, Outcome, Refusal, VALUE, require};
 use crate::slots::Slot;
 use crate::state::State;
-use crate::{device, fold, tally};
+use crate::{device, fold, guard, tally};
 
 struct Kernel {
     name: &'static str,
@@ -21,6 +21,8 @@ struct Kernel {
 
 const KERNELS: &[Kernel] = &[
     Kernel { name: "iccl_fold", threads: Some(256), prepare: fold::prepare },
+    Kernel { name: "iccl_stamp", threads: Some(256), prepare: guard::stamp },
+    Kernel { name: "iccl_check", threads: Some(256), prepare: guard::check },
     Kernel { name: "slow_fill", threads: None, prepare: slow_fill },
 ];
 

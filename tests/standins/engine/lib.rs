@@ -6,6 +6,8 @@ mod ccl;
 mod copy;
 mod device;
 mod fold;
+mod guard;
+mod host_function;
 mod ipc;
 mod kernel;
 mod memory;

@@ -10,7 +10,7 @@ use crate::options::{options, row};
 use crate::refusal::{Outcome, Refusal, VALUE, complain, renumber, require, text};
 use crate::state::{State, state};
 use crate::stream::{NON_BLOCKING, Target};
-use crate::{capture, device};
+use crate::{capture, device, host_function};
 
 thread_local! {
     static LAST_ERROR: Cell<i32> = const { Cell::new(0) };
@@ -43,6 +43,7 @@ pub(crate) fn serve(symbol: &str, entry: &str, arguments: Arguments) -> u64 {
 
 /// The entries that let go of the lock while they wait.
 fn serve_blocking(entry: &str, arguments: Arguments) -> Outcome {
+    host_function::require_other_thread()?;
     let [a, b, c, d, e, ..] = arguments.map(Argument::word);
     match entry {
         "synchronize_device" => Target::Device.synchronize(),
@@ -124,6 +125,7 @@ fn serve_locked(state: &mut State, entry: &str, arguments: Arguments) -> Outcome
         "unload_module" => state.modules.remove(a).map(|_| state.drain()),
         "get_function" => first.put(state.get_function(b, &third.text()?)?),
         "launch" => state.launch(arguments),
+        "launch_host_function" => state.launch_host_function([a, b, c]),
 
         "begin_capture" => state.begin_capture(a, second.int()),
         "end_capture" => second.put(0_usize).and_then(|()| second.put(state.end_capture(a)?)),

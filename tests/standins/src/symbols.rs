@@ -49,7 +49,7 @@ const NVIDIA: &str = "
 const STREAMS: &str = "
     StreamSynchronize(w)synchronize_stream  StreamQuery(w)query_stream
     StreamWaitEvent(wwu)wait_event  EventRecord(ww)record  EventQuery(w)query_event
-    EventSynchronize(w)synchronize_event";
+    EventSynchronize(w)synchronize_event  LaunchHostFunc(www)launch_host_function";
 
 /// What the runtime shape and CNRT spell alike.
 const BASICS: &str = "
@@ -78,7 +78,8 @@ const CNRT: &str = "
     QueueCreate(w)create_queue  QueueDestroy(w)destroy_stream  QueueSync(w)synchronize_stream
     QueueQuery(w)query_stream  QueueWaitNotifier(wwu)wait_notifier
     NotifierCreate(w)create_event  NotifierDestroy(w)destroy_event  PlaceNotifierWithFlags(wwu)record
-    QueryNotifier(w)query_event  WaitNotifier(w)synchronize_event";
+    QueryNotifier(w)query_event  WaitNotifier(w)synchronize_event
+    InvokeHostFunc(www)launch_host_function";
 
 const TRANSFERS: &str = "
     AllReduce(wwwiiww)ccl.all_reduce  Reduce(wwwiiiww)ccl.reduce

@@ -37,6 +37,7 @@ pub(super) fn load(library: &'static Library) -> Result<(Common, Box<dyn Particu
             query_event: symbols.required("QueryNotifier")?,
             not_ready: Some(1),
             values: None,
+            launch_host_function: symbols.optional("InvokeHostFunc"),
         };
         let cnrt = Cnrt {
             basics: Basics::load(&symbols, "GetErrorStr")?,

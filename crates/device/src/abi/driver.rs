@@ -107,6 +107,7 @@ pub(super) fn load(
             query_event: symbols.required("EventQuery")?,
             not_ready: Some(600),
             values: values.map(Into::into),
+            launch_host_function: symbols.optional("LaunchHostFunc"),
         };
         let driver = Driver {
             error_text: symbols.required("GetErrorString")?,

@@ -113,6 +113,9 @@ impl Symbols {
     }
 }
 
+/// What a stream has the host call. It must not call the runtime.
+pub type HostFunction = unsafe extern "C" fn(*mut c_void);
+
 type Register = function!(*mut u8, usize, c_uint);
 type ValueCall = function!(Handle, *mut u64, u64, c_uint);
 
@@ -133,6 +136,7 @@ pub(crate) struct Common {
     pub not_ready: Option<c_int>,
     /// A stream's wait until a word has reached a value, and its write of one.
     pub values: Option<[ValueCall; 2]>,
+    pub launch_host_function: Option<function!(Handle, HostFunction, *mut c_void)>,
 }
 
 /// The calls whose arguments differ between the interfaces.

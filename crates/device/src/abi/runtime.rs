@@ -61,6 +61,7 @@ pub(super) fn load(
             query_event: symbols.required("EventQuery")?,
             not_ready: flavour.not_ready,
             values: values.filter(|_| flavour.has_stream_waits).map(Into::into),
+            launch_host_function: symbols.optional("LaunchHostFunc"),
         };
         let runtime = Runtime {
             flavour,
