@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
@@ -13,6 +14,7 @@ use crate::refusal::{Outcome, Refusal, require};
 use crate::slots::Slot;
 use crate::state::{Table, state};
 use crate::stream::Point;
+use crate::sys::nap_until;
 use crate::{device, tally};
 
 const NO_COLOR: i32 = -1;
@@ -31,9 +33,12 @@ pub(super) struct Comm {
     pub latest: Mutex<Option<Point>>,
     /// Held while a stream works for it.
     pub turn: Mutex<()>,
+    /// Each captured call keeps a clone, for as long as its graph lives.
+    pub graphs: Arc<()>,
     splits: AtomicU64,
     error: OnceLock<i32>,
     has_ended: AtomicBool,
+    end_signal: (UnixStream, UnixStream),
 }
 
 impl Comm {
@@ -78,8 +83,21 @@ impl Comm {
     }
 
     fn add(id: Id, rank: usize, device: usize, peers: Vec<Peer>) -> usize {
-        let (latest, turn, splits, error, has_ended) = Default::default();
-        let comm = Self { id, rank, device, peers, latest, turn, splits, error, has_ended };
+        let (latest, turn, graphs, splits, error, has_ended) = Default::default();
+        let end_signal = UnixStream::pair().expect("there are spare descriptors");
+        let comm = Self {
+            id,
+            rank,
+            device,
+            peers,
+            latest,
+            turn,
+            graphs,
+            splits,
+            error,
+            has_ended,
+            end_signal,
+        };
         COMMS.lock().unwrap().add(Arc::new(comm))
     }
 
@@ -99,17 +117,22 @@ impl Comm {
         if handle == 0 && !is_cncl() {
             return Ok(());
         }
-        Self::end(handle).map(|()| tally::add(Slot::Aborts, 1))
+        Self::get(handle).map(|_| tally::add(Slot::Aborts, 1))?;
+        Self::end(handle)
     }
 
-    /// Returns once no stream is working for it. What is still queued will do nothing.
+    /// Frees the streams at once. As in NCCL, it returns only when every graph that captured the
+    /// communicator has been destroyed.
     fn end(handle: usize) -> Outcome {
         let comm = COMMS.lock().unwrap().remove(handle).or(Err(GONE))?;
         comm.has_ended.store(true, SeqCst);
-        for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {
-            _ = socket.shutdown(Shutdown::Both);
-        }
+        _ = comm.end_signal.1.shutdown(Shutdown::Write);
         drop(comm.turn.lock());
+        // The other direction may still carry junk.
+        for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {
+            _ = socket.shutdown(Shutdown::Read);
+        }
+        nap_until(|| (Arc::strong_count(&comm.graphs) == 1).then_some(()));
         Ok(())
     }
 
@@ -119,6 +142,11 @@ impl Comm {
 
     pub(super) fn has_ended(&self) -> bool {
         self.has_ended.load(SeqCst)
+    }
+
+    /// It can be read once the communicator has ended.
+    pub(super) fn end_signal(&self) -> &UnixStream {
+        &self.end_signal.0
     }
 
     pub(super) fn error(&self) -> Option<i32> {

@@ -75,7 +75,13 @@ fn launch(calls: Vec<Call>) -> Outcome {
         latest.map_or(Ok(()), |point| state.hold_until(main, point))?;
     }
     let queued = calls.clone();
-    state.submit(main, Arc::new(move || run(&queued)))?;
+    let captured = calls.iter().filter(|_| capture.is_some());
+    let references: Vec<_> = captured.map(|call| call.comm.graphs.clone()).collect();
+    let work = move || {
+        let _held = &references;
+        run(&queued);
+    };
+    state.submit(main, Arc::new(work))?;
     let end = state.end_of(main)?;
     calls.iter().for_each(|call| *call.comm.latest.lock().unwrap() = Some(end.clone()));
     others().try_for_each(|stream| state.hold_until(stream, end.clone()))

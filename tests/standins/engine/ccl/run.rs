@@ -1,10 +1,10 @@
 //! Carries out calls, on a stream's thread.
 
 use std::ops::Range;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::{mem, slice};
 
 use super::call::Call;
 use super::codes::REMOTE;
@@ -16,31 +16,38 @@ use crate::slots::Kind;
 use crate::sys::nap_until;
 use crate::tally;
 
-/// Up to this many bytes, rank 0 reduces them all, which takes the fewest messages.
+/// Up to this many bytes, an all-reduce is not cut into shares, which takes the fewest messages.
 const SMALL: usize = 1 << 16;
 
 pub(super) fn run(calls: &[Call]) {
+    static STARTED: AtomicU64 = AtomicU64::new(0);
     let mut comms: Vec<_> = calls.iter().map(|call| &call.comm).collect();
     comms.sort_by_key(|comm| Arc::as_ptr(comm));
     comms.dedup_by_key(|comm| Arc::as_ptr(comm));
     let _turns: Vec<_> = comms.iter().map(|comm| comm.turn.lock()).collect();
     let has_ended = || comms.iter().any(|comm| comm.has_ended());
-    // A device cannot give up: whatever has gone wrong, it spins until it is aborted.
-    if !has_ended() && attempt(calls).is_none() {
-        nap_until(|| has_ended().then_some(()));
+    // What is queued behind an abort writes nothing.
+    if has_ended() {
+        return;
     }
-}
-
-fn attempt(calls: &[Call]) -> Option<()> {
-    static STARTED: AtomicU64 = AtomicU64::new(0);
     for call in calls {
         tally::add_call(call.kind, call.len);
         if options().async_error_after.is_some_and(|limit| STARTED.fetch_add(1, SeqCst) >= limit) {
             call.comm.fail(REMOTE, "the failure that was asked for");
         }
     }
-    calls.iter().all(|call| call.comm.error().is_none()).then_some(())?;
+    // A device cannot give up: whatever has gone wrong, it spins until it is aborted.
+    let spin = || nap_until(|| has_ended().then_some(()));
+    if comms.iter().any(|comm| comm.error().is_some()) {
+        spin();
+    }
+    if attempt(calls, has_ended).is_none() {
+        spin();
+    }
+}
 
+/// `None` if a buffer has been freed.
+fn attempt(calls: &[Call], has_ended: impl Fn() -> bool) -> Option<()> {
     let calls = || calls.iter().filter(|call| call.len > 0);
     let messages = calls().filter(|call| call.is_message()).map(|call| {
         // SAFETY: the stream has reached the call, and a group's receives overlap nothing in it.
@@ -52,8 +59,16 @@ fn attempt(calls: &[Call]) -> Option<()> {
         };
         Some(call.transfer(call.peer, body))
     });
-    exchange(messages.collect::<Option<_>>()?)?;
-    calls().filter(|call| !call.is_message()).try_for_each(collective)
+    let messages: Vec<_> = messages.collect::<Option<_>>()?;
+    let mut has_begun = !messages.is_empty();
+    exchange(messages);
+    for call in calls().filter(|call| !call.is_message()) {
+        if mem::replace(&mut has_begun, true) && has_ended() {
+            break;
+        }
+        collective(call)?;
+    }
+    Some(())
 }
 
 /// # Safety
@@ -73,80 +88,80 @@ unsafe fn write(span: &Option<Span>) -> Option<&mut [u8]> {
     unsafe { span.as_ref()?.bytes() }
 }
 
-/// Every collective has the same two steps. Each rank makes its share of the result, from its own
-/// input or from everyone's, and then hands it to those who want it.
+/// Every collective runs on a ring, on which a rank hears only from the one above it. The data is
+/// cut into shares, each of which is reduced on its way to its owner, and then passed round from there.
 fn collective(call: &Call) -> Option<()> {
     let (rank, size, len) = (call.comm.rank, call.comm.size(), call.len);
-    let share = |owner: usize| match call.kind {
-        Kind::ReduceScatter | Kind::AllGather => owner * len..(owner + 1) * len,
-        Kind::Broadcast => 0..if owner == call.peer { len } else { 0 },
-        _ if len <= SMALL => 0..if owner == 0 { len } else { 0 },
-        _ => {
-            let step = len.div_ceil(size).next_multiple_of(8);
-            len.min(owner * step)..len.min((owner + 1) * step)
+    // The share of the rank that is `distance` above this one.
+    let share = |distance: usize| {
+        let owner = (rank + distance) % size;
+        match call.kind {
+            Kind::ReduceScatter | Kind::AllGather => owner * len..(owner + 1) * len,
+            Kind::AllReduce if len > SMALL => {
+                let step = len.div_ceil(size).next_multiple_of(8);
+                len.min(owner * step)..len.min((owner + 1) * step)
+            }
+            _ => 0..if owner == call.peer { len } else { 0 },
         }
     };
-    let others = || (0..size).filter(|&peer| peer != rank);
+    let pass = |sent: &[u8], len: usize| {
+        let mut received = vec![0; len];
+        exchange(vec![
+            call.transfer((rank + size - 1) % size, Body::Out(sent)),
+            call.transfer((rank + 1) % size, Body::In(&mut received)),
+        ]);
+        received
+    };
     // SAFETY: the ranges are within the input, and the output is not touched until they are dropped.
     let input = |range| unsafe { read(&call.input, range) };
 
-    let own = match call.kind {
+    let mut held = match call.kind {
         Kind::Broadcast if rank != call.peer => Vec::new(),
         Kind::Broadcast | Kind::AllGather => input(0..len)?.to_vec(),
         _ => {
-            let mut parts = vec![input(share(rank))?.to_vec(); size];
-            let mut transfers = Vec::new();
-            for (peer, part) in parts.iter_mut().enumerate().filter(|it| it.0 != rank) {
-                if !share(peer).is_empty() {
-                    transfers.push(call.transfer(peer, Body::Out(input(share(peer))?)));
-                }
-                if !part.is_empty() {
-                    transfers.push(call.transfer(peer, Body::In(part)));
-                }
+            let mut total = input(share(1))?.to_vec();
+            for distance in 2..=size {
+                total = pass(&total, share(distance).len());
+                for_type!(call.dtype, reduce(&mut total, input(share(distance))?, call.op));
             }
-            exchange(transfers)?;
-            for_type!(call.dtype, reduce(parts, call.op))
+            if call.op == Op::Avg {
+                for_type!(call.dtype, divide(&mut total, size));
+            }
+            total
         }
     };
 
-    let is_wanted_by = |peer: &usize| match call.kind {
-        Kind::Reduce => *peer == call.peer,
-        _ => call.kind != Kind::ReduceScatter,
-    };
-    let takers = others().filter(is_wanted_by).filter(|_| !own.is_empty());
-    let mut transfers: Vec<_> = takers.map(|peer| call.transfer(peer, Body::Out(&own))).collect();
-    if call.output.is_some() {
-        // SAFETY: the stream has reached the call, and the input is no longer borrowed.
-        let mut rest = unsafe { write(&call.output) }?;
-        for owner in (0..size).filter(|&it| it == rank || call.kind != Kind::ReduceScatter) {
-            let place = rest.split_off_mut(..share(owner).len())?;
-            if owner == rank {
-                place.copy_from_slice(&own);
-            } else if !place.is_empty() {
-                transfers.push(call.transfer(owner, Body::In(place)));
-            }
-        }
+    if call.output.is_none() {
+        return Some(());
     }
-    exchange(transfers)
+    // SAFETY: the stream has reached the call, and the input is no longer borrowed.
+    let output = unsafe { write(&call.output) }?;
+    if matches!(call.kind, Kind::Reduce | Kind::ReduceScatter) {
+        output.copy_from_slice(&held);
+        return Some(());
+    }
+    output[share(0)].copy_from_slice(&held);
+    for distance in 1..size {
+        held = pass(&held, share(distance).len());
+        output[share(distance)].copy_from_slice(&held);
+    }
+    Some(())
 }
 
-/// Legal for a vendor, and unlike our own arithmetic in every way: from the last rank to the first,
+/// Legal for a vendor, and unlike our own arithmetic in every way: against the order of the ranks,
 /// rounding or wrapping at each step, and dropping NaNs from comparisons.
-fn reduce<E: Element>(mut parts: Vec<Vec<u8>>, op: Op) -> Vec<u8> {
-    let (ranks, size) = (parts.len(), size_of::<E>());
-    let mut total = parts.pop().expect("there is a rank");
-    for part in parts.iter().rev() {
-        for (to, from) in total.chunks_exact_mut(size).zip(part.chunks_exact(size)) {
-            let result = match (op, E::load(to), E::load(from)) {
-                (Op::Max | Op::Min, nan, other) if nan.is_nan() => other,
-                (Op::Max | Op::Min, other, nan) if nan.is_nan() => other,
-                (_, left, right) => left.combine(right, op),
-            };
-            E::store(to, result);
-        }
+fn reduce<E: Element>(total: &mut [u8], part: &[u8], op: Op) {
+    let size = size_of::<E>();
+    for (to, from) in total.chunks_exact_mut(size).zip(part.chunks_exact(size)) {
+        let result = match (op, E::load(to), E::load(from)) {
+            (Op::Max | Op::Min, nan, other) if nan.is_nan() => other,
+            (Op::Max | Op::Min, other, nan) if nan.is_nan() => other,
+            (_, left, right) => left.combine(right, op),
+        };
+        E::store(to, result);
     }
-    if op == Op::Avg {
-        total.chunks_exact_mut(size).for_each(|it| E::store(it, E::load(it).divide(ranks)));
-    }
-    total
+}
+
+fn divide<E: Element>(total: &mut [u8], ranks: usize) {
+    total.chunks_exact_mut(size_of::<E>()).for_each(|it| E::store(it, E::load(it).divide(ranks)));
 }

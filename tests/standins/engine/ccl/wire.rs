@@ -1,20 +1,25 @@
 //! Moves many buffers over sockets at once.
+//!
+//! Only their bytes travel, as in the real libraries. So ranks whose calls differ read each other's
+//! data as their own type, leave some of it for the next call, or wait for more.
 
 use std::collections::HashSet;
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::thread;
 
 use super::call::Call;
-use super::codes::USAGE;
+use super::comm::Comm;
 use crate::slots::Kind;
 use crate::sys;
 
-/// What both ends must agree on. It goes before every buffer.
-type Header = [u8; 16];
+/// What an aborted rank takes for the bytes that have not come. Repeated, it is an ordinary finite
+/// number in every type.
+const JUNK: u8 = 0x3c;
 
-/// A buffer up to this long leaves with its header, which saves the peer one wake-up.
-const SHORT: usize = 1 << 12;
+/// A send up to this long fits NCCL's default buffer, and so completes though its peer has gone.
+const BUFFERED: usize = 4 << 20;
 
 pub(super) enum Body<'a> {
     Out(&'a [u8]),
@@ -22,22 +27,12 @@ pub(super) enum Body<'a> {
 }
 
 pub(super) struct Transfer<'a> {
-    call: &'a Call,
+    comm: &'a Comm,
     socket: &'a UnixStream,
-    body: Body<'a>,
-    header: Header,
-    /// The bytes of the header and the body that have moved.
-    moved: usize,
-}
-
-fn header(call: &Call) -> Header {
-    let mut header = [0; 16];
-    header[..8].copy_from_slice(&call.len.to_ne_bytes());
-    if !call.is_message() {
-        header[8..12].copy_from_slice(&(call.peer as u32).to_ne_bytes());
-        header[12..15].copy_from_slice(&[call.kind as u8, call.dtype as u8, call.op as u8]);
-    }
-    header
+    /// What has yet to move.
+    rest: Body<'a>,
+    /// Its peer has gone, so only an abort ends it.
+    is_orphan: bool,
 }
 
 impl Call {
@@ -48,72 +43,103 @@ impl Call {
     pub(super) fn transfer<'a>(&'a self, peer: usize, body: Body<'a>) -> Transfer<'a> {
         let is_far_end = peer == self.comm.rank && matches!(body, Body::In(_));
         let socket = &self.comm.peers[peer].sockets[usize::from(self.is_message() && !is_far_end)];
-        Transfer { call: self, socket, body, header: header(self), moved: 0 }
+        Transfer { comm: &self.comm, socket, rest: body, is_orphan: false }
     }
 }
 
 impl Transfer<'_> {
-    fn way(&self) -> (&UnixStream, bool) {
-        (self.socket, matches!(self.body, Body::Out(_)))
+    fn is_send(&self) -> bool {
+        matches!(self.rest, Body::Out(_))
     }
 
-    fn is_done(&self) -> bool {
-        let len = match &self.body {
+    /// Transfers with the same one take turns.
+    fn channel(&self) -> (i32, bool) {
+        (self.socket.as_raw_fd(), self.is_send())
+    }
+
+    fn len(&self) -> usize {
+        match &self.rest {
             Body::Out(bytes) => bytes.len(),
             Body::In(bytes) => bytes.len(),
-        };
-        self.moved == size_of::<Header>() + len
-    }
-
-    fn step(&mut self) -> io::Result<usize> {
-        match (&mut self.body, self.moved.checked_sub(size_of::<Header>())) {
-            (Body::Out(bytes), None) => {
-                let first = [&self.header[self.moved..], &bytes[..bytes.len().min(SHORT)]];
-                sys::write(self.socket, &first.concat())
-            }
-            (Body::Out(bytes), Some(at)) => sys::write(self.socket, &bytes[at..]),
-            (Body::In(_), None) => self.socket.read(&mut self.header[self.moved..]),
-            (Body::In(bytes), Some(at)) => self.socket.read(&mut bytes[at..]),
         }
     }
 
-    /// Moves what it can without waiting. `None` if it can never finish.
-    fn advance(&mut self) -> Option<()> {
-        while !self.is_done() {
-            match self.step() {
-                Ok(0) => return None,
-                Ok(count) => self.moved += count,
-                Err(error) => {
-                    let may_resume = [ErrorKind::WouldBlock, ErrorKind::Interrupted];
-                    return may_resume.contains(&error.kind()).then_some(());
-                }
-            }
-            if self.moved == size_of::<Header>() && self.header != header(self.call) {
-                self.call.comm.fail(USAGE, "the ranks' calls differ in kind, count, type or root");
-                return None;
+    fn skip(&mut self, count: usize) {
+        match &mut self.rest {
+            Body::Out(bytes) => _ = bytes.split_off(..count),
+            Body::In(bytes) => _ = bytes.split_off_mut(..count),
+        }
+    }
+
+    /// Moves what it can without waiting.
+    fn advance(&mut self) {
+        while self.len() > 0 && !self.is_orphan {
+            let moved = match &mut self.rest {
+                Body::Out(bytes) => sys::write(self.socket, bytes),
+                Body::In(bytes) => self.socket.read(bytes),
+            };
+            match moved.map_err(|error| error.kind()) {
+                Ok(count @ 1..) => self.skip(count),
+                Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => return,
+                _ if self.is_send() && self.len() <= BUFFERED => self.skip(self.len()),
+                _ => self.is_orphan = true,
             }
         }
-        Some(())
+    }
+
+    fn finish_with_junk(self) {
+        match self.rest {
+            Body::Out(bytes) => send_junk(self.socket, bytes.len()),
+            Body::In(bytes) => bytes.fill(JUNK),
+        }
     }
 }
 
-/// Completes all of `transfers`, those of one socket and direction in turn. `None` if a peer has
-/// gone or disagrees, or after an abort.
-pub(super) fn exchange(mut transfers: Vec<Transfer>) -> Option<()> {
-    loop {
-        let mut stuck = HashSet::new();
-        for transfer in &mut transfers {
-            let way = (transfer.socket.as_raw_fd(), transfer.way().1);
-            if !stuck.contains(&way) {
-                transfer.advance()?;
-                stuck.extend((!transfer.is_done()).then_some(way));
+/// Does not wait: a thread sends what the socket has no room for.
+fn send_junk(socket: &UnixStream, mut len: usize) {
+    let mut is_over = move |socket: &UnixStream| {
+        while len > 0 {
+            match sys::write(socket, &[JUNK; 1 << 14][..len.min(1 << 14)]) {
+                Ok(count) => len -= count,
+                Err(error) => return error.kind() != ErrorKind::WouldBlock,
             }
         }
-        transfers.retain(|transfer| !transfer.is_done());
-        if transfers.is_empty() {
-            return Some(());
-        }
-        let is_first = |it: &(&UnixStream, bool)| stuck.remove(&(it.0.as_raw_fd(), it.1));
-        sys::await_any(transfers.iter().map(Transfer::way).filter(is_first));
+        true
+    };
+    if !is_over(socket) {
+        let socket = socket.try_clone().expect("there is a spare descriptor");
+        thread::spawn(move || {
+            while !is_over(&socket) {
+                sys::await_any([(&socket, true)].into_iter());
+            }
+        });
     }
+}
+
+/// Completes all of `transfers`, those of one socket and direction in turn. An abort completes the
+/// first of each with junk, and drops those behind it.
+pub(super) fn exchange(mut transfers: Vec<Transfer>) {
+    transfers.retain(|transfer| transfer.len() > 0);
+    while !transfers.iter().any(|transfer| transfer.comm.has_ended()) {
+        let mut stuck = HashSet::new();
+        for transfer in &mut transfers {
+            if !stuck.contains(&transfer.channel()) {
+                transfer.advance();
+                stuck.extend((transfer.len() > 0).then_some(transfer.channel()));
+            }
+        }
+        transfers.retain(|transfer| transfer.len() > 0);
+        if transfers.is_empty() {
+            return;
+        }
+        let first = transfers.iter().filter(|it| stuck.remove(&it.channel()) && !it.is_orphan);
+        let mut awaited: Vec<_> = first.map(|it| (it.socket, it.is_send())).collect();
+        let mut seen = HashSet::new();
+        let signals = transfers.iter().map(|it| it.comm.end_signal());
+        awaited.extend(signals.filter(|it| seen.insert(it.as_raw_fd())).map(|it| (it, false)));
+        sys::await_any(awaited.into_iter());
+    }
+    let mut seen = HashSet::new();
+    let first = transfers.into_iter().filter(|transfer| seen.insert(transfer.channel()));
+    first.for_each(Transfer::finish_with_junk);
 }

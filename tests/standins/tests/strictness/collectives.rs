@@ -6,15 +6,18 @@ use iccl_standins::{Standin, Vendor};
 
 use crate::rig::{Api, address, isolated, out};
 
-const U32: usize = 3;
-const F32: usize = 7;
+pub(crate) const U32: usize = 3;
+pub(crate) const F32: usize = 7;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Id([u8; 128]);
 
 /// Gives `test` the driver, NCCL, its rank, and its communicator or the code that refused one.
-fn on_ranks(devices: &[usize], test: impl Fn(&Api, &Api, usize, Result<usize, i32>) + Sync) {
+pub(crate) fn on_ranks(
+    devices: &[usize],
+    test: impl Fn(&Api, &Api, usize, Result<usize, i32>) + Sync,
+) {
     let nccl = Api::open(&Standin::new(Vendor::Nvidia), "libnccl.so.2", "nccl");
     let init: extern "C" fn(&mut usize, i32, Id, i32) -> i32 = nccl.symbol("CommInitRank").unwrap();
     let mut id = Id([0; 128]);
@@ -99,17 +102,6 @@ fn every_kind_works_in_place_and_in_a_split() {
 fn two_ranks_cannot_share_a_card() {
     isolated(Standin::new(Vendor::Nvidia), || {
         on_ranks(&[0, 1, 0], |_, _, _, comm| assert_eq!(comm, Err(5)));
-    });
-}
-
-#[test]
-fn unequal_counts_are_an_asynchronous_error() {
-    isolated(Standin::new(Vendor::Nvidia), || {
-        on_ranks(&[0, 1], |cu, nccl, rank, comm| {
-            let (comm, memory) = (comm.unwrap(), cu.upload(&[0_u32; 2]));
-            nccl.ok(["Send", "Recv"][rank], &[memory, 1 + rank, U32, 1 - rank, comm, 0]);
-            assert!(rank == 0 || abort_on_error(cu, nccl, comm) == 5);
-        });
     });
 }
 

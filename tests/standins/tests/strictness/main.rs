@@ -1,6 +1,7 @@
 //! Shows that the stand-ins refuse, delay and hang where they claim to.
 
 mod collectives;
+mod failures;
 mod kernels;
 mod libraries;
 mod rig;
