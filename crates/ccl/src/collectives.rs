@@ -7,8 +7,11 @@ use libloading::Library;
 use nccl_sys::{Symbols, Transfers};
 
 use crate::control::{Control, Failure};
-use crate::dialect::Row;
-use crate::{Comm, Dialect, Id};
+use crate::dialect::{Row, Shape};
+use crate::{Comm, Dialect, Id, Spawn};
+
+/// From this release of NCCL, an abort in a group sets the flag at once and frees at the group's end.
+const DEFERRED_FREEING: u32 = 2_22_00;
 
 /// One vendor's collective library.
 pub struct Collectives {
@@ -69,12 +72,23 @@ impl Collectives {
     }
 
     /// Waits for all `size` ranks to join `id`. The caller has made `device` current.
-    pub fn join(&'static self, id: &Id, rank: usize, size: usize, device: usize) -> Result<Comm> {
+    pub fn join(
+        &'static self,
+        id: &Id,
+        rank: usize,
+        size: usize,
+        device: usize,
+        spawn: Spawn,
+    ) -> Result<Comm> {
         let (rank, size, device) = (int("rank", rank)?, int("size", size)?, int("device", device)?);
         let joined = self.control.join(id, rank, size, device);
         let handle = joined.map_err(|failure| self.error(failure))?;
         // SAFETY: this library has just made it.
-        Ok(unsafe { Comm::new(self, handle) })
+        unsafe { Comm::new(self, handle, spawn) }
+    }
+
+    pub(crate) fn defers_freeing(&self) -> bool {
+        self.row.shape == Shape::Nccl && self.version >= DEFERRED_FREEING
     }
 
     #[cold]

@@ -1,42 +1,49 @@
 //! The owner of a vendor's communicator.
 
-use std::sync::{Mutex, Once};
-use std::time::Duration;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
 
 use iccl_core::{Error, ErrorKind, Fault, Result, Stream};
 
 use crate::collectives::int;
 use crate::control::{Failure, check};
 use crate::gate::{Gate, Inside};
+use crate::handle::Handle;
 use crate::{Call, Collectives};
 
-/// How long an abort waits for other threads to leave the library. One that stays longer is taken
-/// to be waiting there for a dead peer, and only the abort frees it.
-const PATIENCE: Duration = Duration::from_millis(200);
+/// Starts a thread for some work, and returns once that has made a communicator's device current.
+pub type Spawn = Arc<dyn Fn(Box<dyn FnOnce() + Send>) -> Result<()> + Send + Sync>;
 
-/// A blocking communicator. Dropping it waits for its calls to finish, unless it was aborted.
+/// A communicator. Dropping it waits for its calls and its graphs, unless it was aborted.
 pub struct Comm {
-    library: &'static Collectives,
-    /// Live while `gate` is open.
-    handle: nccl_sys::Comm,
-    gate: Gate,
+    handle: Arc<Handle>,
+    /// Wakes the thread that aborts. That is started early, since making a device current may wait
+    /// behind a `cudaFree`, which waits for the very streams that the abort is to free.
+    aborter: Sender<()>,
+    spawn: Spawn,
     splitting: Mutex<()>,
-    aborted: Once,
 }
-
-// SAFETY: the libraries tie a communicator to no thread.
-unsafe impl Send for Comm {}
-// SAFETY: they let any thread query or abort one that is in use. Other calls must take turns,
-// which the contract of `submit` and the lock in `split` see to.
-unsafe impl Sync for Comm {}
 
 impl Comm {
     /// # Safety
     ///
-    /// `handle` is a live communicator of `library`'s, which nothing else owns.
-    pub(crate) unsafe fn new(library: &'static Collectives, handle: nccl_sys::Comm) -> Self {
-        let (gate, splitting, aborted) = (Gate::default(), Mutex::new(()), Once::new());
-        Self { library, handle, gate, splitting, aborted }
+    /// `raw` is a live communicator of `library`'s, which nothing else owns.
+    pub(crate) unsafe fn new(
+        library: &'static Collectives,
+        raw: nccl_sys::Comm,
+        spawn: Spawn,
+    ) -> Result<Self> {
+        let handle = Arc::new(Handle { library, raw, gate: Gate::default() });
+        let ((aborter, order), shared) = (mpsc::channel(), Arc::clone(&handle));
+        // SAFETY: only `Self::abort` sends, once, after it has closed the gate.
+        let wait = move || _ = order.recv().map(|()| unsafe { shared.abort() });
+        if let Err(error) = spawn(Box::new(wait)) {
+            handle.gate.close();
+            // SAFETY: the gate is closed, and there is no thread that could abort it too.
+            unsafe { handle.abort() };
+            return Err(error);
+        }
+        Ok(Self { handle, aborter, spawn, splitting: Mutex::new(()) })
     }
 
     /// Queues `calls` on `stream`, as one group if there are several.
@@ -49,19 +56,14 @@ impl Comm {
     #[inline]
     pub unsafe fn submit(&self, calls: &[Call], stream: Stream) -> Result<()> {
         let _inside = self.enter()?;
-        let issue = |call: &Call| {
-            // An abort may have run out of patience during the call before.
-            if self.gate.is_closed() {
-                return Err(self.aborted());
-            }
-            // SAFETY: the caller's promise, and the gate is open.
-            unsafe { call.issue(self.library, self.handle, stream) }
-        };
+        let Handle { library, raw, .. } = *self.handle;
+        // SAFETY: the caller vouches for the call, and this thread is inside the gate.
+        let issue = |call: &Call| unsafe { call.issue(library, raw, stream) };
         match calls {
             [] => Ok(()),
             [call] => issue(call),
             _ => {
-                let api = &self.library.transfers;
+                let api = &library.transfers;
                 // SAFETY: it only changes this thread's state in the library.
                 self.worded(check("GroupStart", unsafe { (api.group_start)() }))?;
                 let issued = calls.iter().try_for_each(issue);
@@ -81,56 +83,57 @@ impl Comm {
         // It guards no data, so a poisoned lock serves as well.
         let _turn = self.splitting.lock();
         let _inside = self.enter()?;
-        // SAFETY: the gate is open, the lock keeps other splits out, and `submit`'s callers stay out.
-        let Some(part) = (unsafe { self.library.control.split(self.handle, color, key) }) else {
-            let problem = format!("{} cannot split a communicator", self.library.name());
+        let Handle { library, raw, .. } = *self.handle;
+        // SAFETY: this thread is inside the gate, the lock keeps other splits out, and `submit`'s
+        // callers stay out.
+        let Some(part) = (unsafe { library.control.split(raw, color, key) }) else {
+            let problem = format!("{} cannot split a communicator", library.name());
             return Err(Fault::Unsupported(problem).into());
         };
         let part = self.worded(part)?;
         // SAFETY: the library has just made it.
-        Ok((!part.is_null()).then(|| unsafe { Self::new(self.library, part) }))
+        let own = || unsafe { Self::new(library, part, Arc::clone(&self.spawn)) };
+        (!part.is_null()).then(own).transpose()
     }
 
     /// The error that the library has met in the background, if any. Any thread may ask at any time.
     pub fn status(&self) -> Result<()> {
         let _inside = self.enter()?;
-        // SAFETY: the gate is open.
-        self.worded(unsafe { self.library.control.status(self.handle) })
+        // SAFETY: this thread is inside the gate.
+        self.worded(unsafe { self.handle.library.control.status(self.handle.raw) })
     }
 
-    /// Ends the calls in flight, and makes later ones fail. Any thread may call it any number of
-    /// times, and it returns once the library has let go of the communicator.
+    /// Makes later calls fail, and has another thread end those in flight. It does not wait for
+    /// that. Any thread may call it any number of times.
     pub fn abort(&self) {
-        self.aborted.call_once(|| {
-            self.gate.close(PATIENCE);
-            // SAFETY: this runs once, and the closed gate keeps later calls and `drop` away.
-            unsafe { self.library.control.abort(self.handle) };
-        });
+        if self.handle.gate.close() {
+            _ = self.aborter.send(());
+        }
     }
 
     #[inline]
     fn enter(&self) -> Result<Inside<'_>> {
-        self.gate.enter().ok_or_else(|| self.aborted())
+        self.handle.gate.enter().ok_or_else(|| self.aborted())
     }
 
     #[inline]
     fn worded<T>(&self, result: Result<T, Failure>) -> Result<T> {
-        result.map_err(|failure| self.library.error(failure))
+        result.map_err(|failure| self.handle.library.error(failure))
     }
 
     /// Who aborted, and why, only the owner knows.
     #[cold]
     fn aborted(&self) -> Error {
-        let message = format!("the {} communicator was aborted", self.library.row.name);
+        let message = format!("the {} communicator was aborted", self.handle.library.row.name);
         Fault::Relayed { kind: ErrorKind::Aborted, culprit: None, message }.into()
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if !self.gate.is_closed() {
+        if !self.handle.gate.is_closed() {
             // SAFETY: the gate is open, and `&mut self` shows that no thread is inside.
-            unsafe { self.library.control.destroy(self.handle) };
+            unsafe { self.handle.library.control.destroy(self.handle.raw) };
         }
     }
 }

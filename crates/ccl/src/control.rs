@@ -150,7 +150,7 @@ impl Control {
         if state == in_progress { Ok(()) } else { check(function, state) }
     }
 
-    /// Ends `comm` at once. Nothing could be done about a failure, so none is reported.
+    /// Ends the calls of `comm`, and frees it. Nothing could be done about a failure, so none is reported.
     ///
     /// # Safety
     ///

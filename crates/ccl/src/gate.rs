@@ -2,8 +2,8 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::thread;
-use std::time::{Duration, Instant};
+
+use crate::wait::poll;
 
 const CLOSED: usize = 1 << (usize::BITS - 1);
 
@@ -27,14 +27,18 @@ impl Gate {
         self.0.load(Acquire) & CLOSED != 0
     }
 
-    /// Lets no more threads in, and waits up to `patience` for those inside to leave.
-    pub(crate) fn close(&self, patience: Duration) {
-        self.0.fetch_or(CLOSED, AcqRel);
-        let deadline = Instant::now() + patience;
-        // Polling spares those who leave a check for someone to wake.
-        while self.0.load(Acquire) != CLOSED && Instant::now() < deadline {
-            thread::sleep(Duration::from_micros(100));
-        }
+    /// Lets no more threads in. Returns whether it was open.
+    pub(crate) fn close(&self) -> bool {
+        self.0.fetch_or(CLOSED, AcqRel) & CLOSED == 0
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.load(Acquire) & !CLOSED == 0
+    }
+
+    /// Polling spares those who leave a check for someone to wake.
+    pub(crate) fn wait_until_empty(&self) {
+        poll(|| self.is_empty().then_some(()));
     }
 }
 

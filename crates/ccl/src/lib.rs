@@ -12,9 +12,11 @@ mod comm;
 mod control;
 mod dialect;
 mod gate;
+mod handle;
+mod wait;
 
 pub use call::Call;
 pub use collectives::Collectives;
-pub use comm::Comm;
+pub use comm::{Comm, Spawn};
 pub use control::Id;
 pub use dialect::Dialect;

@@ -13,6 +13,7 @@ pub(crate) struct Options {
     pub cards: Vec<usize>,
     pub failing: HashMap<String, i32>,
     pub async_error_after: Option<u64>,
+    pub connects_lazily: bool,
     pub counters: Option<PathBuf>,
 }
 
@@ -35,6 +36,7 @@ pub(crate) fn load(vendor: Vendor) -> &'static Options {
             },
             failing: get("FAILING").unwrap_or_default().split(',').filter_map(failure).collect(),
             async_error_after: get("ASYNC_ERROR_AFTER").and_then(|it| it.parse().ok()),
+            connects_lazily: get("CONNECTS_LAZILY").is_some(),
             counters: get("COUNTERS").map(Into::into),
         }
     })

@@ -18,6 +18,7 @@ pub struct Standin {
     has_collectives: bool,
     failing: Vec<String>,
     async_error_after: Option<u64>,
+    connects_lazily: bool,
     counters: Option<PathBuf>,
 }
 
@@ -31,6 +32,7 @@ impl Standin {
             has_collectives: true,
             failing: Vec::new(),
             async_error_after: None,
+            connects_lazily: false,
             counters: None,
         }
     }
@@ -70,6 +72,12 @@ impl Standin {
         Self { async_error_after: Some(collectives), ..self }
     }
 
+    /// Makes the first message between two ranks block its caller until the other end comes, and
+    /// from NCCL 2.22 the first collective too.
+    pub fn connecting_lazily(self) -> Self {
+        Self { connects_lazily: true, ..self }
+    }
+
     /// Makes each process keep its [`Counters`](crate::Counters) in `directory`.
     pub fn counters(self, directory: impl AsRef<Path>) -> Self {
         fs::create_dir_all(&directory).expect("the counters' directory can be made");
@@ -101,6 +109,7 @@ impl Standin {
             ("DEVICES", Some(self.devices.to_string())),
             ("FAILING", Some(self.failing.join(",")).filter(|it| !it.is_empty())),
             ("ASYNC_ERROR_AFTER", self.async_error_after.map(|it| it.to_string())),
+            ("CONNECTS_LAZILY", self.connects_lazily.then(|| "1".into())),
             ("COUNTERS", self.counters.as_ref().map(|it| it.display().to_string())),
         ];
         let options = options.into_iter().filter_map(|(k, v)| Some((self.vendor.variable(k), v?)));

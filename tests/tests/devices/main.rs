@@ -5,6 +5,7 @@ mod conformance;
 mod environment;
 mod experts;
 mod faults;
+mod libraries;
 mod permutation;
 mod streams;
 mod traffic;

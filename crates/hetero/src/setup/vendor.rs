@@ -1,10 +1,11 @@
 //! Makes an island's communicators, with a deadline that the vendor's library does not have.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use iccl_ccl::{Collectives, Comm, Id};
+use iccl_bootstrap::process;
+use iccl_ccl::{Collectives, Comm, Id, Spawn};
 use iccl_core::{Backend, Fault, Result};
 use iccl_device::Device;
 use iccl_native::Native;
@@ -30,7 +31,7 @@ pub(super) fn join(
     let (ids, size, position) =
         (offers[island[0]], island.len(), island.partition_point(|&it| it < host.rank()));
     make(host, device, timeout, move |which| {
-        library.join(&ids[which], position, size, device.index()).map(Some)
+        library.join(&ids[which], position, size, device.index(), threads_on(device)).map(Some)
     })
 }
 
@@ -44,6 +45,21 @@ pub(super) fn split(
         (members.first().map(|&it| it as u32), members.iter().position(|&it| it == host.rank()));
     let parents = [Arc::clone(&parent.collectives), Arc::clone(&parent.messages)];
     make(host, device, timeout, move |which| parents[which].split(color, position.unwrap_or(0)))
+}
+
+fn threads_on(device: Device) -> Spawn {
+    Arc::new(move |work| {
+        let (report, entered) = mpsc::channel();
+        process::spawn("iccl-abort", move || match device.enter() {
+            Ok(current) => {
+                current.ignore_captures();
+                _ = report.send(Ok(()));
+                work();
+            }
+            Err(error) => _ = report.send(Err(error)),
+        })?;
+        entered.recv().map_err(|_| Fault::Internal("a device's thread panicked".into()))?
+    })
 }
 
 fn make(

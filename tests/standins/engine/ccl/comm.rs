@@ -6,10 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::thread;
+use std::time::Duration;
 
 use super::codes::{ARGUMENT, USAGE, is_cncl};
+use super::connect::Connection;
 use super::meet::{Id, Peer, meet, seat};
-use super::report;
+use super::{report, terminate};
 use crate::refusal::{Outcome, Refusal, require};
 use crate::slots::Slot;
 use crate::state::{Table, state};
@@ -25,7 +28,7 @@ static COMMS: LazyLock<Mutex<Table<Arc<Comm>>>> = LazyLock::new(Mutex::default);
 static USED: LazyLock<Mutex<HashSet<(Id, i32)>>> = LazyLock::new(Mutex::default);
 
 pub(super) struct Comm {
-    id: Id,
+    pub id: Id,
     pub rank: usize,
     pub device: usize,
     pub peers: Vec<Peer>,
@@ -35,6 +38,9 @@ pub(super) struct Comm {
     pub turn: Mutex<()>,
     /// Each captured call keeps a clone, for as long as its graph lives.
     pub graphs: Arc<()>,
+    pub connections: Mutex<HashSet<Connection>>,
+    /// The threads in a call that waits for peers.
+    inside: AtomicU64,
     splits: AtomicU64,
     error: OnceLock<i32>,
     has_ended: AtomicBool,
@@ -65,7 +71,7 @@ impl Comm {
         state().require_no_capture()?;
         let (id, note) =
             (self.id.derive(self.splits.fetch_add(1, SeqCst)), [color as u64, key as u64]);
-        let all = meet(id, (self.rank, self.size()), note, || self.has_ended())?;
+        let all = self.inside(|| meet(id, (self.rank, self.size()), note, || self.has_ended()))?;
         tally::add(Slot::Splits, 1);
         if color == NO_COLOR {
             return Ok(0);
@@ -83,22 +89,33 @@ impl Comm {
     }
 
     fn add(id: Id, rank: usize, device: usize, peers: Vec<Peer>) -> usize {
-        let (latest, turn, graphs, splits, error, has_ended) = Default::default();
-        let end_signal = UnixStream::pair().expect("there are spare descriptors");
-        let comm = Self {
+        COMMS.lock().unwrap().add(Arc::new(Self {
             id,
             rank,
             device,
             peers,
-            latest,
-            turn,
-            graphs,
-            splits,
-            error,
-            has_ended,
-            end_signal,
-        };
-        COMMS.lock().unwrap().add(Arc::new(comm))
+            latest: Mutex::default(),
+            turn: Mutex::default(),
+            graphs: Arc::default(),
+            connections: Mutex::default(),
+            inside: 0.into(),
+            splits: 0.into(),
+            error: OnceLock::new(),
+            has_ended: false.into(),
+            end_signal: UnixStream::pair().expect("there are spare descriptors"),
+        }))
+    }
+
+    /// Runs `work`, during which the communicator must not be freed.
+    pub(super) fn inside<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.inside.fetch_add(1, SeqCst);
+        let outcome = work();
+        if self.has_ended() {
+            // So that a caller who counts on the thread to leave in time loses the race.
+            thread::sleep(Duration::from_millis(50));
+        }
+        self.inside.fetch_sub(1, SeqCst);
+        outcome
     }
 
     /// Waits for the calls that have been issued, as the real ones do, even if they hang.
@@ -106,27 +123,37 @@ impl Comm {
         if handle == 0 && !is_cncl() {
             return Ok(());
         }
-        let latest = Self::get(handle)?.latest.lock().unwrap().clone();
+        let comm = Self::get(handle)?;
+        let latest = comm.latest.lock().unwrap().clone();
         if let Some(Point::Live(end)) = latest {
             end.wait();
         }
-        Self::end(handle)
+        comm.end().and_then(|()| Self::free(handle))
     }
 
-    pub(super) fn abort(handle: usize) -> Outcome {
+    /// The first half of an abort. Gives the handle that is left to [`Self::free`].
+    pub(super) fn abort(handle: usize) -> Outcome<Option<usize>> {
         if handle == 0 && !is_cncl() {
-            return Ok(());
+            return Ok(None);
         }
-        Self::get(handle).map(|_| tally::add(Slot::Aborts, 1))?;
-        Self::end(handle)
+        let comm = Self::get(handle)?;
+        tally::add(Slot::Aborts, 1);
+        comm.end().map(|()| Some(handle))
     }
 
-    /// Frees the streams at once. As in NCCL, it returns only when every graph that captured the
-    /// communicator has been destroyed.
-    fn end(handle: usize) -> Outcome {
+    /// Sets the abort flag, which frees the streams, and the threads that wait for peers.
+    fn end(&self) -> Outcome {
+        require(!self.has_ended.swap(true, SeqCst), GONE.0, GONE.1)?;
+        _ = self.end_signal.1.shutdown(Shutdown::Write);
+        Ok(())
+    }
+
+    /// As in NCCL, it returns only when every graph that captured the communicator is destroyed.
+    pub(super) fn free(handle: usize) -> Outcome {
         let comm = COMMS.lock().unwrap().remove(handle).or(Err(GONE))?;
-        comm.has_ended.store(true, SeqCst);
-        _ = comm.end_signal.1.shutdown(Shutdown::Write);
+        if comm.inside.load(SeqCst) > 0 {
+            terminate("a communicator is freed while a thread is in a call on it");
+        }
         drop(comm.turn.lock());
         // The other direction may still carry junk.
         for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {

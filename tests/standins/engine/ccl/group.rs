@@ -7,15 +7,22 @@ use std::sync::Arc;
 
 use super::call::Call;
 use super::codes::USAGE;
+use super::comm::Comm;
+use super::connect::{connect, missing};
 use super::run::run;
+use crate::options::row;
 use crate::refusal::{Outcome, Refusal, require};
 use crate::state::state;
 use crate::stream::Point;
+
+/// From this release, NCCL frees an aborted communicator at the end of the group.
+const DEFERRED_FREEING: i32 = 2_22_00;
 
 #[derive(Default)]
 struct Group {
     depth: usize,
     calls: Vec<Call>,
+    aborted: Vec<usize>,
     /// One bad call fails the whole group, and nothing of it runs.
     failure: Option<i32>,
 }
@@ -31,7 +38,7 @@ pub(super) fn start() -> Outcome {
 
 pub(super) fn add(call: Outcome<Call>) -> Outcome {
     GROUP.with_borrow_mut(|group| match (call, group.depth) {
-        (call, 0) => launch(vec![call?]),
+        (call, 0) => issue(vec![call?]),
         (Ok(call), _) => {
             group.calls.push(call);
             Ok(())
@@ -43,14 +50,30 @@ pub(super) fn add(call: Outcome<Call>) -> Outcome {
     })
 }
 
+pub(super) fn free(handle: usize) -> Outcome {
+    GROUP.with_borrow_mut(|group| {
+        if group.depth == 0 || row().version < DEFERRED_FREEING {
+            return Comm::free(handle);
+        }
+        group.aborted.push(handle);
+        Ok(())
+    })
+}
+
 pub(super) fn end() -> Outcome {
     let ended = GROUP.with_borrow_mut(|group| {
         require(group.depth > 0, USAGE, "no group is open")?;
         group.depth -= 1;
         Ok((group.depth == 0).then(|| mem::take(group)))
     })?;
-    let Some(Group { calls, failure, .. }) = ended else { return Ok(()) };
+    let Some(Group { calls, aborted, failure, .. }) = ended else { return Ok(()) };
+    aborted.into_iter().try_for_each(Comm::free)?;
     failure.map_or(Ok(()), |code| Err(Refusal(code, "")))?;
+    issue(calls)
+}
+
+fn issue(calls: Vec<Call>) -> Outcome {
+    connect(missing(&calls))?;
     let mut by_device = BTreeMap::<_, Vec<_>>::new();
     calls.into_iter().for_each(|call| by_device.entry(call.comm.device).or_default().push(call));
     by_device.into_values().try_for_each(launch)

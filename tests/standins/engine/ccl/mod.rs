@@ -3,12 +3,14 @@
 mod call;
 mod codes;
 mod comm;
+mod connect;
 mod group;
 mod meet;
 mod run;
 mod wire;
 
 use std::ffi::CString;
+use std::process;
 use std::sync::Mutex;
 
 use self::call::Request;
@@ -42,6 +44,12 @@ fn report(during: &str, reason: &str) {
     }
 }
 
+/// For a mistake that would corrupt a real library's memory.
+fn terminate(reason: &str) -> ! {
+    complain("undefined behaviour", reason);
+    process::abort()
+}
+
 fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
     let [a, b, c, d, e, f, g, h, ..] = arguments;
     let comm = || Comm::get(a.word());
@@ -72,7 +80,7 @@ fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
             d.put(comm()?.split(b.int(), c.int())?)
         }
         "destroy" => Comm::destroy(a.word()),
-        "abort" => Comm::abort(a.word()),
+        "abort" => Comm::abort(a.word())?.map_or(Ok(()), group::free),
         "state" => comm()?.error().map_or(Ok(()), |code| Err(Refusal(code, ""))),
         "put_state" => b.put(comm()?.error().map_or(0, codes::renumber)),
         "size" => b.put(comm()?.size() as i32),

@@ -1,0 +1,44 @@
+//! Makes a first call wait for its peers, as a real library's connection set-up does.
+
+use std::thread;
+
+use super::call::Call;
+use super::meet::meet;
+use crate::options::{options, row};
+use crate::refusal::Outcome;
+use crate::slots::Kind;
+
+/// Before this release, NCCL connects its rings when it makes the communicator.
+const LAZY_RINGS: i32 = 2_22_00;
+
+/// A sender and a receiver, or `None` for the ring.
+pub(super) type Connection = Option<(usize, usize)>;
+
+/// The connections that `calls` are the first to need. From now on they count as made.
+pub(super) fn missing(calls: &[Call]) -> Vec<(&Call, Connection)> {
+    let needed = calls.iter().filter_map(|call| match (call.kind, call.comm.rank) {
+        (Kind::Send | Kind::Recv, rank) if rank == call.peer => None,
+        (Kind::Send, rank) => Some((call, Some((rank, call.peer)))),
+        (Kind::Recv, rank) => Some((call, Some((call.peer, rank)))),
+        _ => (row().version >= LAZY_RINGS).then_some((call, None)),
+    });
+    let is_new =
+        |(call, it): &(&Call, Connection)| call.comm.connections.lock().unwrap().insert(*it);
+    needed.filter(|_| options().connects_lazily).filter(is_new).collect()
+}
+
+/// Returns when the other ends have come, or the communicator is aborted.
+pub(super) fn connect(missing: Vec<(&Call, Connection)>) -> Outcome {
+    let one = |(Call { comm, .. }, connection): (&Call, Connection)| {
+        let place = match connection {
+            Some((sender, _)) => (usize::from(sender != comm.rank), 2),
+            None => (comm.rank, comm.size()),
+        };
+        let id = comm.id.derive(("connection", connection));
+        comm.inside(|| meet(id, place, [0; 2], || comm.has_ended()).map(drop))
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = missing.into_iter().map(|it| scope.spawn(move || one(it))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}
