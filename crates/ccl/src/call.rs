@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use iccl_core::{DataType, Error, Fault, OpKind, ReduceOp, Result, Stream};
 
 use crate::Collectives;
-use crate::control::check;
+use crate::collectives::Progress;
 
 /// An operation that every library has.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ impl Call {
         library: &Collectives,
         comm: nccl_sys::Comm,
         stream: Stream,
-    ) -> Result<()> {
+    ) -> Result<Progress> {
         let numbers = match self.reduction {
             Some((dtype, op)) => library.row.reduction(library.version(), dtype, op),
             None if self.kind.is_reduction() => None,
@@ -70,7 +70,7 @@ impl Call {
                 _ => return Err(self.unsupported(library)),
             }
         };
-        check(function, code).map_err(|failure| library.error(failure))
+        library.progress(function, code)
     }
 
     #[cold]

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use iccl_core::{DataType, Error, Fault, ReduceOp, Result};
 use libloading::Library;
-use nccl_sys::{Symbols, Transfers};
+use nccl_sys::{Code, SUCCESS, Symbols, Transfers};
 
 use crate::control::{Control, Failure};
 use crate::dialect::{Row, Shape};
@@ -12,6 +12,13 @@ use crate::{Comm, Dialect, Id, Spawn};
 
 /// From this release of NCCL, an abort in a group sets the flag at once and frees at the group's end.
 const DEFERRED_FREEING: u32 = 2_22_00;
+
+/// How far a call has come that has not failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Done,
+    InProgress,
+}
 
 /// One vendor's collective library.
 pub struct Collectives {
@@ -80,15 +87,26 @@ impl Collectives {
         device: usize,
         spawn: Spawn,
     ) -> Result<Comm> {
-        let (rank, size, device) = (int("rank", rank)?, int("size", size)?, int("device", device)?);
-        let joined = self.control.join(id, rank, size, device);
-        let handle = joined.map_err(|failure| self.error(failure))?;
-        // SAFETY: this library has just made it.
-        unsafe { Comm::new(self, handle, spawn) }
+        let place = [int("rank", rank)?, int("size", size)?, int("device", device)?];
+        // In an older library, only a non-blocking communicator lets a thread leave connection
+        // set-up. In a newer one it would cost a thread for each call.
+        let joined = self.control.join(id, place, self.defers_freeing());
+        let made = joined.map_err(|failure| self.error(failure))?;
+        // SAFETY: this library has just made it, on this thread.
+        unsafe { Comm::new(self, made, spawn) }
     }
 
     pub(crate) fn defers_freeing(&self) -> bool {
         self.row.shape == Shape::Nccl && self.version >= DEFERRED_FREEING
+    }
+
+    #[inline]
+    pub(crate) fn progress(&self, function: &'static str, code: Code) -> Result<Progress> {
+        match code {
+            SUCCESS => Ok(Progress::Done),
+            _ if self.control.is_in_progress(code) => Ok(Progress::InProgress),
+            _ => Err(self.error(Failure { function, code })),
+        }
     }
 
     #[cold]

@@ -1,13 +1,13 @@
 //! The owner of a vendor's communicator.
 
+use std::ptr;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
-use iccl_core::{Error, ErrorKind, Fault, Result, Stream};
+use iccl_core::{Fault, OpKind, Result, Stream};
 
-use crate::collectives::int;
-use crate::control::{Failure, check};
-use crate::gate::{Gate, Inside};
+use crate::collectives::{Progress, int};
+use crate::control::Made;
 use crate::handle::Handle;
 use crate::{Call, Collectives};
 
@@ -27,17 +27,20 @@ pub struct Comm {
 impl Comm {
     /// # Safety
     ///
-    /// `raw` is a live communicator of `library`'s, which nothing else owns.
+    /// `made` is a live communicator of `library`'s, which this thread made and nothing else owns.
     pub(crate) unsafe fn new(
         library: &'static Collectives,
-        raw: nccl_sys::Comm,
+        made: Made,
         spawn: Spawn,
     ) -> Result<Self> {
-        let handle = Arc::new(Handle { library, raw, gate: Gate::default() });
+        let handle = Arc::new(Handle::new(library, made));
         let ((aborter, order), shared) = (mpsc::channel(), Arc::clone(&handle));
         // SAFETY: only `Self::abort` sends, once, after it has closed the gate.
         let wait = move || _ = order.recv().map(|()| unsafe { shared.abort() });
-        if let Err(error) = spawn(Box::new(wait)) {
+        // SAFETY: this thread is inside the gate, and no other knows the communicator.
+        let finish = || handle.enter().and_then(|_inside| unsafe { handle.finish() });
+        let finished = if made.is_blocking { Ok(()) } else { finish() };
+        if let Err(error) = finished.and_then(|()| spawn(Box::new(wait))) {
             handle.gate.close();
             // SAFETY: the gate is closed, and there is no thread that could abort it too.
             unsafe { handle.abort() };
@@ -55,24 +58,41 @@ impl Comm {
     /// other thread is in `submit` or [`Self::split`] on this communicator.
     #[inline]
     pub unsafe fn submit(&self, calls: &[Call], stream: Stream) -> Result<()> {
-        let _inside = self.enter()?;
-        let Handle { library, raw, .. } = *self.handle;
+        let (handle, _inside) = (&*self.handle, self.handle.enter()?);
+        let Handle { library, raw, is_blocking, .. } = *handle;
+        let stream = if is_blocking { stream } else { self.for_any_thread(stream, calls) };
         // SAFETY: the caller vouches for the call, and this thread is inside the gate.
         let issue = |call: &Call| unsafe { call.issue(library, raw, stream) };
-        match calls {
-            [] => Ok(()),
+        let turn = handle.turn()?;
+        let progress = match calls {
+            [] => Ok(Progress::Done),
             [call] => issue(call),
             _ => {
                 let api = &library.transfers;
                 // SAFETY: it only changes this thread's state in the library.
-                self.worded(check("GroupStart", unsafe { (api.group_start)() }))?;
-                let issued = calls.iter().try_for_each(issue);
+                library.progress("GroupStart", unsafe { (api.group_start)() })?;
+                let issued = calls.iter().try_for_each(|call| issue(call).map(drop));
                 // SAFETY: it ends the group begun above, which left open would swallow this
                 // thread's later calls on every communicator.
-                let ended = check("GroupEnd", unsafe { (api.group_end)() });
-                issued.and_then(|()| self.worded(ended))
+                let ended = unsafe { (api.group_end)() };
+                issued.and_then(|()| library.progress("GroupEnd", ended))
             }
+        };
+        drop(turn);
+        if is_blocking && !matches!(progress, Ok(Progress::InProgress)) {
+            return progress.map(drop);
         }
+        // SAFETY: this thread is inside the gate, and the caller keeps other calls out.
+        progress.and(unsafe { handle.finish() })
+    }
+
+    /// A library's thread would take the handle of the per-thread stream for its own. The default
+    /// stream is ordered with that of every thread.
+    fn for_any_thread(&self, stream: Stream, calls: &[Call]) -> Stream {
+        let may_connect = |call: &Call| matches!(call.kind, OpKind::Send | OpKind::Recv);
+        let may_use_thread =
+            || self.handle.library.defers_freeing() || calls.iter().any(may_connect);
+        if stream.is_per_thread() && may_use_thread() { Stream::default() } else { stream }
     }
 
     /// Waits for every rank to call it, and returns the communicator of those with this `color`,
@@ -81,26 +101,38 @@ impl Comm {
         let color = color.map(|color| int("color", color as usize)).transpose()?;
         let key = int("key", key)?;
         // It guards no data, so a poisoned lock serves as well.
-        let _turn = self.splitting.lock();
-        let _inside = self.enter()?;
-        let Handle { library, raw, .. } = *self.handle;
+        let _alone = self.splitting.lock();
+        let (handle, inside) = (&*self.handle, self.handle.enter()?);
+        let Handle { library, raw, is_blocking, .. } = *handle;
+        let (mut part, turn) = (ptr::null_mut(), handle.turn()?);
         // SAFETY: this thread is inside the gate, the lock keeps other splits out, and `submit`'s
-        // callers stay out.
-        let Some(part) = (unsafe { library.control.split(raw, color, key) }) else {
+        // callers stay out. `part` outlives the wait below.
+        let Some(code) = (unsafe { library.control.split(raw, (color, key), &raw mut part) })
+        else {
             let problem = format!("{} cannot split a communicator", library.name());
             return Err(Fault::Unsupported(problem).into());
         };
-        let part = self.worded(part)?;
-        // SAFETY: the library has just made it.
-        let own = || unsafe { Self::new(library, part, Arc::clone(&self.spawn)) };
+        drop(turn);
+        let progress = library.progress("CommSplit", code)?;
+        // NCCL returns success from a split that is still in progress.
+        if !is_blocking || progress == Progress::InProgress {
+            // SAFETY: as above.
+            unsafe { handle.finish() }?;
+        }
+        drop(inside);
+        let made = Made { raw: part, is_blocking };
+        // SAFETY: the library has just made it for this thread.
+        let own = || unsafe { Self::new(library, made, Arc::clone(&self.spawn)) };
         (!part.is_null()).then(own).transpose()
     }
 
     /// The error that the library has met in the background, if any. Any thread may ask at any time.
     pub fn status(&self) -> Result<()> {
-        let _inside = self.enter()?;
-        // SAFETY: this thread is inside the gate.
-        self.worded(unsafe { self.handle.library.control.status(self.handle.raw) })
+        let Handle { library, raw, .. } = *self.handle;
+        let (_inside, _turn) = (self.handle.enter()?, self.handle.turn()?);
+        // SAFETY: this thread is inside the gate, and has its turn.
+        let state = unsafe { library.control.status(raw) };
+        state.unwrap_or(Ok(())).map_err(|failure| library.error(failure))
     }
 
     /// Makes later calls fail, and has another thread end those in flight. It does not wait for
@@ -109,23 +141,6 @@ impl Comm {
         if self.handle.gate.close() {
             _ = self.aborter.send(());
         }
-    }
-
-    #[inline]
-    fn enter(&self) -> Result<Inside<'_>> {
-        self.handle.gate.enter().ok_or_else(|| self.aborted())
-    }
-
-    #[inline]
-    fn worded<T>(&self, result: Result<T, Failure>) -> Result<T> {
-        result.map_err(|failure| self.handle.library.error(failure))
-    }
-
-    /// Who aborted, and why, only the owner knows.
-    #[cold]
-    fn aborted(&self) -> Error {
-        let message = format!("the {} communicator was aborted", self.handle.library.row.name);
-        Fault::Relayed { kind: ErrorKind::Aborted, culprit: None, message }.into()
     }
 }
 

@@ -29,6 +29,13 @@ pub(crate) fn check(function: &'static str, code: Code) -> Result<(), Failure> {
     if code == SUCCESS { Ok(()) } else { Err(Failure { function, code }) }
 }
 
+/// A new communicator, whose making may still be in progress.
+#[derive(Clone, Copy)]
+pub(crate) struct Made {
+    pub raw: Comm,
+    pub is_blocking: bool,
+}
+
 pub(crate) enum Control {
     Nccl(nccl::Control),
     Cncl(cncl::Control),
@@ -84,56 +91,87 @@ impl Control {
         }
     }
 
+    /// `COMM_BLOCKING`, after the library's prefix, overrides `wants_blocking`.
     pub(crate) fn join(
         &self,
         id: &Id,
-        rank: c_int,
-        size: c_int,
-        device: c_int,
-    ) -> Result<Comm, Failure> {
-        let mut comm = ptr::null_mut();
-        match self {
+        [rank, size, device]: [c_int; 3],
+        wants_blocking: bool,
+    ) -> Result<Made, Failure> {
+        let mut raw = ptr::null_mut();
+        let (function, code, is_blocking) = match self {
+            // Unlike the plain call, this one shows by its result whether the communicator blocks.
+            Self::Nccl(nccl::Control { comm_init_rank_config: Some(init), .. }) => {
+                let mut config = nccl::Config::NON_BLOCKING;
+                let config = if wants_blocking { ptr::null_mut() } else { &raw mut config };
+                // SAFETY: it writes `raw` and copies the configuration before it returns, and checks
+                // the other arguments. A null configuration is the default one.
+                let code = unsafe { init(&mut raw, size, nccl::UniqueId(id.data), rank, config) };
+                ("CommInitRankConfig", code, wants_blocking)
+            }
             Self::Nccl(api) => {
                 let id = nccl::UniqueId(id.data);
                 // SAFETY: it only writes the local, and checks the other arguments.
-                check("CommInitRank", unsafe { (api.comm_init_rank)(&mut comm, size, id, rank) })?;
+                ("CommInitRank", unsafe { (api.comm_init_rank)(&mut raw, size, id, rank) }, true)
             }
             Self::Cncl(api) => {
                 let mut id = cncl::CliqueId { data: id.data, hash: u64::from_ne_bytes(id.hash) };
                 // SAFETY: the three lists are locals, and have the one entry that the count says.
-                let code = unsafe { (api.init_comms)(&mut comm, 1, &device, &rank, size, &mut id) };
-                check("InitComms", code)?;
+                let code = unsafe { (api.init_comms)(&mut raw, 1, &device, &rank, size, &mut id) };
+                ("InitComms", code, true)
             }
+        };
+        if self.is_in_progress(code) {
+            return Ok(Made { raw, is_blocking: false });
         }
-        Ok(comm)
+        check(function, code).map(|()| Made { raw, is_blocking })
+    }
+
+    /// Whether a call that returned `code` goes on in a thread of the library's.
+    #[inline]
+    pub(crate) fn is_in_progress(&self, code: Code) -> bool {
+        code == nccl::IN_PROGRESS && matches!(self, Self::Nccl(_))
     }
 
     pub(crate) fn can_split(&self) -> bool {
         matches!(self, Self::Nccl(nccl::Control { comm_split: Some(_), .. }))
     }
 
-    /// `None` if the library cannot split. The part is null if there is no `color`.
+    /// `None` if the library cannot split. `part` becomes null if there is no `color`.
     ///
     /// # Safety
     ///
-    /// `comm` is live, and no other thread submits to it or splits it.
+    /// `comm` is live, and no other thread submits to it or splits it. `part` can be written until
+    /// the split is no longer in progress.
     pub(crate) unsafe fn split(
         &self,
         comm: Comm,
-        color: Option<c_int>,
-        key: c_int,
-    ) -> Option<Result<Comm, Failure>> {
+        (color, key): (Option<c_int>, c_int),
+        part: *mut Comm,
+    ) -> Option<Code> {
         let Self::Nccl(nccl::Control { comm_split: Some(split), .. }) = self else { return None };
-        let (color, mut part) = (color.unwrap_or(nccl::NO_COLOR), ptr::null_mut());
-        // SAFETY: the caller's promise. A null configuration is the parent's.
-        let code = unsafe { split(comm, color, key, &mut part, ptr::null_mut()) };
-        Some(check("CommSplit", code).map(|()| part))
+        // SAFETY: the caller vouches for `comm` and `part`. A null configuration is the parent's.
+        Some(unsafe { split(comm, color.unwrap_or(nccl::NO_COLOR), key, part, ptr::null_mut()) })
     }
 
+    /// Only for its effect: from 2.19 to 2.25, NCCL joins the thread of a finished call here.
+    ///
     /// # Safety
     ///
     /// `comm` is live.
-    pub(crate) unsafe fn status(&self, comm: Comm) -> Result<(), Failure> {
+    pub(crate) unsafe fn count(&self, comm: Comm) {
+        if let Self::Nccl(nccl::Control { comm_count: Some(count), .. }) = self {
+            // SAFETY: `comm` is live, and it only writes the temporary.
+            unsafe { count(comm, &mut 0) };
+        }
+    }
+
+    /// `None` while a call is in progress.
+    ///
+    /// # Safety
+    ///
+    /// `comm` is live.
+    pub(crate) unsafe fn status(&self, comm: Comm) -> Option<Result<(), Failure>> {
         let (function, state, in_progress) = match self {
             Self::Nccl(api) => {
                 let mut state = SUCCESS;
@@ -147,7 +185,7 @@ impl Control {
                 ("GetCommAsyncError", state, cncl::IN_PROGRESS)
             }
         };
-        if state == in_progress { Ok(()) } else { check(function, state) }
+        (state != in_progress).then(|| check(function, state))
     }
 
     /// Ends the calls of `comm`, and frees it. Nothing could be done about a failure, so none is reported.

@@ -36,6 +36,11 @@ impl Gate {
         self.0.load(Acquire) & !CLOSED == 0
     }
 
+    /// For a thread that is inside.
+    pub(crate) fn wait_until_alone(&self) {
+        poll(|| (self.0.load(Acquire) & !CLOSED == 1).then_some(()));
+    }
+
     /// Polling spares those who leave a check for someone to wake.
     pub(crate) fn wait_until_empty(&self) {
         poll(|| self.is_empty().then_some(()));

@@ -1,14 +1,29 @@
-//! A library's communicator, and how it is aborted while other threads use it.
+//! A library's communicator: how its calls are waited for, and how it is aborted under them.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, MutexGuard};
+
+use iccl_core::{Error, ErrorKind, Fault, Result, lock};
+use nccl_sys::SUCCESS;
 
 use crate::Collectives;
-use crate::gate::Gate;
+use crate::control::Made;
+use crate::gate::{Gate, Inside};
+use crate::wait::poll;
 
 /// What a [`Comm`](crate::Comm) shares with the thread that aborts it.
 pub(crate) struct Handle {
     pub library: &'static Collectives,
     /// Live while `gate` is open, and for the threads that are inside it.
     pub raw: nccl_sys::Comm,
+    pub is_blocking: bool,
     pub gate: Gate,
+    /// Recent releases of NCCL join a non-blocking call's thread in a query of the state and in an
+    /// abort, with no lock of their own. Their non-blocking calls return at once, so can take turns.
+    turn: Option<Mutex<()>>,
+    /// The library's abort has returned, and so has stopped any call that was in progress.
+    is_stopped: AtomicBool,
 }
 
 // SAFETY: the libraries tie a communicator to no thread.
@@ -18,6 +33,69 @@ unsafe impl Send for Handle {}
 unsafe impl Sync for Handle {}
 
 impl Handle {
+    pub(crate) fn new(library: &'static Collectives, Made { raw, is_blocking }: Made) -> Self {
+        let turn = (!is_blocking && library.defers_freeing()).then(Mutex::default);
+        Self { library, raw, is_blocking, gate: Gate::default(), turn, is_stopped: false.into() }
+    }
+
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Inside<'_>> {
+        self.gate.enter().ok_or_else(|| self.aborted())
+    }
+
+    /// To be held during each call into the library. It fails if an abort may have come first.
+    #[inline]
+    pub(crate) fn turn(&self) -> Result<Option<MutexGuard<'_, ()>>> {
+        let turn = self.turn.as_ref().map(lock);
+        if self.gate.is_closed() { Err(self.aborted()) } else { Ok(turn) }
+    }
+
+    /// Waits until this thread's call is no longer in progress. It does not return before an abort
+    /// has stopped the call, which could otherwise still launch a kernel.
+    ///
+    /// # Safety
+    ///
+    /// This thread is inside the gate, and is the only one that has a call in progress.
+    pub(crate) unsafe fn finish(&self) -> Result<()> {
+        let Collectives { control, transfers, .. } = self.library;
+        let state = poll(|| {
+            let turn = self.turn();
+            // An older library is not aborted while this thread is inside, so can still be asked.
+            if turn.is_err() && self.library.defers_freeing() {
+                return Some(None);
+            }
+            // SAFETY: this thread is inside the gate, and has its turn if there are turns.
+            let Some(state) = (unsafe { control.status(self.raw) }) else {
+                return turn.is_err().then_some(None);
+            };
+            let state = state.map_err(|failure| self.library.error(failure));
+            // Up to 2.26, NCCL keeps the call in this thread's local storage until its thread is
+            // joined: up to 2.18 by the start of a group, and later by a call on the communicator.
+            // SAFETY: as above, and the empty group is ended if it was begun.
+            unsafe {
+                control.count(self.raw);
+                if (transfers.group_start)() == SUCCESS {
+                    (transfers.group_end)();
+                }
+            }
+            Some(Some(state))
+        });
+        if let Some(state) = state {
+            return state;
+        }
+        if self.library.defers_freeing() {
+            poll(|| self.is_stopped.load(Acquire).then_some(()));
+        } else {
+            // An older abort frees at once, and up to 2.18 stops only its own thread's call.
+            self.gate.wait_until_alone();
+            // SAFETY: no other thread is inside the closed gate, and `Self::abort` waits for this
+            // one to leave and then finds the flag.
+            unsafe { control.abort(self.raw) };
+            self.is_stopped.store(true, Release);
+        }
+        Err(self.aborted())
+    }
+
     /// Returns once the library has freed the communicator, which in NCCL is only after every graph
     /// that captured it has been destroyed.
     ///
@@ -29,16 +107,28 @@ impl Handle {
         // A thread inside may be waiting for a dead peer, and then only the abort flag frees it.
         let is_deferred = !self.gate.is_empty() && self.library.defers_freeing();
         // SAFETY: it only changes this thread's state in the library.
-        if is_deferred && unsafe { (transfers.group_start)() } == nccl_sys::SUCCESS {
+        if is_deferred && unsafe { (transfers.group_start)() } == SUCCESS {
+            let turn = self.turn.as_ref().map(lock);
             // SAFETY: in a group this sets the flag and frees nothing, and no later call can enter.
             unsafe { control.abort(self.raw) };
+            drop(turn);
+            self.is_stopped.store(true, Release);
             self.gate.wait_until_empty();
             // SAFETY: it ends the group begun above, and no thread is inside.
             unsafe { (transfers.group_end)() };
-        } else {
-            self.gate.wait_until_empty();
-            // SAFETY: no thread is inside, and the closed gate lets none in.
+            return;
+        }
+        self.gate.wait_until_empty();
+        if !self.is_stopped.load(Acquire) {
+            // SAFETY: `Self::finish` has not freed it, and the closed gate is empty.
             unsafe { control.abort(self.raw) };
         }
+    }
+
+    /// Who aborted, and why, only the owner knows.
+    #[cold]
+    fn aborted(&self) -> Error {
+        let message = format!("the {} communicator was aborted", self.library.row.name);
+        Fault::Relayed { kind: ErrorKind::Aborted, culprit: None, message }.into()
     }
 }

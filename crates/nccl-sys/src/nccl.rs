@@ -1,6 +1,6 @@
 //! What NCCL shares with the libraries of AMD, MetaX, Moore Threads and Iluvatar.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint};
 
 use crate::symbols::table;
 use crate::{Code, Comm};
@@ -34,6 +34,33 @@ pub mod dtype {
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
+/// The options of a new communicator as 2.14 has them, which later releases accept too.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Config {
+    /// Of this struct. No more is read.
+    pub size: usize,
+    /// Shows that it is initialised.
+    pub magic: c_uint,
+    /// The release whose fields it has.
+    pub version: c_uint,
+    /// With 0, a call may return [`IN_PROGRESS`].
+    pub blocking: c_int,
+    /// Padding in 2.14, and a field from 2.17.
+    pub cga_cluster_size: c_int,
+}
+
+impl Config {
+    /// Leaves all else to the library.
+    pub const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: 2_14_00,
+        blocking: 0,
+        cga_cluster_size: c_int::MIN,
+    };
+}
+
 table! {
     /// Making, watching and ending communicators.
     Control {
@@ -48,9 +75,13 @@ table! {
         get_error_string = "GetErrorString"(code: Code) -> *const c_char;
     }
     optional {
+        comm_init_rank_config = "CommInitRankConfig"(
+            comm: *mut Comm, size: c_int, id: UniqueId, rank: c_int, config: *mut Config,
+        ) -> Code;
+        comm_count = "CommCount"(comm: Comm, size: *mut c_int) -> Code;
         get_last_error = "GetLastError"(comm: Comm) -> *const c_char;
         comm_split = "CommSplit"(
-            comm: Comm, color: c_int, key: c_int, part: *mut Comm, config: *mut c_void,
+            comm: Comm, color: c_int, key: c_int, part: *mut Comm, config: *mut Config,
         ) -> Code;
     }
 }

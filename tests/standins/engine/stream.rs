@@ -11,7 +11,7 @@ use crate::state::{State, state};
 
 pub(crate) const NON_BLOCKING: usize = 1;
 /// The handles up to this one name default streams. It is the calling thread's own.
-const PER_THREAD: usize = 2;
+pub(crate) const PER_THREAD: usize = 2;
 
 /// How a stream takes part in the implicit synchronisation of its device.
 #[derive(Clone, Copy, PartialEq)]

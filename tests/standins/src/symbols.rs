@@ -91,7 +91,9 @@ const NCCL: &str = "
     GetVersion(w)ccl.version  GetUniqueId(w)ccl.id  GetErrorString(i)ccl.error_text
     CommInitRank(wiIi)ccl.init  CommDestroy(w)ccl.destroy  CommAbort(w)ccl.abort
     CommGetAsyncError(ww)ccl.put_state  CommCount(ww)ccl.size  CommUserRank(ww)ccl.rank";
-const NCCL_OPTIONS: &str = "GetLastError(w)ccl.last_error  CommSplit(wiiww)ccl.split";
+const NCCL_OPTIONS: &str = "
+    GetLastError(w)ccl.last_error  CommSplit(wiiww)ccl.split
+    CommInitRankConfig(wiIiw)ccl.init_with_config";
 
 const CNCL: &str = "
     GetLibVersion(www)ccl.version_parts  GetCliqueId(w)ccl.id  GetErrorStr(i)ccl.error_text

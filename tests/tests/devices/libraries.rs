@@ -1,14 +1,19 @@
 //! What the vendors' collective libraries demand of those who make and end their communicators.
 
-use std::thread;
+use std::ffi::OsString;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use std::{ptr, thread};
 
 use comm::ReduceOp::Sum;
 use comm::{Communicator, DeviceBuffer, ErrorKind, Stream, op};
 use cudarc::driver::{CudaContext, result, sys};
-use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
+use iccl_tests::{Job, as_rank};
 use rustix::process::{Signal, getpid, kill_process};
+
+use crate::sum_ones;
 
 /// Rank 1 dies once the others have had time to enter their next call.
 fn lose_rank_1(comm: &Communicator) {
@@ -47,8 +52,15 @@ fn a_failed_communicator_is_dropped_while_its_graph_lives() {
     devices.run(&devices.job(program)).assert_success_but(&[1]);
 }
 
-/// The libraries in which a thread can be made to leave connection set-up.
-const INTERRUPTIBLE: [&str; 2] = ["nvidia nvidia", "iluvatar iluvatar"];
+/// The libraries in which a thread can be made to leave connection set-up: NCCL 2.28, 2.24, 2.20
+/// and 2.16.
+const INTERRUPTIBLE: [&str; 4] = ["nvidia nvidia", "iluvatar iluvatar", "rocm rocm", "metax metax"];
+
+/// `program` as it is, and with every communicator made non-blocking.
+fn jobs(devices: &Devices, program: &[OsString]) -> [Job; 2] {
+    let job = devices.job(program);
+    [job.clone(), job.env("NCCL_COMM_BLOCKING", "0")]
+}
 
 #[test]
 fn a_peer_may_die_during_connection_set_up() {
@@ -61,7 +73,9 @@ fn a_peer_may_die_during_connection_set_up() {
     });
     for ranks in INTERRUPTIBLE {
         let devices = Devices::of(ranks).with(|_, it| it.connecting_lazily());
-        devices.run(&devices.job(&program)).assert_success_but(&[1]);
+        for job in jobs(&devices, &program) {
+            devices.run(&job).assert_success_but(&[1]);
+        }
     }
 }
 
@@ -73,10 +87,47 @@ fn a_peer_may_fail_while_the_library_splits() {
         // The abort runs in the background, where the stand-in ends the process if it is unsafe.
         thread::sleep(Duration::from_millis(500));
     });
+    for (ranks, which) in INTERRUPTIBLE.into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
+        let split = if ranks.starts_with("metax") { "mcclCommSplit" } else { "ncclCommSplit" };
+        let devices =
+            Devices::of(ranks).with(|rank, it| if rank == 1 { it.failing(split, 2) } else { it });
+        devices.run(&jobs(&devices, &program)[which]).assert_success();
+        assert_eq!(devices.counters(0).aborts, 2, "{ranks}");
+    }
+}
+
+#[test]
+fn calls_that_are_in_progress_are_waited_for() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let part = comm.split(Some(0), 0).unwrap().unwrap();
+        assert!(part.device_path().unwrap().starts_with("vendor"));
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    part.status().unwrap();
+                    thread::sleep(Duration::from_micros(50));
+                }
+            });
+            let calls = scope.spawn(|| {
+                (0..20).for_each(|_| sum_ones(&part, 100).unwrap());
+                let mut values =
+                    DeviceBuffer::from_slice(part.device(), &[part.rank() as u32; 2]).unwrap();
+                // SAFETY: it is the handle of the per-thread stream.
+                let stream = unsafe { Stream::from_raw(ptr::without_provenance_mut(2)) };
+                // This is a group of messages in the library.
+                part.run(op::all_to_all_in_place(&mut values).on(stream)).unwrap();
+                part.synchronize().unwrap();
+                assert_eq!(values.to_vec().unwrap(), [0, 1]);
+            });
+            let outcome = calls.join();
+            is_done.store(true, Relaxed);
+            outcome.unwrap();
+        });
+    });
     for ranks in INTERRUPTIBLE {
-        let devices = Devices::of(ranks)
-            .with(|rank, it| if rank == 1 { it.failing("ncclCommSplit", 2) } else { it });
-        devices.run(&devices.job(&program)).assert_success();
-        assert_eq!(devices.counters(0).aborts, 2);
+        let devices = Devices::of(ranks).with(|_, it| it.connecting_lazily());
+        devices.run(&jobs(&devices, &program)[1]).assert_success();
     }
 }

@@ -10,6 +10,7 @@ use crate::number::{Op, Type};
 use crate::refusal::{Outcome, require};
 use crate::slots::Kind;
 use crate::state::state;
+use crate::stream::PER_THREAD;
 
 pub(super) struct Request {
     pub kind: Kind,
@@ -36,11 +37,13 @@ pub(super) struct Call {
     pub comm: Arc<Comm>,
     /// The stream's key.
     pub stream: usize,
+    pub is_on_threads_stream: bool,
 }
 
 impl Request {
     pub(super) fn check(self) -> Outcome<Call> {
         let (kind, comm) = (self.kind, Comm::get(self.comm.word())?);
+        comm.ensure_ready()?;
         let dtype = codes::dtype(self.dtype.int())?;
         let op = self.op.map_or(Ok(Op::Sum), |op| codes::op(op.int(), dtype))?;
         let peer = self.peer.map_or(0, Argument::word);
@@ -74,6 +77,7 @@ impl Request {
         };
         let overlap = input.as_ref().zip(output.as_ref()).and_then(|(from, to)| from.overlap(to));
         require(overlap.is_none_or(|it| it == in_place), ARGUMENT, "the buffers overlap askew")?;
-        Ok(Call { kind, input, output, len, dtype, op, peer, comm, stream })
+        let is_on_threads_stream = self.stream.word() == PER_THREAD;
+        Ok(Call { kind, input, output, len, dtype, op, peer, comm, stream, is_on_threads_stream })
     }
 }

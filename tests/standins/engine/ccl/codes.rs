@@ -13,6 +13,7 @@ pub(super) const SYSTEM: i32 = -2;
 pub(super) const ARGUMENT: i32 = -4;
 pub(super) const USAGE: i32 = -5;
 pub(super) const REMOTE: i32 = -6;
+pub(super) const IN_PROGRESS: i32 = -7;
 
 pub(super) fn is_cncl() -> bool {
     row().shape == Shape::Cnrt

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::codes::{ARGUMENT, USAGE, is_cncl};
 use super::connect::Connection;
+use super::job::Job;
 use super::meet::{Id, Peer, meet, seat};
 use super::{report, terminate};
 use crate::refusal::{Outcome, Refusal, require};
@@ -31,6 +32,8 @@ pub(super) struct Comm {
     pub id: Id,
     pub rank: usize,
     pub device: usize,
+    pub is_blocking: bool,
+    pub job: Job,
     pub peers: Vec<Peer>,
     /// The end of the latest call. Calls run in the order of their issue, whatever their streams.
     pub latest: Mutex<Option<Point>>,
@@ -52,7 +55,12 @@ impl Comm {
         COMMS.lock().unwrap().get(handle).cloned().or(Err(GONE))
     }
 
-    pub(super) fn init(id: Id, rank: i32, size: i32, device: usize) -> Outcome<usize> {
+    pub(super) fn init(
+        id: Id,
+        (rank, size): (i32, i32),
+        device: usize,
+        is_blocking: bool,
+    ) -> Outcome<usize> {
         require((0..size).contains(&rank), ARGUMENT, "the rank is out of range")?;
         require(USED.lock().unwrap().insert((id, rank)), USAGE, "the id has been used")?;
         // The real ones allocate, which needs the runtime's lock and spoils a capture.
@@ -62,7 +70,7 @@ impl Comm {
         let seats: HashSet<_> = peers.iter().map(|peer| peer.note).collect();
         require(seats.len() == peers.len(), USAGE, "duplicate GPU: two ranks are on one card")?;
         tally::add(Slot::CommInits, 1);
-        Ok(Self::add(id, rank, device, peers))
+        Ok(Self::add(id, rank, (device, is_blocking), peers))
     }
 
     /// All ranks meet anew, and each keeps its sockets to those of its colour.
@@ -83,16 +91,18 @@ impl Comm {
         Ok(Self::add(
             id.derive(color),
             rank,
-            self.device,
+            (self.device, self.is_blocking),
             part.into_iter().map(|it| it.1).collect(),
         ))
     }
 
-    fn add(id: Id, rank: usize, device: usize, peers: Vec<Peer>) -> usize {
+    fn add(id: Id, rank: usize, (device, is_blocking): (usize, bool), peers: Vec<Peer>) -> usize {
         COMMS.lock().unwrap().add(Arc::new(Self {
             id,
             rank,
             device,
+            is_blocking,
+            job: Job::default(),
             peers,
             latest: Mutex::default(),
             turn: Mutex::default(),
@@ -124,6 +134,7 @@ impl Comm {
             return Ok(());
         }
         let comm = Self::get(handle)?;
+        comm.ensure_ready()?;
         let latest = comm.latest.lock().unwrap().clone();
         if let Some(Point::Live(end)) = latest {
             end.wait();
@@ -138,7 +149,9 @@ impl Comm {
         }
         let comm = Self::get(handle)?;
         tally::add(Slot::Aborts, 1);
-        comm.end().map(|()| Some(handle))
+        comm.end()?;
+        comm.abort_job();
+        Ok(Some(handle))
     }
 
     /// Sets the abort flag, which frees the streams, and the threads that wait for peers.

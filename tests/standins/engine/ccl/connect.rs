@@ -1,8 +1,10 @@
 //! Makes a first call wait for its peers, as a real library's connection set-up does.
 
+use std::sync::Arc;
 use std::thread;
 
 use super::call::Call;
+use super::comm::Comm;
 use super::meet::meet;
 use crate::options::{options, row};
 use crate::refusal::Outcome;
@@ -15,7 +17,7 @@ const LAZY_RINGS: i32 = 2_22_00;
 pub(super) type Connection = Option<(usize, usize)>;
 
 /// The connections that `calls` are the first to need. From now on they count as made.
-pub(super) fn missing(calls: &[Call]) -> Vec<(&Call, Connection)> {
+pub(super) fn missing(calls: &[Call]) -> Vec<(Arc<Comm>, Connection)> {
     let needed = calls.iter().filter_map(|call| match (call.kind, call.comm.rank) {
         (Kind::Send | Kind::Recv, rank) if rank == call.peer => None,
         (Kind::Send, rank) => Some((call, Some((rank, call.peer)))),
@@ -24,12 +26,16 @@ pub(super) fn missing(calls: &[Call]) -> Vec<(&Call, Connection)> {
     });
     let is_new =
         |(call, it): &(&Call, Connection)| call.comm.connections.lock().unwrap().insert(*it);
-    needed.filter(|_| options().connects_lazily).filter(is_new).collect()
+    needed
+        .filter(|_| options().connects_lazily)
+        .filter(is_new)
+        .map(|(call, it)| (call.comm.clone(), it))
+        .collect()
 }
 
 /// Returns when the other ends have come, or the communicator is aborted.
-pub(super) fn connect(missing: Vec<(&Call, Connection)>) -> Outcome {
-    let one = |(Call { comm, .. }, connection): (&Call, Connection)| {
+pub(super) fn connect(missing: Vec<(Arc<Comm>, Connection)>) -> Outcome {
+    let one = |(comm, connection): (Arc<Comm>, Connection)| {
         let place = match connection {
             Some((sender, _)) => (usize::from(sender != comm.rank), 2),
             None => (comm.rank, comm.size()),

@@ -9,6 +9,7 @@ use super::call::Call;
 use super::codes::USAGE;
 use super::comm::Comm;
 use super::connect::{connect, missing};
+use super::job::THREAD_FOR_EACH_CALL;
 use super::run::run;
 use crate::options::row;
 use crate::refusal::{Outcome, Refusal, require};
@@ -73,7 +74,17 @@ pub(super) fn end() -> Outcome {
 }
 
 fn issue(calls: Vec<Call>) -> Outcome {
-    connect(missing(&calls))?;
+    let Some(comm) = calls.first().map(|call| call.comm.clone()) else { return Ok(()) };
+    let missing = missing(&calls);
+    if missing.is_empty() && row().version < THREAD_FOR_EACH_CALL {
+        return launch_on_each_device(calls);
+    }
+    let is_ordered = comm.is_blocking || calls.iter().all(|call| !call.is_on_threads_stream);
+    require(is_ordered, USAGE, "the per-thread stream would be that of the library's thread")?;
+    comm.run(move || connect(missing).and_then(|()| launch_on_each_device(calls)))
+}
+
+fn launch_on_each_device(calls: Vec<Call>) -> Outcome {
     let mut by_device = BTreeMap::<_, Vec<_>>::new();
     calls.into_iter().for_each(|call| by_device.entry(call.comm.device).or_default().push(call));
     by_device.into_values().try_for_each(launch)

@@ -5,6 +5,7 @@ mod codes;
 mod comm;
 mod connect;
 mod group;
+mod job;
 mod meet;
 mod run;
 mod wire;
@@ -14,7 +15,7 @@ use std::process;
 use std::sync::Mutex;
 
 use self::call::Request;
-use self::codes::{ARGUMENT, is_cncl};
+use self::codes::{ARGUMENT, IN_PROGRESS, is_cncl};
 use self::comm::Comm;
 use self::meet::Id;
 use crate::argument::Arguments;
@@ -63,27 +64,35 @@ fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
             a.put(version / 10000).and(b.put(version / 100 % 100)).and(c.put(version % 100))
         }
         "id" => a.put_all(&Id::new().encode()[..if is_cncl() { 17 } else { 16 }]),
-        "init" => a.put(Comm::init(
-            Id::decode(&c.get::<[_; 16]>()?)?,
-            d.int(),
-            b.int(),
-            device::current()?,
-        )?),
+        "init" | "init_with_config" => {
+            let (id, is_blocking) = (Id::decode(&c.get::<[_; 16]>()?)?, job::is_blocking(e)?);
+            let handle = Comm::init(id, (d.int(), b.int()), device::current()?, is_blocking)?;
+            a.put(handle)?;
+            // Only the call with a config leaves anything to a thread.
+            if entry == "init" { Ok(()) } else { Comm::get(handle)?.run(|| Ok(())) }
+        }
         "init_clique" => {
             require(b.int() == 1, ARGUMENT, "only one communicator a call is modelled")?;
             let device = c.get::<i32>()? as usize;
             require(device == device::current()?, ARGUMENT, "the device is not current")?;
-            a.put(Comm::init(Id::decode(&f.get::<[_; 17]>()?)?, d.get()?, e.int(), device)?)
+            a.put(Comm::init(Id::decode(&f.get::<[_; 17]>()?)?, (d.get()?, e.int()), device, true)?)
         }
         "split" => {
             require(e.word() == 0, ARGUMENT, "a configuration is not modelled")?;
-            d.put(comm()?.split(b.int(), c.int())?)
+            let parent = comm()?;
+            parent.ensure_ready()?;
+            d.put(0_usize)?;
+            // As in NCCL, a split that is in progress returns success.
+            match comm()?.run(move || d.put(parent.split(b.int(), c.int())?)) {
+                Err(Refusal(IN_PROGRESS, _)) => Ok(()),
+                outcome => outcome,
+            }
         }
         "destroy" => Comm::destroy(a.word()),
         "abort" => Comm::abort(a.word())?.map_or(Ok(()), group::free),
         "state" => comm()?.error().map_or(Ok(()), |code| Err(Refusal(code, ""))),
-        "put_state" => b.put(comm()?.error().map_or(0, codes::renumber)),
-        "size" => b.put(comm()?.size() as i32),
+        "put_state" => b.put(comm()?.state().map_or(0, codes::renumber)),
+        "size" => comm()?.ensure_ready().and(b.put(comm()?.size() as i32)),
         "rank" => b.put(comm()?.rank as i32),
         "device" => b.put(comm()?.device as i32),
         "size_first" => a.put(Comm::get(b.word())?.size() as i32),
