@@ -20,6 +20,19 @@ pub(crate) enum Progress {
     InProgress,
 }
 
+/// A rank's place in a new communicator.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    /// Its number.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// How many of them are threads of this process.
+    pub local: usize,
+    /// The number of its device.
+    pub device: usize,
+}
+
 /// One vendor's collective library.
 pub struct Collectives {
     pub(crate) row: Row,
@@ -78,19 +91,13 @@ impl Collectives {
         self.control.unique_id().map_err(|failure| self.error(failure))
     }
 
-    /// Waits for all `size` ranks to join `id`. The caller has made `device` current.
-    pub fn join(
-        &'static self,
-        id: &Id,
-        rank: usize,
-        size: usize,
-        device: usize,
-        spawn: Spawn,
-    ) -> Result<Comm> {
+    /// Waits for all ranks to join `id`. The caller has made its device current.
+    pub fn join(&'static self, id: &Id, place: Place, spawn: Spawn) -> Result<Comm> {
+        let Place { rank, size, local, device } = place;
         let place = [int("rank", rank)?, int("size", size)?, int("device", device)?];
         // In an older library, only a non-blocking communicator lets a thread leave connection
         // set-up. In a newer one it would cost a thread for each call.
-        let joined = self.control.join(id, place, self.defers_freeing());
+        let joined = self.control.join(id, place, local, self.defers_freeing());
         let made = joined.map_err(|failure| self.error(failure))?;
         // SAFETY: this library has just made it, on this thread.
         unsafe { Comm::new(self, made, spawn) }

@@ -6,6 +6,7 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 use nccl_sys::{Code, Comm, Missing, SUCCESS, Symbols, cncl, nccl};
 
+use crate::clique;
 use crate::dialect::Shape;
 
 /// What the ranks of a new communicator find each other by. One rank makes it for all, for one use.
@@ -96,6 +97,7 @@ impl Control {
         &self,
         id: &Id,
         [rank, size, device]: [c_int; 3],
+        local: usize,
         wants_blocking: bool,
     ) -> Result<Made, Failure> {
         let mut raw = ptr::null_mut();
@@ -115,9 +117,9 @@ impl Control {
                 ("CommInitRank", unsafe { (api.comm_init_rank)(&mut raw, size, id, rank) }, true)
             }
             Self::Cncl(api) => {
-                let mut id = cncl::CliqueId { data: id.data, hash: u64::from_ne_bytes(id.hash) };
-                // SAFETY: the three lists are locals, and have the one entry that the count says.
-                let code = unsafe { (api.init_comms)(&mut raw, 1, &device, &rank, size, &mut id) };
+                let id = cncl::CliqueId { data: id.data, hash: u64::from_ne_bytes(id.hash) };
+                let code;
+                (code, raw) = clique::init(api, id, [rank, size, device], local);
                 ("InitComms", code, true)
             }
         };

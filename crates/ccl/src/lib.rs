@@ -7,6 +7,7 @@
 //! This crate is internal. Only what `comm` re-exports is public API.
 
 mod call;
+mod clique;
 mod collectives;
 mod comm;
 mod control;
@@ -16,7 +17,7 @@ mod handle;
 mod wait;
 
 pub use call::Call;
-pub use collectives::Collectives;
+pub use collectives::{Collectives, Place};
 pub use comm::{Comm, Spawn};
 pub use control::Id;
 pub use dialect::Dialect;

@@ -7,6 +7,8 @@ use crate::{Code, Comm};
 
 /// The state of a communicator that is busy, which is no error.
 pub const IN_PROGRESS: Code = 0x06;
+/// The state of one that has failed.
+pub const FAILED: Code = 0x16;
 
 /// The element types.
 #[allow(missing_docs, reason = "each is its Rust type's name")]

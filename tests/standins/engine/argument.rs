@@ -29,6 +29,10 @@ impl Argument {
         self.pointer().map(|pointer: *mut T| unsafe { pointer.read_unaligned() })
     }
 
+    pub(crate) fn get_all<T: Copy>(self, count: usize) -> Outcome<Vec<T>> {
+        (0..count).map(|index| Self(self.0 + index * size_of::<T>()).get()).collect()
+    }
+
     pub(crate) fn put<T: Copy>(self, value: T) -> Outcome {
         self.put_all(&[value])
     }

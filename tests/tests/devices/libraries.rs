@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use comm::ReduceOp::Sum;
-use comm::{Communicator, DeviceBuffer, ErrorKind, Stream, op};
+use comm::{Communicator, Config, DeviceBuffer, ErrorKind, Stream, op};
 use cudarc::driver::{CudaContext, result, sys};
 use iccl_tests::devices::Devices;
 use iccl_tests::{Job, as_rank};
@@ -130,4 +130,23 @@ fn calls_that_are_in_progress_are_waited_for() {
         let devices = Devices::of(ranks).with(|_, it| it.connecting_lazily());
         devices.run(&jobs(&devices, &program)[1]).assert_success();
     }
+}
+
+#[test]
+fn threads_of_one_process_use_a_cncl_id_once() {
+    let program = as_rank(|| {
+        thread::scope(|scope| {
+            for comm in Config::new().threads(3).unwrap() {
+                scope.spawn(move || {
+                    let part = comm.split(Some(comm.rank() as u32 % 2), 0).unwrap().unwrap();
+                    for comm in [comm, part] {
+                        assert!(comm.device_path().unwrap().starts_with("vendor"));
+                        sum_ones(&comm, 100).unwrap();
+                    }
+                });
+            }
+        });
+    });
+    let devices = Devices::of("cambricon");
+    devices.run(&devices.job(program)).assert_success();
 }

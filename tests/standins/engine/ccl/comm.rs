@@ -73,6 +73,26 @@ impl Comm {
         Ok(Self::add(id, rank, (device, is_blocking), peers))
     }
 
+    /// CNCL makes all of a process's ranks in one call. A seat is a rank and its device.
+    pub(super) fn init_clique(id: Id, seats: Vec<(i32, i32)>, size: i32) -> Outcome<Vec<usize>> {
+        const WHOLE_PROCESS: i32 = -1;
+        let is_new = USED.lock().unwrap().insert((id, WHOLE_PROCESS));
+        require(is_new, USAGE, "this process has used the id")?;
+        let current = device::current()? as i32;
+        require(
+            seats.iter().any(|it| it.1 == current),
+            ARGUMENT,
+            "none of the devices is current",
+        )?;
+        thread::scope(|scope| {
+            let start = |(rank, device)| {
+                scope.spawn(move || Self::init(id, (rank, size), device as usize, true))
+            };
+            let threads: Vec<_> = seats.into_iter().map(start).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+
     /// All ranks meet anew, and each keeps its sockets to those of its colour.
     pub(super) fn split(&self, color: i32, key: i32) -> Outcome<usize> {
         require(color >= NO_COLOR, ARGUMENT, "the colour is negative")?;

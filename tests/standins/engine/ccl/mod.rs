@@ -72,10 +72,9 @@ fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
             if entry == "init" { Ok(()) } else { Comm::get(handle)?.run(|| Ok(())) }
         }
         "init_clique" => {
-            require(b.int() == 1, ARGUMENT, "only one communicator a call is modelled")?;
-            let device = c.get::<i32>()? as usize;
-            require(device == device::current()?, ARGUMENT, "the device is not current")?;
-            a.put(Comm::init(Id::decode(&f.get::<[_; 17]>()?)?, (d.get()?, e.int()), device, true)?)
+            let seats = d.get_all::<i32>(b.word())?.into_iter().zip(c.get_all::<i32>(b.word())?);
+            let id = Id::decode(&f.get::<[_; 17]>()?)?;
+            a.put_all(&Comm::init_clique(id, seats.collect(), e.int())?)
         }
         "split" => {
             require(e.word() == 0, ARGUMENT, "a configuration is not modelled")?;

@@ -1,0 +1,57 @@
+//! Makes the CNCL communicators of a process's threads in one call, since it may use an id only once.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
+
+use iccl_core::lock;
+use nccl_sys::{Code, Comm, cncl};
+
+struct Member {
+    rank: c_int,
+    device: c_int,
+    /// Takes the call's result, and the address of this member's communicator.
+    reply: Sender<(Code, usize)>,
+}
+
+/// By their id, the threads that wait for the rest of their process.
+static WAITING: Mutex<BTreeMap<([u8; 128], u64), Vec<Member>>> = Mutex::new(BTreeMap::new());
+
+/// Waits for `local` threads of this process to pass `id`. The last makes the call for them all.
+pub(crate) fn init(
+    api: &cncl::Control,
+    mut id: cncl::CliqueId,
+    [rank, size, device]: [c_int; 3],
+    local: usize,
+) -> (Code, Comm) {
+    let ((reply, outcome), key) = (mpsc::channel(), (id.data, id.hash));
+    let mut waiting = lock(&WAITING);
+    let members = waiting.entry(key).or_default();
+    members.push(Member { rank, device, reply });
+    let complete = if members.len() >= local { waiting.remove(&key) } else { None };
+    drop(waiting);
+    if let Some(mut members) = complete {
+        members.sort_by_key(|member| member.rank);
+        let (ranks, devices): (Vec<_>, Vec<_>) =
+            members.iter().map(|it| (it.rank, it.device)).unzip();
+        let (mut comms, count) = (vec![ptr::null_mut(); members.len()], members.len() as c_int);
+        // SAFETY: the three lists have `count` entries each, and the id is a local.
+        let code = unsafe {
+            (api.init_comms)(
+                comms.as_mut_ptr(),
+                count,
+                devices.as_ptr(),
+                ranks.as_ptr(),
+                size,
+                &mut id,
+            )
+        };
+        for (member, comm) in members.iter().zip(comms) {
+            _ = member.reply.send((code, comm.expose_provenance()));
+        }
+    }
+    let (code, address) = outcome.recv().unwrap_or((cncl::FAILED, 0));
+    (code, ptr::with_exposed_provenance_mut(address))
+}
