@@ -54,8 +54,8 @@ fn conforms_as_the_backend() {
 }
 
 #[test]
-fn conforms_as_the_backend_between_hosts_with_checks() {
-    conforms(&[1, 2], "INFINICCL_BACKEND=mpi INFINICCL_CHECK=1", "mpi");
+fn conforms_as_the_backend_between_hosts() {
+    conforms(&[1, 2], "INFINICCL_BACKEND=mpi", "mpi");
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn another_mpis_launcher_is_refused_by_naming_the_library() {
 }
 
 #[test]
-fn with_checks_the_backend_shows_both_calls() {
+fn the_backend_shows_both_calls() {
     let program = as_rank(|| {
         let world = Communicator::world().unwrap();
         let mut buffer = vec![0_f32; 5 + world.rank()];
@@ -132,7 +132,7 @@ fn with_checks_the_backend_shows_both_calls() {
         assert_eq!(error.kind(), ErrorKind::Mismatch);
         println!("{error}");
     });
-    let outcome = launch(built_for(), &[2], "INFINICCL_BACKEND=mpi INFINICCL_CHECK=1", &program);
+    let outcome = launch(built_for(), &[2], "INFINICCL_BACKEND=mpi", &program);
     outcome
         .assert_printed(0, "all_reduce(5 x f32, sum)")
         .assert_printed(0, "all_reduce(6 x f32, sum)");

@@ -39,8 +39,8 @@ impl MpiDelegate {
 
 impl Delegate for MpiDelegate {
     unsafe fn advance(&mut self, op: &Op) -> Result<Progress> {
-        // SAFETY: the caller's promise is the composer's. MPI's collectives, unlike ours, take it
-        // on trust that the ranks agree.
+        // SAFETY: the caller's promise is the composer's. The engine has compared the ranks'
+        // calls in a barrier before it passes one on.
         let progress = unsafe { self.composer.advance(op) }?;
         if progress != Progress::Stuck {
             self.naps.reset();

@@ -41,13 +41,8 @@ impl<const N: usize> Word<N> {
     }
 }
 
-const SUBJECTS: [&str; 5] = [
-    "INFINICCL_BACKEND",
-    "INFINICCL_TRANSPORT",
-    "INFINICCL_CHECK",
-    "INFINICCL_FIRST_CALL",
-    "INFINICCL_ALGORITHMS",
-];
+const SUBJECTS: [&str; 4] =
+    ["INFINICCL_BACKEND", "INFINICCL_TRANSPORT", "INFINICCL_FIRST_CALL", "INFINICCL_ALGORITHMS"];
 
 /// What carries the bytes that do not go through shared memory.
 #[derive(Clone, Copy)]
@@ -75,8 +70,6 @@ impl Terms {
         let words = [
             name_of(settings.backend.or(Some(BackendChoice::Native)), BackendChoice::NAMES),
             name_of(settings.transport, Transport::NAMES),
-            // Plans always check, so without a delegate the ranks may differ.
-            if settings.check && settings.backend == Some(BackendChoice::Mpi) { "1" } else { "0" },
             &settings.first_call.to_string(),
             &settings.algorithms.as_ref().map_or("none".into(), digest),
         ];

@@ -45,8 +45,9 @@ pub(crate) struct Collectives {
     scratch: Vec<u8>,
     stream_bytes: usize,
     delegate: Option<Box<dyn Delegate>>,
-    /// What goes ahead of the delegate's calls, with their signatures, if they are checked.
-    check: Option<Held>,
+    /// Goes ahead of each of the delegate's calls with that call's signature. MPI does not compare
+    /// calls, and may abort the process over ones that differ, so it must never be given those.
+    barrier: Held,
 }
 
 struct Run {
@@ -94,7 +95,7 @@ impl Collectives {
             stream_bytes,
             delegate,
             // SAFETY: a barrier has no buffers.
-            check: settings.check.then(|| unsafe { Held::new(&Op::barrier(), 0, 1) }),
+            barrier: unsafe { Held::new(&Op::barrier(), 0, 1) },
         }
     }
 
@@ -113,20 +114,16 @@ impl Collectives {
         self.begun += usize::from(start.is_some());
         let start = start.unwrap_or_else(|| self.number(held.op()));
         let is_delegated = self.delegate.is_some() && held.op().kind != OpKind::Barrier;
-        let mut stage = Stage::Delegated;
-        if let Some(op) = if is_delegated { self.check.as_ref() } else { Some(&held) }.map(Held::op)
-        {
-            let id = self.plans.find(op)?;
-            let (plan, chunk_bytes) =
-                (&self.plans.get(id).plan, self.plans.get(id).chunk_bytes(op));
-            stage = match Whole::new(op, plan, chunk_bytes) {
-                _ if is_delegated => Stage::Checking(id, Cut::new(op, plan, chunk_bytes)),
-                Some(whole) => Stage::Whole(id, whole),
-                None => Stage::Cut(id, Cut::new(op, plan, chunk_bytes)),
-            };
-            if let Stage::Cut(_, cut) | Stage::Checking(_, cut) = stage {
-                self.scratch.resize(self.scratch.len().max(cut.scratch_bytes(op, plan)), 0);
-            }
+        let op = if is_delegated { self.barrier.op() } else { held.op() };
+        let id = self.plans.find(op)?;
+        let (plan, chunk_bytes) = (&self.plans.get(id).plan, self.plans.get(id).chunk_bytes(op));
+        let stage = match Whole::new(op, plan, chunk_bytes) {
+            _ if is_delegated => Stage::Checking(id, Cut::new(op, plan, chunk_bytes)),
+            Some(whole) => Stage::Whole(id, whole),
+            None => Stage::Cut(id, Cut::new(op, plan, chunk_bytes)),
+        };
+        if let Stage::Cut(_, cut) | Stage::Checking(_, cut) = stage {
+            self.scratch.resize(self.scratch.len().max(cut.scratch_bytes(op, plan)), 0);
         }
         self.queue.push_back(Run { held, batch, start, stage });
         Ok(())
@@ -174,7 +171,7 @@ impl Collectives {
             return Ok(Progress::Stuck);
         };
         let Self { plans, reducer, scratch, .. } = self;
-        match (*stage, &mut self.check, &mut self.delegate) {
+        match (*stage, &mut self.delegate) {
             (Stage::Whole(id, whole), ..) => {
                 let parts = (&plans.get(id).plan, whole, held.buffers(&mut []));
                 start.resume(parts, reducer, links, watch, Executor::advance)
@@ -189,8 +186,8 @@ impl Collectives {
                     executor.advance()
                 })
             }
-            (Stage::Checking(id, cut), Some(barrier), _) => {
-                let parts = (&plans.get(id).plan, cut, barrier.buffers(scratch));
+            (Stage::Checking(id, cut), _) => {
+                let parts = (&plans.get(id).plan, cut, self.barrier.buffers(scratch));
                 let progress = start.resume(parts, reducer, links, watch, Executor::advance)?;
                 if progress != Progress::Finished {
                     return Ok(progress);
@@ -199,7 +196,7 @@ impl Collectives {
                 Ok(Progress::Moved)
             }
             // SAFETY: `Held` vouches for the operation, which stays first until it has finished.
-            (Stage::Delegated, _, Some(delegate)) => unsafe { delegate.advance(held.op()) },
+            (Stage::Delegated, Some(delegate)) => unsafe { delegate.advance(held.op()) },
             _ => unreachable!("`push` chose the stage"),
         }
     }
