@@ -41,4 +41,4 @@ pub use meeting::{Exchange, Meeting, Slot};
 pub use socket::{Socket, wait};
 
 /// Raised whenever ranks of the old and the new code could misread each other.
-const PROTOCOL_VERSION: u32 = 5;
+const PROTOCOL_VERSION: u32 = 6;

@@ -258,8 +258,9 @@ pub unsafe extern "C" fn infinicclCommDevice(
 }
 
 /// Blocks until the streams have passed all calls of `comm` on device memory, and returns its first
-/// failure. A failure frees the streams and leaves the outputs unspecified, so a program that waits
-/// for a stream by itself must then ask `infinicclCommGetAsyncError`.
+/// failure. A call that fails fills its outputs with 0xFF before its stream goes on. That is NaN in
+/// every float type; for integers, a program that waits for a stream by itself must then ask
+/// `infinicclCommGetAsyncError`.
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclCommSynchronize(comm: infinicclComm_t) -> infinicclResult_t {
     entry("infinicclCommSynchronize", || Ok(COMMUNICATORS.get(comm)?.synchronize()?))

@@ -120,8 +120,9 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// The communicator's failure. A failure frees the streams and leaves the outputs unspecified,
-    /// so a program that waits for a stream by itself must then ask [`Self::status`].
+    /// The communicator's failure. A call that fails fills its outputs with 0xFF before its stream
+    /// goes on. That is NaN in every float type; for integers, a program that waits for a stream by
+    /// itself must then ask [`Self::status`].
     pub fn synchronize(&self) -> Result<()> {
         self.backend.synchronize()
     }

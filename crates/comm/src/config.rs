@@ -28,6 +28,7 @@ pub struct Config {
     choice: Option<DeviceChoice>,
     index: Option<usize>,
     reproducible: Option<bool>,
+    on_unreported_error: Option<fn(&Error)>,
 }
 
 impl Config {
@@ -83,6 +84,15 @@ impl Config {
     #[must_use]
     pub fn reproducible(mut self, reproducible: bool) -> Self {
         self.reproducible = Some(reproducible);
+        self
+    }
+
+    /// Integers have no NaN. With this, a stream that has poisoned some waits until a call of the
+    /// communicator has returned the error. If none does for five seconds, `end_process` is called.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn hold_poisoned_integers(mut self, end_process: fn(&Error)) -> Self {
+        self.on_unreported_error = Some(end_process);
         self
     }
 
@@ -148,6 +158,7 @@ impl Config {
         device.choice = self.choice.unwrap_or(device.choice);
         device.index = self.index.or(device.index);
         device.reproducible = self.reproducible.unwrap_or(device.reproducible);
+        device.on_unreported_error = self.on_unreported_error;
         Ok(settings)
     }
 }

@@ -12,7 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use iccl_core::{Backend, Context, Error, Op, Probe, Result, Senders, Signature, Ticket, lock};
+use iccl_core::{
+    Backend, Context, DeviceOutput, Error, Op, Probe, Result, Senders, Signature, Stream, Ticket,
+    lock,
+};
 
 /// One rank's way to the file. The communicators that come from one share it, and its rank.
 pub(crate) struct Trace {
@@ -178,6 +181,11 @@ impl Backend for Traced {
 
     fn replays(&self) -> bool {
         self.inner.replays()
+    }
+
+    unsafe fn guard(&self, outputs: &[DeviceOutput], error: *const u64, on: Stream) -> Result<()> {
+        // SAFETY: the arguments are passed on as they are, under the same contract.
+        unsafe { self.inner.guard(outputs, error, on) }
     }
 
     fn watch(&self, probe: Arc<dyn Probe>) {

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Error, Op, Result};
+use crate::{DataType, Error, Op, Result, Stream};
 
 /// Names a batch of operations that has been started.
 #[derive(Debug, PartialEq, Eq)]
@@ -11,6 +11,17 @@ pub struct Ticket(pub usize);
 
 /// Who sent to each receive-from-any of a batch, in the batch's order.
 pub type Senders = Vec<usize>;
+
+/// Device memory that a call writes, and that is poisoned if the call fails.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceOutput {
+    /// Its first byte, as the device addresses it.
+    pub address: usize,
+    /// Its length in bytes.
+    pub len: usize,
+    /// What it holds.
+    pub dtype: DataType,
+}
 
 /// Somewhere that a device's work may leave an error.
 pub trait Probe: Send + Sync {
@@ -25,7 +36,8 @@ pub trait Probe: Send + Sync {
 ///
 /// Every method may be called from any thread, also while another waits. The first failure stays:
 /// it ends all operations in flight, after which their buffers are never touched, except by what a
-/// stream still holds, and every later call returns it. Dropping a backend leaves the communicator without waiting for a dead peer.
+/// stream still holds, and every later call returns it. A stream poisons the outputs of a failed
+/// call before it goes on. Dropping a backend leaves the communicator without waiting for a dead peer.
 pub trait Backend: Send + Sync {
     /// The name by which `INFINICCL_BACKEND` asks for this backend.
     fn name(&self) -> &'static str;
@@ -88,6 +100,17 @@ pub trait Backend: Send + Sync {
     /// Whether a graph replays the collectives that move device memory.
     fn replays(&self) -> bool {
         false
+    }
+
+    /// Has `stream` poison `outputs` if, when it gets there, the communicator has failed or `error`
+    /// is not 0. It follows work on the device that the caller has queued around its operations.
+    ///
+    /// # Safety
+    ///
+    /// `outputs` are on this rank's device, and `error` is null or the pinned word of a
+    /// [`Probe`] that is being watched. All stay valid until the stream has passed this.
+    unsafe fn guard(&self, _outputs: &[DeviceOutput], _error: *const u64, _: Stream) -> Result<()> {
+        Ok(())
     }
 
     /// Makes `probe`'s error the communicator's failure, on a rank that has a device.

@@ -181,7 +181,7 @@ pub struct Op {
     pub reduce: Option<ReduceOp>,
     /// The root of a rooted collective, or the other end of a message. `None` receives from any.
     pub peer: Option<usize>,
-    /// The tag of a message.
+    /// The tag of a message. That of a collective is 0, or an [`ExpertTag`](crate::ExpertTag).
     pub tag: u32,
     /// The elements in a block; in this rank's own block, if they are uneven.
     pub count: usize,
@@ -193,7 +193,7 @@ pub struct Op {
     pub memory: Memory,
     /// Where the operation is ordered, if its buffers are on a device.
     pub stream: Stream,
-    /// The call that a barrier goes ahead of. Ranks compare it, and errors show it.
+    /// The call that this barrier or empty message stands for. Ranks compare it, and errors show it.
     pub announces: Option<Signature>,
 }
 

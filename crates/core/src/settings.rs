@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Fault, Memory, Result, Vendor};
+use crate::{Error, Fault, Memory, Result, Vendor};
 
 /// How long a wait lasts unless `INFINICCL_TIMEOUT` says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -108,7 +108,7 @@ impl DevicePath {
 }
 
 /// The settings that matter only where some rank has a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct DeviceSettings {
     /// `INFINICCL_DEVICE`, up to a colon.
     pub choice: DeviceChoice,
@@ -124,6 +124,9 @@ pub struct DeviceSettings {
     pub stream_waits: bool,
     /// `INFINICCL_STAGING_THREADS`.
     pub staging_threads: Option<usize>,
+    /// If set, a stream that has poisoned integers waits until the program has been given the
+    /// error. If that takes too long, this is called with the error.
+    pub on_unreported_error: Option<fn(&Error)>,
 }
 
 impl DeviceSettings {
@@ -155,6 +158,7 @@ impl DeviceSettings {
                 )?
                 .flatten(),
             stream_waits: env.switch("INFINICCL_STREAM_WAITS")?.unwrap_or(true),
+            on_unreported_error: None,
         })
     }
 }
@@ -176,7 +180,7 @@ pub enum Simd {
 }
 
 /// One rank's settings. `None` leaves the choice to the library.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// `INFINICCL_TIMEOUT`: how long a call may wait without moving.
     pub timeout: Duration,
@@ -186,8 +190,6 @@ pub struct Settings {
     pub transport: Option<Transport>,
     /// `INFINICCL_SIMD`.
     pub simd: Option<Simd>,
-    /// `INFINICCL_CHECK`: whether calls are compared before another library runs them.
-    pub check: bool,
     /// `INFINICCL_ALGORITHMS`, which only the table of algorithms can read.
     pub algorithms: Option<String>,
     /// `INFINICCL_KERNEL_COPY`: whether peers read long messages with `process_vm_readv`.
@@ -232,7 +234,6 @@ impl Settings {
             backend: env.choice("INFINICCL_BACKEND", BackendChoice::NAMES)?.flatten(),
             transport: env.choice("INFINICCL_TRANSPORT", Transport::NAMES)?.flatten(),
             simd: env.choice("INFINICCL_SIMD", &levels)?.flatten(),
-            check: env.switch("INFINICCL_CHECK")?.unwrap_or(false),
             algorithms: env.get("INFINICCL_ALGORITHMS"),
             kernel_copy: env.switch("INFINICCL_KERNEL_COPY")?,
             stream_bytes: env.parse(

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{DataType, Op, OpKind, ReduceOp};
+use crate::{DataType, ExpertTag, Op, OpKind, ReduceOp};
 
 const NO_OPERATOR: u8 = u8::MAX;
 
@@ -12,6 +12,7 @@ const NO_OPERATOR: u8 = u8::MAX;
 const UNEVEN: u8 = 1;
 const ANNOUNCED: u8 = 2;
 const ON_DEVICES: u8 = 4;
+const GROUPED: u8 = 8;
 
 /// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
 // It is two whole words, since reading a word that was written byte by byte stalls a CPU.
@@ -25,7 +26,7 @@ pub struct Signature {
 
 #[derive(Clone, Copy)]
 struct Fields {
-    /// The root, the tag, or a digest of the counts where every rank knows them all.
+    /// The root or the tag, mixed with the counts where every rank knows them all.
     detail: u32,
     kind: u8,
     form: u8,
@@ -54,7 +55,7 @@ impl Signature {
             return announced;
         }
         let fields = Fields {
-            detail: if op.kind.is_collective() { op.peer.unwrap_or(0) as u32 } else { op.tag },
+            detail: if op.kind.is_rooted() { op.peer.unwrap_or(0) as u32 } else { op.tag },
             kind: if op.kind.is_collective() { op.kind } else { OpKind::Send } as u8,
             form: if op.uneven { UNEVEN } else { 0 },
             dtype: op.dtype as u8,
@@ -81,11 +82,21 @@ impl Signature {
         Fields { detail: (self.rest >> 32) as u32, kind, form, dtype, reduce }
     }
 
-    /// This signature, for the barrier that goes ahead of its call. That matches no call that runs
-    /// unannounced. With `on_devices`, the ranks must also agree that it is in device memory.
+    /// This signature, for the barrier or the empty message that announces its call. That matches
+    /// no call that runs unannounced. With `on_devices`, the ranks must also agree that it is in device memory.
     pub fn announced(self, on_devices: bool) -> Self {
         let form = self.fields().form | ANNOUNCED | if on_devices { ON_DEVICES } else { 0 };
         Self { rest: Fields { form, ..self.fields() }.pack(), ..self }
+    }
+
+    /// This signature, for a call that a vendor's library is given in one group with the next.
+    pub fn grouped(self) -> Self {
+        Self { rest: Fields { form: self.fields().form | GROUPED, ..self.fields() }.pack(), ..self }
+    }
+
+    /// A hash of this signature that is never 0.
+    pub fn digest(&self) -> u64 {
+        u64::from(self.extend(0)) << 32 | u64::from(self.extend(1)) | 1
     }
 
     /// Whether a block's length is known only to its sender and its receiver. Each message of such
@@ -168,8 +179,13 @@ impl fmt::Display for Signature {
             write!(f, ", root {detail}")?;
         } else if !kind.is_collective() {
             write!(f, ", tag {detail}")?;
+        } else if detail != 0 && (form & UNEVEN == 0 || self.has_pairwise_counts()) {
+            write!(f, ", for {}", ExpertTag(detail))?;
         }
-        f.write_str(if form & ON_DEVICES == 0 { ")" } else { ", in device memory)" })
+        if form & ON_DEVICES != 0 {
+            f.write_str(", in device memory")?;
+        }
+        f.write_str(if form & GROUPED == 0 { ")" } else { ", grouped with the next call)" })
     }
 }
 

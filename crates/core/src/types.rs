@@ -39,6 +39,13 @@ impl DataType {
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
     }
+
+    /// Whether the type has a NaN.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
 }
 
 impl fmt::Display for DataType {

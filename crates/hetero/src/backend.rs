@@ -5,10 +5,13 @@ use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
 
-use iccl_core::{Backend, Error, Fault, Op, Probe, Result, Senders, Ticket, lock};
+use iccl_core::{
+    Backend, DeviceOutput, Error, Fault, Op, Probe, Result, Senders, Stream, Ticket, lock,
+};
 
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, Queue};
 use crate::flight::Flight;
+use crate::guard::Check;
 use crate::issue::Issuer;
 use crate::rank::Rank;
 use crate::setup;
@@ -44,6 +47,36 @@ impl Hetero {
         &self.inner.issuer.rank
     }
 
+    /// Whoever calls the backend passes its errors on to the program.
+    #[inline]
+    fn reported<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| _ = self.note_report())
+    }
+
+    /// Returns whether the communicator has failed, so that the error was no mere refusal.
+    #[cold]
+    fn note_report(&self) -> bool {
+        let rank = self.rank();
+        let failure = if rank.host.is_inherited() { None } else { rank.host.check().err() };
+        failure.map(|failure| (rank.fail(failure), rank.flags.report())).is_some()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Issuer::issue`].
+    #[inline]
+    unsafe fn issue(&self, ops: &[Op], is_awaited: bool) -> Result<Flight> {
+        let issuer = &self.inner.issuer;
+        // SAFETY: the caller keeps the buffers valid until the streams have passed the calls.
+        unsafe {
+            issuer.issue(ops, is_awaited).inspect_err(|_| {
+                if self.note_report() {
+                    _ = issuer.poison(ops);
+                }
+            })
+        }
+    }
+
     fn take(&self, ticket: &Ticket) -> Result<Flight> {
         if self.rank().host.is_inherited() {
             self.rank().host.check()?;
@@ -64,7 +97,7 @@ impl Backend for Hetero {
 
     unsafe fn start(&self, ops: &[Op]) -> Result<Ticket> {
         // SAFETY: the caller's promise.
-        let flight = unsafe { self.inner.issuer.issue(ops, true) }?;
+        let flight = unsafe { self.issue(ops, true) }?;
         let mut flights = lock(&self.inner.flights);
         flights.issued += 1;
         let number = flights.issued;
@@ -84,7 +117,7 @@ impl Backend for Hetero {
     }
 
     fn wait(&self, ticket: Ticket) -> Result<Senders> {
-        self.inner.issuer.land(self.take(&ticket)?)
+        self.reported(self.inner.issuer.land(self.take(&ticket)?))
     }
 
     fn abandon(&self, ticket: Ticket, buffers: Box<dyn Send>) {
@@ -97,13 +130,13 @@ impl Backend for Hetero {
     #[inline]
     unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
         // SAFETY: the caller's promise.
-        self.inner.issuer.land(unsafe { self.inner.issuer.issue(ops, false) }?)
+        self.reported(self.inner.issuer.land(unsafe { self.issue(ops, false) }?))
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
         let issuer = &self.inner.issuer;
         // A library cannot split while it has calls in flight.
-        issuer.drain()?;
+        self.reported(issuer.drain())?;
         let _order = issuer.order();
         issuer.collectives.wait(issuer.collectives.latest());
         setup::split(self.rank(), members)
@@ -122,7 +155,7 @@ impl Backend for Hetero {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.inner.issuer.drain()?;
+        self.reported(self.inner.issuer.drain())?;
         // The sentinel needs the lock meanwhile.
         let probes = lock(&self.rank().probes).clone();
         probes.iter().try_for_each(|probe| probe.wait())?;
@@ -131,6 +164,17 @@ impl Backend for Hetero {
 
     fn replays(&self) -> bool {
         self.rank().layout.is_whole()
+    }
+
+    unsafe fn guard(&self, outputs: &[DeviceOutput], error: *const u64, on: Stream) -> Result<()> {
+        let Some(gear) = self.rank().gear.as_ref().filter(|_| !self.rank().host.is_inherited())
+        else {
+            return Ok(());
+        };
+        let current = &gear.device.enter()?;
+        let queue = Queue { current, stream: on, is_captured: current.capture(on)?.is_some() };
+        // SAFETY: the caller keeps the outputs and the word valid, and there are no tokens.
+        unsafe { gear.guard.check(Check { outputs, tokens: 0, error }, queue) }
     }
 
     fn watch(&self, probe: Arc<dyn Probe>) {
@@ -142,12 +186,13 @@ impl Backend for Hetero {
     }
 
     fn check(&self) -> Result<()> {
-        self.rank().host.check()
+        self.reported(self.rank().check())
     }
 
     fn fail(&self, error: Error) -> Error {
         let failure = self.rank().fail(error);
         if !self.rank().host.is_inherited() {
+            self.rank().flags.report();
             self.inner.sentinel.alert();
         }
         failure
@@ -158,7 +203,7 @@ impl Backend for Hetero {
     }
 
     fn status(&self) -> Result<()> {
-        self.rank().status()
+        self.reported(self.rank().status())
     }
 }
 
@@ -170,7 +215,9 @@ impl Drop for Hetero {
         // SAFETY: `self.inner` is not used again.
         let Inner { issuer, sentinel, .. } = unsafe { ManuallyDrop::take(&mut self.inner) };
         issuer.rank.host.report_panic();
-        _ = issuer.drain().map_err(|error| issuer.rank.fail(error));
+        issuer.rank.flags.report();
+        let drained = issuer.drain().and_then(|()| issuer.finish_announcements());
+        _ = drained.map_err(|error| issuer.rank.fail(error));
         // The sentinel outlasts all that could wait for a stream.
         issuer.collectives.wait(issuer.collectives.latest());
         issuer.messages.wait(issuer.messages.latest());

@@ -31,7 +31,7 @@ impl Issuer {
         let senders = senders?;
         match on_device {
             Some(number) => until(|| self.has_passed(number)).and_then(|()| self.rank.verdict())?,
-            None if collective_job + message_job > 0 => self.rank.host.check()?,
+            None if collective_job + message_job > 0 => self.rank.check()?,
             None => {}
         }
         Ok(messages.and_then(|it| it.senders.get().cloned()).unwrap_or(senders))
@@ -48,13 +48,13 @@ impl Issuer {
     pub(crate) fn has_passed(&self, number: u64) -> Result<bool> {
         let (rank, gear) = (&self.rank, self.rank.gear()?);
         let passed =
-            rank.host.check().and_then(|()| gear.ledger.has_passed(&gear.device.enter()?, number));
+            rank.check().and_then(|()| gear.ledger.has_passed(&gear.device.enter()?, number));
         passed.map_err(|error| rank.fail(error))
     }
 
     /// Waits for every call on device memory so far.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.rank.host.check()?;
+        self.rank.check()?;
         let Some(gear) = &self.rank.gear else { return Ok(()) };
         let order = self.order();
         let ([collective_job, message_job], on_device) =

@@ -2,8 +2,10 @@
 //!
 //! - `setup` takes a device for each rank, and agrees on a `layout`: which ranks form *islands*
 //!   that one library serves.
-//! - `backend` is what threads call. `issue` gives each call a `route`, and queues it, and
-//!   `flight` waits for it.
+//! - `backend` is what threads call. `batch` gives each call a `route`, `issue` starts the host's
+//!   part, `enqueue` queues the stream's, and `flight` waits for both.
+//! - `compare` checks each call against the `call_log`s of the host's other ranks.
+//! - `guard` poisons the outputs of a call that fails.
 //! - A `fabric` moves device memory without the host: a vendor's library, or CUDA IPC.
 //! - `staging` passes device memory through the host, in pieces that `round` describes.
 //! - `watch` knows what the streams still hold, and frees them when something has failed.
@@ -15,8 +17,13 @@
 //! This crate is internal.
 
 mod backend;
+mod batch;
+mod call_log;
+mod compare;
+mod enqueue;
 mod fabric;
 mod flight;
+mod guard;
 mod issue;
 mod layout;
 mod patience;

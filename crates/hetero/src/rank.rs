@@ -1,11 +1,10 @@
 //! What one rank's threads share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Once};
-use std::time::Duration;
-use std::{ptr, thread};
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use iccl_core::{
@@ -15,14 +14,13 @@ use iccl_device::Device;
 use iccl_native::Native;
 use iccl_reduce::Kernels;
 
-use crate::fabric::Fabric;
+use crate::call_log::CallLogs;
+use crate::fabric::{Fabric, Library};
+use crate::guard::{Flags, Guard};
 use crate::layout::Layout;
+use crate::patience::poll;
 use crate::staging::Ring;
 use crate::watch::Ledger;
-
-/// A stream that is freed may hand its island what was never written. Word of the failure must
-/// reach the island's other hosts before that does.
-const HEAD_START: Duration = Duration::from_millis(200);
 
 pub(crate) struct Rank {
     /// `None` on a CPU rank.
@@ -32,6 +30,9 @@ pub(crate) struct Rank {
     /// One core moves less than a device's link does.
     pub twin: Option<Native>,
     pub layout: Layout,
+    pub flags: Flags,
+    /// If this rank is in an island.
+    pub logs: Option<CallLogs>,
     pub settings: Settings,
     pub kernels: Kernels,
     /// The bytes that a round of a collective carries each way.
@@ -48,7 +49,7 @@ pub(crate) struct Gear {
     pub fabric: Option<Fabric>,
     pub collectives: Ring,
     pub messages: Ring,
-    pub head_start: Once,
+    pub guard: Guard,
 }
 
 impl Rank {
@@ -85,10 +86,54 @@ impl Rank {
         self.gear.as_ref()?.fabric.as_ref()
     }
 
+    #[inline]
+    pub(crate) fn library(&self) -> Option<&Library> {
+        self.fabric()?.library()
+    }
+
+    #[inline]
+    pub(crate) fn is_remote(&self, peer: usize) -> bool {
+        let topology = self.host.topology();
+        topology.host_of(peer) != topology.host_of(self.number())
+    }
+
+    #[inline]
+    pub(crate) fn island_spans_hosts(&self) -> bool {
+        self.gear.as_ref().is_some_and(|gear| gear.guard.has_tokens())
+    }
+
+    /// Whether one fabric serves all ranks, on one host. Otherwise a worker compares collectives.
+    #[inline]
+    pub(crate) fn logs_collectives(&self) -> bool {
+        self.layout.is_whole() && self.host.topology().hosts().len() == 1
+    }
+
     /// Whether all ranks can reduce on their devices, whatever their library lacks.
     #[inline]
     pub(crate) fn has_kernel(&self) -> bool {
         self.fabric().is_some_and(Fabric::has_kernel)
+    }
+
+    /// The failure that some rank, or a device of this host, has noticed.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.host.check()?;
+        if self.flags.has_failed() { Err(self.find_cause()) } else { Ok(()) }
+    }
+
+    /// A device has poisoned a call before the host knew of a failure. The cause is a kernel's
+    /// error, or is on its way from another rank.
+    #[cold]
+    fn find_cause(&self) -> Error {
+        let everyone = Vec::from_iter(0..self.size());
+        // What kernels make of poison is no cause.
+        let probe = || if self.flags.has_failed_by_error_word() { self.probe() } else { Ok(()) };
+        let look = |waited| probe().and_then(|()| self.host.patrol_poisoned(&everyone, waited));
+        self.fail(poll(|waited| look(waited).err()))
+    }
+
+    fn probe(&self) -> Result<()> {
+        lock(&self.probes).iter().try_for_each(|probe| probe.check())
     }
 
     /// The communicator's failure, which this looks for in the vendor's library too.
@@ -99,14 +144,14 @@ impl Rank {
     /// Whether what the streams have passed is right. Unlike [`Self::status`], this does not mind
     /// a peer that has died since.
     pub(crate) fn verdict(&self) -> Result<()> {
-        self.host.check()?;
-        let probed = lock(&self.probes).iter().try_for_each(|probe| probe.check());
-        probed.map_err(|error| self.fail(error))?;
-        self.fabric().map_or(Ok(()), Fabric::status).map_err(|error| self.fail(error))
+        self.check()?;
+        let found = self.probe().and_then(|()| self.fabric().map_or(Ok(()), Fabric::status));
+        // The flag is set before a kernel could read poison, so it has the earlier cause.
+        found.map_err(|error| self.check().err().unwrap_or_else(|| self.fail(error)))
     }
 
-    /// Fails the communicator, and only then lets the streams pass what waits for the host. So a
-    /// caller that finds no failure after its stream has passed a call has the call's result.
+    /// Fails the communicator, has the guard poison all calls from now on, and only then lets the
+    /// streams pass what waits for the host.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::System {
@@ -115,11 +160,11 @@ impl Rank {
         }
         let failure = self.host.fail(error);
         self.twin.iter().for_each(|twin| _ = twin.fail(failure.clone()));
-        if let Some(gear) = self.gear.as_ref().filter(|_| !self.host.is_inherited()) {
-            let host_of = |&rank| self.host.topology().host_of(rank);
-            if self.island().windows(2).any(|pair| host_of(&pair[0]) != host_of(&pair[1])) {
-                gear.head_start.call_once(|| thread::sleep(HEAD_START));
-            }
+        if self.host.is_inherited() {
+            return failure;
+        }
+        self.flags.fail();
+        if let Some(gear) = &self.gear {
             gear.collectives.release();
             gear.messages.release();
             gear.fabric.iter().for_each(Fabric::release);
@@ -128,6 +173,7 @@ impl Rank {
     }
 
     /// Runs a worker's job, unless the communicator has failed. Nobody is there to take an error.
+    /// The failure flag alone does not stop it, since its comparison may be what finds the cause.
     pub(crate) fn attempt(&self, job: impl FnOnce() -> Result<()>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.host.check().and_then(|()| job())));
         let panicked = |_| Err(Fault::Internal("a staging thread panicked".into()).into());

@@ -18,6 +18,18 @@ pub(crate) fn most_blocks(kind: OpKind, size: usize) -> usize {
     if kind.extents(true) == (Extent::One, Extent::One) { 1 } else { size }
 }
 
+/// Whether `op` only hands out `rank`'s data, and has its output in place already. Nothing may write
+/// that, not even after a failure, since it may be the only copy.
+#[inline]
+pub(crate) fn is_root_in_place(op: &Op, rank: usize) -> bool {
+    let own = match op.kind {
+        OpKind::Broadcast if op.peer == Some(rank) => 0..op.count,
+        OpKind::Scatter if op.peer == Some(rank) => op.block(&op.input, rank),
+        _ => return false,
+    };
+    Span::of(op, &op.input, own).address == op.output.address
+}
+
 /// Bytes in a caller's buffer or in one of ours.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use iccl_bootstrap::process::Owner;
 use iccl_bootstrap::{HostMemory, Key, Meeting};
@@ -131,10 +131,11 @@ impl Native {
         self.inner.driver().roster.vendor(rank)
     }
 
-    /// Zeros that the ranks of each host share. This is a collective, to be called once.
-    pub fn share_words(&self, count: usize) -> Result<SharedWords> {
+    /// Zeros that the ranks of each host share. This is a collective, to be called once for
+    /// each `name`.
+    pub fn share_words(&self, name: &str, count: usize) -> Result<SharedWords> {
         let Inner { key, settings, .. } = self.inner()?;
-        let (key, size) = (key.derive("words", &[]), self.topology().size());
+        let (key, size) = (key.derive("words", name.as_bytes()), self.topology().size());
         let meeting = Meeting::on_this_host(key, self.rank(), size);
         let map = |file: BorrowedFd<'_>| SharedWords::map(file, count).map(Some);
         let found = HostMemory::find(&meeting, Instant::now() + settings.timeout, map);
@@ -214,6 +215,14 @@ impl Native {
     pub fn patrol_device(&self, wait: &DeviceWait<'_>) -> Result<()> {
         let inner = self.inner()?;
         let verdict = inner.driver().lock().patrol_device(wait);
+        verdict.inspect_err(|_| inner.settle())
+    }
+
+    /// For a call that this rank's device has poisoned for a cause that the host does not know yet:
+    /// asks `members` for it. Call this often, until it fails the communicator.
+    pub fn patrol_poisoned(&self, members: &[usize], waited: Duration) -> Result<()> {
+        let inner = self.inner()?;
+        let verdict = inner.driver().lock().patrol_poisoned(members, waited);
         verdict.inspect_err(|_| inner.settle())
     }
 

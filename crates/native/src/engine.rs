@@ -173,6 +173,13 @@ impl Engine {
         self.guard(|engine| engine.watch.patrol_device(wait))
     }
 
+    pub(crate) fn patrol_poisoned(&mut self, members: &[usize], waited: Duration) -> Result<()> {
+        self.guard(|engine| {
+            engine.roster.failure().map_or(Ok(()), Err)?;
+            engine.watch.patrol_poisoned(members, waited)
+        })
+    }
+
     pub(crate) fn judge_access(&mut self, wait: &AccessWait<'_>) -> Result<()> {
         self.watch.judge_access(wait)
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use comm::experts::{CountedAllToAll, ExpertGroup, GroupConfig, Layer};
-use comm::{Communicator, DataType, DeviceBuffer, ErrorKind};
+use comm::{Communicator, DataType, DeviceBuffer, Element, ErrorKind};
 use iccl_tests::conformance::Failure;
 use iccl_tests::experts::{Case, Swap, check};
 
@@ -68,7 +68,15 @@ fn miscount(how: &str) -> Checked<comm::Result<()>> {
     let (input, counts, mut output) =
         (on_device(vec![7; size])?, on_device(vec![count; size])?, on_device(vec![0; size])?);
     let swap = exchange.swap(&input, &counts, 1, &mut output).recv_offsets(&places);
-    Ok(swap.run().and_then(|()| comm.synchronize()))
+    let outcome = swap.run();
+    expect_poison(&output)?;
+    Ok(outcome.and_then(|()| comm.synchronize()))
+}
+
+/// Reads `output` after waiting only for the device.
+fn expect_poison<T: Element + From<i8> + PartialEq>(output: &DeviceBuffer<T>) -> Checked {
+    let is_poisoned = output.to_vec()?.iter().all(|it| *it == T::from(-1));
+    if is_poisoned { Ok(()) } else { Err("a failed step has left its output as it was".into()) }
 }
 
 /// Replays all five steps and a counted all-to-all with new routing and counts, between ordinary calls.
@@ -130,5 +138,7 @@ fn misroute(how: &str) -> Checked<comm::Result<()>> {
     let (topk_idx, mut plan) =
         (DeviceBuffer::from_slice(comm.device(), &topk_idx)?, group.plan(Layer::new(2))?);
     let mut rows = DeviceBuffer::<i32>::zeroed(comm.device(), 2)?;
-    Ok(group.prepare(&mut plan, &topk_idx, 2, &mut rows).run().and_then(|()| comm.synchronize()))
+    let outcome = group.prepare(&mut plan, &topk_idx, 2, &mut rows).run();
+    expect_poison(&rows)?;
+    Ok(outcome.and_then(|()| comm.synchronize()))
 }

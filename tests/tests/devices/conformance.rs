@@ -121,9 +121,18 @@ fn on_ranks_that_share_a_gpu() {
 }
 
 #[test]
-fn with_calls_compared_first() {
-    let devices = Devices::of("nvidia nvidia");
-    passes(&devices, &job(&devices, Bits::Vendors, &[]).env("INFINICCL_CHECK", "1"), "vendor");
+#[ignore = "needs root"]
+fn on_libraries_that_cross_hosts() {
+    let hosts = Hosts::new(2);
+    for (ranks, placement) in
+        [("metax metax metax", &[0, 1, 0][..]), ("nvidia nvidia cpu", &[0, 1, 1])]
+    {
+        let (devices, port) = (Devices::of(ranks), hosts.port());
+        let running = job(&devices, Bits::Vendors, placement).start_with(|rank, program| {
+            devices.equip(rank, hosts.rank(placement, rank, port, program))
+        });
+        running.wait().assert_success().assert_printed(0, "passed");
+    }
 }
 
 #[test]

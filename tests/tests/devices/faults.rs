@@ -135,7 +135,7 @@ fn calls_that_differ_are_both_shown() {
         assert_eq!(error.kind(), ErrorKind::Mismatch);
         assert!(["broadcast(", "all_reduce("].iter().all(|call| error.to_string().contains(call)));
     });
-    on_every_path(&program, &[("INFINICCL_CHECK", "1")], &[]);
+    on_every_path(&program, &[], &[]);
 }
 
 #[test]

@@ -6,7 +6,9 @@ mod environment;
 mod experts;
 mod faults;
 mod libraries;
+mod mismatch;
 mod permutation;
+mod poison;
 mod streams;
 mod traffic;
 mod windows;
@@ -24,8 +26,9 @@ fn sum_ones(comm: &Communicator, count: usize) -> comm::Result<()> {
 }
 
 /// A world of each path.
-const PATHS: [(&str, &str); 5] = [
+const PATHS: [(&str, &str); 6] = [
     ("vendor", "nvidia nvidia nvidia"),
+    ("vendor", "rocm rocm rocm"),
     ("ipc", "nvidia:0 nvidia:0 nvidia:0"),
     ("islands", "nvidia nvidia metax"),
     ("staged", "nvidia metax cpu"),

@@ -9,6 +9,7 @@ fn checks(ranks: &str, variables: &[(&str, &str)], path: &str, graph: &str) {
         devices.run(&variables.iter().fold(job, |job, (name, value)| job.env(name, value)));
     outcome.assert_success().assert_printed(0, &format!("path: {path}"));
     outcome.assert_printed(0, &format!("graph capture: {graph}"));
+    outcome.assert_printed(0, "an abort while a graph lives: poisoned");
 }
 
 const REFUSAL: &str = "cannot be captured in a graph: it is staged through the host";
@@ -16,11 +17,6 @@ const REFUSAL: &str = "cannot be captured in a graph: it is staged through the h
 #[test]
 fn on_the_vendors_library() {
     checks("nvidia nvidia", &[], "vendor", "replayed");
-}
-
-#[test]
-fn on_the_vendors_library_with_calls_compared_first() {
-    checks("nvidia nvidia", &[("INFINICCL_CHECK", "1")], "vendor", "replayed");
 }
 
 #[test]

@@ -50,6 +50,30 @@ fn wrong_routing() {
 }
 
 #[test]
+fn plans_that_move_as_many_bytes_are_not_taken_for_each_other() {
+    let program = as_rank(|| {
+        for words in ["dispatch of plan #1", "combine_bwd of plan #0"] {
+            all_hear(words, |comm, is_wrong| {
+                let mut group = ExpertGroup::new(comm, config())?;
+                let mut plans = [group.plan(Layer::new(1))?, group.plan(Layer::new(1))?];
+                // Both send each token to the next rank, but to different experts.
+                for (expert, plan) in plans.iter_mut().enumerate() {
+                    let topk_idx = [((2 * comm.rank() + 2) % 6 + expert) as i32];
+                    group.prepare(plan, &topk_idx, 1, &mut [0; 2]).run()?;
+                }
+                let (tokens, rows) = (&[1.0_f32; 2], &mut [0.0; 6]);
+                match (is_wrong, words.starts_with("dispatch")) {
+                    (true, true) => group.dispatch(&plans[1], tokens, rows).run(),
+                    (true, false) => group.combine_bwd(&plans[0], tokens, rows).run(),
+                    (false, _) => group.dispatch(&plans[0], tokens, rows).run(),
+                }
+            });
+        }
+    });
+    run(3, &program);
+}
+
+#[test]
 fn wrong_buffers_and_plans() {
     let program = as_rank(|| {
         let mistakes = [

@@ -18,6 +18,7 @@ use crate::{Buffer, BufferMut, Communicator};
 /// One rank's part in a mixture of experts. Expert e is on rank e / (experts / ranks).
 pub struct ExpertGroup {
     number: u64,
+    prepares: u64,
     config: GroupConfig,
     station: Station,
     docks: Option<Arc<Docks>>,
@@ -35,7 +36,8 @@ impl ExpertGroup {
         let station = config.check(comm.size()).and_then(join);
         let mut station = station.map_err(|error| comm.backend.fail(error))?;
         station.blocks = config.multiprocessors;
-        Ok(Self { number: GROUPS.fetch_add(1, Ordering::Relaxed), config, station, docks: None })
+        let number = GROUPS.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { number, prepares: 0, config, station, docks: None })
     }
 
     /// The bytes of a plan for `layer`, besides the buffers that the group's plans share.
@@ -70,7 +72,8 @@ impl ExpertGroup {
         let padded =
             integers(Argument::output("rows_per_expert", rows_per_expert, plan.geometry.local));
         let widths = [topk_idx.dtype().size(), padded.dtype().size(), 0, 0];
-        let prepare = Prepare { group: self.number, plan, tokens, widths };
+        let prepare =
+            Prepare { group: self.number, plan, prepares: &mut self.prepares, tokens, widths };
         Step::new(&mut self.station, "prepare", prepare)
             .with(Slot::Input, topk_idx)
             .with(Slot::Output, padded)

@@ -15,6 +15,8 @@ use crate::{Buffer, BufferMut};
 pub struct Prepare<'a> {
     pub(super) group: u64,
     pub(super) plan: &'a mut Plan,
+    /// How many prepares the group has run.
+    pub(super) prepares: &'a mut u64,
     pub(super) tokens: usize,
     /// The bytes in an integer of the input, and of each output.
     pub(super) widths: [usize; 4],
@@ -55,7 +57,13 @@ impl Operation for Prepare<'_> {
         self.plan.check_owner(self.group)
     }
 
+    fn plan(&self) -> Option<u64> {
+        Some(*self.prepares)
+    }
+
     unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
+        self.plan.number = *self.prepares;
+        *self.prepares += 1;
         let slots = [Slot::Input, Slot::Output, Slot::SecondOutput, Slot::ThirdOutput];
         let [topk_idx, padded, unpadded, total] = std::array::from_fn(|it| Integers {
             first: bound.at(slots[it]),
@@ -185,6 +193,10 @@ impl<K> Operation for Spread<'_, K> {
         self.payload.check()
     }
 
+    fn plan(&self) -> Option<u64> {
+        Some(self.payload.plan.number)
+    }
+
     unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {
         let (plan, work) = (self.payload.plan, bound.work);
         // SAFETY: the caller's promise.
@@ -274,6 +286,10 @@ impl<K> Operation for Combine<'_, K> {
             ));
         }
         self.payload.check()
+    }
+
+    fn plan(&self) -> Option<u64> {
+        Some(self.payload.plan.number)
     }
 
     unsafe fn run(&mut self, bound: &Bound<'_>) -> Result<()> {

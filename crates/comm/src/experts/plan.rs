@@ -18,6 +18,8 @@ const ROUND_BYTES: usize = 2 << 20;
 /// its own.
 pub struct Plan {
     pub(super) group: u64,
+    /// How many prepares the group had run before this plan's latest.
+    pub(super) number: u64,
     pub(super) config: GroupConfig,
     pub(super) geometry: Geometry,
     pub(super) is_padded: bool,
@@ -66,6 +68,7 @@ impl Plan {
         let (len, _) = geometry.table_lens();
         Ok(Self {
             group,
+            number: 0,
             config,
             geometry,
             is_padded,

@@ -1,11 +1,16 @@
 //! Where a rank does the local part of a collective whose counts are in its buffers.
 
+use std::cell::Cell;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use iccl_core::settings::Env;
-use iccl_core::{Blocks, DataType, Error, ErrorKind, Fault, Memory, Probe, Result, Stream, lock};
+use iccl_core::{
+    Blocks, DataType, DeviceOutput, Error, ErrorKind, ExpertTag, Fault, Memory, Probe, Result,
+    Stream, lock,
+};
 use iccl_device::{Current, Device, DeviceMemory, Direction, Event, Pinned};
 use iccl_moe::{Engine, Kernels, read_verdict};
 use iccl_native::Allocation;
@@ -18,6 +23,8 @@ const NEEDS_COUNTS: &str = "the host needs its counts, as it does unless the cap
 
 pub(super) struct Station {
     pub comm: Communicator,
+    /// Tells this station from the others, and is the same on all ranks.
+    number: u64,
     /// Whether transfers have their greatest length, so that the host needs no counts.
     pub is_padded: bool,
     /// The most blocks of one of our kernels.
@@ -81,7 +88,9 @@ impl Station {
         let gpu = comm.residence.device.filter(has_kernels).map(Gpu::new).transpose()?;
         let pads = may_pad && wish.unwrap_or(gpu.is_some() && comm.backend.replays());
 
-        let mine = Vec::from_iter(terms.iter().map(|term| term.1 as u64).chain([pads.into()]));
+        static STATIONS: AtomicU64 = AtomicU64::new(0);
+        let own = [pads.into(), STATIONS.fetch_add(1, Ordering::Relaxed)];
+        let mine = Vec::from_iter(terms.iter().map(|term| term.1 as u64).chain(own));
         let mut all = vec![0; mine.len() * comm.size()];
         comm.all_gather(&mine, &mut all)?;
         for (rank, theirs) in all.chunks(mine.len()).enumerate() {
@@ -99,6 +108,7 @@ impl Station {
         }
         Ok(Self {
             comm: comm.clone(),
+            number: all[terms.len() + 1],
             is_padded,
             blocks: None,
             anchor,
@@ -118,24 +128,41 @@ impl Station {
         }
     }
 
-    /// Runs `work` after this station's earlier calls. Whatever goes wrong fails the communicator,
-    /// unless it is the refusal of a capture. The first argument must be absent.
+    /// Runs `work` after this station's earlier calls, on the plan with the number `plan` if there
+    /// is one. Whatever goes wrong fails the communicator and poisons the outputs on a device, unless
+    /// it is the refusal of a capture. The first argument must be absent.
     pub(super) fn run<'a, const N: usize>(
         &'a mut self,
-        (what, stream): (&'static str, Option<Stream>),
+        (what, plan, stream): (&'static str, Option<u64>, Option<Stream>),
         mut arguments: [Option<Argument<'a>>; N],
         work: impl FnOnce(&Work<'_>, [*mut u8; N]) -> Result<()>,
     ) -> Result<()> {
-        let Self { comm, is_padded, blocks, anchor, gpu, layouts } = self;
-        comm.backend.check()?;
+        let Self { comm, number, is_padded, blocks, anchor, gpu, layouts } = self;
         arguments[0] = Some(Argument::input("group", &*anchor, 1));
         let site = Site { what, residence: Some(comm.residence), stream };
-        let mut has_begun = false;
+        let tag = plan.map_or(ExpertTag::default(), |plan| ExpertTag::new(what, *number, plan));
+        let has_begun = Cell::new(false);
         let begin = |engine: Engine<'_>, verdict, addresses| {
-            has_begun = true;
-            work(&Work { comm, layouts, dtype: DataType::U8, engine, verdict }, addresses)
+            has_begun.set(true);
+            comm.backend.check()?;
+            work(&Work { comm, layouts, dtype: DataType::U8, tag, engine, verdict }, addresses)
         };
-        let outcome = site.run(arguments, |engine, addresses| {
+        // All ranks refuse a capture alike, and can go on.
+        let is_refusal =
+            |error: &Error| !has_begun.get() && error.kind() == ErrorKind::InvalidUsage;
+        let fail = |error| if is_refusal(&error) { error } else { comm.backend.fail(error) };
+        let error_word = gpu.as_ref().map_or(ptr::null_mut(), |it| it.alarm.verdict.as_ptr());
+        let guard = |outcome: Result<()>, outputs: &[DeviceOutput], stream| {
+            if outcome.as_ref().is_err_and(is_refusal) {
+                return outcome;
+            }
+            // SAFETY: the outputs have been checked, and are lent to the stream. The word is watched
+            // until this station is dropped, which waits for the device.
+            outcome
+                .map_err(fail)
+                .and(unsafe { comm.backend.guard(outputs, error_word.cast(), stream) })
+        };
+        let queue = |engine: &Engine<'_>, addresses| {
             let (Engine::Cuda { current, kernels, stream }, Some(gpu)) = (*engine, gpu) else {
                 let mut verdict = 0;
                 begin(*engine, &raw mut verdict, addresses)?;
@@ -152,10 +179,8 @@ impl Station {
             let engine = Engine::Cuda { current, kernels: kernels.within(*blocks), stream };
             let outcome = begin(engine, gpu.alarm.verdict.as_ptr().cast(), addresses);
             outcome.and(end.record(current, stream))
-        });
-        // All ranks refuse a capture alike, and can go on.
-        let is_refusal = |error: &Error| !has_begun && error.kind() == ErrorKind::InvalidUsage;
-        outcome.map_err(|error| if is_refusal(&error) { error } else { comm.backend.fail(error) })
+        };
+        site.run_and(arguments, queue, guard).map_err(fail)
     }
 }
 
@@ -191,6 +216,7 @@ pub(super) struct Work<'a> {
     pub verdict: *mut u64,
     /// What the transfers say that they carry, so that ranks which disagree are told.
     dtype: DataType,
+    tag: ExpertTag,
     layouts: &'a Mutex<[Blocks; 2]>,
 }
 
@@ -255,7 +281,8 @@ impl Work<'_> {
     }
 
     fn run<B>(&self, call: crate::Call<B>) -> Result<()> {
-        self.comm.run(call.on(self.queue().map_or(Stream::default(), |queue| queue.1))).map(drop)
+        let stream = self.queue().map_or(Stream::default(), |queue| queue.1);
+        self.comm.run(call.tag(self.tag.0).on(stream)).map(drop)
     }
 
     /// Fills in every other rank's block of `bytes` at `blocks`.

@@ -33,6 +33,11 @@ pub(super) mod sealed {
         /// Refuses sizes and types that are out of range.
         fn check(&self) -> super::Result<()>;
 
+        /// The number of the plan that it makes or follows.
+        fn plan(&self) -> Option<u64> {
+            None
+        }
+
         /// # Safety
         ///
         /// It has been checked, and each buffer is as long as its step has asked.
@@ -74,7 +79,8 @@ impl<'a, O: sealed::Operation> Step<'a, O> {
     }
 
     /// Does it. On NVIDIA's cards this may return once it is queued, and an error in the buffers'
-    /// contents then comes from [`Communicator::synchronize`](crate::Communicator::synchronize).
+    /// contents then poisons the outputs, and comes from
+    /// [`Communicator::synchronize`](crate::Communicator::synchronize).
     ///
     /// # Errors
     ///
@@ -83,7 +89,7 @@ impl<'a, O: sealed::Operation> Step<'a, O> {
     pub fn run(self) -> Result<()> {
         let Self { station, what, stream, mut operation, arguments } = self;
         operation.check().map_err(|error| station.comm.backend.fail(error))?;
-        station.run((what, stream), arguments, |work, addresses| {
+        station.run((what, operation.plan(), stream), arguments, |work, addresses| {
             // SAFETY: it was checked above, and the station has checked the buffers.
             unsafe { operation.run(&sealed::Bound { work, addresses }) }
         })

@@ -2,7 +2,7 @@
 
 use std::ptr::{NonNull, null_mut};
 
-use iccl_core::{DataType, Fault, Result};
+use iccl_core::{DataType, DeviceOutput, Fault, Result};
 
 use crate::buffer::{Region, sealed};
 
@@ -73,6 +73,12 @@ impl<'a> Argument<'a> {
     /// Null if nothing of it is used.
     pub(super) fn address(&self) -> *mut u8 {
         if self.count == 0 { null_mut() } else { self.region.address }
+    }
+
+    /// What the call writes, if this is an output.
+    pub(super) fn as_output(&self) -> Option<DeviceOutput> {
+        let (address, len) = (self.address().addr(), self.bytes());
+        (self.is_written() && len > 0).then(|| DeviceOutput { address, len, dtype: self.dtype() })
     }
 
     /// Tells a buffer that has a stream of its own that the stream's end is its latest use.

@@ -6,7 +6,7 @@ mod staging;
 use std::ptr::{self, null_mut};
 use std::sync::LazyLock;
 
-use iccl_core::{Error, Fault, Memory, Result, Settings, Stream};
+use iccl_core::{DataType, DeviceOutput, Error, Fault, Memory, Result, Settings, Stream};
 use iccl_device::{Current, Device, Runtime, Whereabouts};
 use iccl_moe::{Engine, Kernels};
 
@@ -29,8 +29,18 @@ impl Site {
     /// argument that is absent or empty gets null.
     pub(crate) fn run<R, const N: usize>(
         self,
+        arguments: [Option<Argument<'_>>; N],
+        work: impl FnOnce(&Engine<'_>, [*mut u8; N]) -> Result<R>,
+    ) -> Result<R> {
+        self.run_and(arguments, work, |outcome, _, _| outcome)
+    }
+
+    /// [`Self::run`]. On a device, `finish` then gets the outcome, the outputs and their stream.
+    pub(crate) fn run_and<R, const N: usize>(
+        self,
         mut arguments: [Option<Argument<'_>>; N],
         work: impl FnOnce(&Engine<'_>, [*mut u8; N]) -> Result<R>,
+        finish: impl FnOnce(Result<R>, &[DeviceOutput], Stream) -> Result<R>,
     ) -> Result<R> {
         arguments.iter().flatten().try_for_each(Argument::check)?;
         let used = || arguments.iter().flatten().filter(|argument| argument.bytes() > 0);
@@ -54,6 +64,10 @@ impl Site {
                 staging::stage(current, stream, &arguments, |copies| work(&Engine::Host, copies))
             }
         };
+        let mut outputs = [DeviceOutput { address: 0, len: 0, dtype: DataType::U8 }; N];
+        let written = arguments.iter().flatten().filter_map(Argument::as_output);
+        let count = outputs.iter_mut().zip(written).map(|(place, it)| *place = it).count();
+        let outcome = finish(outcome, &outputs[..count], stream);
         loan.end();
         arguments.iter_mut().flatten().for_each(Argument::mark_use);
         outcome

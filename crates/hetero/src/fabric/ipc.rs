@@ -82,7 +82,8 @@ impl Ipc {
     pub(crate) fn connect(host: &Native, current: &Current) -> Result<Result<Self>> {
         free_parked();
         let (rank, size) = (host.rank(), host.topology().size());
-        let flags = Flags { words: Arc::new(host.share_words((2 * size + 1) * size)?), size };
+        let flags =
+            Flags { words: Arc::new(host.share_words("ipc", (2 * size + 1) * size)?), size };
         let offer = (rank == LEADER).then(|| -> Result<_> {
             let memory = DeviceMemory::new(current, SHARED_BYTES)?;
             Ok((memory.export(current)?, memory))

@@ -33,13 +33,10 @@ impl Comms {
         self.collectives.status().and_then(|()| self.messages.status())
     }
 
-    /// Each abort waits for the device, where the other's call may be stuck. So they go together.
+    /// Starts the aborts. They end only when the graphs that use the communicators are gone.
     pub(crate) fn abort(&self) {
-        let messages = Arc::clone(&self.messages);
-        let helper = iccl_bootstrap::process::spawn("iccl-abort", move || messages.abort());
         self.collectives.abort();
         self.messages.abort();
-        _ = helper.map(|thread| thread.join());
     }
 
     /// Lets go of the last references, without waiting long for any peer.

@@ -7,8 +7,6 @@ mod claim;
 mod forecast;
 mod vendor;
 
-use std::sync::Once;
-
 use bytemuck::{Pod, Zeroable};
 use iccl_ccl::Collectives;
 use iccl_core::settings::{DevicePath, name_of};
@@ -20,7 +18,9 @@ use iccl_reduce::Kernels;
 pub use self::claim::Claim;
 pub use self::forecast::forecast;
 use crate::backend::Hetero;
+use crate::call_log::CallLogs;
 use crate::fabric::{Comms, Fabric, Ipc, Library};
+use crate::guard::{Flags, Guard};
 use crate::layout::{Card, Layout, Mode, Survey};
 use crate::rank::{Gear, Rank, all_gather};
 use crate::staging::Ring;
@@ -48,7 +48,7 @@ pub fn equip(
 
 pub(crate) fn split(parent: &Rank, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
     let (part, device) = (parent.host.part(members)?, parent.gear.as_ref().map(|gear| gear.device));
-    let library = parent.fabric().and_then(Fabric::library).filter(|_| parent.layout.can_split);
+    let library = parent.library().filter(|_| parent.layout.can_split);
     let comms = library.zip(device).map_or(Ok(None), |(library, device)| {
         vendor::split((&parent.host, device, &library.comms), members, parent.settings.timeout)
     });
@@ -83,10 +83,12 @@ fn wrap(host: Native, mut legacy: Legacy, settings: &Settings) -> Result<Box<dyn
         return Ok(Box::new(host));
     }
     let chunk = chunk_for(size);
-    let built = build(&host, &mut legacy, (settings, chunk));
-    let built =
-        built.and_then(|(layout, gear)| Ok((twin(&host, &layout, settings)?, layout, gear)));
-    let (twin, layout, gear) = built.map_err(|error| {
+    let built = (|| {
+        let flags = Flags::new(&host)?;
+        let (layout, gear) = build(&host, &mut legacy, &flags, (settings, chunk))?;
+        Ok((logs(&host, &layout)?, twin(&host, &layout, settings)?, flags, layout, gear))
+    })();
+    let (logs, twin, flags, layout, gear) = built.map_err(|error| {
         let failure = host.fail(error);
         // Their destructors could wait for ranks that will never call theirs.
         legacy.comms.iter().for_each(Comms::abort);
@@ -100,6 +102,8 @@ fn wrap(host: Native, mut legacy: Legacy, settings: &Settings) -> Result<Box<dyn
         host,
         twin,
         layout,
+        flags,
+        logs,
         settings,
         kernels,
         chunk,
@@ -111,6 +115,7 @@ fn wrap(host: Native, mut legacy: Legacy, settings: &Settings) -> Result<Box<dyn
 fn build(
     host: &Native,
     legacy: &mut Legacy,
+    flags: &Flags,
     (settings, chunk): (&Settings, usize),
 ) -> Result<(Layout, Option<Gear>)> {
     if !host.allows_threads() {
@@ -161,10 +166,19 @@ fn build(
             .extend(obstacle.map(|why| format!("; staged calls block their caller, since {why}")));
         let ring = |chunk| Ring::new(&current, chunk, obstacle.is_none());
         let (collectives, messages) = (ring(chunk)?, ring(MESSAGE_CHUNK)?);
+        let host_of = |&rank: &usize| host.topology().host_of(rank);
+        let island = layout.island(host.rank());
+        let spans_hosts = island.iter().any(|peer| host_of(peer) != host_of(&host.rank()));
+        let holds_integers = settings.device.on_unreported_error.is_some();
+        let guard = Guard::new(&current, flags, spans_hosts, holds_integers)?;
+        if guard.blocks() {
+            layout.account +=
+                "; all calls block their caller, since the runtime has no host functions";
+        }
         Ok(Gear {
             device: current.device(),
             ledger: Default::default(),
-            head_start: Once::new(),
+            guard,
             fabric,
             collectives,
             messages,
@@ -172,6 +186,17 @@ fn build(
     });
     let gear = gear.transpose()?;
     Ok((layout, gear))
+}
+
+/// [`Rank::logs`]. Every rank calls this.
+fn logs(host: &Native, layout: &Layout) -> Result<Option<CallLogs>> {
+    if layout.islands.is_empty() {
+        return Ok(None);
+    }
+    let is_member = |rank: &usize| !layout.island(*rank).is_empty();
+    let members = host.topology().neighbours(host.rank()).iter().copied().filter(is_member);
+    let logs = CallLogs::new(host, members.collect(), layout.mode != Mode::Ipc)?;
+    Ok(is_member(&host.rank()).then_some(logs))
 }
 
 /// [`Rank::twin`], if all ranks want one. Their answers also keep any from starting while another
@@ -188,19 +213,15 @@ fn twin(host: &Native, layout: &Layout, settings: &Settings) -> Result<Option<Na
 #[repr(C)]
 struct Terms {
     card: Card,
-    shared: [u64; 3],
+    shared: [u64; 2],
 }
 
 fn survey<'a>(host: &'a Native, card: Card, settings: &Settings) -> Result<Survey<'a>> {
     let (path, reproducible) = (settings.device.path, settings.device.reproducible);
     let word = DevicePath::NAMES.iter().position(|it| it.1 == path).unwrap_or(0);
-    let all = all_gather(
-        host,
-        Terms { card, shared: [word as u64, reproducible.into(), settings.check.into()] },
-    )?;
-    for (index, subject) in ["INFINICCL_DEVICE_PATH", "INFINICCL_REPRODUCIBLE", "INFINICCL_CHECK"]
-        .into_iter()
-        .enumerate()
+    let all = all_gather(host, Terms { card, shared: [word as u64, reproducible.into()] })?;
+    for (index, subject) in
+        ["INFINICCL_DEVICE_PATH", "INFINICCL_REPRODUCIBLE"].into_iter().enumerate()
     {
         let spell = |rank: usize| match (index, all[rank].shared[index]) {
             (0, word) => {

@@ -3,7 +3,7 @@
 use std::thread;
 
 use iccl_compose::{Rounds, longest_block};
-use iccl_core::{Context, Memory, Op, OpKind, Result};
+use iccl_core::{Context, Memory, Op, OpKind, Result, Signature};
 use iccl_device::Direction;
 use iccl_native::Native;
 
@@ -11,9 +11,10 @@ use super::Turns;
 use super::islands::{Crossing, Inland};
 use super::preamble::Preamble;
 use super::ring::Slot;
-use crate::fabric::{Fabric, Queue};
+use crate::batch::Step;
+use crate::fabric::Queue;
 use crate::rank::Rank;
-use crate::round::{Round, cut};
+use crate::round::{Round, cut, is_root_in_place};
 use crate::route::{Route, uses_device};
 
 /// A collective that a worker has a part in.
@@ -21,27 +22,30 @@ use crate::route::{Route, uses_device};
 pub(crate) struct Collective {
     pub op: Op,
     pub route: Route,
-    /// Its stream's rounds. On a fabric, that is one which only holds the stream back, or none.
+    /// Its stream's rounds. On a fabric, that is one which holds the stream back until pairwise
+    /// counts have been compared, or none.
     pub turns: Turns,
+    /// What the ranks compare before any step.
+    signature: Signature,
 }
 
 impl Collective {
-    /// Reserves the rounds for `op`.
-    pub(crate) fn new(op: &Op, route: Route, rank: &Rank) -> Result<Self> {
+    /// Reserves the rounds for `step`.
+    pub(crate) fn new(step: &Step<'_>, rank: &Rank) -> Result<Self> {
+        let &Step { op, route, .. } = step;
         let count = match route {
             _ if !uses_device(op) => 0,
-            Route::Fabric => Self::is_gated(rank).into(),
+            Route::Fabric => op.has_pairwise_counts().into(),
             _ => cut(op, rank.size(), rank.chunk, longest_block(op)).count,
         };
         let turns =
             if count == 0 { Turns::default() } else { rank.gear()?.collectives.reserve(count) };
-        Ok(Self { op: op.clone(), route, turns })
-    }
-
-    /// Whether a fabric's calls wait until the ranks have compared them.
-    #[inline]
-    pub(crate) fn is_gated(rank: &Rank) -> bool {
-        rank.settings.check || matches!(rank.fabric(), Some(Fabric::Ipc(_)))
+        let signature = if Preamble::implies_device(op, rank) {
+            step.signature()
+        } else {
+            Signature::of(op).announced(false)
+        };
+        Ok(Self { op: op.clone(), route, turns, signature })
     }
 
     /// The worker's half.
@@ -50,8 +54,9 @@ impl Collective {
     ///
     /// If the buffers are in host memory, they are as [`iccl_core::Backend::run`] needs them.
     pub(crate) unsafe fn serve(&self, rank: &Rank) -> Result<()> {
-        let Self { op, route, turns } = self;
-        let preamble = (*route != Route::Plain).then(|| Preamble::hold(op, rank)).transpose()?;
+        let Self { op, route, turns, signature } = self;
+        let hold = || Preamble::hold(op, *signature, rank);
+        let preamble = (*route != Route::Plain).then(hold).transpose()?;
         if !preamble.as_ref().map_or(uses_device(op), Preamble::is_on_any_device) {
             // SAFETY: the caller's promise, or else there are no buffers.
             return unsafe { rank.exchange(&rank.host, Op { memory: Memory::Host, ..op.clone() }) };
@@ -92,7 +97,7 @@ impl Collective {
         rounds: Rounds,
         (first, step): (usize, usize),
     ) -> Result<()> {
-        let Self { op, route, turns } = self;
+        let Self { op, route, turns, .. } = self;
         let is_on_device = |peer| preamble.is_some_and(|it| it.is_on_device(peer));
         let mut crossing =
             self.has_windows().then(|| Crossing::new((rank, host), is_on_device)).flatten();
@@ -108,7 +113,7 @@ impl Collective {
                 }
             };
             if number < turns.count {
-                rank.gear()?.collectives.serve(&rank.host, (*turns, number), work)?;
+                rank.gear()?.collectives.serve(rank, (*turns, number), work)?;
                 continue;
             }
             spare[0].resize(round.input.len(), 0);
@@ -135,11 +140,12 @@ impl Collective {
     ///
     /// The buffers are on the queue's device, and stay valid until the stream has passed this.
     pub(crate) unsafe fn enqueue(&self, rank: &Rank, queue: Queue<'_>) -> Result<()> {
-        let Self { op, route, turns } = self;
+        let Self { op, route, turns, .. } = self;
         let rounds = cut(op, rank.size(), rank.chunk, longest_block(op));
-        let library = rank.fabric().and_then(Fabric::library).filter(|_| *route == Route::Islands);
+        let library = rank.library().filter(|_| *route == Route::Islands);
         let inland = library.filter(|_| self.has_windows()).map(|it| Inland::new(op, it, queue));
         let round = |number| self.round(rank, rounds, number);
+        let writes = !is_root_in_place(op, rank.number());
         // SAFETY: the caller's promise, and a round's pieces fit a slot.
         unsafe {
             let fill = |number, slot| match &inland {
@@ -147,10 +153,13 @@ impl Collective {
                 _ => queue.pack(&round(number).input, slot, Direction::ToHost),
             };
             let drain = |number, slot| match &inland {
-                Some(inland) if Inland::gathers(op) => inland.gather(slot, &round(number).output),
+                Some(inland) if Inland::gathers(op) => {
+                    inland.gather(slot, &round(number).output, writes)
+                }
+                _ if !writes => Ok(()),
                 _ => queue.unpack(slot, &round(number).output, Direction::ToDevice),
             };
-            rank.gear()?.collectives.pump((queue, &rank.host), *turns, fill, drain)?;
+            rank.gear()?.collectives.pump((queue, rank), *turns, fill, drain)?;
             library
                 .filter(|_| !self.has_windows())
                 .map_or(Ok(()), |it| it.move_blocks(op, rank.number(), queue))

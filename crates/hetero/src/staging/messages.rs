@@ -40,6 +40,10 @@ impl Messages {
         Ok(Self { ops, turns, senders: OnceLock::new() })
     }
 
+    pub(crate) fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
     pub(crate) fn tags(&self) -> Arc<[u32]> {
         self.ops.iter().map(|op| op.tag).collect()
     }
@@ -56,7 +60,7 @@ impl Messages {
         for (round, Chunk { op, offset, span }) in
             chunks(&self.ops, OpKind::Send, ring.chunk).into_iter().enumerate()
         {
-            ring.serve(&rank.host, (sends, round), |[input, _]| {
+            ring.serve(rank, (sends, round), |[input, _]| {
                 // SAFETY: the chunk lies within its message's copy, and fits the slot.
                 unsafe { copies[op].add(offset).copy_from_nonoverlapping(input, span.len) };
                 Ok(())
@@ -72,7 +76,7 @@ impl Messages {
             relayed
         };
         let ops = Vec::from_iter(self.ops.iter().zip(&copies).map(on_host));
-        ring.serve(&rank.host, (gate, 0), |_| {
+        ring.serve(rank, (gate, 0), |_| {
             let senders = rank.on_host(|host| {
                 // SAFETY: the caller's promise, and the copies outlive the wait.
                 let ticket = unsafe { host.start(&ops) }?;
@@ -85,7 +89,7 @@ impl Messages {
         for (round, Chunk { op, offset, span }) in
             chunks(&self.ops, OpKind::Recv, ring.chunk).into_iter().enumerate()
         {
-            ring.serve(&rank.host, (receives, round), |[_, output]| {
+            ring.serve(rank, (receives, round), |[_, output]| {
                 // SAFETY: as above.
                 unsafe { output.copy_from_nonoverlapping(copies[op].add(offset), span.len) };
                 Ok(())
@@ -107,7 +111,7 @@ impl Messages {
             // SAFETY: the caller's promise, and a chunk fits a slot.
             unsafe { queue.copy(slot, address, len, Direction::ToHost) }
         };
-        ring.pump((queue, &rank.host), sends, fill, |_, _| Ok(()))?;
+        ring.pump((queue, rank), sends, fill, |_, _| Ok(()))?;
         ring.count_filled(queue, gate, 0)
     }
 
@@ -124,8 +128,8 @@ impl Messages {
             // SAFETY: the caller's promise, and a chunk fits a slot.
             unsafe { queue.copy(address, slot, len, Direction::ToDevice) }
         };
-        ring.await_served((queue, &rank.host), gate, 0)?;
-        ring.pump((queue, &rank.host), receives, |_, _| Ok(()), drain)
+        ring.await_served((queue, rank), gate, 0)?;
+        ring.pump((queue, rank), receives, |_, _| Ok(()), drain)
     }
 }
 

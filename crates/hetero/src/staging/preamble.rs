@@ -17,16 +17,20 @@ pub(super) struct Preamble {
 }
 
 impl Preamble {
-    /// Fails unless all ranks make the same call, each island in one kind of memory.
-    pub(super) fn hold(op: &Op, rank: &Rank) -> Result<Self> {
+    /// Whether a rank that announces `op` thereby says that it is in device memory.
+    pub(super) fn implies_device(op: &Op, rank: &Rank) -> bool {
+        rank.layout.is_whole() && !op.has_pairwise_counts()
+    }
+
+    /// Fails unless all ranks announce `signature`, each island in one kind of memory.
+    pub(super) fn hold(op: &Op, signature: Signature, rank: &Rank) -> Result<Self> {
         let (me, size, mut longest) = (rank.number(), rank.size(), longest_block(op));
         let mine = match op.memory {
             _ if longest == 0 => NOWHERE,
             Memory::Device => ON_DEVICE,
             _ => ON_HOST,
         };
-        let is_on_all_devices = rank.layout.is_whole() && !op.has_pairwise_counts();
-        let announces = Some(Signature::of(op).announced(is_on_all_devices));
+        let (is_on_all_devices, announces) = (Self::implies_device(op, rank), Some(signature));
         let whereabouts = rank.on_host(|host| {
             // SAFETY: a barrier has no buffers.
             unsafe { host.run(&[Op { announces, ..Op::barrier() }]) }?;

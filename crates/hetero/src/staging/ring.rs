@@ -7,12 +7,13 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use iccl_core::{Backend, Result};
+use iccl_core::Result;
 use iccl_device::{Current, Pinned};
-use iccl_native::{Allocation, Native};
+use iccl_native::Allocation;
 
 use crate::fabric::Queue;
 use crate::patience::until;
+use crate::rank::Rank;
 
 /// Enough for the copies of some rounds to overlap the exchange of another.
 const SLOTS: usize = 4;
@@ -71,7 +72,7 @@ impl Ring {
     /// The stream's half: `fill` and `drain` queue each round's work on its slot.
     pub(crate) fn pump(
         &self,
-        (queue, host): (Queue<'_>, &Native),
+        (queue, rank): (Queue<'_>, &Rank),
         turns: Turns,
         mut fill: impl FnMut(usize, *mut u8) -> Result<()>,
         mut drain: impl FnMut(usize, *mut u8) -> Result<()>,
@@ -79,7 +80,7 @@ impl Ring {
         let ahead = SLOTS.min(turns.count);
         for step in 0..turns.count + ahead {
             if let Some(round) = step.checked_sub(ahead) {
-                self.await_served((queue, host), turns, round)?;
+                self.await_served((queue, rank), turns, round)?;
                 drain(round, self.slot(turns, round)[1])?;
             }
             if step < turns.count {
@@ -93,7 +94,7 @@ impl Ring {
     /// Holds the stream back until the worker has served `round`.
     pub(crate) fn await_served(
         &self,
-        (queue, host): (Queue<'_>, &Native),
+        (queue, rank): (Queue<'_>, &Rank),
         turns: Turns,
         round: usize,
     ) -> Result<()> {
@@ -103,7 +104,7 @@ impl Ring {
             // SAFETY: the word is pinned until the device is idle, and the host's uses are atomic.
             return unsafe { queue.current.wait_for_word(served.as_ptr(), count, queue.stream) };
         }
-        until(|| Ok(served.load(Acquire) >= count)).and_then(|()| host.check())
+        until(|| Ok(served.load(Acquire) >= count)).and_then(|()| rank.check())
     }
 
     /// Lets the worker have `round` once the stream has passed all that it holds.
@@ -119,15 +120,19 @@ impl Ring {
     /// The worker's half of `round`: `work` has the slot to itself.
     pub(crate) fn serve(
         &self,
-        host: &Native,
+        rank: &Rank,
         (turns, round): (Turns, usize),
         work: impl FnOnce(Slot) -> Result<()>,
     ) -> Result<()> {
-        until(|| host.check().map(|()| self.counter(FILLED).load(Acquire) >= turns.after(round)))?;
+        until(|| {
+            let is_filled = self.counter(FILLED).load(Acquire) >= turns.after(round);
+            // In this order, since the slot may hold an output that an earlier check has poisoned.
+            rank.check().map(|()| is_filled)
+        })?;
         work(self.slot(turns, round))?;
         // Another thread may still have the round before.
         until(|| {
-            host.check().map(|()| self.counter(SERVED).load(Acquire) + 1 >= turns.after(round))
+            rank.check().map(|()| self.counter(SERVED).load(Acquire) + 1 >= turns.after(round))
         })?;
         self.count_served(turns, round);
         Ok(())

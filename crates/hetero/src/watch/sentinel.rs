@@ -11,7 +11,6 @@ use iccl_core::{Backend, Result};
 use iccl_native::DeviceWait;
 
 use super::Note;
-use crate::fabric::Fabric;
 use crate::issue::Issuer;
 use crate::rank::Gear;
 
@@ -19,6 +18,10 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// The ticks for which the driver may refuse. It does while a process exits in good order.
 const PATIENCE: u64 = 10;
+
+/// How long a stream is held for a program that does not ask for the error. That program is taken
+/// to be waiting for the stream.
+const REPORT_WITHIN: Duration = Duration::from_secs(5);
 
 /// One thread asks the driver what the streams have passed, and may be stuck behind a `cudaFree`
 /// that waits for those streams. The other never asks it, and so can always free them.
@@ -89,10 +92,19 @@ fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
             waited: moved.1.elapsed(),
         })
     });
-    if let Err(error) = verdict.and_then(|()| rank.host.check()) {
-        rank.fail(error);
-        gear.fabric.iter().filter_map(Fabric::library).for_each(|library| library.comms.abort());
-    }
+    let Err(error) = verdict.and_then(|()| rank.host.check()) else { return };
+    let failure = rank.fail(error);
+    rank.library().iter().for_each(|library| library.comms.abort());
+    let Some(on_unreported) = rank.settings.device.on_unreported_error else { return };
+    let mut held = Instant::now();
+    _ = patrol(closing, || {
+        if !rank.flags.is_holding() {
+            held = Instant::now();
+        } else if held.elapsed() >= REPORT_WITHIN {
+            on_unreported(&failure);
+        }
+        Ok(())
+    });
 }
 
 fn keep_books(issuer: &Issuer, closing: &AtomicBool) {

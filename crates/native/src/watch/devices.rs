@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use iccl_core::{Error, RankList, Result, Signature};
+use iccl_core::{Error, ErrorKind, Fault, RankList, Result, Signature};
 
 use super::Watch;
 use crate::shm::{Fate, Sighting};
 
 /// Several of the ticks that a running process makes.
 const STANDSTILL: Duration = Duration::from_millis(250);
+
+/// How long other hosts get to say why a call was poisoned. It allows for two lost SYNs.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(5);
 
 /// A call that a stream has yet to pass.
 #[derive(Clone, Copy)]
@@ -47,6 +50,29 @@ impl Watch {
         if waited < self.timeout { Ok(()) } else { Err(self.device_timeout(wait)) }
     }
 
+    pub(crate) fn patrol_poisoned(&mut self, members: &[usize], waited: Duration) -> Result<()> {
+        if self.witness.inquire(members, waited) {
+            self.witness.canvass();
+        }
+        self.check_deaths()?;
+        if waited < WAIT_FOR_CAUSE {
+            return Ok(());
+        }
+        let call = "a call on its device".to_owned();
+        let is_silent = |&rank: &usize| self.witness.sighting(rank, waited).is_none();
+        let silent = Vec::from_iter(members.iter().copied().filter(is_silent));
+        let Some(&culprit) = silent.first() else {
+            let message = format!(
+                "ranks disagree on {call}, which rank {} has poisoned; check that all ranks replay \
+                 the same graphs in the same order",
+                self.witness.roster.rank
+            );
+            return Err(Fault::Relayed { kind: ErrorKind::Mismatch, culprit: None, message }.into());
+        };
+        let advice = format!("it was not confirmed, and {} did not answer", RankList(silent));
+        Err(self.witness.timeout(waited, Some(culprit), call, advice))
+    }
+
     fn device_timeout(&self, wait: &DeviceWait<'_>) -> Error {
         let &DeviceWait { call, peer, calls, members, waited } = wait;
         // In the order of suspicion: ranks that are silent or stopped, and then those furthest behind.
@@ -71,13 +97,15 @@ impl Watch {
         let mut advice: Vec<_> = groups.collect();
         advice.push(match (behind, peer) {
             (Some(rank), _) => {
-                format!("check that rank {rank} is running and makes the same calls in the same order")
+                format!(
+                    "check that rank {rank} is running and makes the same calls in the same order"
+                )
             }
-            (None, Some(_)) => "check that the message is matched, and is in device memory on both \
-                                ranks; ranks that send to each other before they receive need a group"
+            (None, Some(_)) => "check that the message is matched; ranks that send to each other \
+                                before they receive need a group"
                 .into(),
-            (None, None) => "so the calls differ, which INFINICCL_CHECK=1 shows, or other work \
-                             holds up a stream"
+            (None, None) => "so other work holds up a stream; check that the ranks use their \
+                             communicators in the same order"
                 .into(),
         });
         let call = match peer {

@@ -38,6 +38,7 @@ const CHECKS: &[(&str, Check)] = &[
     }),
     ("two streams", two_streams),
     ("graph capture", graph),
+    ("an abort while a graph lives", abort),
 ];
 
 fn main() -> ExitCode {
@@ -173,4 +174,41 @@ fn graph(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
         }
     }
     Ok(format!("replayed {REPLAYS} times"))
+}
+
+/// Rank 0's call waits for the last rank, which aborts. That call and later replays give NaN, and
+/// the communicator ends though the graph lives, for which NCCL's abort waits.
+fn abort(parent: &Communicator, gpu: &Gpu) -> Checked<String> {
+    let comm = parent.split(Some(0), 0)?.ok_or("this rank has no part")?;
+    let (input, mut output) = (filled(&comm, 1, COUNT)?, filled(&comm, 0, COUNT)?);
+    let reduce = |output: &mut DeviceBuffer<f32>| {
+        comm.run(op::all_reduce(&input, output, Sum).on(gpu.stream())).map(drop)
+    };
+    reduce(&mut output)?;
+    comm.synchronize()?;
+    let graph = gpu.capture(|| reduce(&mut output))?;
+    comm.barrier()?;
+    if comm.rank() + 1 == comm.size() {
+        thread::sleep(DELAY);
+        comm.abort();
+    }
+    for _ in 0..2 {
+        match &graph {
+            // SAFETY: the buffers are dropped after the graph.
+            Ok(graph) => unsafe { graph.replay() }?,
+            Err(_) => _ = reduce(&mut output),
+        }
+        if let Some(found) = output.to_vec()?.into_iter().find(|it| it.to_bits() != !0) {
+            return Err(format!("a failed call has left {found}").into());
+        }
+        output.copy_from_slice(&vec![1.0; COUNT])?;
+    }
+    let kind = comm.status().err().map(|error| error.kind());
+    drop(comm);
+    drop(graph);
+    if kind == Some(ErrorKind::Aborted) {
+        Ok("poisoned".into())
+    } else {
+        Err(format!("{kind:?}").into())
+    }
 }

@@ -56,12 +56,18 @@ impl<'a> Inland<'a> {
         }
     }
 
-    /// Makes `window` of the island's slices, of which this rank's is in `slot`.
+    /// Makes `window` of the island's slices, of which this rank's is in `slot`. Unless it
+    /// `writes`, this rank only gives its slice to the others.
     ///
     /// # Safety
     ///
     /// As for [`Self::reduce`].
-    pub(in crate::staging) unsafe fn gather(&self, slot: *mut u8, window: &Side) -> Result<()> {
+    pub(in crate::staging) unsafe fn gather(
+        &self,
+        slot: *mut u8,
+        window: &Side,
+        writes: bool,
+    ) -> Result<()> {
         let Self { library, queue, .. } = *self;
         let (scratch, slice) = (library.scratch(), self.slice(window));
         let (kind, count) = (OpKind::AllGather, slice.padded);
@@ -71,7 +77,7 @@ impl<'a> Inland<'a> {
         unsafe {
             queue.copy(slice.address, slot, slice.len, Direction::ToDevice)?;
             library.submit(&[call], queue)?;
-            queue.unpack(scratch, window, Direction::WithinDevice)
+            if writes { queue.unpack(scratch, window, Direction::WithinDevice) } else { Ok(()) }
         }
     }
 

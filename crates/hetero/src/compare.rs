@@ -1,0 +1,65 @@
+//! Compares a batch with the calls of the host's other ranks, before any of it is launched.
+
+use std::time::Instant;
+
+use iccl_core::{Backend, Result, Signature};
+use iccl_native::DeviceWait;
+
+use crate::batch::{Batch, message_signature};
+use crate::call_log::{CallLogs, Entry};
+use crate::patience::until;
+use crate::rank::Rank;
+
+/// Fails the communicator if a rank of this host has made another call. `collectives` counts those
+/// of the communicator, and `device_calls` is what the watch knows of that. The caller holds the order.
+#[inline]
+pub(crate) fn compare(
+    rank: &Rank,
+    batch: &Batch<'_>,
+    collectives: &mut u64,
+    device_calls: u64,
+) -> Result<()> {
+    let Some(logs) = &rank.logs else { return Ok(()) };
+    let mut entries = Vec::new();
+    for &(op, _) in &batch.library_messages {
+        entries.extend(op.peer.and_then(|peer| logs.message(op.kind, peer, message_signature(op))));
+    }
+    let (before, mut through_host) = (*collectives, None);
+    if rank.logs_collectives() {
+        for op in batch.on_host.iter().filter(|op| op.kind.is_collective()) {
+            (through_host, *collectives) = (Some(op), *collectives + 1);
+        }
+        for step in &batch.collectives {
+            if step.is_on_all_devices() {
+                entries.push(logs.collective(step.signature(), *collectives));
+            } else {
+                through_host = Some(step.op);
+            }
+            *collectives += 1;
+        }
+    }
+    let mut publish = || {
+        logs.publish(&mut entries)?;
+        while !entries.is_empty() {
+            await_room(rank, logs, &mut entries, device_calls)?;
+        }
+        if *collectives == before {
+            return Ok(());
+        }
+        logs.count_collectives(*collectives, through_host.map(Signature::of))
+    };
+    publish().map_err(|error| rank.fail(error))
+}
+
+/// Waits until some of `entries` have been published. Fails if a peer has gone, or at the deadline.
+#[cold]
+fn await_room(rank: &Rank, logs: &CallLogs, entries: &mut Vec<Entry>, calls: u64) -> Result<()> {
+    let (left, start) = (entries.len(), Instant::now());
+    let (call, peer, members) = (entries[0].signature, entries[0].peer(), rank.island());
+    until(|| {
+        rank.host.status()?;
+        let wait = DeviceWait { call, peer, calls, members, waited: start.elapsed() };
+        rank.host.patrol_device(&wait)?;
+        logs.publish(entries).map(|()| entries.len() < left)
+    })
+}

@@ -1,0 +1,71 @@
+//! The words in shared host memory by which ranks and their devices tell each other of a failure.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use iccl_core::Result;
+use iccl_native::{Native, SharedWords};
+
+/// The failure flag is word 0, on a cache line of its own. Then come two words for each rank.
+const FIRST_HOLD: usize = 16;
+
+/// The values of the failure flag, as `iccl_check` sets them too.
+const FAILED: u64 = 1;
+const FAILED_BY_ERROR_WORD: u64 = 2;
+
+#[derive(Clone)]
+pub(crate) struct Flags {
+    pub(super) words: Arc<SharedWords>,
+    /// The index of this rank's two words: whether its stream is held, and whether it may go on.
+    pub(super) hold: usize,
+}
+
+impl Flags {
+    /// This is a collective.
+    pub(crate) fn new(host: &Native) -> Result<Self> {
+        let (topology, rank) = (host.topology(), host.rank());
+        let words =
+            host.share_words("failure", FIRST_HOLD + 2 * topology.neighbours(rank).len())?;
+        Ok(Self { words: Arc::new(words), hold: FIRST_HOLD + 2 * topology.local_rank(rank) })
+    }
+
+    /// Whether a rank of this host, or its device, has seen the communicator fail.
+    #[inline]
+    pub(crate) fn has_failed(&self) -> bool {
+        self.words[0].load(SeqCst) != 0
+    }
+
+    /// Whether the first failure was a kernel's error word.
+    pub(crate) fn has_failed_by_error_word(&self) -> bool {
+        self.words[0].load(SeqCst) == FAILED_BY_ERROR_WORD
+    }
+
+    /// Makes every later check on this host poison its outputs.
+    pub(crate) fn fail(&self) {
+        self.fail_by(false);
+    }
+
+    pub(super) fn fail_by(&self, error_word: bool) {
+        let value = if error_word { FAILED_BY_ERROR_WORD } else { FAILED };
+        _ = self.words[0].compare_exchange(0, value, SeqCst, SeqCst);
+    }
+
+    /// Notes that the program has been given the error, which releases a stream that is held.
+    pub(crate) fn report(&self) {
+        self.words[self.hold + 1].store(1, SeqCst);
+    }
+
+    pub(super) fn is_reported(&self) -> bool {
+        self.words[self.hold + 1].load(SeqCst) != 0
+    }
+
+    /// Whether a stream is waiting for [`Self::report`].
+    pub(crate) fn is_holding(&self) -> bool {
+        self.holding().load(SeqCst) != 0 && !self.is_reported()
+    }
+
+    pub(super) fn holding(&self) -> &AtomicU64 {
+        &self.words[self.hold]
+    }
+}

@@ -1,0 +1,289 @@
+//! The check as a host function, for devices that do not run our kernels.
+//!
+//! A host function holds its stream, but must not call the runtime. So after a failure another
+//! thread poisons the outputs, on a stream of our own. If it cannot, the program's stream stays held
+//! until the error has been reported. A runtime without host functions blocks the caller instead.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use iccl_bootstrap::process;
+use iccl_core::{DeviceOutput, Fault, Result, lock};
+use iccl_device::{Current, Device, DeviceMemory, Direction, OwnedStream, Pinned};
+use iccl_device::{Token, TokenSpec};
+
+use super::{Check, Flags, MOST_TOKENS};
+use crate::fabric::Queue;
+use crate::patience::poll;
+
+/// Poison is copied from this many bytes, and then doubled within the output.
+const PATTERN_BYTES: usize = 4096;
+
+/// After this long, the runtime is taken to be waiting for the stream that is held.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct HostFunctions {
+    shared: Arc<Shared>,
+    blocks: bool,
+    /// What graphs call. They may be replayed for as long as the communicator lives.
+    captured: Mutex<Vec<Arc<Job>>>,
+}
+
+struct Shared {
+    device: Device,
+    flags: Flags,
+    stream: OwnedStream,
+    /// [`PATTERN_BYTES`] of 0xFF, and a byte on the device to try a copy on.
+    pattern: Pinned,
+    trial: DeviceMemory,
+    /// The host's copy of the tokens, and [`TokenSpec::stamp`]'s count.
+    tokens: Option<Pinned>,
+    sums: Mutex<u64>,
+    /// Set once an output was left as it is, after the error had been reported.
+    has_given_up: AtomicBool,
+}
+
+struct Job {
+    shared: Arc<Shared>,
+    task: Task,
+    is_captured: bool,
+}
+
+enum Task {
+    Stamp { specs: Vec<TokenSpec>, ranks: usize },
+    Check { outputs: Arc<[DeviceOutput]>, tokens: usize, error: usize, holds: bool },
+}
+
+impl HostFunctions {
+    pub(super) fn new(current: &Current, flags: &Flags, needs_tokens: bool) -> Result<Self> {
+        let pattern = Pinned::new(current, PATTERN_BYTES)?;
+        // SAFETY: it has just been allocated with that length, and no copy reads it yet.
+        unsafe { pattern.as_ptr().write_bytes(0xff, PATTERN_BYTES) };
+        let room = || Pinned::new(current, MOST_TOKENS * size_of::<Token>());
+        let shared = Arc::new(Shared {
+            device: current.device(),
+            flags: flags.clone(),
+            stream: OwnedStream::new(current)?,
+            pattern,
+            trial: DeviceMemory::new(current, 1)?,
+            tokens: needs_tokens.then(room).transpose()?,
+            sums: Mutex::new(0),
+            has_given_up: AtomicBool::new(false),
+        });
+        Ok(Self { shared, blocks: !current.has_host_functions(), captured: Mutex::default() })
+    }
+
+    pub(super) fn blocks(&self) -> bool {
+        self.blocks
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Guard::stamp`](super::Guard::stamp), whose tokens are at `tokens`.
+    pub(super) unsafe fn stamp(
+        &self,
+        tokens: *mut Token,
+        specs: &[TokenSpec],
+        ranks: usize,
+        queue: Queue<'_>,
+    ) -> Result<()> {
+        let (copy, len) = (self.shared.tokens().cast(), specs.len() * size_of::<Token>());
+        // SAFETY: both places have room for the tokens, and only this stream uses them meanwhile.
+        unsafe {
+            self.launch(Task::Stamp { specs: specs.into(), ranks }, queue)?;
+            queue.copy(tokens.cast(), copy, len, Direction::ToDevice)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Guard::check`](super::Guard::check), whose tokens are at `tokens`.
+    pub(super) unsafe fn check(
+        &self,
+        tokens: *mut Token,
+        check: Check<'_>,
+        holds: bool,
+        queue: Queue<'_>,
+    ) -> Result<()> {
+        let (copy, len) = (self.shared.tokens().cast(), check.tokens * size_of::<Token>());
+        let task = Task::Check {
+            outputs: check.outputs.into(),
+            tokens: check.tokens,
+            error: check.error.expose_provenance(),
+            // A caller that is blocked here gets the error itself.
+            holds: holds && !self.blocks,
+        };
+        // SAFETY: as in `stamp`, and the caller keeps the outputs and the error word valid.
+        unsafe {
+            queue.copy(copy, tokens.cast(), len, Direction::ToHost)?;
+            self.launch(task, queue)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// [`Job::run`] is sound for `task` when the stream gets there.
+    unsafe fn launch(&self, task: Task, queue: Queue<'_>) -> Result<()> {
+        let Queue { current, stream, is_captured } = queue;
+        let job = Arc::new(Job { shared: Arc::clone(&self.shared), task, is_captured });
+        if self.blocks {
+            current.synchronize_stream(stream)?;
+            // SAFETY: the stream has got there.
+            unsafe { job.run(false) };
+            return Ok(());
+        }
+        let data = if is_captured {
+            lock(&self.captured).push(Arc::clone(&job));
+            Arc::as_ptr(&job)
+        } else {
+            Arc::into_raw(job)
+        };
+        // SAFETY: the job lives until it has run, or if it is captured for as long as `self`.
+        unsafe { current.launch_host_function(call, data.cast_mut().cast(), stream) }
+    }
+}
+
+impl Drop for HostFunctions {
+    fn drop(&mut self) {
+        // The last reference must not be a host function's, since dropping it calls the runtime.
+        _ = self.shared.device.enter().and_then(|current| current.synchronize());
+    }
+}
+
+/// # Safety
+///
+/// `data` is a job of [`HostFunctions::launch`]'s, whose stream has got there.
+unsafe extern "C" fn call(data: *mut c_void) {
+    let job = data.cast_const().cast::<Job>();
+    // SAFETY: the job is alive. Unless it is captured, this is its one call, which owns it.
+    unsafe {
+        (*job).run(true);
+        if !(*job).is_captured {
+            drop(Arc::from_raw(job));
+        }
+    }
+}
+
+impl Job {
+    /// With `can_hold`, this is a host function.
+    ///
+    /// # Safety
+    ///
+    /// The stream has got there and waits, so nothing else uses the tokens or the outputs.
+    unsafe fn run(&self, can_hold: bool) {
+        let (shared, flags) = (&self.shared, &self.shared.flags);
+        let (outputs, tokens, error, holds) = match self.task {
+            Task::Check { ref outputs, tokens, error, holds } => (outputs, tokens, error, holds),
+            Task::Stamp { ref specs, ranks } => {
+                let (has_failed, sums) = (flags.has_failed(), &mut *lock(&shared.sums));
+                for (at, spec) in specs.iter().enumerate() {
+                    let token = spec.stamp(has_failed, sums, ranks as u64);
+                    // SAFETY: there is room for `MOST_TOKENS`, and `specs` has no more.
+                    unsafe { shared.tokens().add(at).write(token) };
+                }
+                return;
+            }
+        };
+        // SAFETY: the stream has just copied that many tokens there.
+        let token = |at| unsafe { shared.tokens().add(at).read() };
+        let error = ptr::with_exposed_provenance::<AtomicU64>(error);
+        // SAFETY: it is null, or an aligned word that is valid until the stream has passed this.
+        let has_error = unsafe { error.as_ref() }.is_some_and(|word| word.load(SeqCst) != 0);
+        let is_confirmed = (0..tokens).map(token).all(|it| it.value == it.expected);
+        if is_confirmed && !has_error && !flags.has_failed() {
+            return;
+        }
+        flags.fail_by(has_error);
+        if !can_hold {
+            // SAFETY: the stream is idle, and its caller is this thread.
+            _ = unsafe { shared.poison(outputs, &AtomicBool::new(false)) };
+            return;
+        }
+        // SAFETY: this does not return while the other thread may write the outputs.
+        if !unsafe { shared.poison_on_thread(outputs) } || holds {
+            flags.holding().store(1, SeqCst);
+            poll(|_| flags.is_reported().then_some(()));
+        }
+    }
+}
+
+impl Shared {
+    fn tokens(&self) -> *mut Token {
+        self.tokens.as_ref().map_or(ptr::null_mut(), Pinned::as_ptr).cast()
+    }
+
+    /// Returns whether the outputs were poisoned. It gives up only once the error has been reported.
+    ///
+    /// # Safety
+    ///
+    /// The outputs are valid, and unused by anything else, until this returns.
+    unsafe fn poison_on_thread(self: &Arc<Self>, outputs: &Arc<[DeviceOutput]>) -> bool {
+        if self.has_given_up.load(SeqCst) {
+            return false;
+        }
+        let is_claimed = Arc::new(AtomicBool::new(false));
+        let (shared, outputs, claim) =
+            (Arc::clone(self), Arc::clone(outputs), Arc::clone(&is_claimed));
+        let poison = move || {
+            shared.device.enter()?.ignore_captures();
+            // SAFETY: if this thread gets the claim, the loop below waits for it to end.
+            unsafe { shared.poison(&outputs, &claim) }
+        };
+        let (sender, outcome) = std::sync::mpsc::channel();
+        let Ok(thread) = process::spawn("iccl-poison", move || _ = sender.send(poison())) else {
+            return false;
+        };
+        let is_poisoned = poll(|waited| {
+            if thread.is_finished() {
+                return Some(matches!(outcome.try_recv(), Ok(Ok(()))));
+            }
+            if waited < STUCK_AFTER {
+                return None;
+            }
+            self.flags.holding().store(1, SeqCst);
+            let gives_up = self.flags.is_reported() && !is_claimed.swap(true, SeqCst);
+            self.has_given_up.fetch_or(gives_up, SeqCst);
+            gives_up.then_some(false)
+        });
+        self.flags.holding().store(0, SeqCst);
+        is_poisoned
+    }
+
+    /// Fills `outputs` with 0xFF, unless another thread sets `is_claimed` first.
+    ///
+    /// # Safety
+    ///
+    /// Unless that happens, the outputs are valid and unused by anything else until this returns.
+    unsafe fn poison(&self, outputs: &[DeviceOutput], is_claimed: &AtomicBool) -> Result<()> {
+        let current = &self.device.enter()?;
+        // SAFETY: `self` outlives the stream's work, for which this waits.
+        let queue = Queue { current, stream: unsafe { self.stream.get() }, is_captured: false };
+        // A copy that is stuck behind the held stream would land after the program has gone on.
+        // SAFETY: both are ours, and have a byte.
+        unsafe { queue.copy(self.trial.as_ptr(), self.pattern.as_ptr(), 1, Direction::ToDevice) }?;
+        current.synchronize_stream(queue.stream)?;
+        if is_claimed.swap(true, SeqCst) {
+            return Err(Fault::Internal("the stream has gone on".into()).into());
+        }
+        let queued = outputs.iter().try_for_each(|&DeviceOutput { address, len, .. }| {
+            let (first, mut done) = (ptr::without_provenance_mut::<u8>(address), 0);
+            while done < len {
+                let (from, most, direction) = if done == 0 {
+                    (self.pattern.as_ptr(), PATTERN_BYTES, Direction::ToDevice)
+                } else {
+                    (first, done, Direction::WithinDevice)
+                };
+                let step = most.min(len - done);
+                // SAFETY: the target lies in the output, behind the bytes that are read.
+                unsafe { queue.copy(first.wrapping_add(done), from, step, direction) }?;
+                done += step;
+            }
+            Ok(())
+        });
+        queued.and(current.synchronize_stream(queue.stream))
+    }
+}

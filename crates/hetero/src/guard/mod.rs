@@ -1,0 +1,146 @@
+//! Poisons the outputs of a failed call, before later work on its stream can read them.
+//!
+//! Behind each call the stream runs a *check*, which fills the outputs with 0xFF if the host's
+//! failure flag is set. A rank sets that flag before it releases a stream or aborts a vendor's
+//! library, which are the two ways in which wrong data can begin to move.
+//!
+//! A rank on another host cannot see the flag, and a notice over the network may be late or lost.
+//! So where a library crosses hosts it also carries `tokens`, which the check compares.
+//!
+//! The check is one of our `kernels` on NVIDIA's devices, and one of the `host_functions` elsewhere.
+
+mod flags;
+mod host_functions;
+mod kernels;
+mod tokens;
+
+use iccl_core::{DeviceOutput, Extent, Op, Result};
+use iccl_device::{Current, DeviceMemory, Token, TokenSpec};
+
+pub(crate) use self::flags::Flags;
+use self::host_functions::HostFunctions;
+use self::kernels::Kernels;
+pub(crate) use self::tokens::MOST_TOKENS;
+use crate::fabric::Queue;
+use crate::round::{Span, is_root_in_place};
+
+pub(crate) struct Guard {
+    checker: Checker,
+    /// Room for [`MOST_TOKENS`], if the rank's library crosses hosts.
+    tokens: Option<DeviceMemory>,
+    /// Whether a stream that has poisoned integers waits until the error has been reported.
+    holds_integers: bool,
+}
+
+enum Checker {
+    Kernels(Kernels),
+    HostFunctions(HostFunctions),
+}
+
+/// What one check looks at besides the failure flag, and what it poisons.
+#[derive(Clone, Copy)]
+pub(crate) struct Check<'a> {
+    pub outputs: &'a [DeviceOutput],
+    /// How many tokens the call has.
+    pub tokens: usize,
+    /// Null, or a pinned word that means a failure unless it is 0.
+    pub error: *const u64,
+}
+
+impl<'a> Check<'a> {
+    pub(crate) fn of(outputs: &'a [DeviceOutput], tokens: usize) -> Self {
+        Self { outputs, tokens, error: std::ptr::null() }
+    }
+}
+
+impl Guard {
+    pub(crate) fn new(
+        current: &Current,
+        flags: &Flags,
+        needs_tokens: bool,
+        holds_integers: bool,
+    ) -> Result<Self> {
+        let checker = match Kernels::new(current, flags) {
+            Ok(kernels) => Checker::Kernels(kernels),
+            Err(why) => {
+                tracing::debug!("calls are checked by the host: {why}");
+                Checker::HostFunctions(HostFunctions::new(current, flags, needs_tokens)?)
+            }
+        };
+        let room = || DeviceMemory::new(current, MOST_TOKENS * size_of::<Token>());
+        Ok(Self { checker, tokens: needs_tokens.then(room).transpose()?, holds_integers })
+    }
+
+    #[inline]
+    pub(crate) fn has_tokens(&self) -> bool {
+        self.tokens.is_some()
+    }
+
+    /// Whether a check blocks its caller until the stream has passed the call.
+    pub(crate) fn blocks(&self) -> bool {
+        matches!(&self.checker, Checker::HostFunctions(checker) if checker.blocks())
+    }
+
+    /// Queues the making of tokens for `specs`. `ranks` take part in a sum.
+    ///
+    /// # Safety
+    ///
+    /// There are at most [`MOST_TOKENS`], and the guard was made with room for them. The stream
+    /// comes after the check of the tokens before.
+    unsafe fn stamp(&self, specs: &[TokenSpec], ranks: usize, queue: Queue<'_>) -> Result<()> {
+        // SAFETY: the tokens fit their memory, which lives until the device is idle.
+        unsafe {
+            match &self.checker {
+                Checker::Kernels(it) => it.stamp(self.token(0), specs, ranks, queue),
+                Checker::HostFunctions(it) => it.stamp(self.token(0), specs, ranks, queue),
+            }
+        }
+    }
+
+    /// Queues `check`.
+    ///
+    /// # Safety
+    ///
+    /// Its outputs are on the queue's device. They and its error word stay valid until the stream
+    /// has passed this. Its tokens are the latest that were made.
+    #[inline]
+    pub(crate) unsafe fn check(&self, check: Check<'_>, queue: Queue<'_>) -> Result<()> {
+        if check.outputs.is_empty() && check.error.is_null() {
+            return Ok(());
+        }
+        let holds = self.holds_integers && check.outputs.iter().any(|it| !it.dtype.is_float());
+        // SAFETY: the caller keeps the outputs and the word valid, and `self` the tokens.
+        unsafe {
+            match &self.checker {
+                Checker::Kernels(it) => it.check(self.token(0), check, holds, queue),
+                Checker::HostFunctions(it) => it.check(self.token(0), check, holds, queue),
+            }
+        }
+    }
+
+    /// The device address of token `index`.
+    fn token(&self, index: usize) -> *mut Token {
+        let first = self.tokens.as_ref().map_or(std::ptr::null_mut(), DeviceMemory::as_ptr);
+        first.cast::<Token>().wrapping_add(index)
+    }
+}
+
+/// Adds what `op` writes on `rank` of `size` to `outputs`.
+#[inline]
+pub(crate) fn add_outputs(op: &Op, (rank, size): (usize, usize), outputs: &mut Vec<DeviceOutput>) {
+    let mut add = |Span { address, len }| match outputs.last_mut() {
+        _ if len == 0 => {}
+        Some(last) if last.address + last.len == address.addr() && last.dtype == op.dtype => {
+            last.len += len;
+        }
+        _ => outputs.push(DeviceOutput { address: address.addr(), len, dtype: op.dtype }),
+    };
+    match op.extents(rank).1 {
+        Extent::One if !is_root_in_place(op, rank) => add(Span::of(op, &op.output, 0..op.count)),
+        Extent::PerRank if !op.uneven => add(Span::of(op, &op.output, 0..size * op.count)),
+        Extent::PerRank => {
+            (0..size).for_each(|peer| add(Span::of(op, &op.output, op.block(&op.output, peer))));
+        }
+        Extent::One | Extent::Unused => {}
+    }
+}

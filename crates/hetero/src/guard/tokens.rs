@@ -1,0 +1,73 @@
+//! Tokens, by which ranks on different hosts confirm a call through the library that ran it.
+//!
+//! A token is a digest of the call, or 0 from a rank whose host has failed. A library that is
+//! aborted stops waiting and passes on whatever is in its buffers, so its peers may finish with wrong
+//! data and no error. The tokens then do not add up, and neither do those of calls that differ.
+
+use iccl_ccl::Call;
+use iccl_core::{DataType, OpKind, ReduceOp, Result, Signature};
+use iccl_device::{Role, TokenSpec};
+
+use super::Guard;
+use crate::fabric::{Library, Queue};
+
+/// The most messages to and from other hosts that a group gives to a vendor's library.
+pub(crate) const MOST_TOKENS: usize = 1 << 17;
+
+/// The methods return how many tokens the next check has. All need a guard with room for tokens,
+/// and a caller that holds the order of the communicator's calls.
+impl Guard {
+    /// Follows a collective of all of the library's ranks with a sum of their tokens. Each is made
+    /// after its rank's part has ended, so it vouches for all that the rank has sent.
+    ///
+    /// # Safety
+    ///
+    /// See above.
+    pub(crate) unsafe fn confirm_collective(
+        &self,
+        digest: u64,
+        library: &Library,
+        queue: Queue<'_>,
+    ) -> Result<usize> {
+        let token = self.token(0).cast();
+        let sum = Call {
+            kind: OpKind::AllReduce,
+            reduction: Some((DataType::U64, ReduceOp::Sum)),
+            peer: 0,
+            count: 1,
+            input: token,
+            output: token,
+        };
+        // SAFETY: the guard keeps the token until the device is idle, and the order keeps other
+        // threads out of the library.
+        unsafe {
+            self.stamp(&[TokenSpec { role: Role::Sum, digest }], library.members.len(), queue)?;
+            library.submit(&[sum], queue).map(|()| 1)
+        }
+    }
+
+    /// Makes a token for each of `transfers`, which are a kind of message, the position of its peer
+    /// in the library and a signature. Returns the calls that carry them.
+    ///
+    /// # Safety
+    ///
+    /// See above, and there are at most [`MOST_TOKENS`].
+    pub(crate) unsafe fn confirm_transfers(
+        &self,
+        transfers: &[(OpKind, usize, Signature)],
+        queue: Queue<'_>,
+    ) -> Result<Vec<Call>> {
+        let (mut specs, mut calls) = (Vec::new(), Vec::new());
+        for (index, &(kind, peer, signature)) in transfers.iter().enumerate() {
+            let role = if kind == OpKind::Send { Role::Send } else { Role::Receive };
+            specs.push(TokenSpec { role, digest: signature.digest() });
+            let (token, count) = (self.token(index).cast(), size_of::<u64>());
+            calls.push(Call { kind, reduction: None, peer, count, input: token, output: token });
+        }
+        if !specs.is_empty() {
+            // SAFETY: the caller has checked their number, and holds the order.
+            unsafe { self.stamp(&specs, 0, queue) }?;
+        }
+        Ok(calls)
+    }
+}
