@@ -50,7 +50,11 @@ class Call:
 @final
 class Options:
     def __new__(
-        cls, timeout: float | None, device: str | None, reproducible: bool | None
+        cls,
+        timeout: float | None,
+        device: str | None,
+        reproducible: bool | None,
+        holds_integers: bool = False,
     ) -> Options: ...
 
 @final

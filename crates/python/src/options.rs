@@ -1,5 +1,7 @@
 //! The options of a new communicator.
 
+use std::io::{self, Write};
+use std::process;
 use std::time::Duration;
 
 use comm::{Config, Device, Vendor};
@@ -13,13 +15,18 @@ pub(crate) struct Options(pub Config);
 #[pymethods]
 impl Options {
     #[new]
+    #[pyo3(signature = (timeout, device, reproducible, holds_integers=false))]
     fn new(
         timeout: Option<f64>,
         device: Option<&str>,
         reproducible: Option<bool>,
+        holds_integers: bool,
     ) -> PyResult<Self> {
         comm::init_logging().or_raise()?;
         let mut config = reproducible.into_iter().fold(Config::new(), Config::reproducible);
+        if holds_integers {
+            config = config.hold_poisoned_integers(end_process);
+        }
         if let Some(seconds) = timeout {
             if seconds.is_nan() || seconds <= 0.0 {
                 return Err(refuse("timeout", format!("is {seconds}, but must be above 0")));
@@ -28,6 +35,15 @@ impl Options {
         }
         Ok(Self(device.map(parse_device).transpose()?.into_iter().fold(config, Config::device)))
     }
+}
+
+/// The program waits for its stream inside torch, where nothing can raise. torch's own NCCL backend
+/// ends the process then too. Exit handlers would wait for the stream that is held.
+fn end_process(error: &comm::Error) {
+    let why =
+        "a call with an integer output has failed, and the program has not asked for its error";
+    _ = writeln!(io::stderr(), "infiniccl: {error}\ninfiniccl: ending the process, since {why}");
+    process::abort();
 }
 
 fn parse_device(text: &str) -> PyResult<Device> {

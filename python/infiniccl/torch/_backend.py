@@ -244,7 +244,9 @@ class Backend(Base):  # type: ignore[misc]
     def barrier(self, opts: Any = None) -> Work | None:
         batch, device = self._batch(), self.member.device
         if device.type != "cpu":
-            # Programs count on NCCL's barrier to wait for the work that they have queued.
+            # Programs count on NCCL's barrier to wait for the work that they have queued. Ours comes
+            # first, since a stream may be held until its error has been raised.
+            self.member.synchronize()
             _devices.module_of(device).current_stream(device).synchronize()
         batch.calls.append(Call("barrier"))
         return self._issue(batch, opts)

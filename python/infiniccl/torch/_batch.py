@@ -32,6 +32,13 @@ class Batch:
         while self.afterwards:
             self.afterwards.pop(0)()
 
+    def has_integers_on_device(self) -> bool:
+        """Whether some poisoned output would not be NaN. Not every float8 has one with those bits."""
+        return any(
+            not (it.is_floating_point() or it.is_complex()) or it.element_size() == 1
+            for it in self.on_device
+        )
+
     def lend(self, tensor: Tensor, name: str) -> Array:
         """A plain tensor."""
         if not tensor.is_cpu:

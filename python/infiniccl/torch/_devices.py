@@ -25,6 +25,11 @@ def current_stream_handle(device: torch.device) -> int:
     return int(getattr(module_of(device).current_stream(device), f"{device.type}_stream"))
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the current stream goes into a graph. Not every plug-in has graphs."""
+    return bool(getattr(module_of(device), "is_current_stream_capturing", bool)())
+
+
 def choose(bound: torch.device | None, rank: int) -> tuple[torch.device, str]:
     """The device of `rank`, as torch and as the library name it. `bound` is the user's `device_id`.
 

@@ -15,11 +15,11 @@ import torch
 from torch._C._distributed_c10d import Store
 
 from .. import _native
-from .._errors import Error
+from .._errors import Error, InvalidArgument
 from .._exit import settled_at_exit
 from ._batch import Batch
 from ._completer import Completer
-from ._devices import current_stream_handle, module_of
+from ._devices import current_stream_handle, is_capturing, module_of
 from ._work import DeviceWork, HostWork, Work
 
 _ID_KEY = "infiniccl/id"
@@ -43,7 +43,8 @@ class Rank:
         self._numbers = itertools.count()
         self._owed: deque[HostWork] = deque()
         self._paying = threading.Lock()
-        options = _native.Options(timeout.total_seconds(), device_name, None)
+        self._has_raised = False
+        options = _native.Options(timeout.total_seconds(), device_name, None, holds_integers=True)
         if rank == 0:
             store.set(_ID_KEY, _native.unique_id().hex())
         store.wait([_ID_KEY], timeout)
@@ -61,12 +62,19 @@ class Rank:
         # Nobody goes on to that group before the key has gone.
         comm.run([_native.Call("barrier")])
 
-    def run(self, batch: Batch, limit: float | None) -> None:
-        """Blocks for host memory, and queues on the caller's stream for a device's."""
+    def run(self, batch: Batch, limit: float | None, is_async: bool = False) -> None:
+        """Blocks for host memory, and queues on the caller's stream for a device's.
+
+        Integers have no NaN to show a failure, so unless `is_async` this blocks for them too.
+        """
         stream = current_stream_handle(self.device) if batch.on_device else 0
         number = next(self._numbers)
+        blocks = batch.on_device and not is_async and batch.has_integers_on_device()
         try:
-            self.comm.run(batch.calls, stream, limit)
+            if blocks and self.device.type != "cpu" and not is_capturing(self.device):
+                self.comm.start(batch.calls, stream).wait(limit)
+            else:
+                self.comm.run(batch.calls, stream, limit)
         except Error as error:
             raise self.in_global_terms(error) from None
         if self._owed and not batch.on_device:
@@ -99,8 +107,13 @@ class Rank:
         if self._stream is None:
             self._stream = module.Stream(self.device, priority=-1)
         self._stream.wait_stream(module.current_stream(self.device))
-        with module.stream(self._stream):
-            self.run(batch, limit)
+        try:
+            with module.stream(self._stream):
+                self.run(batch, limit, is_async=True)
+        except Error:
+            # The outputs of a failed call are being poisoned there.
+            module.current_stream(self.device).wait_stream(self._stream)
+            raise
         for tensor in batch.on_device:
             tensor.record_stream(self._stream)
         return DeviceWork(batch, self, self._stream)
@@ -129,10 +142,23 @@ class Rank:
             completer.retire()
             if completer is not threading.current_thread():
                 completer.join()
-        self.comm.close()
+        try:
+            # Leaving releases a stream that is held for an error, so the program must hear of that.
+            if self._stream is not None and not self._has_raised and not self._stream.query():
+                self.synchronize()
+        finally:
+            self.comm.close()
+
+    def synchronize(self) -> None:
+        """Waits for the group's calls on the device, and raises their failure."""
+        try:
+            self.comm.synchronize()
+        except Error as error:
+            raise self.in_global_terms(error) from None
 
     def in_global_terms(self, error: Error) -> Error:
         """`error`, whose culprit is a rank of the world, as torch's arguments are."""
+        self._has_raised |= not isinstance(error, InvalidArgument)
         if error.culprit is None or self.global_ranks[error.culprit] == error.culprit:
             return error
         culprit = self.global_ranks[error.culprit]
