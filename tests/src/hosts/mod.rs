@@ -134,6 +134,12 @@ impl Hosts {
         self.switch.shell(r#"ip link set "$1" nomaster"#, &[self[host].name.as_ref()]);
     }
 
+    /// Makes the switch delay the packets to `host` by up to 50 ms under load, and drop the rest.
+    pub fn slow_down(&self, host: usize) {
+        let script = r#"tc qdisc add dev "$1" root tbf rate 80mbit burst 16kb latency 50ms"#;
+        self.switch.shell(script, &[self[host].name.as_ref()]);
+    }
+
     /// Undoes [`Self::cut_off`].
     pub fn reconnect(&self, host: usize) {
         self.switch.shell(r#"ip link set "$1" master bridge0"#, &[self[host].name.as_ref()]);

@@ -88,7 +88,13 @@ fn chaos(flags: &str) {
 #[test]
 #[ignore = "needs root"]
 fn a_little_chaos() {
-    chaos("--seed 7000 --rounds 24 --jobs 3 --hosts");
+    chaos("--seed 7000 --rounds 18 --jobs 3 --hosts");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_little_chaos_with_delayed_and_lost_packets() {
+    chaos("--seed 7100 --rounds 12 --jobs 4 --lossy");
 }
 
 mod full {
@@ -97,6 +103,12 @@ mod full {
     #[test]
     fn three_hundred_rounds_of_chaos() {
         chaos("--rounds 300 --hosts");
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_thousand_rounds_with_delayed_and_lost_packets() {
+        chaos("--rounds 1000 --jobs 8 --lossy");
     }
 
     #[test]
