@@ -42,9 +42,11 @@ impl From<infinicclPermuteShape_t> for Shape {
 ///
 /// The functions from here on take inputs, then sizes, then outputs. They need no communicator and
 /// are never part of a group. Arrays are row-major, all on the host or all on one device, and no
-/// output overlaps another array. Maps and indices that are out of range are refused, except on
-/// NVIDIA's devices, which skip them. Only there do calls return once they are queued, and all but a
-/// device's first can be captured in a graph.
+/// output overlaps another array. Wrong maps and indices are refused, except on NVIDIA's devices.
+/// Only there do calls return once they are queued, and all but a device's first can be captured in a
+/// graph. There a wrong map or index poisons all outputs of the call, in stream order: every byte
+/// becomes 0xFF, which is NaN in every float type, or in an index map every entry -2. A poisoned map
+/// is itself a wrong map.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclMakeRowIdMap(
     routing_map: *const c_uchar,

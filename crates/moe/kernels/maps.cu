@@ -64,6 +64,10 @@ struct Selections {
     int* map;
 };
 
+// An index map of -1 is valid and drops every token, whereas whatever follows this one refuses it.
+constexpr int POISONED_INDEX = -2;
+
+// The grid has a block for each expert.
 extern "C" __global__ void iccl_number_selections(const Selections job) {
     const u64 count = job.tokens * job.top_k;
     // A negative selection becomes greater than any expert.
@@ -71,15 +75,21 @@ extern "C" __global__ void iccl_number_selections(const Selections job) {
     const auto set = [&](u32 i, int row) {
         job.map[i % u32(job.top_k) * job.tokens + i / u32(job.top_k)] = row;
     };
-    for (u64 i = warp_in_grid() * WARP + lane(); i < count; i += warps_in_grid() * WARP) {
-        if (selected(i) >= job.experts) set(i, -1);
+    // -1 wraps to 0.
+    const auto is_unknown = [&](u64 i) { return selected(i) + 1 > job.experts; };
+    // The upper half counts the unknown experts, so every block learns of them in the same pass.
+    const u64 expert = blockIdx.x, first = sum_over(count, [&](u64 i) {
+        return u64(is_unknown(i)) << 32 | selected(i) < expert;
+    });
+    const bool is_refused = first >> 32;
+    for (u64 i = thread_in_grid(); i < count; i += threads_in_grid()) {
+        if (is_refused) job.map[i] = POISONED_INDEX;
+        else if (selected(i) >= job.experts) set(i, -1);
     }
-    for (u64 expert = blockIdx.x; expert < job.experts; expert += gridDim.x) {
-        const u64 first = sum_over(count, [&](u64 i) { return selected(i) < expert; });
-        number(
-            count, [&](u64 i) { return selected(i) == expert; },
-            [&](u64 i, u64 n) { set(i, first + n < job.rows ? int(first + n) : -1); });
-    }
+    if (is_refused) return;
+    number(
+        count, [&](u64 i) { return selected(i) == expert; },
+        [&](u64 i, u64 n) { set(i, first + n < job.rows ? int(first + n) : -1); });
 }
 
 struct Chunks {
@@ -107,4 +117,18 @@ extern "C" __global__ void iccl_move_chunks(const Chunks job) {
             job.map[from + i] = to + i;
         }
     }
+}
+
+// Poisons the map if the host would refuse the sizes or the order. Each block that finds a fault
+// does so alone.
+extern "C" __global__ void iccl_check_chunks(const Chunks job) {
+    bool is_bad =
+        blockIdx.x == 0 && sum_over(job.chunks, [&](u64 i) { return job.size(i); }) > job.rows;
+    for (u64 place = blockIdx.x; place < job.chunks; place += gridDim.x) {
+        const int chunk = job.sorted_idx[place];
+        is_bad |= u64(chunk) >= job.chunks || job.split_sizes[place] < 0;
+        for (u64 i = threadIdx.x; i < place; i += THREADS) is_bad |= job.sorted_idx[i] == chunk;
+    }
+    if (!__syncthreads_or(is_bad)) return;
+    for (u64 row = threadIdx.x; row < job.rows; row += THREADS) job.map[row] = -1;
 }

@@ -3,7 +3,7 @@
 // A few warps share a token. Each lane of a warp looks up one of its routes, and the warp then
 // passes them round. After a change, run `scripts/compile_kernels.py`.
 
-#include "warps.cuh"
+#include "audit.cuh"
 
 struct Rows {
     const char* first;
@@ -15,42 +15,6 @@ struct Rows {
         return row < split ? first + row * row_bytes : second + (row - split) * row_bytes;
     }
     __device__ u64 address_bits() const { return u64(first) | u64(second); }
-};
-
-// It has no row if that is negative.
-struct Route {
-    i64 row;
-    u64 cell;
-};
-
-enum Form : u32 { BY_TOKEN, BY_SLOT, BY_EXPERT };
-
-struct Routes {
-    const int *map, *pad_offsets;
-    u64 tokens, width, rows;
-    Form form;
-
-    __device__ const int* line(u64 token) const { return map + token * (2 * width + 1); }
-
-    __device__ u32 slots(u64 token) const {
-        return form == BY_EXPERT ? min(u64(max(__ldg(line(token) + 2 * width), 0)), width) : width;
-    }
-
-    // `slot` may be any.
-    __device__ Route at(u64 token, u64 slot) const {
-        if (slot >= width) return {-1, 0};
-        i64 row;
-        u64 column = slot;
-        if (form == BY_EXPERT) {
-            row = __ldg(line(token) + slot);
-            column = __ldg(line(token) + width + slot);
-        } else {
-            row = __ldg(map + (form == BY_TOKEN ? token * width + slot : slot * tokens + token));
-        }
-        if (slot >= slots(token) || row < 0 || column >= width) return {-1, 0};
-        if (pad_offsets) row += __ldg(pad_offsets + column);
-        return {u64(row) < rows ? row : -1, token * width + column};
-    }
 };
 
 // Calls `work(row, warp)` in each of the `warps` warps of each of `rows`, which the blocks from
@@ -105,13 +69,15 @@ struct Gather {
     const int* index;
     u64 count, row_bytes, warps;
     char* out;
+    Audit audit;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_gather(const Gather job) {
+    if (blockIdx.x < job.audit.blocks) return void(job.audit.passes());
     in_units(job.source.address_bits() | u64(job.out) | job.row_bytes, [&](auto unit) {
         using Units = Batch<decltype(unit)>;
         const u64 end = job.row_bytes / sizeof(unit);
-        share_rows(job.count, job.warps, 0, [&](u64 at, u64 warp) {
+        share_rows(job.count, job.warps, job.audit.blocks, [&](u64 at, u64 warp) {
             const i64 row = __ldg(job.index + at);
             if (row != -1 && u64(row) >= job.source.len) return;
             for (u64 start = warp * Units::SPAN; start < end; start += job.warps * Units::SPAN) {
@@ -124,57 +90,48 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_gather(const Gathe
 }
 
 struct Spare {
-    u64 blocks;
     struct {
         char* first;
         u64 row_bytes;
     } columns[3];
 };
 
-// How many rows the experts up to `last` have without padding. In the other forms that is all rows.
-__device__ u64 rows_up_to(const Routes& routes, u64 last) {
-    if (routes.form != BY_EXPERT) {
-        return sum_over(routes.tokens * routes.width,
-                        [&](u64 i) { return u64(i64(__ldg(routes.map + i))) < routes.rows; });
-    }
-    if (last + 1 >= routes.width) {
-        return sum_over(routes.tokens, [&](u64 t) { return routes.slots(t); });
-    }
-    return sum_over(routes.tokens, [&](u64 token) {
-        // A token's experts descend, so those that count are at the end.
-        const int* const experts = routes.line(token) + routes.width;
-        const u32 slots = routes.slots(token);
-        u32 low = 0;
-        for (u32 high = slots; low < high;) {
-            const u32 middle = (low + high) / 2;
-            if (u64(__ldg(experts + middle)) > last) low = middle + 1;
-            else high = middle;
+// Fills a range with `word`, whose bytes are equal, as thread `thread` of `threads`.
+__device__ __forceinline__ void fill(char* first, u64 bytes, u32 word, u32 thread, u32 threads) {
+    in_units(u64(first) | bytes, [&](auto unit) {
+        if constexpr (sizeof(unit) == 16) unit = {word, word, word, word};
+        else unit = word;
+        for (u64 i = thread; i < bytes / sizeof(unit); i += threads) {
+            ((decltype(unit)*)first)[i] = unit;
         }
-        return slots - low;
     });
 }
 
-// A map numbers its rows without holes, so the spare ones follow from counting. With padding, block
-// e takes what follows expert e. The rest of `spare.blocks` share the end.
-__device__ __forceinline__ void clear(const Spare& spare, const Routes& routes) {
-    const int* const pads = routes.pad_offsets;
-    const u64 inner = pads ? routes.width - 1 : 0, expert = min(u64(blockIdx.x), inner);
-    const bool is_end = expert == inner;
-    if (!is_end && pads[expert] == pads[expert + 1]) return;
-    const i64 used = rows_up_to(routes, is_end ? routes.width : expert);
-    const auto in_range = [&](i64 row) { return min(u64(max(row, 0ll)), routes.rows); };
-    const u64 begin = in_range(used + (pads ? pads[expert] : 0));
-    const u64 end = is_end ? routes.rows : in_range(used + pads[expert + 1]);
-    const u64 start = (blockIdx.x - expert) * THREADS + threadIdx.x;
-    const u64 step = (is_end ? spare.blocks - inner : 1) * THREADS;
+// Audits this block's rows, and zeroes those that no token has.
+__device__ __forceinline__ void audit_and_clear(const Audit& audit, const Spare& spare) {
+    if (!audit.passes()) return;
+    audit.for_spare_rows([&](u64 row) {
 #pragma unroll
-    for (const auto& column : spare.columns) {
-        in_units(u64(column.first) | column.row_bytes, [&](auto zero) {
-            const u64 units = column.row_bytes / sizeof(zero);
-            for (u64 i = begin * units + start; i < end * units; i += step) {
-                ((decltype(zero)*)column.first)[i] = zero;
-            }
-        });
+        for (const auto& column : spare.columns) {
+            fill(column.first + row * column.row_bytes, column.row_bytes, 0, lane(), WARP);
+        }
+    });
+}
+
+struct Poison {
+    Audit audit;
+    struct {
+        char* first;
+        u64 bytes;
+    } outputs[3];
+};
+
+// No block knows what the others find, so each that has a fault fills the outputs alone.
+extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_poison(const Poison job) {
+    if (blockIdx.x >= job.audit.blocks || !job.audit.takes_fault()) return;
+#pragma unroll
+    for (const auto& output : job.outputs) {
+        fill(output.first, output.bytes, ~0u, threadIdx.x, THREADS);
     }
 }
 
@@ -197,15 +154,16 @@ struct Scatter {
     u64 row_bytes, warps;
     char* out;
     float* out_probs;
+    Audit audit;
     Spare spare;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_scatter(const Scatter job) {
-    if (blockIdx.x < job.spare.blocks) return clear(job.spare, job.routes);
+    if (blockIdx.x < job.audit.blocks) return audit_and_clear(job.audit, job.spare);
     in_units(u64(job.input) | u64(job.out) | job.row_bytes, [&](auto unit) {
         using Units = Batch<decltype(unit)>;
         const u64 end = job.row_bytes / sizeof(unit);
-        share_rows(job.routes.tokens, job.warps, job.spare.blocks, [&](u64 token, u64 warp) {
+        share_rows(job.routes.tokens, job.warps, job.audit.blocks, [&](u64 token, u64 warp) {
             const u32 slots = job.routes.slots(token);
             for (u32 first = 0; first < slots; first += WARP) {
                 const Term mine(job.routes, job.probs, token, first + lane());
@@ -257,13 +215,14 @@ struct Sum {
     u64 hidden, warps;
     Type dtype;
     char* out;
+    Audit audit;
 };
 
 template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job) {
     using Float = typename F::Float;
     constexpr u32 IN_FLIGHT = 4;
     const u64 row_bytes = job.hidden * sizeof(typename F::Stored), end = job.hidden / N;
-    share_rows(job.routes.tokens, job.warps, 0, [&](u64 token, u64 warp) {
+    share_rows(job.routes.tokens, job.warps, job.audit.blocks, [&](u64 token, u64 warp) {
         const u32 slots = job.routes.slots(token);
         const Term nearest(job.routes, job.weights, token, lane());
         for (u64 start = warp * WARP; start < end; start += job.warps * WARP) {
@@ -304,6 +263,8 @@ template <typename F, u32 N> __device__ __forceinline__ void sum(const Sum& job)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_sum(const Sum job) {
+    // With a call in this kernel, its sums are a tenth slower.
+    if (blockIdx.x < job.audit.blocks) return void(job.audit.passes<true>());
     in_format(job.dtype, [&](auto format) {
         using F = decltype(format);
         const u64 bits = job.source.address_bits() | u64(job.out) | job.hidden * F::BITS / 8;
@@ -339,6 +300,7 @@ struct Unweigh {
     Type dtype;
     char* rows_grad;
     float* weights_grad;
+    Audit audit;
     Spare spare;
 };
 
@@ -380,8 +342,8 @@ __device__ __forceinline__ void unweigh(const Unweigh& job, u64 token, Route rou
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) iccl_unweigh(const Unweigh job) {
-    if (blockIdx.x < job.spare.blocks) return clear(job.spare, job.routes);
-    const u64 width = job.routes.width, others = job.spare.blocks;
+    if (blockIdx.x < job.audit.blocks) return audit_and_clear(job.audit, job.spare);
+    const u64 width = job.routes.width, others = job.audit.blocks;
     const bool is_packed = (u64(job.grad) | u64(job.rows) | u64(job.rows_grad)) % 16 == 0 &&
                            job.hidden % PARTIALS == 0;
     for (u64 token = blockIdx.x - others; token < job.routes.tokens; token += gridDim.x - others) {

@@ -64,7 +64,14 @@ static MODULES: [Module<Vec<Kernel>>; SOURCES] = [
 
 /// The kernels of each of [`MODULES`].
 const NAMES: [&[&CStr]; SOURCES] = [
-    &[c"iccl_gather", c"iccl_scatter", c"iccl_sum", c"iccl_collect", c"iccl_unweigh"],
+    &[
+        c"iccl_gather",
+        c"iccl_scatter",
+        c"iccl_sum",
+        c"iccl_collect",
+        c"iccl_unweigh",
+        c"iccl_poison",
+    ],
     &[
         c"iccl_count_tokens",
         c"iccl_number_tokens",
@@ -72,6 +79,7 @@ const NAMES: [&[&CStr]; SOURCES] = [
         c"iccl_number_selections",
         c"iccl_keep_rows",
         c"iccl_move_chunks",
+        c"iccl_check_chunks",
     ],
     &[
         c"iccl_record",

@@ -5,11 +5,12 @@
 //! - A step of an operation is a `Job`: a struct that is a kernel's one parameter, and that has the
 //!   same work in Rust for the host. `rows`, `maps`, `experts` and `blocks` mirror the files in `kernels`.
 //!
-//! Every job skips what is out of range. On the host, an operation refuses it first (`check`).
-//! The jobs of collectives leave a `verdict` instead, which a kernel can too.
+//! Every job skips what is out of range. On the host, a permutation refuses it first (`check`), and
+//! on CUDA it poisons its outputs afterwards (`audit`). The jobs of collectives leave a `verdict`.
 //!
 //! This crate is internal.
 
+mod audit;
 mod blocks;
 mod check;
 mod engine;

@@ -27,6 +27,7 @@ impl Engine<'_> {
     }
 
     /// Makes the `[top_k, tokens]` map of `[tokens, top_k]` selections, of which `rows` are kept.
+    /// On CUDA, an unknown expert makes every entry -2.
     ///
     /// # Safety
     ///
@@ -46,7 +47,8 @@ impl Engine<'_> {
         }
     }
 
-    /// Gives each of `rows` its place once the chunks are in the order of `sorted_idx`.
+    /// Gives each of `rows` its place once the chunks are in the order of `sorted_idx`. On CUDA,
+    /// wrong sizes or a wrong order make every entry -1.
     ///
     /// # Safety
     ///
@@ -166,7 +168,8 @@ struct Chunks {
 }
 
 impl Job for Chunks {
-    const KERNELS: &[Entry] = &[entry(c"iccl_keep_rows"), entry(c"iccl_move_chunks")];
+    const KERNELS: &[Entry] =
+        &[entry(c"iccl_keep_rows"), entry(c"iccl_move_chunks"), entry(c"iccl_check_chunks")];
 
     fn blocks(&self) -> usize {
         self.chunks.max(self.rows.div_ceil(4096))

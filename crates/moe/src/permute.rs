@@ -4,9 +4,10 @@
 
 use iccl_core::{DataType, Result};
 
-use crate::rows::{Collect, Float, Scatter, Sum, Unweigh};
+use crate::audit::{Audit, Output};
+use crate::rows::{Collect, Float, Gather, Scatter, Sum, Unweigh};
 use crate::spare::{Column, Spare};
-use crate::{Engine, Routes, Rows, check};
+use crate::{Engine, Routes, Rows};
 
 /// Copies each token to its rows, and zeroes the other rows.
 #[derive(Clone, Copy, Debug)]
@@ -107,15 +108,19 @@ impl Engine<'_> {
             Column { first: it.permuted_probs.cast(), row_bytes: prob_bytes },
             Column { first: it.permuted_scales, row_bytes: it.scale_bytes },
         ];
-        let spare = Spare::cleared(&routes, columns);
-        let rows = Scatter::new(it.input, routes, it.row_bytes, it.output);
+        let outputs =
+            columns.map(|column| Output::new(column.first, routes.rows * column.row_bytes));
+        let (audit, spare) = (Audit::clearing(routes), Spare { columns });
+        let rows =
+            Scatter { audit, spare, ..Scatter::new(it.input, routes, it.row_bytes, it.output) };
         // SAFETY: the caller's promise. If only one array of probabilities is null, no route is in range.
         unsafe {
-            self.check(|| check::routes(&routes))?;
-            if it.scale_bytes > 0 {
-                self.run(&Scatter::new(it.scales, routes, it.scale_bytes, it.permuted_scales))?;
-            }
-            self.run(&Scatter { probs: it.probs, out_probs: it.permuted_probs, spare, ..rows })
+            self.audited(audit, outputs, || {
+                if it.scale_bytes > 0 {
+                    self.run(&Scatter::new(it.scales, routes, it.scale_bytes, it.permuted_scales))?;
+                }
+                self.run(&Scatter { probs: it.probs, out_probs: it.permuted_probs, ..rows })
+            })
         }
     }
 
@@ -126,14 +131,21 @@ impl Engine<'_> {
     /// The pointers are valid for the sizes, as [`Engine`] describes.
     pub unsafe fn unpermute(&self, it: Unpermute) -> Result<()> {
         let (routes, float) = (it.routes, Float::new(it.dtype)?);
-        let source = Rows::whole(it.input, routes.rows);
-        // SAFETY: the caller's promise.
+        let (source, audit) = (Rows::whole(it.input, routes.rows), Audit::of(routes));
+        let sum = Sum::new(source, routes, it.merging_probs, it.hidden, float, it.output);
+        let outputs = [
+            Output::new(it.output, routes.tokens * it.hidden * it.dtype.size()),
+            Output::new(it.probs, routes.tokens * routes.width),
+            Output::NONE,
+        ];
+        // SAFETY: the caller vouches for the buffers, and `outputs` has their sizes.
         unsafe {
-            self.check(|| check::routes(&routes))?;
-            if !it.probs.is_null() {
-                self.run(&Collect { probs: it.permuted_probs, routes, out: it.probs })?;
-            }
-            self.run(&Sum::new(source, routes, it.merging_probs, it.hidden, float, it.output))
+            self.audited(audit, outputs, || {
+                if !it.probs.is_null() {
+                    self.run(&Collect { probs: it.permuted_probs, routes, out: it.probs })?;
+                }
+                self.run(&sum.with(audit))
+            })
         }
     }
 
@@ -154,13 +166,16 @@ impl Engine<'_> {
             float: Float::new(it.dtype)?,
             rows_grad: it.input_grad,
             weights_grad: it.probs_grad,
-            spare: Spare::cleared(&routes, [rows, Column::NONE, Column::NONE]),
+            audit: Audit::clearing(routes),
+            spare: Spare { columns: [rows, Column::NONE, Column::NONE] },
         };
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.check(|| check::routes(&routes))?;
-            self.run(&unweigh)
-        }
+        let outputs = [
+            Output::new(rows.first, routes.rows * rows.row_bytes),
+            Output::new(it.probs_grad, routes.tokens * routes.width),
+            Output::NONE,
+        ];
+        // SAFETY: the caller vouches for the buffers, and `outputs` has their sizes.
+        unsafe { self.audited(unweigh.audit, outputs, || self.run(&unweigh)) }
     }
 
     /// Does a [`Sort`].
@@ -170,19 +185,30 @@ impl Engine<'_> {
     /// The pointers are valid for the sizes, as [`Engine`] describes.
     pub unsafe fn sort(&self, it: Sort) -> Result<()> {
         let Sort { map, rows, .. } = it;
-        // SAFETY: the caller's promise.
-        self.check(|| unsafe { check::permutation("map", map, rows) })?;
-        // SAFETY: as above.
-        let reorder = |from, row_bytes, to| unsafe {
+        // SAFETY: the caller vouches for the map, and for `rows` rows on both sides.
+        let reorder = |from, row_bytes, to, audit| unsafe {
             if it.is_inverse {
-                self.gather(Rows::whole(from, rows), map, rows, row_bytes, to)
+                self.run(
+                    &Gather::new(Rows::whole(from, rows), map, rows, row_bytes, to).with(audit),
+                )
             } else {
-                self.run(&Scatter::new(from, Routes::by_token(map, rows, 1, rows), row_bytes, to))
+                let routes = Routes::by_token(map, rows, 1, rows);
+                self.run(&Scatter { audit, ..Scatter::new(from, routes, row_bytes, to) })
             }
         };
-        if !it.probs.is_null() {
-            reorder(it.probs.cast(), 4, it.permuted_probs.cast())?;
-        }
-        reorder(it.input, it.row_bytes, it.output)
+        let audit = Audit::of_permutation(map, rows);
+        let jobs = || {
+            if !it.probs.is_null() {
+                reorder(it.probs.cast(), 4, it.permuted_probs.cast(), Audit::NONE)?;
+            }
+            reorder(it.input, it.row_bytes, it.output, audit)
+        };
+        let outputs = [
+            Output::new(it.output, rows * it.row_bytes),
+            Output::new(it.permuted_probs, rows),
+            Output::NONE,
+        ];
+        // SAFETY: the caller vouches for the buffers, and `outputs` has their sizes.
+        unsafe { self.audited(audit, outputs, jobs) }
     }
 }

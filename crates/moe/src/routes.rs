@@ -1,4 +1,4 @@
-//! Which rows a token has. `Routes` in `kernels/rows.cu` is the same.
+//! Which rows a token has. `kernels/routes.cuh` is the same.
 
 use crate::table::{below, get};
 
@@ -42,7 +42,12 @@ pub(crate) struct Route {
 
 // These need a map and offsets of their full lengths in host memory, and a token that is in range.
 impl Routes {
-    pub(crate) fn by_token(map: *const i32, tokens: usize, width: usize, rows: usize) -> Self {
+    pub(crate) const fn by_token(
+        map: *const i32,
+        tokens: usize,
+        width: usize,
+        rows: usize,
+    ) -> Self {
         Self { map, pad_offsets: std::ptr::null(), tokens, width, rows, form: Form::ByToken }
     }
 

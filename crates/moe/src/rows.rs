@@ -6,6 +6,7 @@ use iccl_core::{DataType, Fault, Result};
 use iccl_device::Kernel;
 use iccl_reduce::{Term, copy};
 
+use crate::audit::Audit;
 use crate::engine::{Entry, Job, SIMD, entry};
 use crate::spare::Spare;
 use crate::table::{below, get, set};
@@ -59,9 +60,8 @@ impl Engine<'_> {
         row_bytes: usize,
         out: *mut u8,
     ) -> Result<()> {
-        let warps = warps_per_row(count, row_bytes, COPY_STEP);
         // SAFETY: the caller's promise.
-        unsafe { self.run(&Gather { source, index, count, row_bytes, warps, out }) }
+        unsafe { self.run(&Gather::new(source, index, count, row_bytes, out)) }
     }
 
     /// `out[index[t, j]] = input[t]` for `[tokens, k]` indices, skipping those that are not below `rows`.
@@ -139,20 +139,38 @@ fn warps_per_row(rows: usize, row_bytes: usize, step: usize) -> usize {
 }
 
 #[repr(C)]
-struct Gather {
+pub(crate) struct Gather {
     source: Rows,
     index: *const i32,
     count: usize,
     row_bytes: usize,
     warps: usize,
     out: *mut u8,
+    audit: Audit,
+}
+
+impl Gather {
+    pub(crate) fn new(
+        source: Rows,
+        index: *const i32,
+        count: usize,
+        row_bytes: usize,
+        out: *mut u8,
+    ) -> Self {
+        let warps = warps_per_row(count, row_bytes, COPY_STEP);
+        Self { source, index, count, row_bytes, warps, out, audit: Audit::NONE }
+    }
+
+    pub(crate) fn with(self, audit: Audit) -> Self {
+        Self { audit, ..self }
+    }
 }
 
 impl Job for Gather {
     const KERNELS: &[Entry] = &[entry(c"iccl_gather")];
 
     fn blocks(&self) -> usize {
-        (self.count * self.warps).div_ceil(WARPS_PER_BLOCK)
+        self.audit.blocks + (self.count * self.warps).div_ceil(WARPS_PER_BLOCK)
     }
 
     unsafe fn on_host(&self) {
@@ -182,6 +200,7 @@ pub(crate) struct Scatter {
     pub warps: usize,
     pub out: *mut u8,
     pub out_probs: *mut f32,
+    pub audit: Audit,
     pub spare: Spare,
 }
 
@@ -189,7 +208,17 @@ impl Scatter {
     pub(crate) fn new(input: *const u8, routes: Routes, row_bytes: usize, out: *mut u8) -> Self {
         let (probs, out_probs) = (std::ptr::null(), std::ptr::null_mut());
         let warps = warps_per_row(routes.tokens, row_bytes, COPY_STEP);
-        Self { input, routes, probs, row_bytes, warps, out, out_probs, spare: Spare::KEPT }
+        Self {
+            input,
+            routes,
+            probs,
+            row_bytes,
+            warps,
+            out,
+            out_probs,
+            audit: Audit::NONE,
+            spare: Spare::KEPT,
+        }
     }
 }
 
@@ -197,7 +226,7 @@ impl Job for Scatter {
     const KERNELS: &[Entry] = &[entry(c"iccl_scatter")];
 
     fn blocks(&self) -> usize {
-        self.spare.blocks + (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
+        self.audit.blocks + (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
     }
 
     unsafe fn on_host(&self) {
@@ -238,6 +267,7 @@ pub(crate) struct Sum {
     warps: usize,
     float: Float,
     out: *mut u8,
+    audit: Audit,
 }
 
 impl Sum {
@@ -250,7 +280,11 @@ impl Sum {
         out: *mut u8,
     ) -> Self {
         let warps = warps_per_row(routes.tokens, hidden * float.dtype().size(), SUM_STEP);
-        Self { source, routes, weights, hidden, warps, float, out }
+        Self { source, routes, weights, hidden, warps, float, out, audit: Audit::NONE }
+    }
+
+    pub(crate) fn with(self, audit: Audit) -> Self {
+        Self { audit, ..self }
     }
 }
 
@@ -258,7 +292,7 @@ impl Job for Sum {
     const KERNELS: &[Entry] = &[entry(c"iccl_sum")];
 
     fn blocks(&self) -> usize {
-        (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
+        self.audit.blocks + (self.routes.tokens * self.warps).div_ceil(WARPS_PER_BLOCK)
     }
 
     unsafe fn on_host(&self) {
@@ -322,6 +356,7 @@ pub(crate) struct Unweigh {
     pub float: Float,
     pub rows_grad: *mut u8,
     pub weights_grad: *mut f32,
+    pub audit: Audit,
     pub spare: Spare,
 }
 
@@ -329,7 +364,7 @@ impl Job for Unweigh {
     const KERNELS: &[Entry] = &[entry(c"iccl_unweigh")];
 
     fn blocks(&self) -> usize {
-        self.spare.blocks + self.routes.tokens
+        self.audit.blocks + self.routes.tokens
     }
 
     unsafe fn on_host(&self) {

@@ -1,4 +1,4 @@
-//! Zeroes the rows that no token has: the padding, and those after the last.
+//! Zeroes the rows that no token has: the padding, any holes, and those after the last.
 
 use crate::Routes;
 
@@ -14,28 +14,22 @@ impl Column {
     pub(crate) const NONE: Self = Self { first: std::ptr::null_mut(), row_bytes: 0 };
 }
 
-/// What becomes of the spare rows of a job's outputs. On CUDA, the first blocks of its grid find
-/// them while the others copy, since in a kernel of their own that would add up to a quarter.
+/// The outputs of a job whose spare rows are zeroed. On CUDA the blocks of its audit do that, since
+/// they know which rows are taken.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Spare {
-    pub blocks: usize,
-    columns: [Column; 3],
+    pub columns: [Column; 3],
 }
 
 impl Spare {
-    pub(crate) const KEPT: Self = Self { blocks: 0, columns: [Column::NONE; 3] };
-
-    pub(crate) fn cleared(routes: &Routes, columns: [Column; 3]) -> Self {
-        // One for the padding of each expert, and many for the end, which may be long.
-        Self { blocks: 32 + if routes.pad_offsets.is_null() { 0 } else { routes.width }, columns }
-    }
+    pub(crate) const KEPT: Self = Self { columns: [Column::NONE; 3] };
 
     /// # Safety
     ///
     /// The map and the columns are in host memory, at their full lengths.
     pub(crate) unsafe fn clear(&self, routes: &Routes) {
-        if self.blocks == 0 {
+        if self.columns.iter().all(|column| column.row_bytes == 0) {
             return;
         }
         let mut is_spare = vec![true; routes.rows];

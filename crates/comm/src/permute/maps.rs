@@ -42,7 +42,8 @@ pub fn row_id_map<'a, B, I>(
 
 /// Sorts the selections `topk_idx`, `[tokens, top_k]`, stably by expert, and keeps the first `rows`.
 ///
-/// `map` is `[top_k, tokens]`: each selection's row, or -1 if it is cut off or was -1 itself.
+/// `map` is `[top_k, tokens]`: each selection's row, or -1 if it is cut off or was -1 itself. On
+/// NVIDIA's cards an expert that does not exist makes every entry -2, which no valid map has.
 pub fn index_map<'a, I, J>(
     topk_idx: &'a (impl Buffer<I> + ?Sized),
     tokens: usize,

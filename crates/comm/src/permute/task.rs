@@ -79,8 +79,11 @@ impl<'a, O: sealed::Operation> Task<'a, O> {
     /// # Errors
     ///
     /// If a buffer is short, of the wrong type or in the wrong place, if an output overlaps another
-    /// buffer, or if a map or an index is out of range. Then nothing is written. Our CUDA kernels
-    /// cannot refuse a buffer's contents, and skip what is out of range instead.
+    /// buffer, or if a map or an index is wrong. Then nothing is written.
+    ///
+    /// On NVIDIA's cards a wrong map or index is found only on the stream, and gives no error. It
+    /// poisons all outputs instead: every byte becomes 0xFF, which is NaN in every float type, or
+    /// for an [`index_map`](super::index_map) every entry -2. A poisoned map is itself a wrong map.
     ///
     /// A graph capture is refused on other vendors' cards, and in the first call on a card.
     pub fn run(self) -> Result<()> {
