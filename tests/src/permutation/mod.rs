@@ -2,12 +2,16 @@
 
 mod calls;
 mod case;
+mod edited;
+mod edits;
 mod primitives;
 mod reference;
 
 use comm::{Device, Stream};
 
 pub use self::case::Case;
+pub use self::edited::Edited;
+pub use self::edits::{EDITS, Edit};
 pub use self::primitives::check_primitives;
 use crate::conformance::Failure;
 

@@ -15,7 +15,7 @@ struct Selection {
     row: usize,
 }
 
-fn integers(name: &'static str, values: &[i32]) -> Named {
+pub(super) fn integers(name: &'static str, values: &[i32]) -> Named {
     (name, I32, cast_slice(values).into())
 }
 
@@ -55,7 +55,7 @@ impl Case {
         all
     }
 
-    fn map(&self) -> Vec<i32> {
+    pub(super) fn map(&self) -> Vec<i32> {
         let (mut map, selections) = (vec![-1; self.shape().map_len()], self.selections());
         if self.is_indexed {
             selections
@@ -73,7 +73,7 @@ impl Case {
         map
     }
 
-    fn chunk_map(&self) -> Vec<i32> {
+    pub(super) fn chunk_map(&self) -> Vec<i32> {
         let mut rows = 0..self.rows;
         let cut = |&size: &i32| Vec::from_iter(rows.by_ref().take(size as usize));
         let chunks = Vec::from_iter(self.split_sizes.iter().map(cut));

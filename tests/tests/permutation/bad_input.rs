@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 
 use comm::permute::{self, Shape};
 use comm::{DataType, ErrorKind, RawBuffer, Untyped};
+use iccl_tests::permutation::{EDITS, Edited};
 
 use crate::examples::{MAP, TOPK_IDX, X};
 
@@ -156,4 +157,14 @@ fn wrong_indices() {
         );
     }
     assert_eq!(*map, [9; 8]);
+}
+
+/// `iccl-permute` holds a GPU to the host's answers for these.
+#[test]
+fn every_wrong_edit_is_refused_and_no_other() {
+    for edit in EDITS {
+        let cases = Vec::from_iter(Edited::all(edit).take(5));
+        assert_eq!(cases.len(), 5, "{} fits too few cases", edit.name);
+        cases.iter().for_each(|it| assert_eq!(it.is_refused, edit.is_wrong, "{it}"));
+    }
 }

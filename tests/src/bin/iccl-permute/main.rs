@@ -4,11 +4,11 @@
 #[expect(dead_code, reason = "the other program uses the rest")]
 mod gpu;
 mod speed;
+mod wrong_maps;
 
 use clap::Parser;
 use comm::permute::{self, Shape};
-use comm::{Device, ErrorKind, Stream, Vendor};
-use fastrand::Rng;
+use comm::{Device, ErrorKind, Vendor};
 use iccl_moe::{Engine, Kernels};
 use iccl_tests::conformance::Failure;
 use iccl_tests::permutation::{Case, check, check_primitives};
@@ -22,13 +22,19 @@ struct Options {
     /// How many seeded cases each check takes.
     #[arg(long, default_value_t = 300)]
     cases: u64,
-    /// Also time a prefill of 4096 tokens, which takes 2 GiB.
+    /// Also time each operation, which at the default sizes takes 2 GiB.
     #[arg(long)]
     speed: bool,
+    /// How many tokens are timed.
+    #[arg(long, default_value_t = 4096)]
+    tokens: usize,
+    /// The elements in a row that is timed.
+    #[arg(long, default_value_t = 7168)]
+    hidden: usize,
 }
 
 fn main() -> Checked {
-    let Options { cases, speed } = Options::parse();
+    let Options { cases, speed, tokens, hidden } = Options::parse();
     let (device, gpu) = (Device::new(Vendor::Nvidia, 0)?, &Gpu::new(0)?);
     first_call_in_a_graph(device, gpu)?;
     // Both must match the reference, and so each other.
@@ -43,14 +49,12 @@ fn main() -> Checked {
         Ok(kernels) => {
             let engine = Engine::Cuda { current, kernels, stream: gpu.stream() };
             (0..cases).try_for_each(|seed| check_primitives(device, &engine, seed))?;
-            (0..cases).try_for_each(|seed| wrong_maps(device, seed))?;
-            println!(
-                "kernels: gather and sum are right, and wrong maps write nothing out of bounds"
-            );
+            println!("kernels: gather and sum are right");
+            wrong_maps::check(device, gpu, cases.div_ceil(15) as usize)?;
         }
         Err(why) => println!("kernels: none, so calls were staged ({why})"),
     }
-    if speed { speed::report(device, gpu) } else { Ok(()) }
+    if speed { speed::report(device, gpu, tokens, hidden) } else { Ok(()) }
 }
 
 fn first_call_in_a_graph(device: Device, gpu: &Gpu) -> Checked {
@@ -103,12 +107,4 @@ fn graphs(device: Device, gpu: &Gpu, count: u64) -> Checked<String> {
         }
     }
     Ok(format!("{count} graphs replayed"))
-}
-
-fn wrong_maps(device: Device, seed: u64) -> Checked {
-    let case = Case::new(seed);
-    let mut arrays = case.arrays(device)?;
-    case.spoil(&mut arrays, &mut Rng::with_seed(seed))?;
-    case.queue(&arrays, Stream::default())?;
-    arrays.expect(&[]).map_err(|error| format!("wrong maps of {case}: {error}").into())
 }

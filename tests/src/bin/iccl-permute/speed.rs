@@ -1,4 +1,4 @@
-//! Times a prefill against a copy within the device. Bytes are those read plus those written.
+//! Times each operation against a copy within the device. Bytes are those read plus those written.
 
 use std::time::Instant;
 
@@ -10,11 +10,8 @@ use fastrand::Rng;
 use crate::Checked;
 use crate::gpu::Gpu;
 
-const TOKENS: usize = 4096;
-const HIDDEN: usize = 7168;
 const TOP_K: usize = 8;
 const EXPERTS: usize = 256;
-const ROWS: usize = TOKENS * TOP_K;
 const ALIGNMENT: usize = 16;
 
 /// The median of five means, in seconds.
@@ -32,10 +29,11 @@ fn time(gpu: &Gpu, mut call: impl FnMut() -> Checked) -> Checked<f64> {
     Ok(times[2].as_secs_f64())
 }
 
-pub(crate) fn report(device: Device, gpu: &Gpu) -> Checked {
+pub(crate) fn report(device: Device, gpu: &Gpu, tokens: usize, hidden: usize) -> Checked {
+    let rows = tokens * TOP_K;
     let (rng, stream) = (&mut Rng::with_seed(0), gpu.stream());
     let (mut mask, mut topk_idx, mut counts) =
-        (vec![0_u8; TOKENS * EXPERTS], Vec::new(), [0_usize; EXPERTS]);
+        (vec![0_u8; tokens * EXPERTS], Vec::new(), [0_usize; EXPERTS]);
     for line in mask.chunks_mut(EXPERTS) {
         for expert in rng.choose_multiple(0..EXPERTS, TOP_K) {
             line[expert] = 1;
@@ -50,29 +48,29 @@ pub(crate) fn report(device: Device, gpu: &Gpu) -> Checked {
         offset
     });
     let [masked, padded] =
-        [ROWS, ROWS + padding].map(|rows| Shape::masked(TOKENS, EXPERTS, rows, HIDDEN));
-    let indexed = Shape::indexed(TOKENS, TOP_K, ROWS, HIDDEN);
+        [rows, rows + padding].map(|rows| Shape::masked(tokens, EXPERTS, rows, hidden));
+    let indexed = Shape::indexed(tokens, TOP_K, rows, hidden);
 
-    let values = Vec::from_iter((0..(ROWS + padding) * HIDDEN).map(|_| bf16::from_f32(rng.f32())));
-    let tokens = &mut DeviceBuffer::from_slice(device, &values[..TOKENS * HIDDEN])?;
-    let [rows, spare] = &mut [
+    let values = Vec::from_iter((0..(rows + padding) * hidden).map(|_| bf16::from_f32(rng.f32())));
+    let by_token = &mut DeviceBuffer::from_slice(device, &values[..tokens * hidden])?;
+    let [by_row, spare] = &mut [
         DeviceBuffer::from_slice(device, &values)?,
         DeviceBuffer::from_slice(device, &values)?,
     ];
     let (mask, pads) =
         (&DeviceBuffer::from_slice(device, &mask)?, &DeviceBuffer::from_slice(device, &pads)?);
     let topk_idx = &DeviceBuffer::from_slice(device, &topk_idx)?;
-    let probs = &DeviceBuffer::from_slice(device, &vec![0.125_f32; TOKENS * EXPERTS])?;
-    let probs_grad = &mut DeviceBuffer::<f32>::zeroed(device, TOKENS * EXPERTS)?;
+    let probs = &DeviceBuffer::from_slice(device, &vec![0.125_f32; tokens * EXPERTS])?;
+    let probs_grad = &mut DeviceBuffer::<f32>::zeroed(device, tokens * EXPERTS)?;
     let map = &mut DeviceBuffer::<i32>::zeroed(device, masked.map_len())?;
-    let index = &mut DeviceBuffer::<i32>::zeroed(device, ROWS)?;
+    let index = &mut DeviceBuffer::<i32>::zeroed(device, rows)?;
 
-    let row_bytes = HIDDEN * size_of::<bf16>();
-    let (to, from) = (spare.as_mut_ptr().addr() as u64, rows.as_mut_ptr().addr() as u64);
+    let row_bytes = hidden * size_of::<bf16>();
+    let (to, from) = (spare.as_mut_ptr().addr() as u64, by_row.as_mut_ptr().addr() as u64);
     // SAFETY: both hold that many bytes, and dropping them waits for the stream.
     let copy =
-        || Ok(unsafe { memcpy_dtod_async(to, from, ROWS * row_bytes, gpu.stream.cu_stream()) }?);
-    let copy_rate = (2 * ROWS * row_bytes) as f64 / time(gpu, copy)?;
+        || Ok(unsafe { memcpy_dtod_async(to, from, rows * row_bytes, gpu.stream.cu_stream()) }?);
+    let copy_rate = (2 * rows * row_bytes) as f64 / time(gpu, copy)?;
     println!("{}, copy: {:.0} GB/s", gpu.stream.context().name()?, copy_rate / 1e9);
     macro_rules! measure {
         ($name:literal, $task:expr $(, $rows:expr)?) => {
@@ -85,28 +83,30 @@ pub(crate) fn report(device: Device, gpu: &Gpu) -> Checked {
             println!();
         };
     }
-    let moved = TOKENS + ROWS;
-    measure!("row id map", permute::row_id_map(mask, TOKENS, EXPERTS, map));
-    measure!("index map", permute::index_map(topk_idx, TOKENS, TOP_K, EXPERTS, ROWS, index));
-    measure!("permute", permute::permute(tokens, map, masked, spare), moved);
+    let moved = tokens + rows;
+    measure!("row id map", permute::row_id_map(mask, tokens, EXPERTS, map));
+    measure!("index map", permute::index_map(topk_idx, tokens, TOP_K, EXPERTS, rows, index));
+    measure!("permute", permute::permute(by_token, map, masked, spare), moved);
     measure!(
         "permute, padded",
-        permute::permute(tokens, map, padded, spare).padded(pads),
+        permute::permute(by_token, map, padded, spare).padded(pads),
         moved + padding
     );
-    measure!("permute, index form", permute::permute(tokens, index, indexed, spare), moved);
+    measure!("permute, index form", permute::permute(by_token, index, indexed, spare), moved);
     measure!(
         "unpermute",
-        permute::unpermute(rows, map, masked, tokens).merging_probs(probs),
+        permute::unpermute(by_row, map, masked, by_token).merging_probs(probs),
         moved
     );
-    measure!("unpermute, index form", permute::unpermute(rows, index, indexed, tokens), moved);
+    measure!("unpermute, index form", permute::unpermute(by_row, index, indexed, by_token), moved);
     measure!(
         "backward",
-        permute::unpermute_backward(tokens, rows, map, probs, masked, spare, probs_grad),
-        moved + ROWS
+        permute::unpermute_backward(by_token, by_row, map, probs, masked, spare, probs_grad),
+        moved + rows
     );
-    measure!("sort", permute::sort_chunks(rows, index, ROWS, HIDDEN, spare), 2 * ROWS);
-    measure!("unsort", permute::unsort_chunks(rows, index, ROWS, HIDDEN, spare), 2 * ROWS);
+    measure!("sort", permute::sort_chunks(by_row, index, rows, hidden, spare), 2 * rows);
+    measure!("unsort", permute::unsort_chunks(by_row, index, rows, hidden, spare), 2 * rows);
+    index.copy_from_slice(&vec![-2; rows])?;
+    measure!("permute, poisoned", permute::permute(by_token, index, indexed, spare));
     Ok(())
 }

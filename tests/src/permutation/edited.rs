@@ -1,0 +1,66 @@
+//! What our kernels must give for an edited case: the host's outputs, or poison where it refuses.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use comm::{Memory, RawBuffer, Stream};
+
+use super::calls::{OPERATIONS, Operation};
+use super::{Case, Edit};
+use crate::arrays::Named;
+
+/// A case with other maps and indices.
+pub struct Edited {
+    /// The case before the edit.
+    pub case: Case,
+    /// What replaces some of its inputs.
+    pub indices: Vec<Named>,
+    /// Every output.
+    pub expected: Vec<Named>,
+    /// Whether the host refuses any operation.
+    pub is_refused: bool,
+    edit: &'static str,
+}
+
+impl Edited {
+    /// The seeded cases that have a place for `edit`.
+    pub fn all(edit: &Edit) -> impl Iterator<Item = Self> {
+        // Each edit starts at a seed of its own, so that together they cover more shapes.
+        let first = edit.name.bytes().map(u64::from).sum::<u64>();
+        (first..first + 100_000).filter_map(|seed| {
+            let case = Case::new(seed);
+            let indices = edit.apply(&case, seed)?;
+            Some(Self::new(case, indices, edit.name))
+        })
+    }
+
+    fn new(case: Case, indices: Vec<Named>, edit: &'static str) -> Self {
+        let (mut inputs, mut expected) =
+            ([case.inputs(), indices.clone()].concat(), case.expected());
+        let places = BTreeMap::from_iter(inputs.iter_mut().chain(&mut expected).map(
+            |(name, dtype, bytes)| {
+                (*name, (bytes.as_mut_ptr(), bytes.len() / dtype.size(), *dtype))
+            },
+        ));
+        let raw = |name: &str| {
+            let (address, len, dtype) = places[name];
+            // SAFETY: the vectors are that long, on the host, and not used until the calls are done.
+            unsafe { RawBuffer::new(address.cast(), len, dtype).in_memory(Memory::Host) }
+        };
+        let is_refused = |it: &(Operation, _)| case.call(it.0, raw, Stream::default()).is_err();
+        let refused = Vec::from_iter(OPERATIONS.into_iter().filter(is_refused));
+        for (operation, outputs) in &refused {
+            let word = if matches!(operation, Operation::Map) { -2_i32 } else { -1 }.to_ne_bytes();
+            for (_, _, bytes) in expected.iter_mut().filter(|it| outputs.contains(&it.0)) {
+                bytes.iter_mut().zip(word.iter().cycle()).for_each(|(to, from)| *to = *from);
+            }
+        }
+        Self { case, indices, expected, is_refused: !refused.is_empty(), edit }
+    }
+}
+
+impl fmt::Display for Edited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.edit, self.case)
+    }
+}
