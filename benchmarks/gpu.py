@@ -1,20 +1,24 @@
 #!/usr/bin/env python3
-"""Times two ranks on one NVIDIA GPU beside torch's Gloo, and one rank beside NCCL itself.
+"""Times two ranks on one NVIDIA GPU beside torch's Gloo, and beside NCCL itself.
 
-Every contestant does an f32 all-reduce in place, and waits for the GPU after each call. They take
-turns, and the medians are reported. This needs torch, nvcc and NCCL's header.
+Beside Gloo, every contestant does an f32 all-reduce in place, and waits for the GPU after each
+call. They take turns, and the medians are reported. This needs torch, nvcc and NCCL's header.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
+import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -76,19 +80,64 @@ def beside_gloo(prefix: Path, count: int) -> None:
         print(f"{ipc:10.0f}{ratios[1]:8.1f}", flush=True)
 
 
-def beside_nccl(prefix: Path) -> None:
+@contextlib.contextmanager
+def two_hosts() -> Iterator[list[list[str]]]:
+    """Two network namespaces on one link, as the words that run a command in each."""
+    names = [f"iccl-{os.getpid()}-{host}" for host in range(2)]
+
+    def ip(words: str) -> None:
+        subprocess.run(["ip", *words.split()], check=True)
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
+        for host, name in enumerate(names):
+            ip(f"-n {name} address add 10.77.0.{host + 1}/24 dev eth0")
+            ip(f"-n {name} link set lo up")
+            ip(f"-n {name} link set eth0 up")
+        yield [["ip", "netns", "exec", name] for name in names]
+
+
+def overhead(program: str, where: str, hosts: list[list[str]], meeting: dict[str, str]) -> None:
+    shared = dict(os.environ) | meeting | {"INFINICCL_DEVICE": "nvidia:0", "WORLD_SIZE": "2"}
+    shared |= {"INFINICCL_DEVICE_PATH": "vendor", "INFINICCL_SECRET": secrets.token_hex(16)}
+    # NCCL takes two ranks on one GPU only for two hosts'.
+    places = [{"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
+    ranks = [
+        subprocess.Popen(
+            [*host, program], env={**shared, **place}, stdout=subprocess.PIPE, text=True
+        )
+        for host, place in zip(hosts, places, strict=True)
+    ]
+    printed, _ = (rank.communicate()[0] for rank in ranks)
+    for rank in ranks:
+        if rank.returncode:
+            raise subprocess.CalledProcessError(rank.returncode, rank.args)
+    for call in ["all-reduce", "send-recv"]:
+        lines = [line.split()[1:] for line in printed.splitlines() if line.startswith(call)]
+        rows = [[float(word) for word in line] for line in lines]
+        for what, column in [("queue", 0), ("finish", 1)]:
+            direct = median(row[column] for row in rows)
+            extra = median(row[column + 2] - row[column] for row in rows)
+            print(f"{where}, {call}: NCCL takes {direct:.2f} µs to {what}, and we {extra:.2f} more")
+
+
+def beside_nccl(prefix: Path, between_hosts: bool) -> None:
     with tempfile.TemporaryDirectory() as directory:
         program, source = f"{directory}/overhead", HERE / "nccl_overhead.c"
         flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Xlinker=-rpath={prefix}/lib"]
         libraries = ["-linfiniccl", "-lnccl"]
         subprocess.run(["nvcc", "-O2", source, "-o", program, *flags, *libraries], check=True)
-        variables = os.environ | {"INFINICCL_DEVICE": "nvidia", "INFINICCL_DEVICE_PATH": "vendor"}
-        printed = subprocess.check_output([program], env=variables, text=True)
-    for form in ["in-place", "out-of-place"]:
-        rows = [line.split()[1:] for line in printed.splitlines() if line.startswith(form)]
-        direct = median(float(row[0]) for row in rows)
-        extra = median(float(row[1]) - float(row[0]) for row in rows)
-        print(f"one rank, {form}: NCCL takes {direct:.2f} µs, and through us {extra:.2f} µs more")
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = {"MASTER_PORT": str(free.getsockname()[1])}
+        here = {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+        overhead(program, "one host", [[], []], port | here)
+        if between_hosts:
+            with two_hosts() as hosts:
+                apart = {"MASTER_ADDR": "10.77.0.1", "NCCL_SOCKET_IFNAME": "eth0"}
+                overhead(program, "two hosts", hosts, port | apart)
 
 
 def main() -> None:
@@ -96,10 +145,12 @@ def main() -> None:
         return gloo_rank(int(sys.argv[2]), sys.argv[3])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="an installation with the feature nccl")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=3, help="beside Gloo")
+    parser.add_argument("--hosts", action="store_true", help="also on two namespaces; needs root")
     arguments = parser.parse_args()
-    beside_nccl(arguments.prefix.resolve())
-    beside_gloo(arguments.prefix.resolve(), arguments.turns)
+    beside_nccl(arguments.prefix.resolve(), arguments.hosts)
+    if arguments.turns:
+        beside_gloo(arguments.prefix.resolve(), arguments.turns)
 
 
 if __name__ == "__main__":

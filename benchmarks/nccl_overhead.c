@@ -1,5 +1,6 @@
-// The microseconds that one rank's all-reduce takes to queue, directly on NCCL and through us.
-// Prints a line for each turn and form: the form, and the two times.
+// The microseconds that a call takes to queue and to finish, directly on NCCL and through us.
+// Start it as two ranks, each with a GPU or with an NCCL_HOSTID of its own. Rank 0 prints a line for
+// each turn and call: the call, NCCL's two times, and ours.
 
 #include <cuda_runtime.h>
 #include <infiniccl/infiniccl.h>
@@ -8,7 +9,8 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { COUNT = 256, CALLS = 200, TURNS = 101 };
+enum { COUNT = 256, CALLS = 16, TURNS = 11 };
+enum Form { ALL_REDUCE, SEND_RECV, FORMS };
 
 #define OK(call)                                                  \
   if (call) {                                                     \
@@ -16,36 +18,66 @@ enum { COUNT = 256, CALLS = 200, TURNS = 101 };
     exit(1);                                                      \
   }
 
+static ncclComm_t direct;
+static infinicclComm_t ours;
+static cudaStream_t stream;
+static float *input, *output;
+static int rank;
+
 static double micros(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return 1e6 * now.tv_sec + 1e-3 * now.tv_nsec;
 }
 
+static void on_nccl(enum Form form) {
+  if (form == ALL_REDUCE) {
+    OK(ncclAllReduce(input, output, COUNT, ncclFloat, ncclSum, direct, stream));
+    return;
+  }
+  OK(ncclGroupStart());
+  OK(ncclSend(input, COUNT, ncclFloat, 1 - rank, direct, stream));
+  OK(ncclRecv(output, COUNT, ncclFloat, 1 - rank, direct, stream));
+  OK(ncclGroupEnd());
+}
+
+static void through_us(enum Form form) {
+  if (form == ALL_REDUCE) {
+    OK(infinicclAllReduce(input, output, COUNT, infinicclFloat, infinicclSum, ours, stream));
+    return;
+  }
+  OK(infinicclGroupStart());
+  OK(infinicclSend(input, COUNT, infinicclFloat, 1 - rank, ours, stream));
+  OK(infinicclRecv(output, COUNT, infinicclFloat, 1 - rank, ours, stream));
+  OK(infinicclGroupEnd());
+}
+
+// The first call is not timed, since it finds the caches cold after the wait.
+static void measure(void (*call)(enum Form), enum Form form) {
+  call(form);
+  double start = micros();
+  for (int made = 0; made < CALLS; made++) call(form);
+  double queued = micros();
+  OK(cudaStreamSynchronize(stream));
+  if (rank == 0) printf(" %f %f", (queued - start) / CALLS, (micros() - start) / (CALLS + 1));
+}
+
 int main(void) {
-  ncclComm_t direct;
-  infinicclComm_t ours;
-  cudaStream_t stream;
-  float *input;
+  ncclUniqueId id;
+  OK(infinicclGetRank(&rank));
+  OK(infinicclCommInitAll(&ours, 2, NULL));
+  if (rank == 0) OK(ncclGetUniqueId(&id));
+  OK(infinicclBroadcast(&id, &id, sizeof id, infinicclUInt8, 0, ours, NULL));
+  OK(ncclCommInitRank(&direct, 2, id, rank));
   OK(cudaMalloc((void **)&input, 2 * COUNT * sizeof *input));
   OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  OK(ncclCommInitAll(&direct, 1, NULL));
-  OK(infinicclCommInitAll(&ours, 1, NULL));
+  output = input + COUNT;
 
-  for (int turn = 0; turn < 2 * TURNS; turn++) {
-    float *output = input + turn % 2 * COUNT;
-    double start = micros();
-    for (int call = 0; call < CALLS; call++) {
-      OK(ncclAllReduce(input, output, COUNT, ncclFloat, ncclSum, direct, stream));
-    }
-    OK(cudaStreamSynchronize(stream));
-    double middle = micros();
-    for (int call = 0; call < CALLS; call++) {
-      OK(infinicclAllReduce(input, output, COUNT, infinicclFloat, infinicclSum, ours, stream));
-    }
-    OK(cudaStreamSynchronize(stream));
-    printf("%s %f %f\n", turn % 2 ? "out-of-place" : "in-place", (middle - start) / CALLS,
-           (micros() - middle) / CALLS);
+  for (int turn = 0; turn < FORMS * TURNS; turn++) {
+    if (rank == 0) printf(turn % FORMS == ALL_REDUCE ? "all-reduce" : "send-recv");
+    measure(on_nccl, turn % FORMS);
+    measure(through_us, turn % FORMS);
+    if (rank == 0) printf("\n");
   }
   OK(infinicclCommDestroy(ours));
   OK(ncclCommDestroy(direct));

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ["vendor", "reproducible", "staged", "mpi", "ipc", "mixed", "streams", "experts"]
+PARTS = ["vendor", "reproducible", "staged", "mpi", "ipc", "mixed", "streams", "experts", "permute"]
 Variables = dict[str, str]
 
 
@@ -50,7 +50,7 @@ class Host:
 class Check:
     name: str
     path: str
-    """How the path that the ranks take must begin."""
+    """How the path that the ranks take must begin. Empty for a program without a communicator."""
     ranks: list[Variables]
     """Empty if this host cannot run it."""
     flags: list[str] = field(default_factory=list)
@@ -89,6 +89,9 @@ def checks(part: str, host: Host) -> Iterator[Check]:
         yield Check("a device and two CPUs", "staged", [rank | ours for rank in [cpu, one, cpu]])
         island = host.on_the_library(2)
         yield Check("an island and two CPUs", "islands", island and [*island, cpu, cpu], foreign)
+    elif part == "permute":
+        ranks = host.on_one_device(is_nvidia, "staged")
+        yield Check("token permutation", "", ranks, [], "iccl-permute")
     else:
         worlds = {path: host.on_one_device(2, path) for path in ["staged", "ipc"]}
         for path, ranks in {**worlds, "vendor": host.on_the_library(2)}.items():
@@ -128,7 +131,7 @@ def run(check: Check, host: Host, arguments: argparse.Namespace) -> tuple[bool, 
         log.seek(0)
         output = log.read()
     path = re.search(r"device path: (\w+)", output)
-    return has_passed and path is not None and path[1] == check.path, output
+    return has_passed and (path[1] if path else "") == check.path, output
 
 
 def build() -> Path:
@@ -146,8 +149,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--programs",
         type=Path,
-        help="a directory with icclrun, iccl-conformance, iccl-streams and iccl-experts "
-        "(default: build them, with MPI if MPICC is set)",
+        help="a directory with icclrun, iccl-conformance, iccl-streams, iccl-experts and "
+        "iccl-permute (default: build them, with MPI if MPICC is set)",
     )
     parser.add_argument("--report", type=Path, default=Path("device-report.txt"))
     parser.add_argument("--seed", type=int, default=0)

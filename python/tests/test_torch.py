@@ -88,6 +88,29 @@ def test_a_rank_that_is_killed_in_training_is_named_by_the_others(devices):
         assert report["time"] - killed < 60
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    "way, dtype, outcome",
+    [
+        ("sync", "float32", "read {'nan'}"),
+        ("async", "bfloat16", "read {'nan'}"),
+        ("graph", "float32", "read {'nan'}"),
+        ("sync", "int64", "raised for rank 1"),
+        ("barrier", "int64", "raised for rank 1"),
+        ("async", "int32", "ending the process"),
+        ("graph", "uint8", "ending the process"),
+    ],
+)
+@pytest.mark.parametrize("devices", ["cuda,cuda", "nccl,nccl"])
+def test_a_program_never_runs_on_with_a_failed_calls_numbers(devices, way, dtype, outcome):
+    job = run(*icclrun(2, "--keep-going"), RANKS / "poisoned.py", devices, way, dtype)
+    if outcome == "ending the process":
+        assert (job.stdout, outcome in job.stderr) == ("", True), job.stderr
+        assert "infiniccl: rank 1 (pid" in job.stderr
+    else:
+        assert job.stdout == f"{outcome}\n", job.stderr
+
+
 def test_the_backend_is_found_after_an_import_if_torch_does_not_look():
     script = """
 import infiniccl.torch, torch, torch.distributed as dist
