@@ -38,7 +38,9 @@ pub fn listen(reach: Reach, route: Option<IpAddr>) -> Result<(Vec<Socket>, Addre
             bound.context("listen on the interfaces that INFINICCL_SOCKET_IFNAME names")?
         }
         (Reach::Network, None) => {
-            let ips = Interface::all()?.into_iter().map(|interface| interface.ip).collect();
+            // The kernel takes up to a second to list a new interface as up.
+            let listed = Interface::all()?.into_iter().map(|interface| interface.ip);
+            let ips = route.into_iter().chain(listed.filter(|&ip| Some(ip) != route)).collect();
             (vec![bind_everywhere(0).context("listen on the network")?], ips)
         }
     };
@@ -79,4 +81,16 @@ pub(crate) fn bind_each(ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Socket
         return Err(io::ErrorKind::AddrNotAvailable.into());
     }
     Ok((listeners, bound))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_has_worked_is_offered_though_its_interface_is_not_listed_as_up() {
+        let route = IpAddr::from([192, 0, 2, 7]);
+        let (_listeners, addresses) = listen(Reach::Network, Some(route)).unwrap();
+        assert_eq!(addresses.iter().next().map(|address| address.ip()), Some(route));
+    }
 }
