@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytemuck::Pod;
 use iccl_core::{
@@ -21,6 +22,9 @@ use crate::layout::Layout;
 use crate::patience::poll;
 use crate::staging::Ring;
 use crate::watch::Ledger;
+
+/// How long a vendor's error waits for another host to tell a better cause.
+const WAIT_FOR_OTHER_HOSTS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Rank {
     /// `None` on a CPU rank.
@@ -125,10 +129,9 @@ impl Rank {
     /// error, or is on its way from another rank.
     #[cold]
     fn find_cause(&self) -> Error {
-        let everyone = Vec::from_iter(0..self.size());
         // What kernels make of poison is no cause.
         let probe = || if self.flags.has_failed_by_error_word() { self.probe() } else { Ok(()) };
-        let look = |waited| probe().and_then(|()| self.host.patrol_poisoned(&everyone, waited));
+        let look = |waited| probe().and_then(|()| self.host.seek_cause(waited));
         self.fail(poll(|waited| look(waited).err()))
     }
 
@@ -156,7 +159,11 @@ impl Rank {
     pub(crate) fn fail(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::System {
             // A vendor's library may be the first to stumble over a dead rank, and names none.
-            _ = self.host.status();
+            let patience =
+                if self.island_spans_hosts() { WAIT_FOR_OTHER_HOSTS } else { Duration::ZERO };
+            poll(|waited| {
+                (self.host.seek_cause(waited).is_err() || waited >= patience).then_some(())
+            });
         }
         let failure = self.host.fail(error);
         self.twin.iter().for_each(|twin| _ = twin.fail(failure.clone()));

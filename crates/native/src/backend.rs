@@ -218,11 +218,11 @@ impl Native {
         verdict.inspect_err(|_| inner.settle())
     }
 
-    /// For a call that this rank's device has poisoned for a cause that the host does not know yet:
-    /// asks `members` for it. Call this often, until it fails the communicator.
-    pub fn patrol_poisoned(&self, members: &[usize], waited: Duration) -> Result<()> {
+    /// Asks the other hosts why a call on this rank's device has failed, and fails the communicator
+    /// with the cause. Call this often. After five seconds it fails with what it knows.
+    pub fn seek_cause(&self, waited: Duration) -> Result<()> {
         let inner = self.inner()?;
-        let verdict = inner.driver().lock().patrol_poisoned(members, waited);
+        let verdict = inner.driver().lock().seek_cause(waited);
         verdict.inspect_err(|_| inner.settle())
     }
 

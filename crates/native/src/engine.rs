@@ -173,10 +173,10 @@ impl Engine {
         self.guard(|engine| engine.watch.patrol_device(wait))
     }
 
-    pub(crate) fn patrol_poisoned(&mut self, members: &[usize], waited: Duration) -> Result<()> {
+    pub(crate) fn seek_cause(&mut self, waited: Duration) -> Result<()> {
         self.guard(|engine| {
             engine.roster.failure().map_or(Ok(()), Err)?;
-            engine.watch.patrol_poisoned(members, waited)
+            engine.watch.seek_cause(waited)
         })
     }
 

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use iccl_core::{Error, ErrorKind, Fault, RankList, Result, Signature};
 
-use super::Watch;
+use super::{Departure, Watch};
 use crate::shm::{Fate, Sighting};
 
 /// Several of the ticks that a running process makes.
 const STANDSTILL: Duration = Duration::from_millis(250);
 
-/// How long other hosts get to say why a call was poisoned. It allows for two lost SYNs.
+/// How long other hosts get to say why a call on a device has failed. It allows for two lost SYNs.
 const WAIT_FOR_CAUSE: Duration = Duration::from_secs(5);
+
+/// A rank that refuses connections may have left over another's failure, whose notice gets this long.
+const WAIT_FOR_NOTICE: Duration = Duration::from_millis(500);
 
 /// A call that a stream has yet to pass.
 #[derive(Clone, Copy)]
@@ -50,17 +53,22 @@ impl Watch {
         if waited < self.timeout { Ok(()) } else { Err(self.device_timeout(wait)) }
     }
 
-    pub(crate) fn patrol_poisoned(&mut self, members: &[usize], waited: Duration) -> Result<()> {
-        if self.witness.inquire(members, waited) {
+    pub(crate) fn seek_cause(&mut self, waited: Duration) -> Result<()> {
+        if self.witness.inquire(&[], waited) {
             self.witness.canvass();
         }
         self.check_deaths()?;
+        let is_unreachable = |it: &Departure| it.fate == Fate::Unreachable;
+        let unreachable = self.witness.departures().into_iter().find(is_unreachable);
+        if let Some(departure) = unreachable.filter(|_| waited >= WAIT_FOR_NOTICE) {
+            return Err(self.witness.lost(departure, " while a device was in a call"));
+        }
         if waited < WAIT_FOR_CAUSE {
             return Ok(());
         }
         let call = "a call on its device".to_owned();
         let is_silent = |&rank: &usize| self.witness.sighting(rank, waited).is_none();
-        let silent = Vec::from_iter(members.iter().copied().filter(is_silent));
+        let silent = Vec::from_iter((0..self.witness.roster.size()).filter(is_silent));
         let Some(&culprit) = silent.first() else {
             let message = format!(
                 "ranks disagree on {call}, which rank {} has poisoned; check that all ranks replay \

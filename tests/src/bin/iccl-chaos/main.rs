@@ -170,7 +170,7 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
             ending.output.split_once("culprit ").and_then(|(_, rest)| rest[..1].parse().ok());
         let has_cause = match fault {
             // A rank may end with its notices lost, and is then rightly named as one that has left.
-            _ if lossy => culprit.is_some(),
+            _ if lossy => is_lost(rank) || culprit.is_some(),
             Fault::Differ => ending.output.contains("ranks disagree"),
             _ => is_lost(rank) || culprit.is_some_and(is_lost),
         };

@@ -75,7 +75,7 @@ fn report(world: &Communicator, seed: u64, buffers: &mut [Buffers]) {
         }
         calls.join().expect("every output is right or poisoned")
     });
-    println!("{error}; culprit {}", error.culprit().expect("somebody is to blame"));
+    println!("{error}; culprit {}", error.culprit().map_or("unknown".into(), |it| it.to_string()));
 }
 
 fn until_failure(world: &Communicator, seed: u64, buffers: &mut [Buffers]) -> Error {

@@ -37,6 +37,7 @@ const CHECKS: &[(&str, Check)] = &[
         while_peers_are_late(comm, gpu, || gpu.fill_slowly(&mut spare, 1.0, Duration::ZERO))
     }),
     ("two streams", two_streams),
+    ("two communicators in opposite orders", opposite_orders),
     ("graph capture", graph),
     ("an abort while a graph lives", abort),
 ];
@@ -136,6 +137,28 @@ fn two_streams(comm: &Communicator, gpu: &Gpu) -> Checked<String> {
     comm.synchronize()?;
     expect_all(&first.to_vec()?, sum(comm, 2))?;
     expect_all(&second.to_vec()?, sum(comm, 5))
+}
+
+/// The driver cannot see what a stream's wait on memory waits for, and may put two streams into one
+/// hardware queue. A wait in one communicator must still not hold up the other's call.
+fn opposite_orders(first: &Communicator, gpu: &Gpu) -> Checked<String> {
+    const STREAMS: usize = 16;
+    let second = first.split(Some(0), 0)?.ok_or("this rank has no part")?;
+    let (comms, len) = ([first, &second], 1000);
+    for turn in 0..=STREAMS {
+        let other = Gpu { stream: gpu.stream.context().new_stream()? };
+        let mut buffers = [filled(first, 0, len)?, filled(first, turn, len)?];
+        // A vendor's library connects in the first call, and blocks for that.
+        let order = if turn > 0 && first.rank() % 2 == 1 { [1, 0] } else { [0, 1] };
+        for which in order {
+            let stream = [gpu, &other][which].stream();
+            comms[which].run(op::all_reduce_in_place(&mut buffers[which], Sum).on(stream))?;
+        }
+        comms.iter().try_for_each(|comm| comm.synchronize())?;
+        expect_all(&buffers[0].to_vec()?, sum(first, 0))?;
+        expect_all(&buffers[1].to_vec()?, sum(first, turn))?;
+    }
+    Ok("right".into())
 }
 
 /// A sum, a maximum and an all-to-all either replay on new inputs, or are refused with a reason.
