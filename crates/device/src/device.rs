@@ -115,7 +115,7 @@ impl Current {
 
     /// Keeps this thread's calls, from now on, from spoiling the graph captures of other threads.
     pub fn ignore_captures(&self) {
-        self.particular().ignore_captures();
+        self.device.runtime.common.capture.relax();
     }
 
     #[inline]

@@ -140,7 +140,7 @@ impl Current {
     #[inline]
     pub fn capture(&self, stream: Stream) -> Result<Option<u64>> {
         // SAFETY: the handle is valid.
-        self.check(unsafe { self.particular().capture(stream.as_raw()) })
+        self.check(unsafe { self.device.runtime.common.capture.of(stream.as_raw()) })
     }
 
     /// Whether the runtime has [`Self::launch_host_function`].

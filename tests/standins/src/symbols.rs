@@ -45,6 +45,12 @@ const NVIDIA: &str = "
     GraphInstantiateWithFlags(www)instantiate  GraphLaunch(ww)launch_graph
     GraphExecDestroy(w)destroy_executable  GraphDestroy(w)destroy_graph";
 
+/// CoreX presents CUDA 10.2, which has none of the later `_v2` names.
+const ILUVATAR: &str = "
+    StreamWaitValue64(wwwu)wait_value  StreamWriteValue64(wwwu)write_value
+    StreamBeginCapture_v2(wi)begin_capture  StreamEndCapture(ww)end_capture
+    StreamGetCaptureInfo(www)capture_info  ThreadExchangeStreamCaptureMode(w)exchange_capture_mode";
+
 /// What the driver and the runtime shape spell alike.
 const STREAMS: &str = "
     StreamSynchronize(w)synchronize_stream  StreamQuery(w)query_stream
@@ -59,17 +65,22 @@ const BASICS: &str = "
 const RUNTIME: &str = "
     DeviceSynchronize()synchronize_device  GetErrorString(i)error_text  MemcpyAsync(wwwiw)copy_kind
     StreamCreateWithFlags(wu)create_stream  StreamDestroy(w)destroy_stream
-    EventCreateWithFlags(wu)create_event  EventDestroy(w)destroy_event";
+    EventCreateWithFlags(wu)create_event  EventDestroy(w)destroy_event
+    StreamBeginCapture(wi)begin_capture  StreamEndCapture(ww)end_capture
+    ThreadExchangeStreamCaptureMode(w)exchange_capture_mode";
 
 const RUNTIME_OPTIONS: &str = "
     HostRegister(wwu)register  HostUnregister(w)unregister  GetLastError()take_error
-    PointerGetAttributes(ww)pointer_attributes  DeviceGetPCIBusId(wii)bus_id";
+    PointerGetAttributes(ww)pointer_attributes  DeviceGetPCIBusId(wii)bus_id
+    StreamGetCaptureInfo(www)capture_info";
 
 const METAX: &str = "
     MallocHost(wwu)allocate_pinned  FreeHost(w)free_pinned
     StreamWaitValue64(wwwu)wait_value  StreamWriteValue64(wwwu)write_value";
 const ROCM: &str = "HostMalloc(wwu)allocate_pinned  HostFree(w)free_pinned";
-const MOORE: &str = "HostAlloc(wwu)allocate_pinned  FreeHost(w)free_pinned";
+const MOORE: &str = "
+    HostAlloc(wwu)allocate_pinned  FreeHost(w)free_pinned
+    StreamGetCaptureInfo_v2(wwwwww)capture_info";
 
 const CNRT: &str = "
     SyncDevice()synchronize_device  GetErrorStr(i)error_text
@@ -79,7 +90,9 @@ const CNRT: &str = "
     QueueQuery(w)query_stream  QueueWaitNotifier(wwu)wait_notifier
     NotifierCreate(w)create_event  NotifierDestroy(w)destroy_event  PlaceNotifierWithFlags(wwu)record
     QueryNotifier(w)query_event  WaitNotifier(w)synchronize_event
-    InvokeHostFunc(www)launch_host_function";
+    InvokeHostFunc(www)launch_host_function
+    QueueBeginCapture(wi)begin_capture  QueueEndCapture(ww)end_capture
+    QueueGetCaptureInfo(wwwwww)capture_info  ThreadExchangeQueueCaptureMode(w)exchange_capture_mode";
 
 const TRANSFERS: &str = "
     AllReduce(wwwiiww)ccl.all_reduce  Reduce(wwwiiiww)ccl.reduce
@@ -103,7 +116,7 @@ const CNCL: &str = "
 pub(crate) fn of_runtime(vendor: Vendor) -> Vec<Symbol> {
     let tables: &[_] = match vendor {
         Nvidia => &[DRIVER, STREAMS, NVIDIA],
-        Iluvatar => &[DRIVER, STREAMS],
+        Iluvatar => &[DRIVER, STREAMS, ILUVATAR],
         Metax | MetaxHpcc => &[BASICS, RUNTIME, STREAMS, RUNTIME_OPTIONS, METAX],
         Rocm => &[BASICS, RUNTIME, STREAMS, RUNTIME_OPTIONS, ROCM],
         Moore => &[BASICS, RUNTIME, STREAMS, MOORE],

@@ -12,9 +12,9 @@ pub enum Vendor {
     MetaxHpcc,
     /// HIP and RCCL, without stream waits.
     Rocm,
-    /// MUSA and its MCCL, with nothing optional.
+    /// MUSA and its MCCL, with next to nothing optional.
     Moore,
-    /// CoreX: the basic calls, under NVIDIA's names.
+    /// CoreX: some calls of CUDA 10.2, under NVIDIA's names.
     Iluvatar,
     /// CNRT and CNCL.
     Cambricon,

@@ -9,6 +9,7 @@ mod libraries;
 mod mismatch;
 mod permutation;
 mod poison;
+mod runtimes;
 mod streams;
 mod traffic;
 mod windows;

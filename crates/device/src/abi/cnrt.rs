@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 
-use super::{Basics, Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{Basics, Capture, Common, Direction, Handle, Outcome, Particular, Symbols};
 use super::{answer, call, function};
 use crate::pointers::Report;
 
@@ -37,6 +37,7 @@ pub(super) fn load(library: &'static Library) -> Result<(Common, Box<dyn Particu
             query_event: symbols.required("QueryNotifier")?,
             not_ready: Some(1),
             values: None,
+            capture: Capture::of_cnrt(&symbols),
             launch_host_function: symbols.optional("InvokeHostFunc"),
         };
         let cnrt = Cnrt {

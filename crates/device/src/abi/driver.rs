@@ -5,7 +5,7 @@ use std::ptr::{self, null, null_mut};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{Capture, Common, Direction, Handle, Outcome, Particular, Symbols};
 use super::{answer, call, function, read_text};
 use crate::pointers::Report;
 use crate::search::Found;
@@ -13,7 +13,6 @@ use crate::search::Found;
 const PORTABLE: c_uint = 1;
 const NON_BLOCKING: c_uint = 1;
 const UNTIMED: c_uint = 2;
-const RELAXED_CAPTURE: c_int = 2;
 
 /// Attributes of a pointer.
 const MEMORY_TYPE: c_int = 2;
@@ -57,8 +56,6 @@ struct Driver {
     wait_for_event: function!(Handle, Handle, c_uint),
     copy: function!(*mut u8, *const u8, usize, Handle),
     attribute: function!(*mut u32, c_int, *const u8),
-    capture_info: Option<function!(Handle, *mut c_int, *mut u64, Handle, Handle, Handle)>,
-    exchange_capture_mode: Option<function!(*mut c_int)>,
     nvidia: Option<Nvidia>,
 }
 
@@ -89,8 +86,12 @@ pub(super) fn load(
                 write_half: symbols.optional("StreamWriteValue32_v2")?,
             })
         };
-        let values =
-            symbols.optional("StreamWaitValue64_v2").zip(symbols.optional("StreamWriteValue64_v2"));
+        // CoreX presents CUDA 10.2. NVIDIA's functions of those names need a kernel module's option.
+        let value_call = |name: &str| {
+            let older = || symbols.optional(name).filter(|_| !is_nvidia);
+            symbols.optional(&format!("{name}_v2")).or_else(older)
+        };
+        let values = value_call("StreamWaitValue64").zip(value_call("StreamWriteValue64"));
         let common = Common {
             device_count: symbols.required("DeviceGetCount")?,
             synchronize: symbols.required("CtxSynchronize")?,
@@ -107,6 +108,7 @@ pub(super) fn load(
             query_event: symbols.required("EventQuery")?,
             not_ready: Some(600),
             values: values.map(Into::into),
+            capture: Capture::like_cuda(&symbols),
             launch_host_function: symbols.optional("LaunchHostFunc"),
         };
         let driver = Driver {
@@ -124,8 +126,6 @@ pub(super) fn load(
             wait_for_event: symbols.required("StreamWaitEvent")?,
             copy: symbols.required("MemcpyAsync")?,
             attribute: symbols.required("PointerGetAttribute")?,
-            capture_info: symbols.optional("StreamGetCaptureInfo_v2"),
-            exchange_capture_mode: symbols.optional("ThreadExchangeStreamCaptureMode"),
             nvidia: nvidia().filter(|_| is_nvidia),
         };
         let init: function!(c_uint) = symbols.required("Init")?;
@@ -137,12 +137,6 @@ pub(super) fn load(
         Ok(()) | Err(super::Refusal { code: 100, .. }) => Ok((common, Box::new(driver))),
         Err(refusal) => Err(refusal.explained_by(&driver).to_string()),
     }
-}
-
-/// Puts this thread in the mode in which no other thread's capture restricts it.
-pub(super) fn relax(exchange_mode: Option<function!(*mut c_int)>) {
-    // SAFETY: the pointer is to a mode.
-    _ = exchange_mode.map(|it| answer(RELAXED_CAPTURE, |mode| unsafe { call!(it, mode) }));
 }
 
 impl Driver {
@@ -235,18 +229,6 @@ impl Particular for Driver {
         let ask =
             |which| answer(0, |out| unsafe { call!(self.attribute, out, which, address) }).ok();
         Some(Report { kind: ask(MEMORY_TYPE)?, device: ask(DEVICE_ORDINAL).map(|it| it as usize) })
-    }
-
-    unsafe fn capture(&self, stream: Handle) -> Outcome<Option<u64>> {
-        let (Some(info), mut status, mut id) = (self.capture_info, 0, 0) else { return Ok(None) };
-        let unasked = null_mut();
-        // SAFETY: the caller's promise, and the pointers are to an `int` and a `u64`.
-        unsafe { call!(info, stream, &raw mut status, &raw mut id, unasked, unasked, unasked) }?;
-        Ok((status != 0).then_some(id))
-    }
-
-    fn ignore_captures(&self) {
-        relax(self.exchange_capture_mode);
     }
 
     fn nvidia(&self) -> Option<&Nvidia> {

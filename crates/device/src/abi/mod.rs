@@ -6,6 +6,7 @@
 //! cudarc's bindings are not used for this. They panic on a missing symbol, take result codes as
 //! Rust enums, and can load only one `libcuda`, from the loader's path.
 
+mod capture;
 mod cnrt;
 mod driver;
 mod runtime;
@@ -15,6 +16,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use iccl_core::{Error, Fault};
 use libloading::Library;
 
+use self::capture::Capture;
 pub use self::driver::IpcHandle;
 pub(crate) use self::driver::Nvidia;
 pub(crate) use self::runtime::Flavour;
@@ -136,6 +138,7 @@ pub(crate) struct Common {
     pub not_ready: Option<c_int>,
     /// A stream's wait until a word has reached a value, and its write of one.
     pub values: Option<[ValueCall; 2]>,
+    pub capture: Capture,
     pub launch_host_function: Option<function!(Handle, HostFunction, *mut c_void)>,
 }
 
@@ -190,14 +193,6 @@ pub(crate) trait Particular: Send + Sync {
 
     /// What the runtime says of `address`, which may be any. `None` if it knows nothing of it.
     fn report(&self, address: *const u8) -> Option<Report>;
-
-    /// The number of the graph capture that `stream` is in, if any.
-    unsafe fn capture(&self, _stream: Handle) -> Outcome<Option<u64>> {
-        Ok(None)
-    }
-
-    /// Keeps this thread's calls from spoiling the captures of other threads.
-    fn ignore_captures(&self) {}
 
     fn nvidia(&self) -> Option<&Nvidia> {
         None

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 
-use super::{Basics, Common, Direction, Handle, Outcome, Particular, Symbols};
+use super::{Basics, Capture, Common, Direction, Handle, Outcome, Particular, Symbols};
 use super::{answer, call, function};
 use crate::pointers::Report;
 
@@ -34,8 +34,6 @@ struct Runtime {
     record: function!(Handle, Handle),
     wait_for_event: function!(Handle, Handle, c_uint),
     copy: function!(*mut u8, *const u8, usize, c_int, Handle),
-    capture_info: Option<function!(Handle, *mut c_int, *mut u64)>,
-    exchange_capture_mode: Option<function!(*mut c_int)>,
 }
 
 pub(super) fn load(
@@ -61,6 +59,7 @@ pub(super) fn load(
             query_event: symbols.required("EventQuery")?,
             not_ready: flavour.not_ready,
             values: values.filter(|_| flavour.has_stream_waits).map(Into::into),
+            capture: Capture::like_cuda(&symbols),
             launch_host_function: symbols.optional("LaunchHostFunc"),
         };
         let runtime = Runtime {
@@ -73,8 +72,6 @@ pub(super) fn load(
             record: symbols.required("EventRecord")?,
             wait_for_event: symbols.required("StreamWaitEvent")?,
             copy: symbols.required("MemcpyAsync")?,
-            capture_info: symbols.optional("StreamGetCaptureInfo"),
-            exchange_capture_mode: symbols.optional("ThreadExchangeStreamCaptureMode"),
         };
         Ok((common, Box::new(runtime)))
     }
@@ -144,16 +141,5 @@ impl Particular for Runtime {
 
     fn report(&self, address: *const u8) -> Option<Report> {
         self.basics.report(address, self.flavour.knows_pointers)
-    }
-
-    unsafe fn capture(&self, stream: Handle) -> Outcome<Option<u64>> {
-        let (Some(info), mut status, mut id) = (self.capture_info, 0, 0) else { return Ok(None) };
-        // SAFETY: the caller's promise, and the pointers are to an `int` and a `u64`.
-        unsafe { call!(info, stream, &raw mut status, &raw mut id) }?;
-        Ok((status != 0).then_some(id))
-    }
-
-    fn ignore_captures(&self) {
-        super::driver::relax(self.exchange_capture_mode);
     }
 }

@@ -1,0 +1,70 @@
+//! Asking whether a stream is being captured in a graph, under each vendor's names.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use super::{Handle, Outcome, Symbols, answer, call, function};
+
+const NOT_CAPTURING: c_int = 0;
+const RELAXED_CAPTURE: c_int = 2;
+
+/// Whichever of these functions a runtime has.
+pub(crate) struct Capture {
+    /// It can give the graph and its last nodes too.
+    info_with_graph: Option<function!(Handle, *mut c_int, *mut u64, Handle, Handle, Handle)>,
+    info: Option<function!(Handle, *mut c_int, *mut u64)>,
+    exchange_mode: Option<function!(*mut c_int)>,
+}
+
+impl Capture {
+    /// CUDA has the `_v2` query from 11.3. CoreX has only the older one, and MUSA may have only this.
+    pub(super) fn like_cuda(symbols: &Symbols) -> Self {
+        // SAFETY: the types are those of CUDA's driver and runtime, which these vendors follow.
+        unsafe {
+            Self {
+                info_with_graph: symbols.optional("StreamGetCaptureInfo_v2"),
+                info: symbols.optional("StreamGetCaptureInfo"),
+                exchange_mode: symbols.optional("ThreadExchangeStreamCaptureMode"),
+            }
+        }
+    }
+
+    pub(super) fn of_cnrt(symbols: &Symbols) -> Self {
+        // SAFETY: the types are those of `cnrt.h`, which numbers states and modes as CUDA does.
+        unsafe {
+            Self {
+                info_with_graph: symbols.optional("QueueGetCaptureInfo"),
+                info: None,
+                exchange_mode: symbols.optional("ThreadExchangeQueueCaptureMode"),
+            }
+        }
+    }
+
+    /// The number of the capture that `stream` is in, if any.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is one of the current device's.
+    #[inline]
+    pub(crate) unsafe fn of(&self, stream: Handle) -> Outcome<Option<u64>> {
+        let (mut status, mut id, unasked) = (NOT_CAPTURING, 0, null_mut());
+        // SAFETY: the stream is valid, the pointers are to an `int` and a `u64`, and the other
+        // outputs may be null.
+        unsafe {
+            match (self.info_with_graph, self.info) {
+                (Some(info), _) => {
+                    call!(info, stream, &mut status, &mut id, unasked, unasked, unasked)?
+                }
+                (None, Some(info)) => call!(info, stream, &mut status, &mut id)?,
+                (None, None) => {}
+            }
+        }
+        Ok((status != NOT_CAPTURING).then_some(id))
+    }
+
+    /// Puts this thread in the mode in which no other thread's capture restricts it.
+    pub(crate) fn relax(&self) {
+        // SAFETY: the pointer is to a mode.
+        _ = self.exchange_mode.map(|it| answer(RELAXED_CAPTURE, |mode| unsafe { call!(it, mode) }));
+    }
+}

@@ -1,0 +1,77 @@
+//! Where the vendors' runtimes differ from CUDA's, and from each other.
+
+use std::ffi::CString;
+use std::time::Duration;
+use std::{mem, ptr, thread};
+
+use comm::ReduceOp::Sum;
+use comm::{Communicator, DeviceBuffer, Stream, op};
+use iccl_standins::{Standin, Vendor};
+use iccl_tests::as_rank;
+use iccl_tests::devices::Devices;
+
+/// Calls `name` in a stand-in's runtime as a program would, and expects success.
+///
+/// # Safety
+///
+/// The function takes no more than these integers and pointers, and they are valid for it.
+unsafe fn call((vendor, file): (Vendor, &str), name: &str, [a, b, c]: [usize; 3]) {
+    let path = Standin::new(vendor).directory().join(file);
+    let [path, symbol] = [path.to_str().unwrap(), name].map(|it| CString::new(it).unwrap());
+    // SAFETY: both are C strings, and the caller vouches for the function's arguments.
+    unsafe {
+        let function = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), symbol.as_ptr());
+        let function: Option<extern "C" fn(usize, usize, usize) -> i32> = mem::transmute(function);
+        assert_eq!(function.expect(name)(a, b, c), 0, "{name}");
+    }
+}
+
+fn out(word: &mut usize) -> usize {
+    ptr::from_mut(word).expose_provenance()
+}
+
+#[test]
+fn every_vendors_capture_is_noticed_and_left_unspoilt() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let like_cuda = ["StreamCreateWithFlags", "StreamBeginCapture", "StreamEndCapture"];
+        let (runtime, prefix, names) = [
+            ((Vendor::Moore, "libmusart.so"), "musa", like_cuda),
+            ((Vendor::Metax, "libmcruntime.so"), "mc", like_cuda),
+            ((Vendor::Rocm, "libamdhip64.so.6"), "hip", like_cuda),
+            (
+                (Vendor::Cambricon, "libcnrt.so"),
+                "cnrtQueue",
+                ["Create", "BeginCapture", "EndCapture"],
+            ),
+            (
+                (Vendor::Iluvatar, "libcuda.so.1"),
+                "cuStream",
+                ["Create", "BeginCapture_v2", "EndCapture"],
+            ),
+        ][comm.rank()];
+        let [create, begin, end] = names.map(|name| format!("{prefix}{name}"));
+        let mut buffer = DeviceBuffer::<f32>::zeroed(comm.device(), 8).unwrap();
+        let (mut raw, mut graph) = (0, 0);
+        // SAFETY: the arguments are those of the vendors' headers, and the stream is never destroyed.
+        unsafe {
+            if runtime.0 == Vendor::Iluvatar {
+                call(runtime, "cuDevicePrimaryCtxRetain", [out(&mut raw), 0, 0]);
+                call(runtime, "cuCtxSetCurrent", [raw, 0, 0]);
+            }
+            call(runtime, &create, [out(&mut raw), 1, 0]);
+            let stream = Stream::from_raw(ptr::with_exposed_provenance_mut(raw));
+            let mut sum = || comm.run(op::all_reduce_in_place(&mut buffer, Sum).on(stream));
+            // Our threads ask for this call's end during the capture.
+            sum().unwrap();
+            call(runtime, &begin, [raw, 0, 0]);
+            assert!(sum().unwrap_err().to_string().contains("cannot be captured"));
+            thread::sleep(Duration::from_millis(200));
+            call(runtime, &end, [raw, out(&mut graph), 0]);
+        }
+        comm.synchronize().unwrap();
+    });
+    let devices = Devices::of("moore metax rocm cambricon iluvatar");
+    devices.run(&devices.job(program)).assert_success();
+    assert!(devices.counters(4).stream_waits > 0);
+}
