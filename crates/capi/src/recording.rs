@@ -95,7 +95,8 @@ pub(crate) fn add<B: Send + 'static>(
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
-        parts[index].has_threads_stream |= stream.is_per_thread();
+        parts[index].has_threads_stream |=
+            comm.device().vendor().is_some_and(|it| stream.is_per_thread(it));
         parts[index].senders.extend(operation.sender);
         Ok(())
     })

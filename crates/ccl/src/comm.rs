@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 
-use iccl_core::{Fault, OpKind, Result, Stream};
+use iccl_core::{Fault, OpKind, Result, Stream, Vendor};
 
 use crate::collectives::{Progress, int};
 use crate::control::Made;
@@ -92,7 +92,12 @@ impl Comm {
         let may_connect = |call: &Call| matches!(call.kind, OpKind::Send | OpKind::Recv);
         let may_use_thread =
             || self.handle.library.defers_freeing() || calls.iter().any(may_connect);
-        if stream.is_per_thread() && may_use_thread() { Stream::default() } else { stream }
+        // Only libraries of NCCL's shape come here, and their runtimes have CUDA's handle.
+        if stream.is_per_thread(Vendor::Nvidia) && may_use_thread() {
+            Stream::default()
+        } else {
+            stream
+        }
     }
 
     /// Waits for every rank to call it, and returns the communicator of those with this `color`,

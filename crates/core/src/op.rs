@@ -126,11 +126,18 @@ impl Stream {
         Self(handle.expose_provenance())
     }
 
-    /// Whether this is the handle by which CUDA and HIP mean another stream on each thread.
+    /// Whether this is the handle by which `vendor` means another stream on each thread.
     #[doc(hidden)]
     #[inline]
-    pub fn is_per_thread(self) -> bool {
-        self.0 == 2
+    pub fn is_per_thread(self, vendor: crate::Vendor) -> bool {
+        self.0 == if vendor == crate::Vendor::Cambricon { 1 } else { 2 }
+    }
+
+    /// Whether it is that handle for any vendor. For the others it is then the legacy stream.
+    #[doc(hidden)]
+    #[inline]
+    pub fn may_be_per_thread(self) -> bool {
+        matches!(self.0, 1 | 2)
     }
 
     /// The vendor's handle.

@@ -10,8 +10,8 @@ use crate::refusal::*;
 use crate::state::{State, state};
 
 pub(crate) const NON_BLOCKING: usize = 1;
-/// The handles up to this one name default streams. It is the calling thread's own.
-pub(crate) const PER_THREAD: usize = 2;
+/// The handles up to this one name default streams.
+const LAST_DEFAULT: usize = 2;
 
 /// How a stream takes part in the implicit synchronisation of its device.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,11 +63,11 @@ impl State {
 
     /// The key of the stream that `handle` names, which must be one of `device`'s.
     pub(crate) fn stream_on(&mut self, device: usize, handle: usize) -> Outcome<usize> {
-        if handle > PER_THREAD {
+        if handle > LAST_DEFAULT {
             let is_there = self.streams.get(handle)?.device == device;
             return require(is_there, HANDLE, "the stream is another device's").map(|()| handle);
         }
-        let owner = (handle == PER_THREAD).then(|| thread::current().id());
+        let owner = (handle == row().per_thread).then(|| thread::current().id());
         let role = if owner.is_some() { Role::Blocking } else { Role::Legacy };
         let entry = self.default_streams.entry((device, owner));
         Ok(*entry.or_insert_with(|| self.streams.add(Stream::new(device, role))))
@@ -79,7 +79,7 @@ impl State {
 
     /// For the calls that do not mind whose stream it is.
     pub(crate) fn any_stream(&mut self, handle: usize) -> Outcome<usize> {
-        if handle > PER_THREAD { Ok(handle) } else { self.current_stream(handle) }
+        if handle > LAST_DEFAULT { Ok(handle) } else { self.current_stream(handle) }
     }
 
     /// The streams that `key` implicitly waits for.

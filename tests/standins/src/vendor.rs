@@ -41,6 +41,8 @@ pub(crate) struct Row {
     /// The collective library's.
     pub version: i32,
     pub not_ready: i32,
+    /// Which of the handles 1 and 2 is the per-thread default stream. The other is the legacy one.
+    pub per_thread: usize,
     /// The bits that an event's flags may have.
     pub event_flags: u64,
     /// What pageable, pinned and device memory are called. Without a name, the query fails.
@@ -58,6 +60,7 @@ const NVIDIA: Row = Row {
     masks: &["CUDA_VISIBLE_DEVICES"],
     version: 2_28_03,
     not_ready: 600,
+    per_thread: 2,
     event_flags: 3,
     memory_kinds: [None, Some(1), Some(2)],
     attributes_len: 32,
@@ -143,6 +146,7 @@ impl Vendor {
                 masks: &["MLU_VISIBLE_DEVICES"],
                 version: 1_25_00,
                 not_ready: 1,
+                per_thread: 1,
                 event_flags: 0,
                 memory_kinds: [Some(0), Some(1), Some(2)],
                 attributes_len: 48,

@@ -75,3 +75,30 @@ fn every_vendors_capture_is_noticed_and_left_unspoilt() {
     devices.run(&devices.job(program)).assert_success();
     assert!(devices.counters(4).stream_waits > 0);
 }
+
+#[test]
+fn calls_on_the_streams_of_two_threads_keep_their_order() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let handle = if comm.device().vendor() == Some(comm::Vendor::Cambricon) { 1 } else { 2 };
+        // SAFETY: it is the vendor's handle of the per-thread stream.
+        let stream = unsafe { Stream::from_raw(ptr::without_provenance_mut(handle)) };
+        let mut value =
+            DeviceBuffer::from_slice(comm.device(), &[[7_u32, 0][comm.rank()]]).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| match comm.rank() {
+                0 => {
+                    thread::sleep(Duration::from_millis(300));
+                    comm.run(op::send(&value, 1, 0).on(stream)).unwrap();
+                }
+                _ => comm.run(op::recv(&mut value, 0, 0).on(stream)).map(drop).unwrap(),
+            });
+        });
+        comm.run(op::broadcast_in_place(&mut value, 1).on(stream)).unwrap();
+        comm.device().synchronize().unwrap();
+        assert_eq!(value.to_vec().unwrap(), [7]);
+    });
+    for devices in ["cambricon cambricon", "nvidia nvidia"].map(Devices::of) {
+        devices.run(&devices.job(&program)).assert_success();
+    }
+}

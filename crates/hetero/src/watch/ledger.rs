@@ -46,7 +46,7 @@ impl Ledger {
     #[inline]
     pub(crate) fn open(&self, note: Note, stream: Stream, is_awaited: bool) -> Option<Arc<Event>> {
         let mut pages = lock(&self.0);
-        let is_other = |it: &&Entry| it.stream != stream || stream.is_per_thread();
+        let is_other = |it: &&Entry| it.stream != stream || stream.may_be_per_thread();
         let earlier = pages.entries.back().filter(is_other).and_then(|it| it.event.clone());
         pages.latest += 1;
         let number = pages.latest;

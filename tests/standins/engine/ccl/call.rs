@@ -7,10 +7,10 @@ use super::comm::Comm;
 use crate::argument::Argument;
 use crate::memory::Span;
 use crate::number::{Op, Type};
+use crate::options::row;
 use crate::refusal::{Outcome, require};
 use crate::slots::Kind;
 use crate::state::state;
-use crate::stream::PER_THREAD;
 
 pub(super) struct Request {
     pub kind: Kind,
@@ -77,7 +77,7 @@ impl Request {
         };
         let overlap = input.as_ref().zip(output.as_ref()).and_then(|(from, to)| from.overlap(to));
         require(overlap.is_none_or(|it| it == in_place), ARGUMENT, "the buffers overlap askew")?;
-        let is_on_threads_stream = self.stream.word() == PER_THREAD;
+        let is_on_threads_stream = self.stream.word() == row().per_thread;
         Ok(Call { kind, input, output, len, dtype, op, peer, comm, stream, is_on_threads_stream })
     }
 }
