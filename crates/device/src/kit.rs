@@ -24,7 +24,6 @@ const CUDA_LIKE: Flavour = Flavour {
     prefix: "",
     pinned: ["HostAlloc", "FreeHost"],
     untimed_event: 2,
-    not_ready: Some(600),
     has_stream_waits: false,
     knows_pointers: false,
 };
@@ -77,12 +76,7 @@ pub(crate) const KITS: &[Kit] = &[
     },
     Kit {
         vendor: Vendor::Moore,
-        abi: Abi::Runtime(Flavour {
-            prefix: "musa",
-            untimed_event: 0,
-            not_ready: None,
-            ..CUDA_LIKE
-        }),
+        abi: Abi::Runtime(Flavour { prefix: "musa", untimed_event: 0, ..CUDA_LIKE }),
         runtime: &["libmusart.so", "libmusart.so.5", "libmusart.so.4"],
         dialect: Dialect::Moore,
         collectives: &["libmccl.so.2"],

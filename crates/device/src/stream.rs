@@ -81,7 +81,7 @@ impl Event {
         let common = &self.device.runtime.common;
         // SAFETY: the handle is valid.
         match unsafe { call!(common.query_event, self.handle) } {
-            Err(Refusal { code, .. }) if common.not_ready.is_none_or(|it| it == code) => Ok(false),
+            Err(Refusal { code, .. }) if code == common.not_ready => Ok(false),
             outcome => current.check(outcome).map(|()| true),
         }
     }

@@ -125,8 +125,7 @@ impl Vendor {
                 collectives: ("libmccl.so.2", "mccl"),
                 masks: &["MUSA_VISIBLE_DEVICES"],
                 version: 2_11_04,
-                // Both are unpublished, so a caller may count on neither.
-                not_ready: 6000,
+                // They are unpublished, so a caller may count on none.
                 event_flags: 0,
                 ..METAX
             },

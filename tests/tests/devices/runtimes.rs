@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use comm::ReduceOp::Sum;
-use comm::{Communicator, DeviceBuffer, Stream, op};
+use comm::{Communicator, DeviceBuffer, ErrorKind, Stream, op};
 use iccl_standins::{Standin, Vendor};
 use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
@@ -101,4 +101,16 @@ fn calls_on_the_streams_of_two_threads_keep_their_order() {
     for devices in ["cambricon cambricon", "nvidia nvidia"].map(Devices::of) {
         devices.run(&devices.job(&program)).assert_success();
     }
+}
+
+#[test]
+fn a_fault_on_moores_device_is_not_taken_for_a_late_peer() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let error = crate::sum_ones(&comm, 8).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::System, "{error}");
+        assert!(error.to_string().contains("musaEventQuery failed with code 700"), "{error}");
+    });
+    let devices = Devices::of("moore moore").with(|_, it| it.failing("musaEventQuery", 700));
+    devices.run(&devices.job(program).env("INFINICCL_TIMEOUT", "10")).assert_success();
 }

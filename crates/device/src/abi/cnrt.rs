@@ -35,7 +35,7 @@ pub(super) fn load(library: &'static Library) -> Result<(Common, Box<dyn Particu
             destroy_event: symbols.required("NotifierDestroy")?,
             synchronize_event: symbols.required("WaitNotifier")?,
             query_event: symbols.required("QueryNotifier")?,
-            not_ready: Some(1),
+            not_ready: 1,
             values: None,
             capture: Capture::of_cnrt(&symbols),
             launch_host_function: symbols.optional("InvokeHostFunc"),

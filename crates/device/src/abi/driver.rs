@@ -13,6 +13,7 @@ use crate::search::Found;
 const PORTABLE: c_uint = 1;
 const NON_BLOCKING: c_uint = 1;
 const UNTIMED: c_uint = 2;
+const NOT_READY: c_int = 600;
 
 /// Attributes of a pointer.
 const MEMORY_TYPE: c_int = 2;
@@ -106,7 +107,7 @@ pub(super) fn load(
             destroy_event: symbols.required("EventDestroy_v2")?,
             synchronize_event: symbols.required("EventSynchronize")?,
             query_event: symbols.required("EventQuery")?,
-            not_ready: Some(600),
+            not_ready: NOT_READY,
             values: values.map(Into::into),
             capture: Capture::like_cuda(&symbols),
             launch_host_function: symbols.optional("LaunchHostFunc"),

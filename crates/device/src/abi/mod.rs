@@ -134,8 +134,8 @@ pub(crate) struct Common {
     pub destroy_event: function!(Handle),
     pub synchronize_event: function!(Handle),
     pub query_event: function!(Handle),
-    /// What that query returns for an event that is still to come, if we know.
-    pub not_ready: Option<c_int>,
+    /// What that query returns for an event that is still to come.
+    pub not_ready: c_int,
     /// A stream's wait until a word has reached a value, and its write of one.
     pub values: Option<[ValueCall; 2]>,
     pub capture: Capture,

@@ -10,6 +10,7 @@ use super::{answer, call, function};
 use crate::pointers::Report;
 
 const NON_BLOCKING: c_uint = 1;
+const NOT_READY: c_int = 600;
 
 /// How one vendor departs from the shape.
 #[derive(Clone, Copy)]
@@ -18,7 +19,6 @@ pub(crate) struct Flavour {
     /// The names that allocate and free pinned memory.
     pub pinned: [&'static str; 2],
     pub untimed_event: c_uint,
-    pub not_ready: Option<c_int>,
     pub has_stream_waits: bool,
     /// Whether the layout of a pointer's attributes is known beyond its first field.
     pub knows_pointers: bool,
@@ -57,7 +57,7 @@ pub(super) fn load(
             destroy_event: symbols.required("EventDestroy")?,
             synchronize_event: symbols.required("EventSynchronize")?,
             query_event: symbols.required("EventQuery")?,
-            not_ready: flavour.not_ready,
+            not_ready: NOT_READY,
             values: values.filter(|_| flavour.has_stream_waits).map(Into::into),
             capture: Capture::like_cuda(&symbols),
             launch_host_function: symbols.optional("LaunchHostFunc"),
