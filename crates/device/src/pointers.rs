@@ -22,7 +22,8 @@ pub(crate) struct Kinds {
 pub enum Whereabouts {
     /// In the host's memory.
     Host,
-    /// On a device of this vendor, with its number if the runtime tells. Managed memory is too.
+    /// On a device of this vendor, with its number if the runtime tells. Managed memory has no
+    /// number but that of the current device.
     Device(Option<usize>),
     /// The runtime does not tell.
     Unknown,
@@ -45,7 +46,11 @@ impl Current {
         let Some(kinds) = self.kinds() else { return Whereabouts::Unknown };
         match self.particular().report(address) {
             Some(Report { kind, device }) if !kinds.host.contains(&Some(kind)) => {
-                Whereabouts::Device(device)
+                // Managed memory reports the device that was current at its allocation.
+                let is_own = |&index: &usize| index == self.device.index();
+                Whereabouts::Device(
+                    device.filter(|it| is_own(it) || !self.particular().is_managed(address)),
+                )
             }
             _ => Whereabouts::Host,
         }

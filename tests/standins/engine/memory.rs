@@ -22,6 +22,8 @@ const JUNK_LEN: usize = 1 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
     Allocated,
+    /// Any device may use it, though it reports the one that was current at its allocation.
+    Managed,
     Imported,
     Pinned,
     Registered,
@@ -144,7 +146,9 @@ impl State {
         if address == 0 && origin == Origin::Allocated {
             return Ok(());
         }
-        let is_known = self.blocks.get(&address).is_some_and(|block| block.origin == origin);
+        let is_known = self.blocks.get(&address).is_some_and(|block| {
+            block.origin == origin || (block.origin, origin) == (Origin::Managed, Origin::Allocated)
+        });
         let code = if origin == Origin::Registered { NOT_REGISTERED } else { VALUE };
         require(is_known, code, "no block of that kind starts there")?;
         self.drain();
@@ -176,7 +180,8 @@ impl State {
             return Ok(Span { block: None, start: address, len });
         };
         require(len <= block.len - offset, VALUE, "a buffer runs past the end of its block")?;
-        let is_usable = !block.is_on_device() || block.device == device;
+        let is_usable =
+            !block.is_on_device() || block.device == device || block.origin == Origin::Managed;
         require(is_usable, VALUE, "a buffer is on another device")?;
         let start = block.backing.as_ref().map_or(address, |it| it.address() + offset);
         Ok(Span { block: Some(block.clone()), start, len })

@@ -84,6 +84,7 @@ fn serve_locked(state: &mut State, entry: &str, arguments: Arguments) -> Outcome
         "set_context" => device::set_context(a),
 
         "allocate" => first.put(state.allocate(Origin::Allocated, b, 0)?),
+        "allocate_managed" => first.put(state.allocate(Origin::Managed, b, c)?),
         "allocate_pinned" => first.put(state.allocate(Origin::Pinned, b, c)?),
         "register" => state.register(a, b, c),
         "export" => first.put(state.export(b)?),
@@ -99,13 +100,14 @@ fn serve_locked(state: &mut State, entry: &str, arguments: Arguments) -> Outcome
         }
         "pointer_attribute" => match (b, describe(state, c)?) {
             (2, [kind, _]) => first.put(kind),
-            (8, _) => first.put(0_i32),
+            (8, _) => first.put(is_managed(state, c)),
             (9, [_, device]) => first.put(device),
             _ => Err(Refusal(VALUE, "the attribute is not modelled")),
         },
         "pointer_attributes" => {
             let mut fields = vec![0; row().attributes_len / 4];
             fields[..2].copy_from_slice(&describe(state, b)?);
+            fields[6] = is_managed(state, b);
             first.put_all(&fields)
         }
 
@@ -151,4 +153,8 @@ fn describe(state: &State, address: usize) -> Outcome<[i32; 2]> {
         None => (0, -1),
     };
     Ok([row().memory_kinds[kind].ok_or(Refusal(VALUE, ""))?, device])
+}
+
+fn is_managed(state: &State, address: usize) -> i32 {
+    state.block_at(address).is_some_and(|(block, _)| block.origin == Origin::Managed).into()
 }

@@ -26,7 +26,7 @@ const DRIVER: &str = "
     EventCreate(wu)create_event  EventDestroy_v2(w)destroy_event";
 
 const NVIDIA: &str = "
-    DeviceGetUuid_v2(wi)uuid
+    DeviceGetUuid_v2(wi)uuid  MemAllocManaged(wwu)allocate_managed
     MemHostRegister_v2(wwu)register  MemHostUnregister(w)unregister
     MemHostGetDevicePointer_v2(wwu)device_address
     MemcpyHtoD_v2(www)upload_now  MemcpyHtoDAsync_v2(wwww)upload
@@ -77,7 +77,8 @@ const RUNTIME_OPTIONS: &str = "
 const METAX: &str = "
     MallocHost(wwu)allocate_pinned  FreeHost(w)free_pinned
     StreamWaitValue64(wwwu)wait_value  StreamWriteValue64(wwwu)write_value";
-const ROCM: &str = "HostMalloc(wwu)allocate_pinned  HostFree(w)free_pinned";
+const ROCM: &str = "
+    HostMalloc(wwu)allocate_pinned  HostFree(w)free_pinned  MallocManaged(wwu)allocate_managed";
 const MOORE: &str = "
     HostAlloc(wwu)allocate_pinned  FreeHost(w)free_pinned
     StreamGetCaptureInfo_v2(wwwwww)capture_info";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use comm::ReduceOp::Sum;
-use comm::{Communicator, DeviceBuffer, ErrorKind, Stream, op};
+use comm::{Communicator, DataType, DeviceBuffer, ErrorKind, RawBuffer, Stream, op};
 use iccl_standins::{Standin, Vendor};
 use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
@@ -113,4 +113,35 @@ fn a_fault_on_moores_device_is_not_taken_for_a_late_peer() {
     });
     let devices = Devices::of("moore moore").with(|_, it| it.failing("musaEventQuery", 700));
     devices.run(&devices.job(program).env("INFINICCL_TIMEOUT", "10")).assert_success();
+}
+
+#[test]
+fn managed_memory_serves_any_device() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let mut values = DeviceBuffer::from_slice(comm.device(), &[1.0_f32; 4]).unwrap();
+        // SAFETY: the buffer outlives the calls, and is read once they have ended.
+        let mut own = unsafe { RawBuffer::new(values.as_mut_ptr().cast(), 4, DataType::F32) };
+        let (cuda, hip) = ((Vendor::Nvidia, "libcuda.so.1"), (Vendor::Rocm, "libamdhip64.so.6"));
+        let (mut context, mut address) = (0, 0);
+        // SAFETY: the arguments are those of the vendors' headers, and the memory is never freed.
+        let mut managed = unsafe {
+            if comm.device().vendor() == Some(comm::Vendor::Nvidia) {
+                call(cuda, "cuDevicePrimaryCtxRetain", [out(&mut context), 5, 0]);
+                call(cuda, "cuCtxSetCurrent", [context, 0, 0]);
+                call(cuda, "cuMemAllocManaged", [out(&mut address), 16, 1]);
+            } else {
+                call(hip, "hipSetDevice", [5, 0, 0]);
+                call(hip, "hipMallocManaged", [out(&mut address), 16, 1]);
+            }
+            RawBuffer::new(ptr::with_exposed_provenance_mut(address), 4, DataType::F32)
+        };
+        comm.all_reduce(&own, &mut managed, Sum).unwrap();
+        comm.all_reduce(&managed, &mut own, Sum).unwrap();
+        comm.synchronize().unwrap();
+        assert_eq!(values.to_vec().unwrap(), [4.0; 4]);
+    });
+    for devices in ["nvidia nvidia", "rocm rocm"].map(Devices::of) {
+        devices.run(&devices.job(&program)).assert_success();
+    }
 }

@@ -17,6 +17,7 @@ const NOT_READY: c_int = 600;
 
 /// Attributes of a pointer.
 const MEMORY_TYPE: c_int = 2;
+const IS_MANAGED: c_int = 8;
 const DEVICE_ORDINAL: c_int = 9;
 
 /// How another process maps some device memory.
@@ -230,6 +231,12 @@ impl Particular for Driver {
         let ask =
             |which| answer(0, |out| unsafe { call!(self.attribute, out, which, address) }).ok();
         Some(Report { kind: ask(MEMORY_TYPE)?, device: ask(DEVICE_ORDINAL).map(|it| it as usize) })
+    }
+
+    fn is_managed(&self, address: *const u8) -> bool {
+        // SAFETY: any address may be asked about, and the attribute has four bytes at most.
+        answer(0, |out| unsafe { call!(self.attribute, out, IS_MANAGED, address) })
+            .is_ok_and(|it| it != 0)
     }
 
     fn nvidia(&self) -> Option<&Nvidia> {

@@ -13,6 +13,7 @@ mod runtime;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
+use bytemuck::Zeroable;
 use iccl_core::{Error, Fault};
 use libloading::Library;
 
@@ -194,6 +195,11 @@ pub(crate) trait Particular: Send + Sync {
     /// What the runtime says of `address`, which may be any. `None` if it knows nothing of it.
     fn report(&self, address: *const u8) -> Option<Report>;
 
+    /// Whether `address`, which may be any, is known to be in memory that every device can use.
+    fn is_managed(&self, _address: *const u8) -> bool {
+        false
+    }
+
     fn nvidia(&self) -> Option<&Nvidia> {
         None
     }
@@ -221,12 +227,23 @@ unsafe fn read_text(text: *const c_char) -> String {
     }
 }
 
+/// A pointer's attributes as HIP lays them out, with room for any runtime's.
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+struct Attributes {
+    kind: u32,
+    device: u32,
+    addresses: [u64; 2],
+    is_managed: u32,
+    room: [u32; 57],
+}
+
 /// The calls for devices, errors and pointers that the runtime shape and CNRT share.
 struct Basics {
     get_device: function!(*mut c_int),
     set_device: function!(c_int),
     error_text: Function<unsafe extern "C" fn(c_int) -> *const c_char>,
-    attributes: Option<function!(*mut [u64; 32], *const u8)>,
+    attributes: Option<function!(*mut Attributes, *const u8)>,
     /// Takes back the error that a query of ours would leave for the program's next check.
     last_error: Option<function!()>,
 }
@@ -262,14 +279,18 @@ impl Basics {
 
     /// With `has_device`, the second field is known to be the device's number.
     fn report(&self, address: *const u8, has_device: bool) -> Option<Report> {
+        let Attributes { kind, device, .. } = self.attributes(address)?;
+        Some(Report { kind, device: has_device.then_some(device as usize) })
+    }
+
+    fn attributes(&self, address: *const u8) -> Option<Attributes> {
         let attributes = self.attributes?;
         // SAFETY: any address may be asked about, and no release has needed 256 bytes to answer.
-        let Ok(words) = answer([0; 32], |out| unsafe { call!(attributes, out, address) }) else {
+        let found = answer(Attributes::zeroed(), |out| unsafe { call!(attributes, out, address) });
+        if found.is_err() {
             // SAFETY: it takes no arguments.
             _ = self.last_error.map(|forget| unsafe { call!(forget) });
-            return None;
-        };
-        let [kind, device]: [u32; 2] = bytemuck::cast(words[0]);
-        Some(Report { kind, device: has_device.then_some(device as usize) })
+        }
+        found.ok()
     }
 }

@@ -142,4 +142,9 @@ impl Particular for Runtime {
     fn report(&self, address: *const u8) -> Option<Report> {
         self.basics.report(address, self.flavour.knows_pointers)
     }
+
+    fn is_managed(&self, address: *const u8) -> bool {
+        self.flavour.knows_pointers
+            && self.basics.attributes(address).is_some_and(|it| it.is_managed != 0)
+    }
 }
