@@ -41,6 +41,7 @@ pub(crate) static COMMUNICATORS: Table<Communicator> =
 /// Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
 /// Every rank calls it. `devlist` has the device for each rank of a host, and `ndev` is at least
 /// their number. With null they take the devices in turn. A rank without any ignores its entry.
+/// The rank's device becomes this thread's current one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclCommInitAll(
     comm: *mut infinicclComm_t,
@@ -63,7 +64,11 @@ pub unsafe extern "C" fn infinicclCommInitAll(
             let index = unsafe { needed("devlist", devlist)?.add(place).read() };
             config = config.device_index(unsigned("devlist", index)?);
         }
-        COMMUNICATORS.insert(|| Ok(config.world()?))
+        COMMUNICATORS.insert(|| {
+            let world = config.world()?;
+            world.device().make_current()?;
+            Ok(world)
+        })
     };
     // SAFETY: the header's rule for pointers.
     group_entry("infinicclCommInitAll", || unsafe { answer("comm", comm, connect) })

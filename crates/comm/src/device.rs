@@ -42,6 +42,15 @@ impl Device {
         self.0.map(iccl_device::Device::index)
     }
 
+    /// Makes it this thread's current device, as `cudaSetDevice` does. The CPU changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the vendor's runtime refuses.
+    pub fn make_current(self) -> Result<()> {
+        self.0.map_or(Ok(()), iccl_device::Device::make_current)
+    }
+
     /// Blocks until all of this process's streams on it are idle.
     pub fn synchronize(self) -> Result<()> {
         self.0.map_or(Ok(()), |device| device.enter()?.synchronize())

@@ -91,6 +91,12 @@ impl Device {
         Ok(Current { device: self, former, on_this_thread: PhantomData })
     }
 
+    /// Makes this the thread's device from now on.
+    pub fn make_current(self) -> Result<()> {
+        // SAFETY: the token came from this runtime.
+        self.runtime.check(unsafe { self.runtime.particular.set_current(self.card.token) })
+    }
+
     /// Gives something back to the runtime, and returns whether it was taken.
     pub(crate) fn release(self, release: impl FnOnce() -> Outcome) -> bool {
         let outcome = self.enter().and_then(|current| current.check(release()));

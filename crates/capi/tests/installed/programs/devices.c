@@ -40,6 +40,20 @@ static float get(const float *address) {
   return value;
 }
 
+// As InfiniCCL's examples do, this allocates without choosing a device.
+static void the_device_becomes_current(int rank, const int *devices) {
+  infinicclComm_t comm;
+  int device;
+  use(7);
+  OK(infinicclCommInitAll(&comm, 2, devices));
+  OK(cuCtxGetDevice(&device));
+  EXPECT(device == (devices ? devices[rank] : rank));
+  float *value = put(rank + 1);
+  OK(infinicclAllReduce(value, value, 1, infinicclFloat, infinicclSum, comm, NULL));
+  EXPECT(get(value) == 3);
+  OK(infinicclCommDestroy(comm));
+}
+
 static void a_list_of_devices(int rank) {
   const int devices[] = {5, 3}, wrong[] = {8, 8};
   infinicclComm_t comm;
@@ -110,6 +124,8 @@ int main(void) {
   int rank;
   OK(cuInit(0));
   OK(infinicclGetRank(&rank));
+  the_device_becomes_current(rank, NULL);
+  the_device_becomes_current(rank, (const int[]){4, 2});
   a_list_of_devices(rank);
   one_thread_for_two_devices(plain);
   one_thread_for_two_devices(reproducible);
