@@ -9,7 +9,7 @@ use iccl_core::{Error, Fault, Result, Stream};
 use crate::abi::{Nvidia, answer, call};
 use crate::{Current, Device, Direction, IpcHandle};
 
-const LAZY_PEER_ACCESS: c_uint = 1;
+pub(crate) const LAZY_PEER_ACCESS: c_uint = 1;
 
 /// Bytes on a device, with whatever was in them. Dropping them waits for all the device's streams.
 pub struct DeviceMemory {

@@ -14,7 +14,9 @@ use crate::kit::{HAS_NCCL, KITS, Kit, feature_of, has_card, is_built};
 use crate::search::{Found, is_loaded, search};
 
 /// What CUDA and its imitators return when they find no card.
-const NO_DEVICE: c_int = 100;
+pub(crate) const NO_DEVICE: c_int = 100;
+/// A driver that has found no card stays so.
+pub(crate) const UNINITIALISED: c_int = 3;
 
 /// One vendor's runtime. It stays loaded for as long as the process lives.
 pub struct Runtime {
@@ -90,8 +92,7 @@ impl Runtime {
             let (common, particular) = kit.abi.load(&found)?;
             // SAFETY: the pointer is to an `int`.
             let count = match answer(0, |count| unsafe { call!(common.device_count, count) }) {
-                // A driver that has found no card stays uninitialised, which is code 3.
-                Err(Refusal { code: 3 | NO_DEVICE, .. }) => 0,
+                Err(Refusal { code: UNINITIALISED | NO_DEVICE, .. }) => 0,
                 count => count.map_err(|it| it.explained_by(&*particular).to_string())?,
             };
             let cards = (0..count).map(|_| OnceLock::new()).collect();

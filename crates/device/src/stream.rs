@@ -10,7 +10,7 @@ use crate::abi::{Direction, Handle, HostFunction, Refusal, call};
 use crate::memory::lacks;
 use crate::{Current, Device, Pinned};
 
-const AT_LEAST: c_uint = 0;
+pub(crate) const AT_LEAST: c_uint = 0;
 
 /// A stream that does not synchronise with the default one.
 pub struct OwnedStream {

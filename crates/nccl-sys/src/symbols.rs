@@ -68,6 +68,15 @@ macro_rules! table {
         }
 
         impl $table {
+            /// The name and the Rust type of every function, for comparing with a header.
+            pub fn signatures() -> Vec<(&'static str, &'static str)> {
+                use std::any::type_name;
+                vec![
+                    $(($name, type_name::<fn($($arg)*) -> $result>()),)*
+                    $($(($extra_name, type_name::<fn($($extra_arg)*) -> $extra_result>()),)*)?
+                ]
+            }
+
             /// Looks up every function, and names the first required one that is missing.
             ///
             /// # Safety

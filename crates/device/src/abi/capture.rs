@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use super::{Handle, Outcome, Symbols, answer, call, function};
 
-const NOT_CAPTURING: c_int = 0;
-const RELAXED_CAPTURE: c_int = 2;
+pub(super) const NOT_CAPTURING: c_int = 0;
+pub(super) const RELAXED_CAPTURE: c_int = 2;
 
 /// Whichever of these functions a runtime has.
 pub(crate) struct Capture {

@@ -8,17 +8,18 @@ use bytemuck::{Pod, Zeroable};
 use super::{Capture, Common, Direction, Handle, Outcome, Particular, Symbols};
 use super::{answer, call, function, read_text};
 use crate::pointers::Report;
+use crate::runtime::NO_DEVICE;
 use crate::search::Found;
 
-const PORTABLE: c_uint = 1;
-const NON_BLOCKING: c_uint = 1;
-const UNTIMED: c_uint = 2;
+pub(super) const PORTABLE: c_uint = 1;
+pub(super) const NON_BLOCKING: c_uint = 1;
+pub(super) const UNTIMED: c_uint = 2;
 const NOT_READY: c_int = 600;
 
 /// Attributes of a pointer.
-const MEMORY_TYPE: c_int = 2;
-const IS_MANAGED: c_int = 8;
-const DEVICE_ORDINAL: c_int = 9;
+pub(super) const MEMORY_TYPE: c_int = 2;
+pub(super) const IS_MANAGED: c_int = 8;
+pub(super) const DEVICE_ORDINAL: c_int = 9;
 
 /// How another process maps some device memory.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,7 +91,7 @@ pub(super) fn load(
         };
         // CoreX presents CUDA 10.2. NVIDIA's functions of those names need a kernel module's option.
         let value_call = |name: &str| {
-            let older = || symbols.optional(name).filter(|_| !is_nvidia);
+            let older = || if is_nvidia { None } else { symbols.optional(name) };
             symbols.optional(&format!("{name}_v2")).or_else(older)
         };
         let values = value_call("StreamWaitValue64").zip(value_call("StreamWriteValue64"));
@@ -136,7 +137,7 @@ pub(super) fn load(
     // SAFETY: the flags must be 0.
     match unsafe { call!(init, 0) } {
         // With no device, so says the count.
-        Ok(()) | Err(super::Refusal { code: 100, .. }) => Ok((common, Box::new(driver))),
+        Ok(()) | Err(super::Refusal { code: NO_DEVICE, .. }) => Ok((common, Box::new(driver))),
         Err(refusal) => Err(refusal.explained_by(&driver).to_string()),
     }
 }

@@ -9,6 +9,8 @@
 mod capture;
 mod cnrt;
 mod driver;
+#[cfg(test)]
+mod packages;
 mod runtime;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -102,6 +104,8 @@ impl Symbols {
     /// `F` is the function's type.
     unsafe fn optional<F: Copy>(&self, name: &str) -> Option<Function<F>> {
         let name = format!("{}{name}", self.1);
+        #[cfg(test)]
+        packages::LOOKUPS.with_borrow_mut(|it| it.push((name.clone(), std::any::type_name::<F>())));
         // SAFETY: the caller's promise, and the library is never closed.
         let pointer = *unsafe { self.0.get::<F>(name.as_bytes()) }.ok()?;
         Some(Function { name: name.leak(), pointer })

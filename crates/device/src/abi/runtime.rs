@@ -9,7 +9,7 @@ use super::{Basics, Capture, Common, Direction, Handle, Outcome, Particular, Sym
 use super::{answer, call, function};
 use crate::pointers::Report;
 
-const NON_BLOCKING: c_uint = 1;
+pub(super) const NON_BLOCKING: c_uint = 1;
 const NOT_READY: c_int = 600;
 
 /// How one vendor departs from the shape.
@@ -44,7 +44,7 @@ pub(super) fn load(
     // SAFETY: the types are those of CUDA's runtime, which these vendors follow.
     unsafe {
         let values =
-            symbols.optional("StreamWaitValue64").zip(symbols.optional("StreamWriteValue64"));
+            || symbols.optional("StreamWaitValue64").zip(symbols.optional("StreamWriteValue64"));
         let common = Common {
             device_count: symbols.required("GetDeviceCount")?,
             synchronize: symbols.required("DeviceSynchronize")?,
@@ -58,7 +58,7 @@ pub(super) fn load(
             synchronize_event: symbols.required("EventSynchronize")?,
             query_event: symbols.required("EventQuery")?,
             not_ready: NOT_READY,
-            values: values.filter(|_| flavour.has_stream_waits).map(Into::into),
+            values: flavour.has_stream_waits.then(values).flatten().map(Into::into),
             capture: Capture::like_cuda(&symbols),
             launch_host_function: symbols.optional("LaunchHostFunc"),
         };
@@ -74,6 +74,14 @@ pub(super) fn load(
             copy: symbols.required("MemcpyAsync")?,
         };
         Ok((common, Box::new(runtime)))
+    }
+}
+
+pub(super) fn copy_kind(direction: Direction) -> c_int {
+    match direction {
+        Direction::ToDevice => 1,
+        Direction::ToHost => 2,
+        Direction::WithinDevice => 3,
     }
 }
 
@@ -130,13 +138,8 @@ impl Particular for Runtime {
         direction: Direction,
         stream: Handle,
     ) -> Outcome {
-        let kind = match direction {
-            Direction::ToDevice => 1,
-            Direction::ToHost => 2,
-            Direction::WithinDevice => 3,
-        };
         // SAFETY: the caller's promise.
-        unsafe { call!(self.copy, to, from, len, kind, stream) }
+        unsafe { call!(self.copy, to, from, len, copy_kind(direction), stream) }
     }
 
     fn report(&self, address: *const u8) -> Option<Report> {
