@@ -188,9 +188,8 @@ impl Comm {
             terminate("a communicator is freed while a thread is in a call on it");
         }
         drop(comm.turn.lock());
-        // The other direction may still carry junk.
         for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {
-            _ = socket.shutdown(Shutdown::Read);
+            _ = socket.shutdown(Shutdown::Both);
         }
         nap_until(|| (Arc::strong_count(&comm.graphs) == 1).then_some(()));
         Ok(())

@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use super::codes::{ARGUMENT, SYSTEM, USAGE};
+use super::junk::Junk;
 use crate::options::{options, row};
 use crate::refusal::{Outcome, Refusal, require};
 use crate::sys::{self, nap_until, random};
@@ -72,6 +73,7 @@ pub(super) struct Peer {
     /// For collectives and for messages, which need not keep their order with each other. A rank's
     /// own are the two ends of a pair.
     pub sockets: [UnixStream; 2],
+    pub junk: Junk,
 }
 
 struct Listener(UnixListener, PathBuf);
@@ -111,17 +113,18 @@ pub(super) fn meet(
     let listener = Listener(listener, id.path(rank));
     listener.0.set_nonblocking(true).map_err(broken)?;
     let mut sockets = Vec::new();
-    for index in 0..2 * (size - 1) {
-        sockets.push(match index / 2 {
+    for index in 0..3 * (size - 1) {
+        sockets.push(match index / 3 {
             lower if lower < rank => patiently(&|| UnixStream::connect(id.path(lower)))?,
             _ => patiently(&|| Ok(listener.0.accept()?.0))?,
         });
         greet(&sockets[index])?;
     }
 
-    // A peer's two connections are accepted in the order in which it made them.
+    // A peer's three connections are accepted in the order in which it made them.
     let mut found: Vec<_> = (0..size).map(|_| (note, Vec::new())).collect();
     found[rank].1.extend(<[_; 2]>::from(UnixStream::pair().map_err(broken)?));
+    found[rank].1.push(UnixStream::pair().map_err(broken)?.0);
     for mut socket in sockets {
         let mut hello = [[0; 8]; 4];
         socket.read_exact(hello.as_flattened_mut()).map_err(broken)?;
@@ -132,9 +135,9 @@ pub(super) fn meet(
     }
     let peer = |(note, sockets): (_, Vec<UnixStream>)| {
         sockets.iter().try_for_each(|socket| socket.set_nonblocking(true)).map_err(broken)?;
-        let sockets =
+        let [first, second, third] =
             sockets.try_into().or(Err(Refusal(USAGE, "two ranks have the same number")))?;
-        Ok(Peer { note, sockets })
+        Ok(Peer { note, sockets: [first, second], junk: Junk::new(third) })
     };
     found.into_iter().map(peer).collect()
 }

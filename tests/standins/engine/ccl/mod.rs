@@ -6,6 +6,7 @@ mod comm;
 mod connect;
 mod group;
 mod job;
+mod junk;
 mod meet;
 mod run;
 mod wire;

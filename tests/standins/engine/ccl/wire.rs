@@ -5,18 +5,15 @@
 
 use std::collections::HashSet;
 use std::io::{ErrorKind, Read};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::thread;
 
 use super::call::Call;
 use super::comm::Comm;
+use super::junk::{JUNK, Junk};
 use crate::slots::Kind;
 use crate::sys;
-
-/// What an aborted rank takes for the bytes that have not come. Repeated, it is an ordinary finite
-/// number in every type.
-const JUNK: u8 = 0x3c;
 
 /// A send up to this long fits NCCL's default buffer, and so completes though its peer has gone.
 const BUFFERED: usize = 4 << 20;
@@ -29,9 +26,12 @@ pub(super) enum Body<'a> {
 pub(super) struct Transfer<'a> {
     comm: &'a Comm,
     socket: &'a UnixStream,
+    /// Which of the peer's sockets that is.
+    which: usize,
+    junk: &'a Junk,
     /// What has yet to move.
     rest: Body<'a>,
-    /// Its peer has gone, so only an abort ends it.
+    /// Its peer has gone or was aborted, so no more data will move.
     is_orphan: bool,
 }
 
@@ -42,8 +42,9 @@ impl Call {
 
     pub(super) fn transfer<'a>(&'a self, peer: usize, body: Body<'a>) -> Transfer<'a> {
         let is_far_end = peer == self.comm.rank && matches!(body, Body::In(_));
-        let socket = &self.comm.peers[peer].sockets[usize::from(self.is_message() && !is_far_end)];
-        Transfer { comm: &self.comm, socket, rest: body, is_orphan: false }
+        let (peer, which) = (&self.comm.peers[peer], usize::from(self.is_message() && !is_far_end));
+        let (socket, junk) = (&peer.sockets[which], &peer.junk);
+        Transfer { comm: &self.comm, socket, which, junk, rest: body, is_orphan: false }
     }
 }
 
@@ -85,34 +86,29 @@ impl Transfer<'_> {
                 _ => self.is_orphan = true,
             }
         }
+        if let (true, Body::In(bytes)) = (self.is_orphan, &mut self.rest) {
+            let count = self.junk.receive(self.which, bytes);
+            self.skip(count);
+        }
+    }
+
+    /// What to wait for: a socket, and whether it is to be written.
+    fn awaited(&self) -> Option<(&UnixStream, bool)> {
+        match (self.is_orphan, self.is_send()) {
+            (false, is_send) => Some((self.socket, is_send)),
+            (true, false) => Some((self.junk.source()?, false)),
+            (true, true) => None,
+        }
     }
 
     fn finish_with_junk(self) {
         match self.rest {
-            Body::Out(bytes) => send_junk(self.socket, bytes.len()),
+            Body::Out(bytes) => {
+                _ = self.socket.shutdown(Shutdown::Write);
+                self.junk.send(self.which, bytes.len());
+            }
             Body::In(bytes) => bytes.fill(JUNK),
         }
-    }
-}
-
-/// Does not wait: a thread sends what the socket has no room for.
-fn send_junk(socket: &UnixStream, mut len: usize) {
-    let mut is_over = move |socket: &UnixStream| {
-        while len > 0 {
-            match sys::write(socket, &[JUNK; 1 << 14][..len.min(1 << 14)]) {
-                Ok(count) => len -= count,
-                Err(error) => return error.kind() != ErrorKind::WouldBlock,
-            }
-        }
-        true
-    };
-    if !is_over(socket) {
-        let socket = socket.try_clone().expect("there is a spare descriptor");
-        thread::spawn(move || {
-            while !is_over(&socket) {
-                sys::await_any([(&socket, true)].into_iter());
-            }
-        });
     }
 }
 
@@ -132,8 +128,8 @@ pub(super) fn exchange(mut transfers: Vec<Transfer>) {
         if transfers.is_empty() {
             return;
         }
-        let first = transfers.iter().filter(|it| stuck.remove(&it.channel()) && !it.is_orphan);
-        let mut awaited: Vec<_> = first.map(|it| (it.socket, it.is_send())).collect();
+        let first = transfers.iter().filter(|it| stuck.remove(&it.channel()));
+        let mut awaited: Vec<_> = first.filter_map(Transfer::awaited).collect();
         let mut seen = HashSet::new();
         let signals = transfers.iter().map(|it| it.comm.end_signal());
         awaited.extend(signals.filter(|it| seen.insert(it.as_raw_fd())).map(|it| (it, false)));
