@@ -82,7 +82,11 @@ fn what_one_rank_lacks_fails_all_and_is_named() {
             Standin::without_collectives,
             "LD_LIBRARY_PATH), /opt/maca/lib64, /opt/maca/lib; MACA_PATH names",
         ),
-        ("metax", |it| it.failing("mcclCommInitRank", 2), "mcclCommInitRank failed with code 2: "),
+        (
+            "metax",
+            |it| it.failing("mcclCommInitRankConfig", 2),
+            "mcclCommInitRankConfig failed with code 2: ",
+        ),
     ];
     for (device, change, words) in cases {
         let devices = Devices::of(&format!("metax cpu {device}"))

@@ -1,6 +1,7 @@
 //! What the vendors' collective libraries demand of those who make and end their communicators.
 
 use std::ffi::OsString;
+use std::sync::Barrier;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -135,14 +136,18 @@ fn calls_that_are_in_progress_are_waited_for() {
 #[test]
 fn threads_of_one_process_use_a_cncl_id_once() {
     let program = as_rank(|| {
+        // A thread that frees memory waits for all streams of the process, so they keep in step.
+        let barrier = &Barrier::new(3);
         thread::scope(|scope| {
             for comm in Config::new().threads(3).unwrap() {
                 scope.spawn(move || {
                     let part = comm.split(Some(comm.rank() as u32 % 2), 0).unwrap().unwrap();
-                    for comm in [comm, part] {
+                    for comm in [&comm, &part] {
+                        barrier.wait();
                         assert!(comm.device_path().unwrap().starts_with("vendor"));
-                        sum_ones(&comm, 100).unwrap();
+                        sum_ones(comm, 100).unwrap();
                     }
+                    barrier.wait();
                 });
             }
         });
