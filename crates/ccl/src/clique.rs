@@ -16,8 +16,10 @@ struct Member {
     reply: Sender<(Code, usize)>,
 }
 
+type Key = ([u8; 128], u64);
+
 /// By their id, the threads that wait for the rest of their process.
-static WAITING: Mutex<BTreeMap<([u8; 128], u64), Vec<Member>>> = Mutex::new(BTreeMap::new());
+static WAITING: Mutex<BTreeMap<Key, Vec<Member>>> = Mutex::new(BTreeMap::new());
 
 /// Waits for `local` threads of this process to pass `id`. The last makes the call for them all.
 pub(crate) fn init(
