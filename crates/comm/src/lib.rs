@@ -34,7 +34,8 @@
 //! - **Refusal before action.** A bad argument is refused before anything is sent. The call takes
 //!   no place in the sequence of collectives, so it can be corrected and repeated.
 //! - **The first failure stays.** After it, every call on the communicator returns it, and no
-//!   buffer of an unfinished call is touched again. Such a call's output is unspecified.
+//!   buffer of an unfinished call is touched again, except by a stream. In host memory such a
+//!   call's output is unspecified. On a device it is filled with 0xFF before the stream goes on.
 
 mod blocking;
 mod buffer;
