@@ -1,8 +1,9 @@
 //! A library's communicator: how its calls are waited for, and how it is aborted under them.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use iccl_core::{Error, ErrorKind, Fault, Result, lock};
 use nccl_sys::SUCCESS;
@@ -11,6 +12,10 @@ use crate::Collectives;
 use crate::control::Made;
 use crate::gate::{Gate, Inside};
 use crate::wait::poll;
+
+/// A thread that stays in the library for this long after a failure waits for a dead peer, or for
+/// room in a launch queue that only the abort empties.
+const STUCK_AFTER: Duration = Duration::from_secs(2);
 
 /// What a [`Comm`](crate::Comm) shares with the thread that aborts it.
 pub(crate) struct Handle {
@@ -22,7 +27,8 @@ pub(crate) struct Handle {
     /// Recent releases of NCCL join a non-blocking call's thread in a query of the state and in an
     /// abort, with no lock of their own. Their non-blocking calls return at once, so can take turns.
     turn: Option<Mutex<()>>,
-    /// The library's abort has returned, and so has stopped any call that was in progress.
+    /// Where the library defers freeing, its abort has stopped any call in progress. Elsewhere, some
+    /// thread has begun the abort.
     is_stopped: AtomicBool,
 }
 
@@ -60,8 +66,8 @@ impl Handle {
         let Collectives { control, transfers, .. } = self.library;
         let state = poll(|| {
             let turn = self.turn();
-            // An older library is not aborted while this thread is inside, so can still be asked.
-            if turn.is_err() && self.library.defers_freeing() {
+            // An older library is aborted only as a last resort, and can be asked until then.
+            if turn.is_err() && (self.library.defers_freeing() || self.is_stopped.load(Acquire)) {
                 return Some(None);
             }
             // SAFETY: this thread is inside the gate, and has its turn if there are turns.
@@ -88,10 +94,10 @@ impl Handle {
         } else {
             // An older abort frees at once, and up to 2.18 stops only its own thread's call.
             self.gate.wait_until_alone();
-            // SAFETY: no other thread is inside the closed gate, and `Self::abort` waits for this
-            // one to leave and then finds the flag.
-            unsafe { control.abort(self.raw) };
-            self.is_stopped.store(true, Release);
+            if !self.is_stopped.swap(true, AcqRel) {
+                // SAFETY: no other thread is inside the closed gate, and the flag keeps `Self::abort` away.
+                unsafe { control.abort(self.raw) };
+            }
         }
         Err(self.aborted())
     }
@@ -118,9 +124,11 @@ impl Handle {
             unsafe { (transfers.group_end)() };
             return;
         }
-        self.gate.wait_until_empty();
-        if !self.is_stopped.load(Acquire) {
-            // SAFETY: `Self::finish` has not freed it, and the closed gate is empty.
+        let start = Instant::now();
+        poll(|| (self.gate.is_empty() || start.elapsed() >= STUCK_AFTER).then_some(()));
+        if !self.is_stopped.swap(true, AcqRel) {
+            // SAFETY: `Self::finish` has not freed it, and the gate is closed. A thread that is still
+            // inside is blocked until this abort, which is all that such a library offers for it.
             unsafe { control.abort(self.raw) };
         }
     }
