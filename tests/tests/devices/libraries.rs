@@ -155,3 +155,17 @@ fn threads_of_one_process_use_a_cncl_id_once() {
     let devices = Devices::of("cambricon");
     devices.run(&devices.job(program)).assert_success();
 }
+
+#[test]
+fn parts_that_would_share_an_abort_flag_are_not_split_by_the_library() {
+    let program = as_rank(|| {
+        let part = Communicator::world().unwrap().split(Some(0), 0).unwrap().unwrap();
+        crate::sum_ones(&part, 8).unwrap();
+    });
+    for (shares, splits) in [("0", 2), ("1", 0)] {
+        let devices = Devices::of("nvidia nvidia");
+        let job = devices.job(&program).env("NCCL_COMM_SPLIT_SHARE_RESOURCES", shares);
+        devices.run(&job).assert_success();
+        assert_eq!(devices.counters(0).splits, splits);
+    }
+}

@@ -48,13 +48,24 @@ pub fn equip(
 
 pub(crate) fn split(parent: &Rank, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {
     let (part, device) = (parent.host.part(members)?, parent.gear.as_ref().map(|gear| gear.device));
-    let library = parent.library().filter(|_| parent.layout.can_split);
+    let can_split = parent.layout.can_split
+        && !all_gather(&parent.host, u8::from(shares_abort_flag()))?.contains(&1);
+    let library = parent.library().filter(|_| can_split);
     let comms = library.zip(device).map_or(Ok(None), |(library, device)| {
         vendor::split((&parent.host, device, &library.comms), members, parent.settings.timeout)
     });
     let comms = comms.map_err(|error| parent.fail(error))?;
     part.map(|host| wrap(host, Legacy { comms, ..Legacy::of(parent) }, &parent.settings))
         .transpose()
+}
+
+/// Whether the library's parts would share their parent's abort flag. An abort of one would then
+/// corrupt the calls of the others, whose guards know of no failure. NCCL puts what its files say
+/// into the environment when it starts, so this is asked only now.
+fn shares_abort_flag() -> bool {
+    std::env::vars_os().any(|(name, value)| {
+        name.as_encoded_bytes().ends_with(b"CCL_COMM_SPLIT_SHARE_RESOURCES") && value != "0"
+    })
 }
 
 pub(crate) fn shrink(parent: &Rank, members: &[usize]) -> Result<Box<dyn Backend>> {
