@@ -97,6 +97,8 @@ def test_a_rank_that_is_killed_in_training_is_named_by_the_others(devices):
         ("graph", "float32", "read {'nan'}"),
         ("sync", "int64", "raised for rank 1"),
         ("barrier", "int64", "raised for rank 1"),
+        ("timeout", "int64", "raised for rank 1"),
+        ("destroy", "int64", "raised for rank 1"),
         ("async", "int32", "ending the process"),
         ("graph", "uint8", "ending the process"),
     ],

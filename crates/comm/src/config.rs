@@ -87,8 +87,9 @@ impl Config {
         self
     }
 
-    /// Integers have no NaN. With this, a stream that has poisoned some waits until a call of the
-    /// communicator has returned the error. If none does for five seconds, `end_process` is called.
+    /// Integers have no NaN. With this, a stream that has poisoned some waits for
+    /// [`Communicator::abort`], by which the caller says that the program has had the error. If that
+    /// takes five seconds, `end_process` is called.
     #[doc(hidden)]
     #[must_use]
     pub fn hold_poisoned_integers(mut self, end_process: fn(&Error)) -> Self {

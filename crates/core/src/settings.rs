@@ -124,8 +124,8 @@ pub struct DeviceSettings {
     pub stream_waits: bool,
     /// `INFINICCL_STAGING_THREADS`.
     pub staging_threads: Option<usize>,
-    /// If set, a stream that has poisoned integers waits until the program has been given the
-    /// error. If that takes too long, this is called with the error.
+    /// If set, a stream that has poisoned integers waits until the communicator is aborted.
+    /// If that takes too long, this is called with the error.
     pub on_unreported_error: Option<fn(&Error)>,
 }
 

@@ -58,7 +58,7 @@ impl Hetero {
     fn note_report(&self) -> bool {
         let rank = self.rank();
         let failure = if rank.host.is_inherited() { None } else { rank.host.check().err() };
-        failure.map(|failure| (rank.fail(failure), rank.flags.report())).is_some()
+        failure.map(|failure| self.fail(failure)).is_some()
     }
 
     /// # Safety
@@ -192,7 +192,10 @@ impl Backend for Hetero {
     fn fail(&self, error: Error) -> Error {
         let failure = self.rank().fail(error);
         if !self.rank().host.is_inherited() {
-            self.rank().flags.report();
+            // Whoever asks for integers to be held knows best when the program has had the error.
+            if self.rank().settings.device.on_unreported_error.is_none() {
+                self.rank().flags.report();
+            }
             self.inner.sentinel.alert();
         }
         failure
@@ -200,6 +203,9 @@ impl Backend for Hetero {
 
     fn abort(&self) {
         self.fail(Fault::Aborted { rank: self.rank().number() }.into());
+        if !self.rank().host.is_inherited() {
+            self.rank().flags.report();
+        }
     }
 
     fn status(&self) -> Result<()> {

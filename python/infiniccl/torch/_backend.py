@@ -242,12 +242,10 @@ class Backend(Base):  # type: ignore[misc]
         return self._issue(batch, opts)
 
     def barrier(self, opts: Any = None) -> Work | None:
-        batch, device = self._batch(), self.member.device
-        if device.type != "cpu":
-            # Programs count on NCCL's barrier to wait for the work that they have queued. Ours comes
-            # first, since a stream may be held until its error has been raised.
-            self.member.synchronize()
-            _devices.module_of(device).current_stream(device).synchronize()
+        batch = self._batch()
+        if self.member.device.type != "cpu":
+            # Programs count on NCCL's barrier to wait for the work that they have queued.
+            self.member.await_streams()
         batch.calls.append(Call("barrier"))
         return self._issue(batch, opts)
 
@@ -320,7 +318,7 @@ class Backend(Base):  # type: ignore[misc]
         self._limit = timeout.total_seconds() if timeout < self._timeout else None
 
     def abort(self) -> None:
-        self.member.comm.abort()
+        self.member.abort()
 
     def shutdown(self) -> None:
         self.member.close()

@@ -174,7 +174,8 @@ class Plan:
         try:
             return step(self._native, *arguments, current_stream_handle(self._device))
         except Error as error:
-            raise self._group._rank.in_global_terms(error) from None
+            rank = self._group._rank
+            raise rank.report(rank.in_global_terms(error)) from None
 
     def _spread(self, tokens: Tensor, weights: Tensor | None, scales: Tensor | None) -> Dispatched:
         rows = blank(tokens, self.rows, tokens.shape[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 import weakref
 from collections import deque
@@ -15,14 +16,16 @@ import torch
 from torch._C._distributed_c10d import Store
 
 from .. import _native
-from .._errors import Error, InvalidArgument
+from .._errors import Error
 from .._exit import settled_at_exit
+from .._time import await_end
 from ._batch import Batch
 from ._completer import Completer
 from ._devices import current_stream_handle, is_capturing, module_of
 from ._work import DeviceWork, HostWork, Work
 
 _ID_KEY = "infiniccl/id"
+_open_on_devices: weakref.WeakSet[Rank] = weakref.WeakSet()
 
 
 class Rank:
@@ -43,7 +46,7 @@ class Rank:
         self._numbers = itertools.count()
         self._owed: deque[HostWork] = deque()
         self._paying = threading.Lock()
-        self._has_raised = False
+        self._knows_failure = False
         options = _native.Options(timeout.total_seconds(), device_name, None, holds_integers=True)
         if rank == 0:
             store.set(_ID_KEY, _native.unique_id().hex())
@@ -59,6 +62,8 @@ class Rank:
                 with contextlib.suppress(RuntimeError):
                     store.delete_key(_ID_KEY)
         self.comm = settled_at_exit(comm)
+        if device.type != "cpu":
+            _open_on_devices.add(self)
         # Nobody goes on to that group before the key has gone.
         comm.run([_native.Call("barrier")])
 
@@ -76,7 +81,7 @@ class Rank:
             else:
                 self.comm.run(batch.calls, stream, limit)
         except Error as error:
-            raise self.in_global_terms(error) from None
+            raise self.report(self.in_global_terms(error)) from None
         if self._owed and not batch.on_device:
             self.finish_up_to(number)
         batch.finish()
@@ -87,7 +92,7 @@ class Rank:
         try:
             request = self.comm.start(batch.calls)
         except Error as error:
-            raise self.in_global_terms(error) from None
+            raise self.report(self.in_global_terms(error)) from None
         work = HostWork(batch, self, request, limit, next(self._numbers) if in_order else None)
         if in_order and batch.afterwards:
             self._owed.append(work)
@@ -143,22 +148,64 @@ class Rank:
             if completer is not threading.current_thread():
                 completer.join()
         try:
-            # Leaving releases a stream that is held for an error, so the program must hear of that.
-            if self._stream is not None and not self._has_raised and not self._stream.query():
-                self.synchronize()
+            if self in _open_on_devices:
+                self._settle()
         finally:
+            _open_on_devices.discard(self)
             self.comm.close()
 
-    def synchronize(self) -> None:
-        """Waits for the group's calls on the device, and raises their failure."""
+    def _settle(self) -> None:
+        """Leaving releases a stream that is held for an error, so the program must hear of that."""
+        groups = list(_open_on_devices)
+        if any(rank._knows_failure for rank in groups):
+            # It has heard of one, and leaving would wait for the streams that other groups hold.
+            for rank in groups:
+                rank.failure()
+        else:
+            self.await_streams(self._stream)
+
+    def await_streams(self, other: Any = None) -> None:
+        """Waits for the current stream and `other`, but raises the failure that one is held for."""
+        streams = module_of(self.device).current_stream(self.device), other
+
+        def have_ended() -> bool:
+            if all(stream is None or stream.query() for stream in streams):
+                return True
+            error = self.failure()
+            if error is not None:
+                raise error
+            return False
+
+        await_end(have_ended, math.inf)
+
+    def failure(self) -> Error | None:
+        """The group's failure, for the program."""
         try:
-            self.comm.synchronize()
+            self.comm.check()
         except Error as error:
-            raise self.in_global_terms(error) from None
+            return self.report(self.in_global_terms(error))
+        return None
+
+    def report(self, error: Error) -> Error:
+        """Returns `error`, which the program is about to get.
+
+        If it is the group's failure, the streams that are held with poisoned integers go on.
+        """
+        try:
+            self.comm.check()
+        except type(error):
+            self.abort()
+        except Error:
+            pass
+        return error
+
+    def abort(self) -> None:
+        """Fails the group if it has not failed, and takes it that the program knows."""
+        self._knows_failure = True
+        self.comm.abort()
 
     def in_global_terms(self, error: Error) -> Error:
         """`error`, whose culprit is a rank of the world, as torch's arguments are."""
-        self._has_raised |= not isinstance(error, InvalidArgument)
         if error.culprit is None or self.global_ranks[error.culprit] == error.culprit:
             return error
         culprit = self.global_ranks[error.culprit]

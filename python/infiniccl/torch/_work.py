@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import OrderedDict
 from datetime import timedelta
@@ -86,6 +87,12 @@ class HostWork(Work):
             self._rank.finish_up_to(self.number)
         return senders
 
+    def _end_for_program(self) -> list[int]:
+        try:
+            return self._end()
+        except Error as error:
+            raise self._rank.report(error) from None
+
     def land(self) -> list[int]:
         """Waits, makes its copies, and returns the senders of its receives from any rank."""
         try:
@@ -99,25 +106,26 @@ class HostWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             await_end(self._request.is_done, timeout.total_seconds())
-        self._end()
+        self._end_for_program()
         return super().wait()
 
     def is_completed(self) -> bool:
         is_done = self._request.is_done()
         if is_done:
-            self.exception()
+            with contextlib.suppress(Error):
+                self._end()
         return is_done
 
     def exception(self) -> Any:
         try:
             if self._request.is_done():
-                self._end()
+                self._end_for_program()
         except Error as error:
             return error
         return None
 
     def source_rank(self) -> int:
-        senders = self._end()
+        senders = self._end_for_program()
         if not senders:
             raise InvalidUsage("only a receive from any rank has a source rank to tell")
         return senders[0]
@@ -151,7 +159,8 @@ class DeviceWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
-            await_end(self._end.query, timeout.total_seconds())
+            # A stream that is held for an error ends only once the program has that.
+            await_end(lambda: self.is_completed() or not self.is_success(), timeout.total_seconds())
         device = self._rank.device
         module_of(device).current_stream(device).wait_event(self._end)
         error = self.exception()
@@ -163,11 +172,7 @@ class DeviceWork(Work):
         return bool(self._end.query())
 
     def exception(self) -> Any:
-        try:
-            self._rank.comm.check()
-        except Error as error:
-            return self._rank.in_global_terms(error)
-        return None
+        return self._rank.failure()
 
     def get_future(self) -> Future[list[Tensor]]:
         with module_of(self._rank.device).stream(self._stream):
