@@ -152,15 +152,20 @@ impl Station {
             |error: &Error| !has_begun.get() && error.kind() == ErrorKind::InvalidUsage;
         let fail = |error| if is_refusal(&error) { error } else { comm.backend.fail(error) };
         let error_word = gpu.as_ref().map_or(ptr::null_mut(), |it| it.alarm.verdict.as_ptr());
+        let alarm = gpu.as_ref().map(|it| Arc::clone(&it.alarm));
+        let is_uncaptured = Cell::new(false);
         let guard = |outcome: Result<()>, outputs: &[DeviceOutput], stream| {
-            if outcome.as_ref().is_err_and(is_refusal) {
+            // Without kernels, the host has had the whole outcome by now.
+            if outcome.as_ref().map_or_else(is_refusal, |()| alarm.is_none()) {
                 return outcome;
             }
+            let outcome = outcome.map_err(fail);
             // SAFETY: the outputs have been checked, and are lent to the stream. The word is watched
             // until this station is dropped, which waits for the device.
-            outcome
-                .map_err(fail)
-                .and(unsafe { comm.backend.guard(outputs, error_word.cast(), stream) })
+            outcome.and(unsafe { comm.backend.guard(outputs, error_word.cast(), stream) })?;
+            // A call that `synchronize` has found right must be past its guard.
+            let alarm = alarm.as_ref().filter(|_| is_uncaptured.get());
+            alarm.map_or(Ok(()), |it| it.end.record(&it.device.enter()?, stream))
         };
         let queue = |engine: &Engine<'_>, addresses| {
             let (Engine::Cuda { current, kernels, stream }, Some(gpu)) = (*engine, gpu) else {
@@ -178,7 +183,8 @@ impl Station {
             }
             let engine = Engine::Cuda { current, kernels: kernels.within(*blocks), stream };
             let outcome = begin(engine, gpu.alarm.verdict.as_ptr().cast(), addresses);
-            outcome.and(end.record(current, stream))
+            is_uncaptured.set(capture.is_none());
+            if capture.is_some() { outcome.and(end.record(current, stream)) } else { outcome }
         };
         site.run_and(arguments, queue, guard).map_err(fail)
     }
