@@ -124,10 +124,11 @@ impl Signature {
         self.fields().reduce != NO_OPERATOR
     }
 
-    /// The tag of a message.
+    /// What a message is matched by: its tag, which for an announcement is apart from the program's.
     #[inline]
-    pub fn tag(&self) -> u32 {
-        self.fields().detail
+    pub fn tag(&self) -> u64 {
+        let Fields { detail, form, .. } = self.fields();
+        u64::from(form & ANNOUNCED) << 32 | u64::from(detail)
     }
 
     /// Adds this call to `history`, a digest of the calls before it.

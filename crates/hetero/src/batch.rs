@@ -1,6 +1,6 @@
 //! Sorts the calls of a batch by where they go.
 
-use iccl_core::{DataType, Fault, Memory, Op, OpKind, ReduceOp, Result, Signature};
+use iccl_core::{Fault, Memory, Op, OpKind, ReduceOp, Result, Signature};
 
 use crate::fabric::Library;
 use crate::guard::MOST_TOKENS;
@@ -14,7 +14,7 @@ pub(crate) struct Batch<'a> {
     pub staged_messages: Vec<Op>,
     /// Each with the position of its peer in the library.
     pub library_messages: Vec<(&'a Op, usize)>,
-    /// The [`announcement`]s of those, unless they have their places among the other messages.
+    /// The [`announcement`]s of those whose peers are on other hosts.
     pub announcements: Vec<Op>,
     pub collectives: Vec<Step<'a>>,
 }
@@ -37,9 +37,10 @@ impl<'a> Batch<'a> {
         let mut messages = Vec::new();
         for op in ops {
             if !op.kind.is_collective() {
-                let position = library_position(op, ops, rank)?;
-                batch.library_messages.extend(position.map(|position| (op, position)));
-                messages.push(if position.is_some() { announcement(op) } else { op.clone() });
+                match library_position(op, ops, rank)? {
+                    Some(position) => batch.library_messages.push((op, position)),
+                    None => messages.push(op.clone()),
+                }
                 continue;
             }
             let route = Route::of(op, rank);
@@ -51,13 +52,7 @@ impl<'a> Batch<'a> {
             }
         }
         batch.group_collectives(rank);
-        batch.check_tokens(rank)?;
-
-        // Nobody waits for an announcement, so it goes apart where it can overtake nothing.
-        if !messages.iter().any(|op| op.tag == 0 && op.announces.is_none()) {
-            let announcements = messages.extract_if(.., |op| op.announces.is_some());
-            batch.announcements.extend(announcements.map(on_host));
-        }
+        batch.announce_messages(rank)?;
         if messages.iter().any(uses_device) {
             batch.staged_messages = messages;
         } else {
@@ -75,9 +70,11 @@ impl<'a> Batch<'a> {
         }
     }
 
-    fn check_tokens(&self, rank: &Rank) -> Result<()> {
-        let is_remote = |(op, _): &&(&Op, usize)| op.peer.is_some_and(|peer| rank.is_remote(peer));
-        if self.library_messages.iter().filter(is_remote).count() <= MOST_TOKENS {
+    fn announce_messages(&mut self, rank: &Rank) -> Result<()> {
+        let is_remote = |op: &&Op| op.peer.is_some_and(|peer| rank.is_remote(peer));
+        let remote = self.library_messages.iter().map(|&(op, _)| op).filter(is_remote);
+        self.announcements.extend(remote.map(announcement));
+        if self.announcements.len() <= MOST_TOKENS {
             return Ok(());
         }
         Err(Fault::Usage(format!(
@@ -137,17 +134,10 @@ impl Step<'_> {
     }
 }
 
-/// An empty message that takes the place of `op` on the host. There the two ends are compared, also
-/// if one of them is in host memory, and a receive has a deadline that names its peer.
+/// An empty message that travels on the host beside `op`. It shows both calls if they differ, and
+/// its receive notices a peer that has died.
 fn announcement(op: &Op) -> Op {
-    Op {
-        kind: op.kind,
-        dtype: DataType::U8,
-        peer: op.peer,
-        memory: Memory::Device,
-        announces: Some(message_signature(op)),
-        ..Op::barrier()
-    }
+    Op { kind: op.kind, peer: op.peer, announces: Some(message_signature(op)), ..Op::barrier() }
 }
 
 /// What the two ends of a message through the library compare.

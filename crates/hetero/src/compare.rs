@@ -10,7 +10,7 @@ use crate::call_log::{CallLogs, Entry};
 use crate::patience::until;
 use crate::rank::Rank;
 
-/// Fails the communicator if a rank of this host has made another call. `collectives` counts those
+/// Fails if a rank of this host has made another call. `collectives` counts those
 /// of the communicator, and `device_calls` is what the watch knows of that. The caller holds the order.
 #[inline]
 pub(crate) fn compare(
@@ -38,17 +38,14 @@ pub(crate) fn compare(
             *collectives += 1;
         }
     }
-    let mut publish = || {
-        logs.publish(&mut entries)?;
-        while !entries.is_empty() {
-            await_room(rank, logs, &mut entries, device_calls)?;
-        }
-        if *collectives == before {
-            return Ok(());
-        }
-        logs.count_collectives(*collectives, through_host.map(Signature::of))
-    };
-    publish().map_err(|error| rank.fail(error))
+    logs.publish(&mut entries)?;
+    while !entries.is_empty() {
+        await_room(rank, logs, &mut entries, device_calls)?;
+    }
+    if *collectives == before {
+        return Ok(());
+    }
+    logs.count_collectives(*collectives, through_host.map(Signature::of))
 }
 
 /// Waits until some of `entries` have been published. Fails if a peer has gone, or at the deadline.

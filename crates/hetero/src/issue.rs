@@ -75,9 +75,6 @@ impl Issuer {
         // Messages pass a thread that a device's call has blocked.
         let mut order = ops.iter().any(|op| op.kind.is_collective()).then(|| self.order());
         let mut batch = self.sort(ops)?;
-        if let Some(order) = order.as_deref_mut() {
-            compare(&self.rank, &batch, &mut order.collectives, order.calls)?;
-        }
         // SAFETY: the caller keeps the buffers valid until the flight has ended.
         unsafe { self.post(&mut batch, order.as_deref_mut(), is_awaited) }
     }
@@ -96,12 +93,9 @@ impl Issuer {
             batch.refuse_capture(first, rank)?;
         }
         self.wait_for_places(&batch.on_host)?;
-        self.wait_for_places(&batch.announcements)?;
         if rank.layout.is_whole() && !rank.logs_collectives() {
             self.collectives.wait(self.collectives.latest().saturating_sub(MOST_UNCOMPARED));
         }
-        let calls = order.calls;
-        compare(rank, &batch, &mut order.collectives, calls)?;
         // SAFETY: the caller keeps the buffers valid until the flight has ended.
         let mut flight = unsafe { self.post(&mut batch, Some(&mut order), is_awaited) }?;
 
@@ -198,14 +192,20 @@ impl Issuer {
         mut order: Option<&mut Order>,
         is_awaited: bool,
     ) -> Result<Flight> {
-        let Batch { on_host, staged_messages, announcements, collectives, .. } = batch;
+        let on_host = &batch.on_host;
         // SAFETY: the caller keeps the buffers valid until the flight, which has the ticket, has ended.
         let host =
             (!on_host.is_empty()).then(|| unsafe { self.rank.host.start(on_host) }).transpose()?;
         let mut flight = Flight { host, ..Flight::default() };
+        // Only now, since the host may refuse a batch, which then takes no place in the logs.
+        let compared = order.as_deref_mut().map_or(Ok(()), |order| {
+            compare(&self.rank, batch, &mut order.collectives, order.calls)
+        });
+        let Batch { staged_messages, announcements, collectives, .. } = batch;
         let mut note_device_job =
             |worker: usize, job| order.iter_mut().for_each(|it| it.device_jobs[worker] = job);
         let posted = (|| {
+            compared?;
             if !announcements.is_empty() {
                 // SAFETY: they have no buffers.
                 let ticket = unsafe { self.rank.host.start(announcements) }?;

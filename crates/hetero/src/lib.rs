@@ -27,6 +27,7 @@ mod guard;
 mod issue;
 mod layout;
 mod patience;
+mod pinned_words;
 mod rank;
 mod round;
 mod route;

@@ -170,7 +170,7 @@ impl State {
         let device = self.executables.get(handle)?.device;
         let key = self.stream_on(device, stream)?;
         let start = self.live_queue(key)?.end();
-        let (executable, main) = (self.executables.get(handle)?, &self.streams.get(key)?.queue);
+        let (executable, main) = (self.executables.get(handle)?, &*self.streams.get(key)?.queue);
         for queue in executable.branches.values().chain([main]) {
             // An executable never overlaps itself.
             executable.latest.iter().chain([&start]).for_each(|it| queue.hold_until(it.clone()));

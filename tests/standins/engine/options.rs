@@ -14,6 +14,8 @@ pub(crate) struct Options {
     pub failing: HashMap<String, i32>,
     pub async_error_after: Option<u64>,
     pub connects_lazily: bool,
+    /// How many queues a device's streams share, if they do.
+    pub hardware_queues: Option<usize>,
     pub counters: Option<PathBuf>,
 }
 
@@ -37,6 +39,7 @@ pub(crate) fn load(vendor: Vendor) -> &'static Options {
             failing: get("FAILING").unwrap_or_default().split(',').filter_map(failure).collect(),
             async_error_after: get("ASYNC_ERROR_AFTER").and_then(|it| it.parse().ok()),
             connects_lazily: get("CONNECTS_LAZILY").is_some(),
+            hardware_queues: get("HARDWARE_QUEUES").and_then(|it| it.parse().ok()),
             counters: get("COUNTERS").map(Into::into),
         }
     })

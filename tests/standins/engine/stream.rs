@@ -1,10 +1,12 @@
 //! Streams and events, and the order that they give to work.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use crate::capture::Place;
 use crate::device;
-use crate::options::row;
+use crate::options::{options, row};
 use crate::queue::{Mark, Queue, Work};
 use crate::refusal::*;
 use crate::state::{State, state};
@@ -24,7 +26,7 @@ pub(crate) enum Role {
 pub(crate) struct Stream {
     pub device: usize,
     pub role: Role,
-    pub queue: Queue,
+    pub queue: Arc<Queue>,
     /// Its end in a capture, while it is in one.
     pub place: Option<Place>,
 }
@@ -43,7 +45,18 @@ pub(crate) struct Event {
 
 impl Stream {
     fn new(device: usize, role: Role) -> Self {
-        Self { device, role, queue: Queue::new(), place: None }
+        static SHARED: Mutex<BTreeMap<usize, VecDeque<Arc<Queue>>>> = Mutex::new(BTreeMap::new());
+        let queue = options().hardware_queues.map_or_else(
+            || Arc::new(Queue::new()),
+            |count| {
+                let mut shared = SHARED.lock().unwrap();
+                let all = || (0..count).map(|_| Arc::new(Queue::new())).collect();
+                let queues = shared.entry(device).or_insert_with(all);
+                queues.rotate_left(1);
+                queues[0].clone()
+            },
+        );
+        Self { device, role, queue, place: None }
     }
 }
 

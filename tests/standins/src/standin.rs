@@ -19,6 +19,7 @@ pub struct Standin {
     failing: Vec<String>,
     async_error_after: Option<u64>,
     connects_lazily: bool,
+    hardware_queues: Option<usize>,
     counters: Option<PathBuf>,
 }
 
@@ -33,6 +34,7 @@ impl Standin {
             failing: Vec::new(),
             async_error_after: None,
             connects_lazily: false,
+            hardware_queues: None,
             counters: None,
         }
     }
@@ -78,6 +80,11 @@ impl Standin {
         Self { connects_lazily: true, ..self }
     }
 
+    /// Makes a device's streams take that many queues in turn. What waits in one holds up the others.
+    pub fn hardware_queues(self, count: usize) -> Self {
+        Self { hardware_queues: Some(count), ..self }
+    }
+
     /// Makes each process keep its [`Counters`](crate::Counters) in `directory`.
     pub fn counters(self, directory: impl AsRef<Path>) -> Self {
         fs::create_dir_all(&directory).expect("the counters' directory can be made");
@@ -110,6 +117,7 @@ impl Standin {
             ("FAILING", Some(self.failing.join(",")).filter(|it| !it.is_empty())),
             ("ASYNC_ERROR_AFTER", self.async_error_after.map(|it| it.to_string())),
             ("CONNECTS_LAZILY", self.connects_lazily.then(|| "1".into())),
+            ("HARDWARE_QUEUES", self.hardware_queues.map(|it| it.to_string())),
             ("COUNTERS", self.counters.as_ref().map(|it| it.display().to_string())),
         ];
         let options = options.into_iter().filter_map(|(k, v)| Some((self.vendor.variable(k), v?)));

@@ -70,11 +70,6 @@ fn everything_differs() {
         }
         comm.all_reduce_in_place(&mut buffer, Sum)
     });
-    differ(alike, &[0], ["recv(", "device memory"], |comm, _, [mut buffer, _]| match comm.rank() {
-        0 => comm.recv(&mut buffer, 1, 0),
-        1 => comm.send(&[0.0_f32; COUNT], 0, 0),
-        _ => Ok(()),
-    });
     differ(alike, all, ["all_reduce", "grouped"], |comm, is_odd, mut buffers| {
         if is_odd {
             return buffers.iter_mut().try_for_each(|it| comm.all_reduce_in_place(it, Sum));
@@ -103,6 +98,27 @@ fn between_hosts() {
             |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1, 0], rank, port, program));
         devices.job(&program).env("IS_ONE_LIBRARY", "1").start_with(start).wait().assert_success();
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_receive_in_host_memory_does_not_take_what_announces_a_librarys_message() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let mut buffer = ones(&comm, 4);
+        if comm.rank() == 0 {
+            comm.send(&buffer, 1, 0).unwrap();
+            return comm.send(&[7_u8], 1, 0).unwrap();
+        }
+        let listener = comm.start(op::recv_any(vec![0_u8], 0)).unwrap();
+        comm.recv(&mut buffer, 0, 0).unwrap();
+        assert_eq!(listener.wait().unwrap(), [7]);
+        comm.synchronize().unwrap();
+    });
+    let (devices, hosts) = (Devices::of("nvidia nvidia"), Hosts::new(2));
+    let port = hosts.port();
+    let start = |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1], rank, port, program));
+    devices.job(program).start_with(start).wait().assert_success();
 }
 
 #[test]

@@ -10,7 +10,7 @@ use comm::experts::{ExpertGroup, GroupConfig, Layer};
 use comm::{
     Blocks, Communicator, Config, DataType, DeviceBuffer, ErrorKind, RawBuffer, Vendor, op,
 };
-use iccl_device::{DeviceMemory, Runtime};
+use iccl_device::{DeviceMemory, OwnedStream, Runtime};
 use iccl_tests::devices::Devices;
 use iccl_tests::{Hosts, as_rank};
 use rustix::process::{Signal, getpid, kill_process};
@@ -160,13 +160,14 @@ fn without_host_functions_a_call_blocks_and_returns_the_error() {
 }
 
 /// Fails unless the device is still busy a while after the failure, and idle once that was reported.
-fn assert_held_until_reported(comm: &Communicator) {
+fn assert_held_until_reported(comm: &Communicator, report: fn(&Communicator)) {
     let is_idle = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| is_idle.store(comm.device().synchronize().is_ok(), SeqCst));
         thread::sleep(Duration::from_millis(1500));
         assert!(!is_idle.load(SeqCst), "the stream has gone on");
         assert_eq!(comm.synchronize().unwrap_err().kind(), ErrorKind::PeerLost);
+        report(comm);
     });
     assert!(is_idle.load(SeqCst));
 }
@@ -185,10 +186,52 @@ fn a_stream_that_cannot_be_poisoned_is_held_until_the_error_is_returned() {
             die_soon();
         }
         comm.all_reduce_in_place(&mut sum, Sum).unwrap();
-        assert_held_until_reported(&comm);
+        assert_held_until_reported(&comm, |_| ());
     });
     let devices = Devices::of("rocm rocm").with(|_, it| it.failing("hipMemcpyAsync", 1));
     devices.run(&devices.job(program)).assert_success_but(&[1]);
+}
+
+#[test]
+fn poison_finds_a_hardware_queue_that_the_held_stream_does_not_block() {
+    let program = as_rank(|| {
+        let comm = world(Config::new());
+        let mut sums = [ones(&comm, 9), ones(&comm, 9)];
+        if comm.rank() == 1 {
+            die_soon();
+        }
+        // Streams take the two queues in turn, so a first attempt for one of these meets the held one.
+        sums.iter_mut().for_each(|sum| comm.all_reduce_in_place(sum, Sum).unwrap());
+        sums.iter().for_each(assert_poisoned);
+    });
+    let devices = Devices::of("rocm rocm").with(|_, it| it.hardware_queues(2));
+    devices.run(&devices.job(program)).assert_success_but(&[1]);
+}
+
+#[test]
+fn communicators_that_hold_each_other_up_in_one_hardware_queue_end_at_the_deadline() {
+    let program = as_rank(|| {
+        let comms = [world(Config::new()), world(Config::new())];
+        let current = iccl_device::Device::open(Runtime::of(Vendor::Nvidia).unwrap(), 0).unwrap();
+        let streams = [(); 2].map(|()| OwnedStream::new(&current.enter().unwrap()).unwrap());
+        let mut sums = comms.each_ref().map(|comm| ones(comm, 9));
+        for which in [comms[0].rank(), 1 - comms[0].rank()] {
+            // SAFETY: the stream is dropped after the sums have been read.
+            let stream = unsafe { streams[which].get() };
+            comms[which].run(op::all_reduce_in_place(&mut sums[which], Sum).on(stream)).unwrap();
+        }
+        let errors = comms.each_ref().map(|comm| comm.synchronize().err());
+        for (sum, error) in sums.iter().zip(&errors) {
+            match error {
+                Some(_) => assert_poisoned(sum),
+                None => assert_eq!(sum.to_vec().unwrap(), [2.0; 9]),
+            }
+        }
+        println!("{errors:?}");
+    });
+    let devices = Devices::of("nvidia:0 nvidia:0").with(|_, it| it.hardware_queues(1));
+    let outcome = devices.run(&devices.job(program).env("INFINICCL_TIMEOUT", "3"));
+    outcome.assert_success().assert_printed(0, "use their communicators in the same order");
 }
 
 #[test]
@@ -215,7 +258,7 @@ fn for_torch_poisoned_integers_hold_their_stream_and_floats_do_not() {
         }
         comm.all_reduce_in_place(&mut integers, Sum).unwrap();
         comm.all_reduce_in_place(&mut more, Sum).unwrap();
-        assert_held_until_reported(&comm);
+        assert_held_until_reported(&comm, Communicator::abort);
         assert_poisoned(&integers);
         assert_poisoned(&more);
     });

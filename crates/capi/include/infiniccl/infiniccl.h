@@ -308,8 +308,9 @@ infinicclResult_t infinicclCommUserRank(infinicclComm_t comm, int *rank);
 infinicclResult_t infinicclCommDevice(infinicclComm_t comm, int *device);
 
 // Blocks until the streams have passed all calls of `comm` on device memory, and returns its first
-// failure. A failure frees the streams and leaves the outputs unspecified, so a program that waits
-// for a stream by itself must then ask `infinicclCommGetAsyncError`.
+// failure. A call that fails fills its outputs with 0xFF before its stream goes on. That is NaN in
+// every float type; for integers, a program that waits for a stream by itself must then ask
+// `infinicclCommGetAsyncError`.
 infinicclResult_t infinicclCommSynchronize(infinicclComm_t comm);
 
 // The first failure of `comm`, or `infinicclSuccess`, without waiting for any rank. A failure

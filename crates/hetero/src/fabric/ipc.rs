@@ -14,11 +14,12 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Zeroable;
 use iccl_compose::longest_block;
 use iccl_core::{Op, OpKind, ReduceOp, Result, lock};
-use iccl_device::{Current, DeviceMemory, Direction, Fold, IpcHandle, Parts, Pinned};
+use iccl_device::{Current, DeviceMemory, Direction, Fold, IpcHandle, Parts};
 use iccl_native::{Native, SharedWords};
 
 use super::Queue;
 use super::transfer::Transfer;
+use crate::pinned_words::PinnedWords;
 use crate::rank::all_gather;
 use crate::round::{Round, cut};
 
@@ -72,8 +73,7 @@ pub(crate) struct Ipc {
     size: usize,
     memory: ManuallyDrop<DeviceMemory>,
     flags: Flags,
-    /// Where streams find the flags, which this keeps pinned.
-    pinned: (usize, Pinned),
+    pinned: PinnedWords,
     fold: &'static Fold,
 }
 
@@ -93,14 +93,7 @@ impl Ipc {
         flags.show_mapped(rank, rank != LEADER);
         let handle = all_gather(host, handle)?[LEADER];
 
-        let attach = || {
-            let words = (flags.words.as_ptr().cast_mut().cast(), size_of_val(&**flags.words));
-            // SAFETY: the words are whole pages, which the clone keeps mapped.
-            let pinned =
-                unsafe { Pinned::adopt(current, words, Box::new(Arc::clone(&flags.words))) }?;
-            let (address, fold) = (pinned.device_address(current)?.addr(), Fold::load(current)?);
-            Ok(((address, pinned), fold))
-        };
+        let attach = || Ok((PinnedWords::new(current, &flags.words)?, Fold::load(current)?));
         let memory = match offer {
             Some(offer) => offer.map(|(_, memory)| memory),
             // SAFETY: the leader keeps the memory for as long as this rank shows that it is mapped.
@@ -221,7 +214,7 @@ impl Ipc {
     }
 
     fn word(&self, flag: Flag) -> *mut u64 {
-        std::ptr::without_provenance_mut::<u64>(self.pinned.0).wrapping_add(self.flags.index(flag))
+        self.pinned.at(self.flags.index(flag))
     }
 
     fn stride(&self) -> usize {

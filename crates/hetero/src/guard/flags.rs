@@ -1,7 +1,6 @@
 //! The words in shared host memory by which ranks and their devices tell each other of a failure.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use iccl_core::Result;
@@ -56,16 +55,19 @@ impl Flags {
         self.words[self.hold + 1].store(1, SeqCst);
     }
 
-    pub(super) fn is_reported(&self) -> bool {
+    /// Whether a stream is waiting for [`Self::report`].
+    pub(crate) fn is_holding(&self) -> bool {
+        self.words[self.hold].load(SeqCst) != 0 && self.words[self.hold + 1].load(SeqCst) == 0
+    }
+
+    /// Shows that a stream is held, and returns whether it may go on. Call it until it may.
+    pub(super) fn hold(&self) -> bool {
+        self.words[self.hold].store(1, SeqCst);
         self.words[self.hold + 1].load(SeqCst) != 0
     }
 
-    /// Whether a stream is waiting for [`Self::report`].
-    pub(crate) fn is_holding(&self) -> bool {
-        self.holding().load(SeqCst) != 0 && !self.is_reported()
-    }
-
-    pub(super) fn holding(&self) -> &AtomicU64 {
-        &self.words[self.hold]
+    /// Takes back [`Self::hold`]. Other streams that are held show that again.
+    pub(super) fn end_hold(&self) {
+        self.words[self.hold].store(0, SeqCst);
     }
 }

@@ -8,11 +8,11 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use iccl_bootstrap::process;
-use iccl_core::{DeviceOutput, Fault, Result, lock};
+use iccl_core::{DeviceOutput, Result, lock};
 use iccl_device::{Current, Device, DeviceMemory, Direction, OwnedStream, Pinned};
 use iccl_device::{Token, TokenSpec};
 
@@ -22,6 +22,11 @@ use crate::patience::poll;
 
 /// Poison is copied from this many bytes, and then doubled within the output.
 const PATTERN_BYTES: usize = 4096;
+
+/// A new stream may share its hardware queue with the one that is held. So up to this many threads
+/// try, each on a stream of its own and [`NEXT_ATTEMPT_AFTER`] the one before.
+const ATTEMPTS: u32 = 8;
+const NEXT_ATTEMPT_AFTER: Duration = Duration::from_millis(50);
 
 /// After this long, the runtime is taken to be waiting for the stream that is held.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
@@ -36,7 +41,6 @@ pub(super) struct HostFunctions {
 struct Shared {
     device: Device,
     flags: Flags,
-    stream: OwnedStream,
     /// [`PATTERN_BYTES`] of 0xFF, and a byte on the device to try a copy on.
     pattern: Pinned,
     trial: DeviceMemory,
@@ -67,7 +71,6 @@ impl HostFunctions {
         let shared = Arc::new(Shared {
             device: current.device(),
             flags: flags.clone(),
-            stream: OwnedStream::new(current)?,
             pattern,
             trial: DeviceMemory::new(current, 1)?,
             tokens: needs_tokens.then(room).transpose()?,
@@ -205,8 +208,7 @@ impl Job {
         }
         // SAFETY: this does not return while the other thread may write the outputs.
         if !unsafe { shared.poison_on_thread(outputs) } || holds {
-            flags.holding().store(1, SeqCst);
-            poll(|_| flags.is_reported().then_some(()));
+            poll(|_| flags.hold().then_some(()));
         }
     }
 }
@@ -225,49 +227,57 @@ impl Shared {
         if self.has_given_up.load(SeqCst) {
             return false;
         }
-        let is_claimed = Arc::new(AtomicBool::new(false));
-        let (shared, outputs, claim) =
-            (Arc::clone(self), Arc::clone(outputs), Arc::clone(&is_claimed));
-        let poison = move || {
-            shared.device.enter()?.ignore_captures();
-            // SAFETY: if this thread gets the claim, the loop below waits for it to end.
-            unsafe { shared.poison(&outputs, &claim) }
+        let (is_claimed, (sender, outcomes)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+        let attempt = || {
+            let (shared, outputs) = (Arc::clone(self), Arc::clone(outputs));
+            let (claim, sender) = (Arc::clone(&is_claimed), sender.clone());
+            process::spawn("iccl-poison", move || {
+                _ = shared.device.enter().map(|current| current.ignore_captures());
+                // SAFETY: if this thread gets the claim, the loop below waits for its outcome.
+                if let Ok(Some(outcome)) = unsafe { shared.poison(&outputs, &claim) } {
+                    _ = sender.send(outcome.is_ok());
+                }
+            })
         };
-        let (sender, outcome) = std::sync::mpsc::channel();
-        let Ok(thread) = process::spawn("iccl-poison", move || _ = sender.send(poison())) else {
-            return false;
-        };
+        let mut attempts = 0;
         let is_poisoned = poll(|waited| {
-            if thread.is_finished() {
-                return Some(matches!(outcome.try_recv(), Ok(Ok(()))));
+            if let Ok(is_poisoned) = outcomes.try_recv() {
+                return Some(is_poisoned);
             }
-            if waited < STUCK_AFTER {
-                return None;
+            let is_due = attempts < ATTEMPTS && waited >= attempts * NEXT_ATTEMPT_AFTER;
+            if is_due && !is_claimed.load(SeqCst) {
+                attempts += 1;
+                _ = attempt();
             }
-            self.flags.holding().store(1, SeqCst);
-            let gives_up = self.flags.is_reported() && !is_claimed.swap(true, SeqCst);
+            let is_released = waited >= STUCK_AFTER && self.flags.hold();
+            let gives_up = is_released && !is_claimed.swap(true, SeqCst);
             self.has_given_up.fetch_or(gives_up, SeqCst);
             gives_up.then_some(false)
         });
-        self.flags.holding().store(0, SeqCst);
+        self.flags.end_hold();
         is_poisoned
     }
 
-    /// Fills `outputs` with 0xFF, unless another thread sets `is_claimed` first.
+    /// Fills `outputs` with 0xFF and returns how that went, unless another thread sets `is_claimed` first.
     ///
     /// # Safety
     ///
     /// Unless that happens, the outputs are valid and unused by anything else until this returns.
-    unsafe fn poison(&self, outputs: &[DeviceOutput], is_claimed: &AtomicBool) -> Result<()> {
+    unsafe fn poison(
+        &self,
+        outputs: &[DeviceOutput],
+        is_claimed: &AtomicBool,
+    ) -> Result<Option<Result<()>>> {
         let current = &self.device.enter()?;
-        // SAFETY: `self` outlives the stream's work, for which this waits.
-        let queue = Queue { current, stream: unsafe { self.stream.get() }, is_captured: false };
+        let owned = OwnedStream::new(current)?;
+        // SAFETY: `owned` is dropped after the queue.
+        let queue = Queue { current, stream: unsafe { owned.get() }, is_captured: false };
         // A copy that is stuck behind the held stream would land after the program has gone on.
         // SAFETY: both are ours, and have a byte.
         unsafe { queue.copy(self.trial.as_ptr(), self.pattern.as_ptr(), 1, Direction::ToDevice) }?;
         current.synchronize_stream(queue.stream)?;
         if is_claimed.swap(true, SeqCst) {
-            return Err(Fault::Internal("the stream has gone on".into()).into());
+            return Ok(None);
         }
         let queued = outputs.iter().try_for_each(|&DeviceOutput { address, len, .. }| {
             let (first, mut done) = (ptr::without_provenance_mut::<u8>(address), 0);
@@ -284,6 +294,6 @@ impl Shared {
             }
             Ok(())
         });
-        queued.and(current.synchronize_stream(queue.stream))
+        Ok(Some(queued.and(current.synchronize_stream(queue.stream))))
     }
 }

@@ -1,20 +1,19 @@
 //! The check as a kernel, which needs no thread of the host's and replays in a graph.
 
 use std::ptr::{self, null_mut};
-use std::sync::Arc;
 
 use iccl_core::Result;
-use iccl_device::{Current, DeviceMemory, GuardKernels, Pinned, Role, Stamp, Token, TokenSpec};
+use iccl_device::{Current, DeviceMemory, GuardKernels, Role, Stamp, Token, TokenSpec};
 
 use super::{Check, Flags};
 use crate::fabric::Queue;
+use crate::pinned_words::PinnedWords;
 
 type Job = iccl_device::Check;
 
 pub(super) struct Kernels {
     kernels: &'static GuardKernels,
-    /// The device address of the flags, which this keeps pinned.
-    flags: (usize, Pinned),
+    flags: PinnedWords,
     hold: usize,
     /// [`Stamp::sums`] and [`Job::has_poisoned`].
     words: DeviceMemory,
@@ -23,12 +22,9 @@ pub(super) struct Kernels {
 impl Kernels {
     pub(super) fn new(current: &Current, flags: &Flags) -> Result<Self> {
         let kernels = GuardKernels::load(current)?;
-        let pages = (flags.words.as_ptr().cast_mut().cast(), size_of_val(&**flags.words));
-        // SAFETY: shared words are whole pages, which the clone keeps mapped.
-        let pinned = unsafe { Pinned::adopt(current, pages, Box::new(Arc::clone(&flags.words))) }?;
-        let address = pinned.device_address(current)?.addr();
+        let pinned = PinnedWords::new(current, &flags.words)?;
         let words = DeviceMemory::from_bytes(current, &[0; 16])?;
-        Ok(Self { kernels, flags: (address, pinned), hold: flags.hold, words })
+        Ok(Self { kernels, flags: pinned, hold: flags.hold, words })
     }
 
     /// # Safety
@@ -43,7 +39,7 @@ impl Kernels {
     ) -> Result<()> {
         for (launch, specs) in specs.chunks(Stamp::ENTRIES).enumerate() {
             let mut job = Stamp {
-                failed: self.flag(0),
+                failed: self.flags.at(0),
                 sums: self.words.as_ptr().cast(),
                 tokens: tokens.wrapping_add(launch * Stamp::ENTRIES),
                 count: specs.len(),
@@ -72,13 +68,13 @@ impl Kernels {
         for launch in 0..launches {
             let (is_first, is_last) = (launch == 0, launch + 1 == launches);
             let mut job = Job {
-                failed: self.flag(0),
+                failed: self.flags.at(0),
                 error: if is_first { check.error } else { ptr::null() },
                 tokens,
                 count: if is_first { check.tokens } else { 0 },
                 has_poisoned: self.words.as_ptr().cast::<u64>().wrapping_add(1),
                 continues: (!is_first).into(),
-                hold: if holds && is_last { self.flag(self.hold) } else { null_mut() },
+                hold: if holds && is_last { self.flags.at(self.hold) } else { null_mut() },
                 outputs: [[0; 2]; _],
             };
             for (entry, output) in
@@ -91,9 +87,5 @@ impl Kernels {
             unsafe { self.kernels.check(queue.current, &job, queue.stream) }?;
         }
         Ok(())
-    }
-
-    fn flag(&self, index: usize) -> *mut u64 {
-        ptr::without_provenance_mut::<u64>(self.flags.0).wrapping_add(index)
     }
 }

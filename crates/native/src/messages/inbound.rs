@@ -94,7 +94,7 @@ impl Inbound {
     }
 
     /// When the oldest message with `tag` was set aside.
-    pub(super) fn first_set_aside(&self, tag: u32) -> Option<u64> {
+    pub(super) fn first_set_aside(&self, tag: u64) -> Option<u64> {
         self.set_aside
             .iter()
             .find(|early| early.header.signature.tag() == tag)
@@ -163,7 +163,7 @@ impl Inbound {
     }
 
     /// Removes the oldest receive that takes a message with `tag` from this rank.
-    fn oldest_receive(&mut self, tag: u32, inbox: &mut Inbox) -> Option<Transfer> {
+    fn oldest_receive(&mut self, tag: u64, inbox: &mut Inbox) -> Option<Transfer> {
         let oldest = |queue: &VecDeque<Transfer>| {
             let position = queue.iter().position(|receive| receive.signature.tag() == tag)?;
             Some((queue[position].seq, position))

@@ -127,7 +127,7 @@ impl Messages {
     }
 
     /// Whose message with `tag` was set aside first.
-    fn earliest_sender(&self, tag: u32) -> Option<usize> {
+    fn earliest_sender(&self, tag: u64) -> Option<usize> {
         let arrival = |(rank, peer): (usize, &Option<Box<Peer>>)| {
             Some((peer.as_ref()?.inbound.first_set_aside(tag)?, rank))
         };

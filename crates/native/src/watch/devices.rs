@@ -109,8 +109,8 @@ impl Watch {
                     "check that rank {rank} is running and makes the same calls in the same order"
                 )
             }
-            (None, Some(_)) => "check that the message is matched; ranks that send to each other \
-                                before they receive need a group"
+            (None, Some(_)) => "check that the message is matched, and is in device memory on both \
+                                ranks; ranks that send to each other before they receive need a group"
                 .into(),
             (None, None) => "so other work holds up a stream; check that the ranks use their \
                              communicators in the same order"

@@ -1,0 +1,27 @@
+//! Words that the ranks of a host share, as their devices address them.
+
+use std::sync::Arc;
+
+use iccl_core::Result;
+use iccl_device::{Current, Pinned};
+use iccl_native::SharedWords;
+
+pub(crate) struct PinnedWords {
+    address: usize,
+    _pinned: Pinned,
+}
+
+impl PinnedWords {
+    pub(crate) fn new(current: &Current, words: &Arc<SharedWords>) -> Result<Self> {
+        let pages = (words.as_ptr().cast_mut().cast(), size_of_val(&***words));
+        // SAFETY: shared words are whole pages, which the clone keeps mapped.
+        let pinned = unsafe { Pinned::adopt(current, pages, Box::new(Arc::clone(words))) }?;
+        Ok(Self { address: pinned.device_address(current)?.addr(), _pinned: pinned })
+    }
+
+    /// The device address of word `index`. It stays pinned until the device is idle.
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> *mut u64 {
+        std::ptr::without_provenance_mut::<u64>(self.address).wrapping_add(index)
+    }
+}
