@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, Once};
-use std::thread::{Builder, JoinHandle};
+use std::thread::{self, Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
 use iccl_core::{Context, Result, lock};
 
@@ -70,6 +71,36 @@ pub fn at_successful_exit(handler: fn()) {
             std::mem::transmute(on_exit);
         on_exit(run, handler as *mut c_void);
     }
+}
+
+/// A thread that is in a vendor's library for longer is blocked, and so does no harm to an exit.
+const LONGEST_EXIT_DELAY: Duration = Duration::from_secs(5);
+
+/// Makes `exit` wait while a thread of ours `is_running` in a vendor's library, whose own exit
+/// handlers would crash that thread. Those run later, since they were registered earlier.
+pub fn delay_exit_while(is_running: impl Fn() -> bool + Send + 'static) {
+    type Wait = Box<dyn FnOnce() + Send>;
+    unsafe extern "C" {
+        fn __cxa_atexit(
+            run: extern "C" fn(*mut c_void),
+            data: *mut c_void,
+            dso: *mut c_void,
+        ) -> c_int;
+    }
+    extern "C" fn run(wait: *mut c_void) {
+        // SAFETY: this is the box that was registered below, and a handler runs once.
+        let wait = unsafe { Box::from_raw(wait.cast::<Wait>()) };
+        wait();
+    }
+    let (owner, start) = (Owner::current(), Instant::now());
+    let wait: Wait = Box::new(move || {
+        while owner.is_current() && is_running() && start.elapsed() < LONGEST_EXIT_DELAY {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+    loader::pin(run as *const c_void);
+    // SAFETY: `run` stays loaded, so the handler need belong to no library.
+    unsafe { __cxa_atexit(run, Box::into_raw(Box::new(wait)).cast(), ptr::null_mut()) };
 }
 
 /// How many forks lie between the process that loaded this library and this one.

@@ -2,8 +2,9 @@
 
 use std::ptr;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once, Weak};
 
+use iccl_bootstrap::process;
 use iccl_core::{Fault, OpKind, Result, Stream, Vendor};
 
 use crate::collectives::{Progress, int};
@@ -20,6 +21,9 @@ pub struct Comm {
     /// Wakes the thread that aborts. That is started early, since making a device current may wait
     /// behind a `cudaFree`, which waits for the very streams that the abort is to free.
     aborter: Sender<()>,
+    /// It can be upgraded until that thread ends.
+    is_running: Weak<()>,
+    aborting: Once,
     spawn: Spawn,
     splitting: Mutex<()>,
 }
@@ -35,8 +39,13 @@ impl Comm {
     ) -> Result<Self> {
         let handle = Arc::new(Handle::new(library, made));
         let ((aborter, order), shared) = (mpsc::channel(), Arc::clone(&handle));
-        // SAFETY: only `Self::abort` sends, once, after it has closed the gate.
-        let wait = move || _ = order.recv().map(|()| unsafe { shared.abort() });
+        let running = Arc::new(());
+        let is_running = Arc::downgrade(&running);
+        let wait = move || {
+            // SAFETY: only `Self::abort` sends, once, after it has closed the gate.
+            _ = order.recv().map(|()| unsafe { shared.abort() });
+            drop(running);
+        };
         // SAFETY: this thread is inside the gate, and no other knows the communicator.
         let finish = || handle.enter().and_then(|_inside| unsafe { handle.finish() });
         let finished = if made.is_blocking { Ok(()) } else { finish() };
@@ -46,7 +55,14 @@ impl Comm {
             unsafe { handle.abort() };
             return Err(error);
         }
-        Ok(Self { handle, aborter, spawn, splitting: Mutex::new(()) })
+        Ok(Self {
+            handle,
+            aborter,
+            is_running,
+            aborting: Once::new(),
+            spawn,
+            splitting: Mutex::new(()),
+        })
     }
 
     /// Queues `calls` on `stream`, as one group if there are several.
@@ -140,12 +156,15 @@ impl Comm {
         state.unwrap_or(Ok(())).map_err(|failure| library.error(failure))
     }
 
-    /// Makes later calls fail, and has another thread end those in flight. It does not wait for
-    /// that. Any thread may call it any number of times.
+    /// Makes later calls fail, and has another thread end those in flight. Only `exit` waits
+    /// for that. Any thread may call it any number of times.
     pub fn abort(&self) {
-        if self.handle.gate.close() {
+        self.aborting.call_once(|| {
+            let is_running = self.is_running.clone();
+            process::delay_exit_while(move || is_running.strong_count() > 0);
+            self.handle.gate.close();
             _ = self.aborter.send(());
-        }
+        });
     }
 }
 

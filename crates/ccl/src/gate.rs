@@ -27,9 +27,9 @@ impl Gate {
         self.0.load(Acquire) & CLOSED != 0
     }
 
-    /// Lets no more threads in. Returns whether it was open.
-    pub(crate) fn close(&self) -> bool {
-        self.0.fetch_or(CLOSED, AcqRel) & CLOSED == 0
+    /// Lets no more threads in.
+    pub(crate) fn close(&self) {
+        self.0.fetch_or(CLOSED, AcqRel);
     }
 
     pub(crate) fn is_empty(&self) -> bool {

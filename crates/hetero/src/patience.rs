@@ -1,6 +1,6 @@
 //! Waits for what can wake nobody: a device, or a library that blocks.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -38,11 +38,21 @@ pub(crate) fn unless_stuck<T: Send + 'static>(
     mut may_go_on: impl FnMut(Duration) -> Result<()>,
 ) -> Result<T> {
     let (sender, outcome) = mpsc::channel();
-    let thread = process::spawn("iccl-vendor", move || _ = sender.send(work()))?;
-    poll(|waited| match thread.is_finished() {
+    // The thread's handle would keep its stack until the exit.
+    let running = Arc::new(());
+    let is_running = Arc::downgrade(&running);
+    let thread = process::spawn("iccl-vendor", move || {
+        _ = sender.send(work());
+        drop(running);
+    })?;
+    let ended = poll(|waited| match thread.is_finished() {
         true => Some(Ok(())),
         false => may_go_on(waited).err().map(Err),
-    })?;
+    });
+    if let Err(error) = ended {
+        process::delay_exit_while(move || is_running.strong_count() > 0);
+        return Err(error);
+    }
     _ = thread.join();
     outcome.recv().map_err(|_| Fault::Internal("a call into a vendor's library panicked".into()))?
 }

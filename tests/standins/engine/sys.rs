@@ -18,6 +18,7 @@ unsafe extern "C" {
     fn munmap(at: usize, len: usize) -> c_int;
     fn madvise(at: usize, len: usize, advice: c_int) -> c_int;
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
+    pub(crate) safe fn atexit(handler: extern "C" fn()) -> c_int;
     fn poll(fds: *mut PollFd, count: c_ulong, milliseconds: c_int) -> c_int;
     fn send(fd: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize;
 }

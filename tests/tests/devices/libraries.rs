@@ -53,6 +53,21 @@ fn a_failed_communicator_is_dropped_while_its_graph_lives() {
     devices.run(&devices.job(program)).assert_success_but(&[1]);
 }
 
+#[test]
+fn a_program_may_exit_while_the_library_aborts() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        assert!(comm.device_path().unwrap().starts_with("vendor"));
+        _ = comm.barrier();
+        comm.abort();
+        // By now the stand-in is in the abort, and would take an exit for a fault.
+        thread::sleep(Duration::from_millis(50));
+        std::process::exit(0);
+    });
+    let devices = Devices::of("nvidia nvidia");
+    devices.run(&devices.job(program)).assert_success();
+}
+
 /// The libraries in which a thread can be made to leave connection set-up: NCCL 2.28, 2.24, 2.20
 /// and 2.16.
 const INTERRUPTIBLE: [&str; 4] = ["nvidia nvidia", "iluvatar iluvatar", "rocm rocm", "metax metax"];
@@ -85,8 +100,6 @@ fn a_peer_may_fail_while_the_library_splits() {
     let program = as_rank(|| {
         let comm = Communicator::world().unwrap();
         assert!(comm.split(Some(0), 0).is_err());
-        // The abort runs in the background, where the stand-in ends the process if it is unsafe.
-        thread::sleep(Duration::from_millis(500));
     });
     for (ranks, which) in INTERRUPTIBLE.into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
         let split = if ranks.starts_with("metax") { "mcclCommSplit" } else { "ncclCommSplit" };

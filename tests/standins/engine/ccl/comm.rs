@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::codes::{ARGUMENT, USAGE, is_cncl};
 use super::connect::Connection;
+use super::exit::{release_resources, watch_exit};
 use super::job::Job;
 use super::meet::{Id, Peer, meet, seat};
 use super::{report, terminate};
@@ -47,6 +48,7 @@ pub(super) struct Comm {
     splits: AtomicU64,
     error: OnceLock<i32>,
     has_ended: AtomicBool,
+    is_aborted: AtomicBool,
     end_signal: (UnixStream, UnixStream),
 }
 
@@ -117,6 +119,7 @@ impl Comm {
     }
 
     fn add(id: Id, rank: usize, (device, is_blocking): (usize, bool), peers: Vec<Peer>) -> usize {
+        watch_exit();
         COMMS.lock().unwrap().add(Arc::new(Self {
             id,
             rank,
@@ -132,6 +135,7 @@ impl Comm {
             splits: 0.into(),
             error: OnceLock::new(),
             has_ended: false.into(),
+            is_aborted: false.into(),
             end_signal: UnixStream::pair().expect("there are spare descriptors"),
         }))
     }
@@ -170,6 +174,7 @@ impl Comm {
         let comm = Self::get(handle)?;
         tally::add(Slot::Aborts, 1);
         comm.end()?;
+        comm.is_aborted.store(true, SeqCst);
         comm.abort_job();
         Ok(Some(handle))
     }
@@ -190,6 +195,9 @@ impl Comm {
         drop(comm.turn.lock());
         for socket in comm.peers.iter().flat_map(|peer| &peer.sockets) {
             _ = socket.shutdown(Shutdown::Both);
+        }
+        if comm.is_aborted.load(SeqCst) {
+            release_resources();
         }
         nap_until(|| (Arc::strong_count(&comm.graphs) == 1).then_some(()));
         Ok(())

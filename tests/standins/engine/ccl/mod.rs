@@ -4,6 +4,7 @@ mod call;
 mod codes;
 mod comm;
 mod connect;
+mod exit;
 mod group;
 mod job;
 mod junk;
