@@ -97,6 +97,10 @@ def two_hosts() -> Iterator[list[list[str]]]:
             ip(f"-n {name} address add 10.77.0.{host + 1}/24 dev eth0")
             ip(f"-n {name} link set lo up")
             ip(f"-n {name} link set eth0 up")
+        # NCCL passes over an interface until the kernel has seen its carrier.
+        for name in names:
+            while b"state UP" not in subprocess.check_output(["ip", "-n", name, "link"]):
+                time.sleep(0.05)
         yield [["ip", "netns", "exec", name] for name in names]
 
 
