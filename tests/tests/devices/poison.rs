@@ -94,13 +94,16 @@ fn what_a_failed_call_would_not_have_written_is_kept() {
     on_every_path(&program, &[], &[1]);
 }
 
-/// Rank 0 aborts while the ranks wait for rank 2. Its library then feeds rank 1 what it has.
+const FEEDS: [&str; 2] = ["all-reduce", "message"];
+
+/// Rank 0 aborts in a call, for which rank 1 is absent or rank 2 is late. Its library then ends the
+/// call by sending junk to rank 2, which is the next on the stand-in's ring.
 fn a_rank_aborts_in_a_call() {
-    let comm = world(Config::new());
-    let mut sum = ones(&comm, 1 << 15);
+    let (comm, is_message) = (world(Config::new()), env::var("FEED").unwrap() == "message");
+    let mut buffer = ones(&comm, if is_message { LONG } else { 1 << 15 });
     println!("joined");
-    thread::sleep(Duration::from_millis(500));
-    while comm.rank() == 2 && comm.status().is_ok() {
+    thread::sleep(Duration::from_millis(if is_message && comm.rank() == 2 { 1000 } else { 500 }));
+    while comm.rank() % 2 == 1 && comm.status().is_ok() {
         thread::sleep(Duration::from_millis(20));
     }
     thread::scope(|scope| {
@@ -110,25 +113,34 @@ fn a_rank_aborts_in_a_call() {
                 comm.abort();
             });
         }
-        _ = comm.all_reduce_in_place(&mut sum, Sum);
+        _ = match (is_message, comm.rank()) {
+            (false, _) => comm.all_reduce_in_place(&mut buffer, Sum),
+            (true, 0) => comm.send(&buffer, 2, 0),
+            (true, _) => comm.recv(&mut buffer, 0, 0),
+        };
     });
-    assert_poisoned(&sum);
+    if !(is_message && comm.rank() == 0) {
+        assert_poisoned(&buffer);
+    }
     comm.status().unwrap_err();
 }
 
 #[test]
 fn the_peers_of_an_aborted_library_do_not_keep_what_it_feeds_them() {
-    on_every_path(&as_rank(a_rank_aborts_in_a_call), &[], &[]);
+    let program = as_rank(a_rank_aborts_in_a_call);
+    for feed in FEEDS {
+        on_every_path(&program, &[("FEED", feed)], &[]);
+    }
 }
 
 #[test]
 #[ignore = "needs root"]
 fn nor_do_those_on_other_hosts_that_no_notice_reaches() {
     let program = as_rank(a_rank_aborts_in_a_call);
-    let survives = |ranks| {
+    let survives = |ranks, feed| {
         let (devices, hosts) = (Devices::of(ranks), Hosts::new(3));
-        let (job, port) = (devices.job(&program).env("INFINICCL_TIMEOUT", "6"), hosts.port());
-        let placement = &[0, 1, 2, 2][..job.size()];
+        let job = devices.job(&program).env("INFINICCL_TIMEOUT", "6").env("FEED", feed);
+        let (placement, port) = (&[0, 1, 2, 2][..job.size()], hosts.port());
         let start =
             |rank, program: &_| devices.equip(rank, hosts.rank(placement, rank, port, program));
         let mut running = job.start_with(start);
@@ -136,11 +148,13 @@ fn nor_do_those_on_other_hosts_that_no_notice_reaches() {
         hosts.cut_off(0);
         running.wait().assert_success();
     };
-    thread::scope(|scope| {
-        for ranks in ["nvidia nvidia nvidia", "rocm rocm rocm", "metax metax metax nvidia"] {
-            scope.spawn(move || survives(ranks));
-        }
-    });
+    for feed in FEEDS {
+        thread::scope(|scope| {
+            for ranks in ["nvidia nvidia nvidia", "rocm rocm rocm", "metax metax metax nvidia"] {
+                scope.spawn(move || survives(ranks, feed));
+            }
+        });
+    }
 }
 
 #[test]
