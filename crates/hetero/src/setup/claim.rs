@@ -84,6 +84,8 @@ pub(super) fn card(
     library: Option<&Collectives>,
     settings: &DeviceSettings,
 ) -> Result<Card> {
+    static PROCESS: OnceLock<Result<[u8; 8]>> = OnceLock::new();
+    let process = (PROCESS.get_or_init(iccl_bootstrap::random).clone()?, std::process::id());
     if !current.can_locate() {
         tracing::info!(taken_for = ?settings.pointers, "the runtime cannot tell where an address is");
     }
@@ -92,7 +94,7 @@ pub(super) fn card(
         pretended_host: digest(
             std::env::var_os("NCCL_HOSTID").filter(|_| current.device().vendor() == Vendor::Nvidia),
         ),
-        process: process()?,
+        process: digest(process),
         library: library.map_or(0, |it| digest(it.name()) | 1),
         reductions: library
             .map_or(Reductions::zeroed(), |it| Reductions::of(|dtype, op| it.reduces(dtype, op))),
@@ -100,12 +102,6 @@ pub(super) fn card(
         can_split: library.is_some_and(Collectives::can_split).into(),
         has_stream_waits: (settings.stream_waits && current.has_stream_waits()).into(),
     })
-}
-
-/// Tells this process from all others, on any host.
-pub(super) fn process() -> Result<u64> {
-    static PROCESS: OnceLock<Result<[u8; 8]>> = OnceLock::new();
-    Ok(digest((PROCESS.get_or_init(iccl_bootstrap::random).clone()?, std::process::id())))
 }
 
 fn digest(value: impl Hash) -> u64 {

@@ -153,10 +153,14 @@ fn build(
                 None
             }
         },
-        (Mode::Vendor | Mode::Islands, _) => {
-            connect(host, &layout, current.as_ref().zip(library), &mut legacy.comms, settings)?
-                .map(Fabric::Library)
-        }
+        (Mode::Vendor | Mode::Islands, _) => connect(
+            host,
+            (&layout, &survey.cards),
+            current.as_ref().zip(library),
+            &mut legacy.comms,
+            settings,
+        )?
+        .map(Fabric::Library),
         _ => None,
     };
     if let Some(library) =
@@ -254,7 +258,7 @@ fn survey<'a>(host: &'a Native, card: Card, settings: &Settings) -> Result<Surve
 /// Joins this rank's island, if it has one. Every rank calls this.
 fn connect(
     host: &Native,
-    layout: &Layout,
+    (layout, cards): (&Layout, &[Card]),
     own: Option<(&Current, &'static Collectives)>,
     comms: &mut Option<Comms>,
     settings: &Settings,
@@ -271,7 +275,7 @@ fn connect(
     };
     let seat = own.map(|(current, library)| (island, current.device(), library));
     if comms.is_none() {
-        *comms = vendor::join(host, seat, settings.timeout)?;
+        *comms = vendor::join(host, cards, seat, settings.timeout)?;
     }
     let Some(((current, _), comms)) = own.zip(comms.clone()) else { return Ok(None) };
     let position = island.partition_point(|&rank| rank < host.rank());

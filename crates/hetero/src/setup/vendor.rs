@@ -3,45 +3,38 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use iccl_bootstrap::process;
 use iccl_ccl::{Collectives, Comm, Id, Place, Spawn};
 use iccl_core::{Backend, Fault, Result};
 use iccl_device::Device;
 use iccl_native::Native;
 
-use super::claim;
 use crate::fabric::Comms;
+use crate::layout::Card;
 use crate::patience::unless_stuck;
 use crate::rank::all_gather;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Offer {
-    /// Only an island's first rank makes them.
-    ids: [Id; 2],
-    process: u64,
-}
 
 /// Every rank calls this. Those in an island pass it, with their device and its library.
 pub(super) fn join(
     host: &Native,
+    cards: &[Card],
     seat: Option<(&[usize], Device, &'static Collectives)>,
     timeout: Duration,
 ) -> Result<Option<Comms>> {
-    let ids = match seat {
+    let offer = match seat {
         Some((island, _, library)) if island[0] == host.rank() => {
             [library.unique_id()?, library.unique_id()?]
         }
         _ => [Id::zeroed(); 2],
     };
-    let offers = all_gather(host, Offer { ids, process: claim::process()? })?;
+    let offers = all_gather(host, offer)?;
     let Some((island, device, library)) = seat else { return Ok(None) };
-    let (ids, process) = (offers[island[0]].ids, offers[host.rank()].process);
+    let (ids, process) = (offers[island[0]], cards[host.rank()].process);
     let place = Place {
         rank: island.partition_point(|&it| it < host.rank()),
         size: island.len(),
-        local: island.iter().filter(|&&it| offers[it].process == process).count(),
+        local: island.iter().filter(|&&it| cards[it].process == process).count(),
         device: device.index(),
     };
     make(host, device, timeout, move |which| {
