@@ -76,7 +76,7 @@ impl Row {
         if self.unreliable.contains(&dtype) || is_old && dtype == Bf16 {
             return None;
         }
-        let is_float = matches!(dtype, F16 | Bf16 | F32 | F64);
+        let is_float = dtype.is_float();
         let op = match op {
             ReduceOp::Sum => nccl_sys::SUM,
             ReduceOp::Prod => nccl_sys::PROD,

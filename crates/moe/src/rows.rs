@@ -120,7 +120,7 @@ pub(crate) struct Float(u32);
 
 impl Float {
     pub(crate) fn new(dtype: DataType) -> Result<Self> {
-        if matches!(dtype, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64) {
+        if dtype.is_float() {
             return Ok(Self(dtype as u32));
         }
         Err(Fault::argument("input", format!("holds {dtype}, but must hold f16, bf16, f32 or f64")))

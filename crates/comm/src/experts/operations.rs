@@ -1,6 +1,6 @@
 //! What each of a group's steps checks and does, and what may be added to it.
 
-use iccl_core::DataType::{Bf16, F16, F32, F64, I32, I64};
+use iccl_core::DataType::{F32, I32, I64};
 use iccl_core::{DataType, Fault, Result};
 use iccl_moe::{Integers, Report};
 
@@ -279,7 +279,7 @@ impl<'a> Step<'a, Combine<'a, DispatchBackward>> {
 impl<K> Operation for Combine<'_, K> {
     fn check(&self) -> Result<()> {
         let Payload { name, dtype, .. } = self.payload;
-        if !matches!(dtype, F16 | Bf16 | F32 | F64) {
+        if !dtype.is_float() {
             return Err(Fault::argument(
                 name,
                 format!("holds {dtype}, but must hold f16, bf16, f32 or f64"),
