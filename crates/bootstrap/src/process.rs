@@ -4,11 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, Once};
-use std::thread::{self, Builder, JoinHandle};
+use std::sync::{Mutex, Once, Weak};
+use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
-use iccl_core::{Context, Result, lock};
+use iccl_core::{Context, Result, idle, lock};
 
 use crate::loader;
 
@@ -76,9 +76,9 @@ pub fn at_successful_exit(handler: fn()) {
 /// A thread that is in a vendor's library for longer is blocked, and so does no harm to an exit.
 const LONGEST_EXIT_DELAY: Duration = Duration::from_secs(5);
 
-/// Makes `exit` wait while a thread of ours `is_running` in a vendor's library, whose own exit
-/// handlers would crash that thread. Those run later, since they were registered earlier.
-pub fn delay_exit_while(is_running: impl Fn() -> bool + Send + 'static) {
+/// Makes `exit` wait while `is_running` can be upgraded. It stands for a thread of ours in a vendor's
+/// library, whose own exit handlers would crash it. Those run later, since they were registered earlier.
+pub fn delay_exit_while(is_running: Weak<()>) {
     type Wait = Box<dyn FnOnce() + Send>;
     unsafe extern "C" {
         fn __cxa_atexit(
@@ -94,9 +94,8 @@ pub fn delay_exit_while(is_running: impl Fn() -> bool + Send + 'static) {
     }
     let (owner, start) = (Owner::current(), Instant::now());
     let wait: Wait = Box::new(move || {
-        while owner.is_current() && is_running() && start.elapsed() < LONGEST_EXIT_DELAY {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let is_over = || is_running.strong_count() == 0 || start.elapsed() >= LONGEST_EXIT_DELAY;
+        idle::poll_without_hook(|_| (!owner.is_current() || is_over()).then_some(()));
     });
     loader::pin(run as *const c_void);
     // SAFETY: `run` stays loaded, so the handler need belong to no library.

@@ -160,8 +160,7 @@ impl Comm {
     /// for that. Any thread may call it any number of times.
     pub fn abort(&self) {
         self.aborting.call_once(|| {
-            let is_running = self.is_running.clone();
-            process::delay_exit_while(move || is_running.strong_count() > 0);
+            process::delay_exit_while(self.is_running.clone());
             self.handle.gate.close();
             _ = self.aborter.send(());
         });

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use crate::wait::poll;
+use iccl_core::idle::poll_without_hook;
 
 const CLOSED: usize = 1 << (usize::BITS - 1);
 
@@ -38,12 +38,12 @@ impl Gate {
 
     /// For a thread that is inside.
     pub(crate) fn wait_until_alone(&self) {
-        poll(|| (self.0.load(Acquire) & !CLOSED == 1).then_some(()));
+        poll_without_hook(|_| (self.0.load(Acquire) & !CLOSED == 1).then_some(()));
     }
 
     /// Polling spares those who leave a check for someone to wake.
     pub(crate) fn wait_until_empty(&self) {
-        poll(|| self.is_empty().then_some(()));
+        poll_without_hook(|_| self.is_empty().then_some(()));
     }
 }
 

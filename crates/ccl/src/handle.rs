@@ -3,15 +3,15 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use iccl_core::idle::poll_without_hook;
 use iccl_core::{Error, ErrorKind, Fault, Result, lock};
 use nccl_sys::SUCCESS;
 
 use crate::Collectives;
 use crate::control::Made;
 use crate::gate::{Gate, Inside};
-use crate::wait::poll;
 
 /// A thread that stays in the library for this long after a failure waits for a dead peer, or for
 /// room in a launch queue that only the abort empties.
@@ -64,7 +64,7 @@ impl Handle {
     /// This thread is inside the gate, and is the only one that has a call in progress.
     pub(crate) unsafe fn finish(&self) -> Result<()> {
         let Collectives { control, transfers, .. } = self.library;
-        let state = poll(|| {
+        let state = poll_without_hook(|_| {
             let turn = self.turn();
             // An older library is aborted only as a last resort, and can be asked until then.
             if turn.is_err() && (self.library.defers_freeing() || self.is_stopped.load(Acquire)) {
@@ -90,7 +90,7 @@ impl Handle {
             return state;
         }
         if self.library.defers_freeing() {
-            poll(|| self.is_stopped.load(Acquire).then_some(()));
+            poll_without_hook(|_| self.is_stopped.load(Acquire).then_some(()));
         } else {
             // An older abort frees at once, and up to 2.18 stops only its own thread's call.
             self.gate.wait_until_alone();
@@ -124,8 +124,7 @@ impl Handle {
             unsafe { (transfers.group_end)() };
             return;
         }
-        let start = Instant::now();
-        poll(|| (self.gate.is_empty() || start.elapsed() >= STUCK_AFTER).then_some(()));
+        poll_without_hook(|waited| (self.gate.is_empty() || waited >= STUCK_AFTER).then_some(()));
         if !self.is_stopped.swap(true, AcqRel) {
             // SAFETY: `Self::finish` has not freed it, and the gate is closed. A thread that is still
             // inside is blocked until this abort, which is all that such a library offers for it.

@@ -14,7 +14,6 @@ mod control;
 mod dialect;
 mod gate;
 mod handle;
-mod wait;
 
 pub use call::Call;
 pub use collectives::{Collectives, Place};

@@ -1,6 +1,12 @@
-//! Lets a language's runtime look up from a long wait, as Python must to notice Ctrl-C.
+//! Long waits, from which a language's runtime may look up, as Python must to notice Ctrl-C.
 
 use std::sync::OnceLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// A nap takes 60 µs at least, which would show in waits shorter than this.
+const YIELD_FOR: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 static HOOK: OnceLock<fn()> = OnceLock::new();
 
@@ -13,4 +19,29 @@ pub fn set_hook(hook: fn()) {
 /// Runs the hook. The caller holds no lock that an abort needs.
 pub fn look_up() {
     HOOK.get().inspect(|hook| hook());
+}
+
+/// Asks until there is an answer, and passes the time waited. Naps add at most a sixteenth to that.
+pub fn poll<T>(answer: impl FnMut(Duration) -> Option<T>) -> T {
+    poll_with(answer, look_up)
+}
+
+/// [`poll`], where the hook must not run: inside a vendor's library, or in an exit handler.
+pub fn poll_without_hook<T>(answer: impl FnMut(Duration) -> Option<T>) -> T {
+    poll_with(answer, || ())
+}
+
+fn poll_with<T>(mut answer: impl FnMut(Duration) -> Option<T>, after_nap: fn()) -> T {
+    let start = Instant::now();
+    loop {
+        let waited = start.elapsed();
+        match answer(waited) {
+            Some(answer) => return answer,
+            None if waited < YIELD_FOR => thread::yield_now(),
+            None => {
+                thread::sleep(LONGEST_NAP.min(waited / 16));
+                after_nap();
+            }
+        }
+    }
 }

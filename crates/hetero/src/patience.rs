@@ -1,31 +1,11 @@
 //! Waits for what can wake nobody: a device, or a library that blocks.
 
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iccl_bootstrap::process;
-use iccl_core::{Fault, Result, idle};
-
-/// A nap takes 60 µs at least, which would show in waits shorter than this.
-const YIELD_FOR: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
-
-/// Asks until there is an answer. Naps add at most a sixteenth to the wait.
-pub(crate) fn poll<T>(mut answer: impl FnMut(Duration) -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        let waited = start.elapsed();
-        match answer(waited) {
-            Some(answer) => return answer,
-            None if waited < YIELD_FOR => thread::yield_now(),
-            None => {
-                thread::sleep(LONGEST_NAP.min(waited / 16));
-                idle::look_up();
-            }
-        }
-    }
-}
+use iccl_core::idle::poll;
+use iccl_core::{Fault, Result};
 
 /// Waits until `is_over` says so or fails.
 pub(crate) fn until(mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -50,7 +30,7 @@ pub(crate) fn unless_stuck<T: Send + 'static>(
         false => may_go_on(waited).err().map(Err),
     });
     if let Err(error) = ended {
-        process::delay_exit_while(move || is_running.strong_count() > 0);
+        process::delay_exit_while(is_running);
         return Err(error);
     }
     _ = thread.join();

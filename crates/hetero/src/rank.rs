@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytemuck::Pod;
+use iccl_core::idle::poll;
 use iccl_core::{
     Backend, Error, ErrorKind, Fault, Op, OpKind, Operand, Probe, Result, Settings, lock,
 };
@@ -19,7 +20,6 @@ use crate::call_log::CallLogs;
 use crate::fabric::{Fabric, Library};
 use crate::guard::{Flags, Guard};
 use crate::layout::Layout;
-use crate::patience::poll;
 use crate::staging::Ring;
 use crate::watch::Ledger;
 

@@ -12,13 +12,13 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use iccl_bootstrap::process;
+use iccl_core::idle::poll;
 use iccl_core::{DeviceOutput, Result, lock};
 use iccl_device::{Current, Device, DeviceMemory, Direction, OwnedStream, Pinned};
 use iccl_device::{Token, TokenSpec};
 
 use super::{Check, Flags, MOST_TOKENS};
 use crate::fabric::Queue;
-use crate::patience::poll;
 
 /// Poison is copied from this many bytes, and then doubled within the output.
 const PATTERN_BYTES: usize = 4096;
