@@ -88,7 +88,7 @@ fn chaos(flags: &str) {
 #[test]
 #[ignore = "needs root"]
 fn a_little_chaos() {
-    chaos("--seed 7000 --rounds 18 --jobs 3 --hosts");
+    chaos("--seed 7000 --rounds 24 --jobs 3 --hosts");
 }
 
 #[test]

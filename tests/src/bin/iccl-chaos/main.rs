@@ -172,7 +172,7 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
             // A rank may end with its notices lost, and is then rightly named as one that has left.
             _ if lossy => is_lost(rank) || culprit.is_some(),
             Fault::Differ => ending.output.contains("ranks disagree"),
-            _ => is_lost(rank) || culprit.is_some_and(is_lost),
+            _ => culprit.is_some_and(|culprit| is_lost(rank) || is_lost(culprit)),
         };
         let is_killed = fault == Fault::Kill && rank == victim;
         assert!(
