@@ -5,7 +5,7 @@ use std::process::Command;
 use iccl_standins::{Counters, Standin, Vendor};
 use tempfile::TempDir;
 
-use crate::{Job, Outcome, Running};
+use crate::{Hosts, Job, Outcome, Running};
 
 /// The devices of a job's ranks.
 pub struct Devices {
@@ -57,6 +57,12 @@ impl Devices {
     /// Starts `job` on this host.
     pub fn start(&self, job: &Job) -> Running {
         job.start_with(|rank, program| self.equip(rank, Command::new(program)))
+    }
+
+    /// Starts `job` with rank `r` on host `placement[r]`.
+    pub fn start_on(&self, hosts: &Hosts, job: &Job, placement: &[usize]) -> Running {
+        let port = hosts.port();
+        job.start_with(|rank, program| self.equip(rank, hosts.rank(placement, rank, port, program)))
     }
 
     /// Starts `job` on this host, and waits for it.

@@ -127,10 +127,8 @@ fn on_libraries_that_cross_hosts() {
     for (ranks, placement) in
         [("metax metax metax", &[0, 1, 0][..]), ("nvidia nvidia cpu", &[0, 1, 1])]
     {
-        let (devices, port) = (Devices::of(ranks), hosts.port());
-        let running = job(&devices, Bits::Vendors, placement).start_with(|rank, program| {
-            devices.equip(rank, hosts.rank(placement, rank, port, program))
-        });
+        let devices = Devices::of(ranks);
+        let running = devices.start_on(&hosts, &job(&devices, Bits::Vendors, placement), placement);
         running.wait().assert_success().assert_printed(0, "passed");
     }
 }
@@ -161,10 +159,8 @@ fn without_that_setting_they_have_not() {
 #[ignore = "needs root"]
 fn reproducible_results_follow_the_hosts() {
     let (hosts, placement) = (Hosts::new(3), [0, 1, 0, 2]);
-    let (devices, port) = (Devices::of("nvidia nvidia nvidia nvidia"), hosts.port());
+    let devices = Devices::of("nvidia nvidia nvidia nvidia");
     let job = job(&devices, Bits::Ours, &placement);
-    let running = job.start_with(|rank, program| {
-        devices.equip(rank, hosts.rank(&placement, rank, port, program))
-    });
+    let running = devices.start_on(&hosts, &job, &placement);
     running.wait().assert_success().assert_printed(0, "device path: vendor");
 }

@@ -241,10 +241,7 @@ fn a_rank_of_another_host_may_do_its_part_and_leave() {
         assert_eq!(buffer.to_vec().unwrap(), [2]);
     });
     let (devices, hosts) = (Devices::of("nvidia nvidia nvidia"), iccl_tests::Hosts::new(2));
-    let port = hosts.port();
-    let start =
-        |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1, 0], rank, port, program));
-    devices.job(program).start_with(start).wait().assert_success();
+    devices.start_on(&hosts, &devices.job(program), &[0, 1, 0]).wait().assert_success();
 }
 
 #[test]

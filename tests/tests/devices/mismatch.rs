@@ -93,10 +93,11 @@ fn on_one_host() {
 fn between_hosts() {
     let (program, hosts) = (as_rank(everything_differs), Hosts::new(2));
     for ranks in ["nvidia nvidia nvidia", "cambricon cambricon cambricon"] {
-        let (devices, port) = (Devices::of(ranks), hosts.port());
-        let start =
-            |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1, 0], rank, port, program));
-        devices.job(&program).env("IS_ONE_LIBRARY", "1").start_with(start).wait().assert_success();
+        let devices = Devices::of(ranks);
+        devices
+            .start_on(&hosts, &devices.job(&program).env("IS_ONE_LIBRARY", "1"), &[0, 1, 0])
+            .wait()
+            .assert_success();
     }
 }
 
@@ -116,9 +117,7 @@ fn a_receive_in_host_memory_does_not_take_what_announces_a_librarys_message() {
         comm.synchronize().unwrap();
     });
     let (devices, hosts) = (Devices::of("nvidia nvidia"), Hosts::new(2));
-    let port = hosts.port();
-    let start = |rank, program: &_| devices.equip(rank, hosts.rank(&[0, 1], rank, port, program));
-    devices.job(program).start_with(start).wait().assert_success();
+    devices.start_on(&hosts, &devices.job(program), &[0, 1]).wait().assert_success();
 }
 
 #[test]

@@ -140,10 +140,7 @@ fn nor_do_those_on_other_hosts_that_no_notice_reaches() {
     let survives = |ranks, feed| {
         let (devices, hosts) = (Devices::of(ranks), Hosts::new(3));
         let job = devices.job(&program).env("INFINICCL_TIMEOUT", "6").env("FEED", feed);
-        let (placement, port) = (&[0, 1, 2, 2][..job.size()], hosts.port());
-        let start =
-            |rank, program: &_| devices.equip(rank, hosts.rank(placement, rank, port, program));
-        let mut running = job.start_with(start);
+        let mut running = devices.start_on(&hosts, &job, &[0, 1, 2, 2][..job.size()]);
         (0..job.size()).for_each(|rank| _ = running.wait_for_output(rank, "joined"));
         hosts.cut_off(0);
         running.wait().assert_success();

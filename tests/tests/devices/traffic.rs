@@ -16,10 +16,7 @@ fn an_all_reduce_crosses_once_each_way_between_hosts_of_8_and_8() {
         as_rank(|| sum_ones(&Communicator::world().unwrap(), BYTES as usize / 4).unwrap());
     let devices = Devices::of([["nvidia"; 8], ["metax"; 8]].concat().join(" ").as_str());
     let (hosts, placement) = (Hosts::new(2), [[0; 8], [1; 8]].concat());
-    let port = hosts.port();
-    let start =
-        |rank, program: &_| devices.equip(rank, hosts.rank(&placement, rank, port, program));
-    devices.job(program).start_with(start).wait().assert_success();
+    devices.start_on(&hosts, &devices.job(program), &placement).wait().assert_success();
 
     for host in hosts.iter() {
         let share = host.traffic().sent as f64 / BYTES as f64;
