@@ -1,4 +1,4 @@
-# A cluster file for `icclrun --config cluster.yaml`. docs/icclrun.md has every key.
+# A cluster file for `icclrun --config cluster.yaml`. docs/cluster-file.md has every key.
 
 # The project's directory on the nodes.
 common_dir: /srv/project
