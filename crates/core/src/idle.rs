@@ -2,7 +2,9 @@
 
 use std::sync::OnceLock;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::clock::Stopwatch;
 
 /// A nap takes 60 µs at least, which would show in waits shorter than this.
 const YIELD_FOR: Duration = Duration::from_millis(1);
@@ -32,9 +34,9 @@ pub fn poll_without_hook<T>(answer: impl FnMut(Duration) -> Option<T>) -> T {
 }
 
 fn poll_with<T>(mut answer: impl FnMut(Duration) -> Option<T>, after_nap: fn()) -> T {
-    let start = Instant::now();
+    let stopwatch = Stopwatch::start();
     loop {
-        let waited = start.elapsed();
+        let waited = stopwatch.elapsed();
         match answer(waited) {
             Some(answer) => return answer,
             None if waited < YIELD_FOR => thread::yield_now(),

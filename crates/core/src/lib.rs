@@ -6,6 +6,7 @@
 
 mod backend;
 mod blocks;
+pub mod clock;
 mod delegate;
 mod error;
 mod expert_tag;
