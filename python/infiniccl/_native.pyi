@@ -1,6 +1,7 @@
 """The extension module, whose source is in crates/python."""
 
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import final
 
 from typing_extensions import TypeAlias
@@ -68,6 +69,10 @@ class Communicator:
     def world(options: Options) -> Communicator: ...
     @staticmethod
     def join(id: bytes, rank: int, size: int, options: Options) -> Communicator: ...
+    @staticmethod
+    def join_through(
+        store: object, rank: int, size: int, timeout: timedelta, options: Options
+    ) -> Communicator: ...
     @property
     def rank(self) -> int: ...
     @property

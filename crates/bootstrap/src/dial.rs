@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
+use iccl_core::clock::Deadline;
 use rustix::event::{PollFd, PollFlags};
 
 use crate::greeting::{Greeting, Incoming, Turn};
@@ -14,11 +15,12 @@ use crate::{Addresses, Claim, Key, Socket};
 const STAGGER: Duration = Duration::from_millis(25);
 /// The pause before calling a candidate again doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(500), Duration::from_millis(200));
+/// The pause before calling a listener again that has turned out to be somebody else's.
+const STRANGER_PAUSE: Duration = Duration::from_secs(1);
 
 /// An outgoing call. Call [`Self::advance`] at first, and then whenever one of
 /// [`Self::poll_fds`] is ready or [`Self::wake_at`] has come.
 pub struct Dial {
-    key: Key,
     me: Claim,
     /// `None` takes anybody who holds the key.
     callee: Option<u32>,
@@ -31,6 +33,7 @@ pub struct Dial {
 
 struct Candidate {
     endpoint: Endpoint,
+    key: Key,
     state: State,
     pause: Duration,
     trouble: Option<io::Error>,
@@ -47,19 +50,21 @@ enum State {
 impl Dial {
     /// Calls the rank `callee`, which is listening at `addresses` with `key`, as `me`.
     pub fn new(addresses: &Addresses, key: Key, me: Claim, callee: u32) -> Self {
-        Self { callee: Some(callee), ..Self::anybody(addresses.iter().map(Endpoint::Tcp), key, me) }
+        let endpoints = Endpoint::tcp(addresses.iter()).map(|endpoint| (endpoint, key));
+        Self { callee: Some(callee), ..Self::anybody(endpoints, me) }
     }
 
-    /// Calls whoever is listening at one of `endpoints` with `key`.
-    pub(crate) fn anybody(
-        endpoints: impl IntoIterator<Item = Endpoint>,
-        key: Key,
-        me: Claim,
-    ) -> Self {
-        let unused =
-            |endpoint| Candidate { endpoint, state: State::Unused, pause: PAUSES.0, trouble: None };
+    /// Calls whoever is listening at one of `endpoints` with the key that goes with it.
+    pub(crate) fn anybody(endpoints: impl IntoIterator<Item = (Endpoint, Key)>, me: Claim) -> Self {
+        let unused = |(endpoint, key)| Candidate {
+            endpoint,
+            key,
+            state: State::Unused,
+            pause: PAUSES.0,
+            trouble: None,
+        };
         let candidates = endpoints.into_iter().map(unused).collect();
-        Self { key, me, callee: None, is_patient: false, candidates, next_start: Instant::now() }
+        Self { me, callee: None, is_patient: false, candidates, next_start: Instant::now() }
     }
 
     /// Keeps calling the candidates that have failed.
@@ -98,31 +103,42 @@ impl Dial {
 
     /// Blocks until the call is answered, and says by whom. Returns `None` at `deadline`, after
     /// which the call may go on.
-    pub(crate) fn wait(&mut self, deadline: Instant) -> io::Result<Option<(Socket, Claim)>> {
+    pub(crate) fn wait(&mut self, deadline: &Deadline) -> io::Result<Option<(Socket, Claim)>> {
         loop {
             let answered = self.step()?;
-            if answered.is_some() || Instant::now() >= deadline {
+            if answered.is_some() || deadline.has_passed() {
                 return Ok(answered);
             }
-            let until = self.wake_at().map_or(deadline, |wake_at| wake_at.min(deadline));
+            let until = Instant::now() + deadline.next_sleep();
+            let until = self.wake_at().map_or(until, |wake_at| wake_at.min(until));
             wait(&mut Vec::from_iter(self.poll_fds()), Some(until))?;
         }
     }
 
-    /// What has become of each candidate, for an error message.
+    /// What has become of the candidates, for an error message. Of the ports of one address that
+    /// have fared alike, only the first is shown.
     pub fn troubles(&self) -> String {
-        let each =
-            self.candidates.iter().map(|Candidate { endpoint, trouble, .. }| match trouble {
-                Some(trouble) => format!("{endpoint}: {trouble}"),
-                None => format!("{endpoint}: no answer"),
-            });
-        each.reduce(|all, next| format!("{all}; {next}")).unwrap_or_else(|| "no address".into())
+        let (mut seen, mut shown) = (Vec::new(), Vec::new());
+        for Candidate { endpoint, trouble, .. } in &self.candidates {
+            let trouble = trouble.as_ref().map_or("no answer".into(), io::Error::to_string);
+            let ip = if let Endpoint::Tcp(address) = endpoint { Some(address.ip()) } else { None };
+            let is_beside_others = ip.is_none() && self.candidates.len() > 1;
+            if !is_beside_others && !seen.contains(&(ip, trouble.clone())) {
+                shown.push(format!("{endpoint}: {trouble}"));
+                seen.push((ip, trouble));
+            }
+        }
+        if shown.is_empty() { "no address".into() } else { shown.join("; ") }
+    }
+
+    /// Whether some candidate has a connection, on which it waits for an answer.
+    pub fn is_connected(&self) -> bool {
+        self.candidates.iter().any(|candidate| matches!(candidate.state, State::Calling { .. }))
     }
 
     /// Whether a listener has turned out to belong to another user or job.
     pub(crate) fn met_a_stranger(&self) -> bool {
-        let mut troubles = self.candidates.iter().flat_map(|candidate| &candidate.trouble);
-        troubles.any(|trouble| trouble.kind() == ErrorKind::PermissionDenied)
+        self.candidates.iter().flat_map(|candidate| &candidate.trouble).any(is_refusal)
     }
 
     fn step(&mut self) -> io::Result<Option<(Socket, Claim)>> {
@@ -156,7 +172,7 @@ impl Dial {
     /// Takes one candidate as far as it will go.
     fn progress(&mut self, index: usize, now: Instant) -> io::Result<Option<(Socket, Claim)>> {
         let refusal = |why: String| io::Error::new(ErrorKind::PermissionDenied, why);
-        let Candidate { endpoint, state, .. } = &mut self.candidates[index];
+        let Candidate { endpoint, key, state, .. } = &mut self.candidates[index];
         loop {
             *state = match std::mem::replace(state, State::Failed) {
                 State::Unused => State::Connecting(Socket::connect(endpoint)?),
@@ -165,7 +181,7 @@ impl Dial {
                     if socket.is_other_user() {
                         return Err(refusal("the listener belongs to another user".into()));
                     }
-                    let call = Greeting::new(&self.key, Turn::Call, self.me)?;
+                    let call = Greeting::new(key, Turn::Call, self.me)?;
                     call.send(&socket)?;
                     State::Calling { socket, call, answer: Incoming::zeroed() }
                 }
@@ -174,14 +190,13 @@ impl Dial {
                         *state = State::Calling { socket, call, answer };
                         return Ok(None);
                     };
-                    if !answer.is_signed(&self.key, Turn::Answer(&call)) {
+                    if !answer.is_signed(key, Turn::Answer(&call)) {
                         return Err(refusal("the listener has another job or secret".into()));
                     }
                     if self.callee.is_some_and(|callee| callee != answer.claim.rank) {
                         return Err(refusal(format!("the listener is rank {}", answer.claim.rank)));
                     }
-                    Greeting::new(&self.key, Turn::Confirmation(&answer), self.me)?
-                        .send(&socket)?;
+                    Greeting::new(key, Turn::Confirmation(&answer), self.me)?.send(&socket)?;
                     return Ok(Some((socket, answer.claim)));
                 }
                 unchanged => {
@@ -212,6 +227,9 @@ impl Dial {
         };
         let is_fatal = is_shortage(&error);
         let candidate = &mut self.candidates[index];
+        if is_refusal(&error) || error.kind() == ErrorKind::InvalidData {
+            candidate.pause = STRANGER_PAUSE;
+        }
         if may_pass || is_fatal || self.is_patient {
             candidate.state = State::Resting { until: now + candidate.pause };
             candidate.pause = (candidate.pause * 2).min(PAUSES.1);
@@ -222,4 +240,9 @@ impl Dial {
         candidate.trouble = Some(error);
         Ok(())
     }
+}
+
+/// Whether `error` comes from a listener of ours, and not from the kernel.
+fn is_refusal(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied && error.raw_os_error().is_none()
 }

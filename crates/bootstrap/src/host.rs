@@ -9,8 +9,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
 
+use iccl_core::clock::Deadline;
 use iccl_core::{Context, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -21,7 +21,7 @@ use rustix::net::{
 };
 
 use crate::socket::{Endpoint, Socket, retry, wait};
-use crate::{Claim, Dial, Key, Lobby, Meeting, process, random};
+use crate::{Claim, Dial, Key, Lobby, process, random};
 
 type Token = [u8; 16];
 
@@ -36,18 +36,19 @@ pub struct HostMemory {
 }
 
 impl HostMemory {
-    /// Gets the file from this host's keeper, or becomes the keeper.
+    /// Gets the file of the ranks with `key` from this host's keeper, or becomes the keeper.
     ///
     /// `accept` returns `None` for a file that an earlier meeting with the same key has used. Its
     /// keeper is about to stop, so the search goes on.
     pub fn find<T>(
-        meeting: &Meeting<'_>,
-        deadline: Instant,
+        key: &Key,
+        me: Claim,
+        deadline: &Deadline,
         mut accept: impl FnMut(BorrowedFd<'_>) -> Result<Option<T>>,
     ) -> Result<(Self, T)> {
-        let (key, me) = (meeting.key.derive("host", &[]), Claim::new(meeting.rank, meeting.size));
+        let key = key.derive("host", &[]);
         let attempt = || {
-            let found = if meeting.size == 1 {
+            let found = if me.size == 1 {
                 Some(Self::create()?)
             } else if let Some(listener) = Socket::claim(&key).context("listen on this host")? {
                 Some(Self::create()?.keep(Lobby::new(vec![listener], key, me))?)
@@ -103,8 +104,8 @@ impl HostMemory {
         Ok(self)
     }
 
-    fn fetch(key: &Key, me: Claim, deadline: Instant) -> io::Result<Option<Self>> {
-        let mut dial = Dial::anybody([Endpoint::local(key)], *key, me);
+    fn fetch(key: &Key, me: Claim, deadline: &Deadline) -> io::Result<Option<Self>> {
+        let mut dial = Dial::anybody([(Endpoint::local(key), *key)], me);
         let (socket, keeper) = match dial.wait(deadline) {
             Ok(Some(answered)) => answered,
             Ok(None) => return Ok(None),

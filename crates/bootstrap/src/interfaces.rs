@@ -1,7 +1,7 @@
 //! This host's network interfaces, and which of them the user lets us use.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use iccl_core::settings::Env;
 use iccl_core::{Context, Result};
@@ -9,26 +9,66 @@ use iccl_core::{Context, Result};
 /// Bridges to containers and virtual machines have the same address on every host.
 const PRIVATE_BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "lxcbr", "lxdbr", "podman"];
 
-/// One address of a network interface that is up.
+/// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     /// Such as `eth0`.
     pub name: String,
-    /// Never a link-local IPv6 address, which means nothing without its interface.
+    /// If it is link-local, it means something only together with the interface.
     pub ip: IpAddr,
+    index: u32,
+    is_up: bool,
 }
 
 impl Interface {
-    /// All of them, the likeliest to reach another host first.
+    /// Those that are up, the likeliest to reach another host first.
     pub fn all() -> Result<Vec<Self>> {
+        Ok(Self::up_or_not()?.into_iter().filter(|it| it.is_up).collect())
+    }
+
+    /// The kernel takes up to a second to list a new interface as up.
+    pub(crate) fn up_or_not() -> Result<Vec<Self>> {
+        let convert = |found: if_addrs::Interface| Self {
+            ip: found.ip(),
+            index: found.index.unwrap_or(0),
+            is_up: found.is_oper_up(),
+            name: found.name,
+        };
         let all = if_addrs::get_if_addrs().context("list the network interfaces")?;
-        let up = all.into_iter().filter(if_addrs::Interface::is_oper_up);
-        let mut up: Vec<_> = up.map(|found| Self { ip: found.ip(), name: found.name }).collect();
-        up.sort_by_key(|Self { name, ip }| {
-            let is_private = PRIVATE_BRIDGES.iter().any(|prefix| name.starts_with(prefix));
-            (ip.is_loopback(), is_private, ip.is_ipv6())
-        });
-        Ok(up)
+        let mut all = Vec::from_iter(all.into_iter().map(convert));
+        all.sort_by_key(|it| (it.ip.is_loopback(), it.is_private_bridge(), it.ip.is_ipv6()));
+        Ok(all)
+    }
+
+    fn is_private_bridge(&self) -> bool {
+        PRIVATE_BRIDGES.iter().any(|prefix| self.name.starts_with(prefix))
+    }
+
+    /// Those of `interfaces` that are worth a peer's attempt. Every interface has a link-local IPv6
+    /// address, so those count only if one is the `route`, or if nothing else leads out.
+    pub(crate) fn usable(
+        interfaces: Vec<Self>,
+        route: Option<IpAddr>,
+    ) -> impl Iterator<Item = Self> {
+        let leads_out =
+            |it: &Self| !(it.ip.is_loopback() || it.is_private_bridge() || is_link_local(it.ip));
+        let has_better = interfaces.iter().any(leads_out);
+        let is_usable = move |ip| !(has_better && is_link_local(ip)) || Some(ip) == route;
+        interfaces.into_iter().filter(move |it| is_usable(it.ip))
+    }
+
+    /// `port` at this address.
+    pub(crate) fn at(&self, port: u16) -> SocketAddr {
+        self.scope(self.ip, port)
+    }
+
+    fn scope(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        match ip {
+            IpAddr::V6(v6) if is_link_local(ip) => {
+                SocketAddrV6::new(v6, port, 0, self.index).into()
+            }
+            _ => SocketAddr::new(ip, port),
+        }
     }
 
     /// Those that `INFINICCL_SOCKET_IFNAME` names, if it is set. Naming none is an error.
@@ -38,14 +78,19 @@ impl Interface {
         if env.get(NAME).is_none() {
             return Ok(None);
         }
-        let all = Self::all()?;
-        let listed: Vec<_> = all.iter().map(Self::to_string).collect();
+        let all = Self::up_or_not()?;
+        let listed = Vec::from_iter(Self::usable(all.clone(), None).map(|it| it.to_string()));
         let accepts = format!(
             "the beginnings of interface names, separated by commas (after `=` whole names, after \
              `^` those to avoid), and this host has {}",
-            if listed.is_empty() { "none that is up".into() } else { listed.join(", ") }
+            if listed.is_empty() { "none".into() } else { listed.join(", ") }
         );
-        env.parse(NAME, &accepts, |text| Some(choose(&all, text)).filter(|some| !some.is_empty()))
+        env.parse(NAME, &accepts, |text| {
+            let mut chosen = choose(&all, text);
+            let is_any_up = chosen.iter().any(|it| it.is_up && !it.ip.is_loopback());
+            chosen.retain(|it| it.is_up || !is_any_up);
+            Some(chosen).filter(|chosen| !chosen.is_empty())
+        })
     }
 }
 
@@ -53,6 +98,23 @@ impl fmt::Display for Interface {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.name, self.ip)
     }
+}
+
+/// Whether `ip` needs an interface to go with it. IPv4's link-local addresses have a route instead.
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The ways to call `address`: itself, or if it is link-local, it on each link of this host.
+pub(crate) fn on_every_link(address: SocketAddr) -> Vec<SocketAddr> {
+    if !is_link_local(address.ip()) {
+        return vec![address];
+    }
+    let links =
+        Interface::up_or_not().unwrap_or_default().into_iter().filter(|it| is_link_local(it.ip));
+    let mut scoped = Vec::from_iter(links.map(|link| link.scope(address.ip(), address.port())));
+    scoped.dedup();
+    scoped
 }
 
 /// The interfaces that `pattern`, in the syntax of `NCCL_SOCKET_IFNAME`, names, in its order.
@@ -75,7 +137,8 @@ mod tests {
 
     #[test]
     fn patterns_pick_by_beginning_whole_name_or_exclusion() {
-        let interface = |name: &str| Interface { name: name.into(), ip: [10, 0, 0, 1].into() };
+        let ip = [10, 0, 0, 1].into();
+        let interface = |name: &str| Interface { name: name.into(), ip, index: 1, is_up: true };
         let all = ["eth1", "eth10", "ib0", "lo"].map(interface);
         for (pattern, expected) in [
             ("eth1", "eth1 eth10"),

@@ -1,12 +1,11 @@
 //! What a unique id holds.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use iccl_core::{Fault, Result};
 
-use crate::rendezvous::{self, Venue, open_venue};
-use crate::{Addresses, Claim, Key, Meeting, random};
+use crate::{Addresses, Claim, Rendezvous, random, secret};
 
 const MAGIC: [u8; 8] = *b"iccl-id1";
 
@@ -16,7 +15,6 @@ const MAGIC: [u8; 8] = *b"iccl-id1";
 pub struct Invitation {
     magic: [u8; 8],
     secret: [u8; 16],
-    /// All zeros if the ranks are on one host.
     root: Addresses,
 }
 
@@ -27,17 +25,12 @@ impl Invitation {
     /// An invitation to pass to other processes. This one listens until they have all come, or for
     /// `lifetime` if none does.
     pub fn open(lifetime: Duration) -> Result<Self> {
-        Self::open_as(Claim { rank: Claim::NO_RANK, ..Claim::new(0, 0) }, Instant::now() + lifetime)
+        Self::open_as(Claim { rank: Claim::NO_RANK, ..Claim::new(0, 0) }, lifetime)
     }
 
-    pub(crate) fn open_as(me: Claim, expiry: Instant) -> Result<Self> {
-        let local = Self::local()?;
-        Ok(Self { root: open_venue(&Key::from_secret(local.secret), me, expiry)?, ..local })
-    }
-
-    /// An invitation for ranks on this host.
-    pub fn local() -> Result<Self> {
-        Ok(Self { magic: MAGIC, secret: random()?, root: Addresses::zeroed() })
+    pub(crate) fn open_as(me: Claim, lifetime: Duration) -> Result<Self> {
+        let closed = Self { magic: MAGIC, secret: random()?, root: Addresses::zeroed() };
+        Ok(Self { root: Rendezvous::open(closed.rendezvous().key, me, lifetime)?.root, ..closed })
     }
 
     /// The form to send to other processes.
@@ -58,10 +51,8 @@ impl Invitation {
         Ok(bytemuck::pod_read_unaligned(bytes))
     }
 
-    /// Takes the place of `rank`, which is below `size`.
-    pub fn meeting(&self, rank: usize, size: usize) -> Meeting<'static> {
-        let venue =
-            if self.root == Addresses::zeroed() { Venue::Host } else { Venue::Opened(self.root) };
-        rendezvous::meeting(venue, Key::from_secret(self.secret), rank, size)
+    /// Where its ranks meet. Only those with the same `INFINICCL_SECRET`, or with none, do.
+    pub fn rendezvous(&self) -> Rendezvous {
+        Rendezvous { key: secret::of_variable().derive("id", &self.secret), root: self.root }
     }
 }

@@ -9,6 +9,7 @@
 //! This crate is internal.
 
 mod addresses;
+mod background;
 mod dial;
 mod fork;
 mod greeting;
@@ -22,8 +23,10 @@ mod loader;
 mod lobby;
 mod meeting;
 pub mod mpi;
+mod ports;
 pub mod process;
 mod rendezvous;
+mod secret;
 mod socket;
 mod store;
 
@@ -38,7 +41,10 @@ pub use launch::Launch;
 pub use listen::{Reach, listen};
 pub use lobby::Lobby;
 pub use meeting::{Exchange, Meeting, Slot};
+pub use ports::{FIREWALL_ADVICE, Ports};
+pub use rendezvous::Rendezvous;
 pub use socket::{Socket, wait};
+pub use store::KeyValueStore;
 
 /// Raised whenever ranks of the old and the new code could misread each other.
 const PROTOCOL_VERSION: u32 = 6;

@@ -1,14 +1,13 @@
 //! Opens a TCP port, on no more addresses than it needs.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use iccl_core::{Context, Result};
 
-use crate::{Addresses, Interface, Socket};
-
-/// How often to look for a port that is free on all of several addresses.
-const ATTEMPTS: usize = 16;
+use crate::interfaces::is_link_local;
+use crate::ports::is_taken;
+use crate::{Addresses, Interface, Ports, Socket};
 
 /// Who must be able to call a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,34 +22,28 @@ pub enum Reach {
 ///
 /// `route` is an address of this host that is known to work, and is offered first.
 pub fn listen(reach: Reach, route: Option<IpAddr>) -> Result<(Vec<Socket>, Addresses)> {
-    let chosen = Interface::chosen()?;
+    let (chosen, ports) = (Interface::chosen()?, Ports::allowed()?);
     let (listeners, mut ips) = match (reach, chosen) {
         (Reach::Host, _) => {
-            let bind = |ip: IpAddr| Ok((vec![Socket::listen((ip, 0).into())?], vec![ip]));
-            let bound: io::Result<_> = bind(Ipv4Addr::LOCALHOST.into());
-            bound.or_else(|_| bind(Ipv6Addr::LOCALHOST.into())).context("listen on loopback")?
+            let bind = |ip: IpAddr| ports.bind(|port| bind_each(&[(ip, 0).into()], port));
+            let on_ipv4 = bind(Ipv4Addr::LOCALHOST.into());
+            let bound = on_ipv4.or_else(|error| bind(Ipv6Addr::LOCALHOST.into()).or(Err(error)));
+            bound.context("listen on loopback")?
         }
         (Reach::Network, Some(chosen)) => {
-            let ips: Vec<_> = chosen.iter().map(|interface| interface.ip).collect();
-            let mut attempts = std::iter::repeat_with(|| bind_each(&ips, 0)).take(ATTEMPTS);
-            let bound = attempts.find(|bound| !bound.as_ref().is_err_and(is_taken));
-            let bound = bound.unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()));
+            let addresses = Vec::from_iter(Interface::usable(chosen, route).map(|it| it.at(0)));
+            let bound = ports.bind(|port| bind_each(&addresses, port));
             bound.context("listen on the interfaces that INFINICCL_SOCKET_IFNAME names")?
         }
         (Reach::Network, None) => {
-            // The kernel takes up to a second to list a new interface as up.
-            let listed = Interface::all()?.into_iter().map(|interface| interface.ip);
+            let listed = Interface::usable(Interface::all()?, route).map(|interface| interface.ip);
             let ips = route.into_iter().chain(listed.filter(|&ip| Some(ip) != route)).collect();
-            (vec![bind_everywhere(0).context("listen on the network")?], ips)
+            (vec![ports.bind(bind_everywhere).context("listen on the network")?], ips)
         }
     };
-    ips.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) != route));
+    ips.sort_by_key(|&ip| (ip.is_loopback(), Some(ip) != route, is_link_local(ip)));
     let port = listeners[0].address().context("read a listener's port")?.port();
     Ok((listeners, Addresses::new(port, ips)))
-}
-
-pub(crate) fn is_taken(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::AddrInUse
 }
 
 /// One listener for IPv6 and IPv4, or for IPv4 alone if the kernel has no IPv6.
@@ -62,20 +55,25 @@ pub(crate) fn bind_everywhere(port: u16) -> io::Result<Socket> {
 }
 
 /// Listens on one port of every address that is usable, and of at least one. Returns which.
-pub(crate) fn bind_each(ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
+pub(crate) fn bind_each(
+    addresses: &[SocketAddr],
+    mut port: u16,
+) -> io::Result<(Vec<Socket>, Vec<IpAddr>)> {
     let (mut listeners, mut bound) = (Vec::new(), Vec::new());
-    for &ip in ips {
-        if bound.contains(&ip) {
+    for (index, &(mut address)) in addresses.iter().enumerate() {
+        if addresses[..index].contains(&address) {
             continue;
         }
-        let listener = match Socket::listen((ip, port).into()) {
+        address.set_port(port);
+        let listener = match Socket::listen(address) {
             // An IPv6 address is listed before the kernel has made sure that it is unique.
             Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => continue,
+            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => continue,
             listener => listener?,
         };
         port = listener.address()?.port();
         listeners.push(listener);
-        bound.push(ip);
+        bound.push(address.ip());
     }
     if bound.is_empty() {
         return Err(io::ErrorKind::AddrNotAvailable.into());

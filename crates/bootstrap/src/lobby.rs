@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
@@ -22,6 +23,8 @@ pub struct Lobby {
     strangers: VecDeque<Visitor>,
     /// Never dropped to make room: a caller that has confirmed counts on being admitted.
     answered: VecDeque<Visitor>,
+    /// Where the latest caller with another key came from.
+    refused: Option<IpAddr>,
 }
 
 struct Visitor {
@@ -38,11 +41,20 @@ impl Lobby {
 
     /// A lobby whose listeners may outlive it.
     pub(crate) fn sharing(listeners: Vec<Arc<Socket>>, key: Key, me: Claim) -> Self {
-        Self { listeners, key, me, strangers: VecDeque::new(), answered: VecDeque::new() }
+        let (strangers, answered) = Default::default();
+        Self { listeners, key, me, strangers, answered, refused: None }
     }
 
     pub(crate) fn me(&self) -> Claim {
         self.me
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        self.key
+    }
+
+    pub(crate) fn refused(&self) -> Option<IpAddr> {
+        self.refused
     }
 
     /// What to wait on, once [`Self::admit`] has returned `None`, before calling it again.
@@ -107,6 +119,7 @@ impl Lobby {
             }
             (Some(_), None) => {
                 tracing::debug!("refused a caller that does not belong to this job");
+                self.refused = visitor.socket.peer_address().map(|it| it.ip().to_canonical());
                 _ = Greeting::refusal().send(&visitor.socket);
             }
             (None, Some(_)) => self.answered.push_back(visitor),

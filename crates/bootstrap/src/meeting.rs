@@ -1,13 +1,12 @@
 //! Ranks that are about to become a communicator.
 
 use std::net::IpAddr;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
+use iccl_core::clock::Deadline;
 use iccl_core::{Fault, Result};
 
-use crate::rendezvous::{self, Venue, open_venue};
-use crate::{Addresses, Claim, Key};
+use crate::Key;
 
 /// One rank's part of an exchange: a card, or why it has none.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,7 +20,7 @@ pub struct Slot {
 /// An all-gather that works before there is a communicator.
 pub trait Exchange {
     /// Returns every rank's slot, in the order of the ranks.
-    fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>>;
+    fn all_gather(&mut self, mine: &Slot, deadline: &Deadline) -> Result<Vec<Slot>>;
 
     /// An address of this host that has been seen to reach another.
     fn route(&self) -> Option<IpAddr> {
@@ -42,19 +41,9 @@ pub struct Meeting<'a> {
 }
 
 impl Meeting<'static> {
-    /// A meeting of the ranks on this host that hold `key`.
-    pub fn on_this_host(key: Key, rank: usize, size: usize) -> Self {
-        rendezvous::meeting(Venue::Host, key, rank, size)
-    }
-
-    /// As rank 0, prepares for the ranks of any host that hold `key`, and returns where they meet.
-    pub fn open(key: &Key, size: usize, deadline: Instant) -> Result<Addresses> {
-        open_venue(key, Claim::new(0, size), deadline)
-    }
-
-    /// A meeting where [`Self::open`] said.
-    pub fn at(root: Addresses, key: Key, rank: usize, size: usize) -> Self {
-        rendezvous::meeting(Venue::Opened(root), key, rank, size)
+    /// The meeting of the only rank.
+    pub(crate) fn alone() -> Result<Self> {
+        Ok(Self { rank: 0, size: 1, key: Key::random()?, exchange: Box::new(Alone) })
     }
 }
 
@@ -63,7 +52,7 @@ impl Meeting<'_> {
     ///
     /// A rank that failed to make its card passes the error instead, and then all ranks fail with
     /// it, rather than wait for their deadline.
-    pub fn swap_cards<C: Pod>(&mut self, mine: Result<C>, deadline: Instant) -> Result<Vec<C>> {
+    pub fn swap_cards<C: Pod>(&mut self, mine: Result<C>, deadline: &Deadline) -> Result<Vec<C>> {
         const { assert!(size_of::<C>() < size_of::<Slot>()) };
         let mut slot = Slot::zeroed();
         match &mine {
@@ -86,10 +75,10 @@ impl Meeting<'_> {
 }
 
 /// The exchange of a rank that is alone.
-pub(crate) struct Alone;
+struct Alone;
 
 impl Exchange for Alone {
-    fn all_gather(&mut self, mine: &Slot, _: Instant) -> Result<Vec<Slot>> {
+    fn all_gather(&mut self, mine: &Slot, _: &Deadline) -> Result<Vec<Slot>> {
         Ok(vec![*mine])
     }
 }

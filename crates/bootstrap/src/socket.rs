@@ -1,11 +1,12 @@
 //! Stream sockets whose waits have deadlines, survive signals and raise none.
 
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use iccl_core::clock::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
@@ -15,6 +16,7 @@ use rustix::net::{
 
 use crate::Key;
 use crate::fork::Private;
+use crate::interfaces::on_every_link;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -32,6 +34,10 @@ pub(crate) enum Endpoint {
 impl Endpoint {
     pub(crate) fn local(key: &Key) -> Self {
         Self::Local(key.public_name())
+    }
+
+    pub(crate) fn tcp(addresses: impl Iterator<Item = SocketAddr>) -> impl Iterator<Item = Self> {
+        addresses.flat_map(on_every_link).map(Self::Tcp)
     }
 }
 
@@ -168,11 +174,25 @@ impl Socket {
         Ok(net::getsockname(self)?.try_into()?)
     }
 
+    /// This end's address, if the connection leads to another host.
+    pub(crate) fn route(&self) -> Option<IpAddr> {
+        Some(self.address().ok()?.ip().to_canonical()).filter(|ip| !ip.is_loopback())
+    }
+
+    /// The other end's TCP address.
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        net::getpeername(self).ok()??.try_into().ok()
+    }
+
+    /// Whether this is a local socket, and not TCP.
+    pub(crate) fn is_local(&self) -> bool {
+        net::getsockname(self).is_ok_and(|at| at.address_family() == AddressFamily::UNIX)
+    }
+
     /// Whether the other end is a process of this host that runs as somebody else.
     pub(crate) fn is_other_user(&self) -> bool {
-        let local =
-            net::getsockname(self).is_ok_and(|at| at.address_family() == AddressFamily::UNIX);
-        local && self.peer().is_none_or(|peer| peer.uid != rustix::process::geteuid().as_raw())
+        let user = rustix::process::geteuid().as_raw();
+        self.is_local() && self.peer().is_none_or(|peer| peer.uid != user)
     }
 
     /// Who made the other end of a local socket. The pid is 0 if it lies outside our namespace,
@@ -213,7 +233,7 @@ impl Socket {
         }
     }
 
-    pub(crate) fn read_exact(&self, mut into: &mut [u8], deadline: Instant) -> io::Result<()> {
+    pub(crate) fn read_exact(&self, mut into: &mut [u8], deadline: &Deadline) -> io::Result<()> {
         while !into.is_empty() {
             match self.try_read(into)? {
                 0 => self.ready(PollFlags::IN, deadline)?,
@@ -223,7 +243,7 @@ impl Socket {
         Ok(())
     }
 
-    pub(crate) fn write_all(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
+    pub(crate) fn write_all(&self, mut bytes: &[u8], deadline: &Deadline) -> io::Result<()> {
         while !bytes.is_empty() {
             match self.try_write(bytes)? {
                 0 => self.ready(PollFlags::OUT, deadline)?,
@@ -233,11 +253,14 @@ impl Socket {
         Ok(())
     }
 
-    pub(crate) fn ready(&self, events: PollFlags, deadline: Instant) -> io::Result<()> {
-        match wait(&mut [PollFd::new(self, events)], Some(deadline))? {
-            true => Ok(()),
-            false => Err(io::ErrorKind::TimedOut.into()),
+    pub(crate) fn ready(&self, events: PollFlags, deadline: &Deadline) -> io::Result<()> {
+        let fds = &mut [PollFd::new(self, events)];
+        while !wait(fds, Some(Instant::now() + deadline.next_sleep()))? {
+            if deadline.has_passed() {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
         }
+        Ok(())
     }
 }
 
@@ -266,17 +289,16 @@ pub fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<boo
 
 /// Calls `attempt`, ever less often, until it has an answer. Returns `None` at `deadline`.
 pub(crate) fn retry<T, E>(
-    deadline: Instant,
+    deadline: &Deadline,
     mut attempt: impl FnMut() -> Result<Option<T>, E>,
 ) -> Result<Option<T>, E> {
     let mut pause = Duration::from_micros(100);
     loop {
         let answer = attempt()?;
-        let left = deadline.saturating_duration_since(Instant::now());
-        if answer.is_some() || left.is_zero() {
+        if answer.is_some() || deadline.has_passed() {
             return Ok(answer);
         }
-        std::thread::sleep(pause.min(left));
-        pause = (pause * 2).min(Duration::from_millis(100));
+        std::thread::sleep(pause.min(deadline.next_sleep()));
+        pause = (pause + pause / 4).min(Duration::from_millis(200));
     }
 }

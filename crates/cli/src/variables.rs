@@ -4,13 +4,12 @@ use std::env;
 use std::ffi::OsString;
 
 use iccl_core::Result;
-use iccl_core::settings::Env;
 
 /// What ranks prove to each other that they know. It is never put on a command line.
 pub(crate) const SECRET: &str = "INFINICCL_SECRET";
 
 /// Where rank 0 listens, in a job on several hosts.
-pub(crate) const RENDEZVOUS: &str = "INFINICCL_RENDEZVOUS";
+pub(crate) const RENDEZVOUS: &str = "INFINICCL_JOB_ADDRESS";
 
 /// The descriptor of rank 0's listener.
 pub(crate) const RENDEZVOUS_FD: &str = "INFINICCL_RENDEZVOUS_FD";
@@ -20,12 +19,15 @@ pub(crate) const STORE: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 
 const JOB: &str = "INFINICCL_JOB";
 
+/// The secret that is made for one job. It is apart from the user's, which also counts between jobs.
+pub(crate) const JOB_SECRET: &str = "INFINICCL_JOB_SECRET";
+
 /// A rank's place. Each is set with and without the prefix `INFINICCL_`.
 pub(crate) const PLACE: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
 
 /// Whether `name` says which job a process belongs to, or where in it.
 pub(crate) fn is_placement(name: &str) -> bool {
-    [JOB, RENDEZVOUS, RENDEZVOUS_FD].contains(&name)
+    [JOB, JOB_SECRET, RENDEZVOUS, RENDEZVOUS_FD].contains(&name)
         || PLACE.contains(&name.strip_prefix("INFINICCL_").unwrap_or(name))
 }
 
@@ -43,11 +45,11 @@ pub(crate) fn settings() -> Vec<(String, OsString)> {
     settings
 }
 
-/// The variables that tell a new job's ranks from any other's. The secret is `secret`, else the
-/// environment's, else a fresh one.
+/// The variables that tell a new job's ranks from any other's, and the cluster file's `secret`.
 pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsString)>> {
-    let secret = secret.or_else(|| Env::process().get(SECRET)).map_or_else(random_word, Ok)?;
-    Ok(vec![(JOB.into(), random_word()?.into()), (SECRET.into(), secret.into())])
+    let fresh = [(JOB, random_word()?), (JOB_SECRET, random_word()?)];
+    let all = fresh.into_iter().chain(secret.map(|secret| (SECRET, secret)));
+    Ok(all.map(|(name, value)| (name.into(), value.into())).collect())
 }
 
 fn random_word() -> Result<String> {

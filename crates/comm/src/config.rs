@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use iccl_bootstrap::{Invitation, Launch, Meeting};
+use iccl_bootstrap::{Key, Launch, Meeting, Rendezvous};
+use iccl_core::clock::Deadline;
 use iccl_core::link::Network;
 use iccl_core::settings::{DeviceChoice, MAX_TIMEOUT};
 use iccl_core::{Context, Error, ErrorKind, Fault, MAX_RANKS, Result, Settings, lock};
@@ -103,26 +104,39 @@ impl Config {
         let launch = Launch::detect()?;
         let claim = Claim::new(&settings.device);
         let joined = networks::offer(Some(&launch), &settings).and_then(|network| {
-            connect(launch.meeting(settings.timeout)?, &settings, network, claim)
+            connect(launch.meeting(&Deadline::after(settings.timeout))?, &settings, network, claim)
         });
-        joined.inspect_err(|_| iccl_bootstrap::mpi::note_failure())
+        joined.inspect_err(|_| iccl_bootstrap::mpi::note_failure()).map_err(|it| launch.explain(it))
     }
 
     /// [`Communicator::join`] with these options.
     pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
+        self.join_at(&id.0.rendezvous(), rank, size)
+    }
+
+    /// [`Self::join`], for ranks that have found each other through torch's store.
+    #[doc(hidden)]
+    pub fn join_at(
+        &self,
+        rendezvous: &Rendezvous,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator> {
         check_size(size)?;
         if rank >= size {
             return Err(no_such_rank("rank", rank, size));
         }
         let settings = self.settings()?;
         let claim = Claim::new(&settings.device).or_current();
-        connect(id.0.meeting(rank, size), &settings, networks::offer(None, &settings)?, claim)
+        let network = networks::offer(None, &settings)?;
+        let meeting = rendezvous.join(rank, size, &Deadline::after(settings.timeout))?;
+        connect(meeting, &settings, network, claim)
     }
 
     /// [`Communicator::threads`] with these options.
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
         check_size(size)?;
-        let (settings, invitation) = (&self.settings()?, &Invitation::local()?);
+        let (settings, rendezvous) = (&self.settings()?, Rendezvous::on_this_host(Key::random()?));
         let network = &networks::offer(None, settings)?;
         let errors = Mutex::new(Vec::new());
         let note = |error: &Error| lock(&errors).push(error.clone());
@@ -130,7 +144,9 @@ impl Config {
             let joining = (0..size).map(|rank| {
                 let join = move || {
                     let claim = Claim::new(&settings.device);
-                    connect(invitation.meeting(rank, size), settings, network.clone(), claim)
+                    rendezvous
+                        .join(rank, size, &Deadline::after(settings.timeout))
+                        .and_then(|meeting| connect(meeting, settings, network.clone(), claim))
                         .inspect_err(note)
                 };
                 thread::Builder::new().spawn_scoped(scope, join).context("start a thread")

@@ -131,8 +131,8 @@ pub enum Fault {
     },
 
     #[error(
-        "{missing} of {size} did not join within {waited:.1?}; check that every rank was started \
-         and belongs to this job, or raise INFINICCL_TIMEOUT"
+        "{missing} of {size} did not join within {waited:.1?}; check that every rank was started, \
+         belongs to this job and has the same INFINICCL_SECRET, or raise INFINICCL_TIMEOUT"
     )]
     Absent { missing: RankList, size: usize, waited: Duration },
 
@@ -179,6 +179,12 @@ impl Fault {
     #[cold]
     pub fn argument(name: &'static str, problem: impl Into<String>) -> Error {
         Self::Argument { name, problem: problem.into() }.into()
+    }
+
+    /// `error`, whose message goes on with `more`.
+    pub fn extend(error: &Error, more: impl fmt::Display) -> Error {
+        let message = format!("{error}{more}");
+        Self::Relayed { kind: error.kind(), culprit: error.culprit(), message }.into()
     }
 
     /// The form in which `error` is passed to other ranks. One that blames nobody blames

@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use iccl_core::clock::Deadline;
 use iccl_core::link::{Address, Endpoint, LANES, Link, Network, Site};
 use iccl_core::settings::{Simd, Transport};
 use iccl_core::{Delegate, Fault, Result, Topology, lock};
@@ -66,7 +67,7 @@ impl Network for MpiNetwork {
         let Shared { communicator, next_tag, tag_limit } = match &mut *shared {
             Some(shared) => shared,
             first => {
-                let deadline = Instant::now() + self.timeout;
+                let deadline = &Deadline::after(self.timeout);
                 let communicator = Communicator::duplicate_world(self.mpi, deadline)?;
                 let tag_limit = communicator.tag_limit()?;
                 first.insert(Shared { communicator, next_tag: 0, tag_limit })

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::{Addresses, Meeting, Reach, listen};
+use iccl_core::clock::Deadline;
 use iccl_core::link::{Address, Link, Site};
 use iccl_core::{Delegate, Error, Fault, Result, Settings};
 
@@ -65,7 +65,7 @@ impl<'a> Abroad<'a> {
         };
         let opened = open();
         let mine = opened.as_ref().map(|opened| opened.0).map_err(Clone::clone);
-        let all = meeting.swap_cards(mine, Instant::now() + settings.timeout)?;
+        let all = meeting.swap_cards(mine, &Deadline::after(settings.timeout))?;
         let (_, listeners, mut endpoint) = opened?;
         if let Some(error) = misunderstanding(&all) {
             if agreement.is_forced {

@@ -7,10 +7,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iccl_bootstrap::process::Owner;
-use iccl_bootstrap::{HostMemory, Key, Meeting};
+use iccl_bootstrap::{Claim, HostMemory, Key, Meeting};
+use iccl_core::clock::Deadline;
 use iccl_core::link::Network;
 use iccl_core::settings::{BackendChoice, name_of};
 use iccl_core::{
@@ -136,9 +137,9 @@ impl Native {
     pub fn share_words(&self, name: &str, count: usize) -> Result<SharedWords> {
         let Inner { key, settings, .. } = self.inner()?;
         let (key, size) = (key.derive("words", name.as_bytes()), self.topology().size());
-        let meeting = Meeting::on_this_host(key, self.rank(), size);
+        let me = Claim::new(self.rank(), size);
         let map = |file: BorrowedFd<'_>| SharedWords::map(file, count).map(Some);
-        let found = HostMemory::find(&meeting, Instant::now() + settings.timeout, map);
+        let found = HostMemory::find(&key, me, &Deadline::after(settings.timeout), map);
         let (_keeper, words) = found.map_err(|error| self.fail(error))?;
         // SAFETY: a barrier has no buffers.
         unsafe { self.run(&[Op::barrier()]) }.map(|_| words)

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
 use iccl_algo::Table;
-use iccl_bootstrap::{HostMemory, Meeting};
+use iccl_bootstrap::{Claim, HostMemory, Meeting};
+use iccl_core::clock::Deadline;
 use iccl_core::link::{Network, Site};
 use iccl_core::settings::Transport;
 use iccl_core::{Fault, Result, Settings, Vendor};
@@ -55,8 +55,9 @@ struct Seating {
 }
 
 impl Seating {
-    fn take(meeting: &Meeting<'_>, terms: Terms, deadline: Instant) -> Result<Self> {
-        let (memory, (board, seat)) = HostMemory::find(meeting, deadline, Board::join)?;
+    fn take(meeting: &Meeting<'_>, terms: Terms, deadline: &Deadline) -> Result<Self> {
+        let me = Claim::new(meeting.rank, meeting.size);
+        let (memory, (board, seat)) = HostMemory::find(&meeting.key, me, deadline, Board::join)?;
         board.seat(seat).show_cpus(&CpuMask::current());
         let board = Arc::new(board);
         let presence = Presence::show(Arc::clone(&board), seat)?;
@@ -70,7 +71,7 @@ pub(crate) fn connect(
     network: Option<&dyn Network>,
     vendor: Option<Vendor>,
 ) -> Result<Connection> {
-    let deadline = Instant::now() + settings.timeout;
+    let deadline = &Deadline::after(settings.timeout);
     let seating = Seating::take(meeting, Terms::new(settings, network, vendor), deadline);
     let card = seating.as_ref().map(|seating| seating.card).map_err(Clone::clone);
     let cards = meeting.swap_cards(card, deadline)?;

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 use std::ptr;
-use std::time::Instant;
 
 use bytemuck::Zeroable;
 use iccl_bootstrap::{Exchange, Slot};
+use iccl_core::clock::Deadline;
 use iccl_core::{Backend, Op, OpKind, Operand, Result};
 
 use crate::connect::MOST_EXCHANGES;
@@ -53,7 +53,7 @@ impl<'a> Subgroup<'a> {
 
 impl Exchange for &mut Subgroup<'_> {
     // The parent has a deadline of its own.
-    fn all_gather(&mut self, mine: &Slot, _: Instant) -> Result<Vec<Slot>> {
+    fn all_gather(&mut self, mine: &Slot, _: &Deadline) -> Result<Vec<Slot>> {
         self.gather(mine)
     }
 

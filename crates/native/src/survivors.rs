@@ -1,8 +1,9 @@
 //! How the ranks that are left meet, without their communicator's links.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use iccl_bootstrap::{Key, Meeting};
+use iccl_bootstrap::{Claim, Key, Meeting, Rendezvous};
+use iccl_core::clock::Deadline;
 use iccl_core::{Fault, Result};
 
 use crate::connect::Connection;
@@ -15,15 +16,16 @@ pub(crate) fn meet(
     key: Key,
     timeout: Duration,
 ) -> Result<Meeting<'static>> {
-    let (roster, deadline) = (&parent.driver.roster, Instant::now() + timeout);
+    let (roster, deadline) = (&parent.driver.roster, &Deadline::after(timeout));
     let (rank, size) = (members.partition_point(|&member| member < roster.rank), members.len());
     let spans_hosts = members.iter().any(|&member| roster.seat(member).is_none());
-    let meeting = match parent.service.as_ref().map(Service::switchboard).filter(|_| spans_hosts) {
-        None => Meeting::on_this_host(key, rank, size),
+    let rendezvous = match parent.service.as_ref().map(Service::switchboard).filter(|_| spans_hosts)
+    {
+        None => Rendezvous::on_this_host(key),
         Some(switchboard) if rank == 0 => {
-            let root = Meeting::open(&key, size, deadline)?;
-            switchboard.invite(&members[1..], key.fingerprint(), root);
-            Meeting::at(root, key, rank, size)
+            let opened = Rendezvous::open(key, Claim::new(0, size), timeout)?;
+            switchboard.invite(&members[1..], key.fingerprint(), opened.root);
+            opened
         }
         Some(switchboard) => {
             let root =
@@ -37,8 +39,8 @@ pub(crate) fn meet(
                         culprit: Some(members[0]),
                     }
                 })?;
-            Meeting::at(root, key, rank, size)
+            Rendezvous { key, root }
         }
     };
-    Ok(meeting)
+    rendezvous.join(rank, size, deadline)
 }

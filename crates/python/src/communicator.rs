@@ -1,6 +1,7 @@
 //! A communicator that Python can close while others still use it.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use comm::{Group, UniqueId};
 use iccl_core::{Fault, lock};
@@ -11,6 +12,7 @@ use crate::error::{OrRaise, natural, naturals};
 use crate::member::{Flight, Member};
 use crate::options::Options;
 use crate::request::Request;
+use crate::store;
 use crate::waiting::{meet_aside, wait_in};
 
 #[pyclass(frozen, weakref, module = "infiniccl._native")]
@@ -47,6 +49,20 @@ impl Communicator {
         let id = UniqueId::from_bytes(id).or_raise()?;
         let config = options.0.clone().current_device().or_raise()?;
         meet_aside(py, move || config.join(&id, rank, size)).map(Self::new)
+    }
+
+    /// Joins the ranks that share torch's `store`.
+    #[staticmethod]
+    fn join_through(
+        store: &Bound<'_, PyAny>,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+        options: &Options,
+    ) -> PyResult<Self> {
+        let config = options.0.clone().current_device().or_raise()?;
+        let rendezvous = store::rendezvous(store, rank, size, timeout)?;
+        meet_aside(store.py(), move || config.join_at(&rendezvous, rank, size)).map(Self::new)
     }
 
     fn split(

@@ -11,6 +11,7 @@ mod experts;
 mod member;
 mod options;
 mod request;
+mod store;
 mod waiting;
 
 #[pyo3::pymodule]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import threading
@@ -24,7 +23,6 @@ from ._completer import Completer
 from ._devices import current_stream_handle, is_capturing, module_of
 from ._work import DeviceWork, HostWork, Work
 
-_ID_KEY = "infiniccl/id"
 _open_on_devices: weakref.WeakSet[Rank] = weakref.WeakSet()
 
 
@@ -48,24 +46,14 @@ class Rank:
         self._paying = threading.Lock()
         self._knows_failure = False
         options = _native.Options(timeout.total_seconds(), device_name, None, holds_integers=True)
-        if rank == 0:
-            store.set(_ID_KEY, _native.unique_id().hex())
-        store.wait([_ID_KEY], timeout)
-        id = bytes.fromhex(store.get(_ID_KEY).decode())
+        size = len(global_ranks)
         try:
-            comm = _native.Communicator.join(id, rank, len(global_ranks), options)
+            comm = _native.Communicator.join_through(store, rank, size, timeout, options)
         except Error as error:
             raise self.in_global_terms(error) from None
-        finally:
-            # The store may outlive this group, and serve another of the same name.
-            if rank == 0:
-                with contextlib.suppress(RuntimeError):
-                    store.delete_key(_ID_KEY)
         self.comm = settled_at_exit(comm)
         if device.type != "cpu":
             _open_on_devices.add(self)
-        # Nobody goes on to that group before the key has gone.
-        comm.run([_native.Call("barrier")])
 
     def run(self, batch: Batch, limit: float | None, is_async: bool = False) -> None:
         """Blocks for host memory, and queues on the caller's stream for a device's.

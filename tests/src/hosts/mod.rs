@@ -197,9 +197,11 @@ impl Host {
         self.namespace.prefix()
     }
 
-    /// A command that runs `program` on this host.
+    /// A command that runs `program` on this host, with the rig's directory as its home.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        self.namespace.command(program)
+        let mut command = self.namespace.command(program);
+        command.envs(self.names.parent().map(|directory| ("HOME", directory)));
+        command
     }
 
     /// Runs `script` on this host and returns what it prints. Panics if it fails.

@@ -1,21 +1,28 @@
 //! Who started this process, as which rank, and how it finds the others.
 
+mod alone;
+mod ancestors;
+mod innermost;
+mod launcher;
+mod place;
 mod slurm;
-mod variables;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
+use bytemuck::{Pod, Zeroable};
+use iccl_core::clock::Deadline;
 use iccl_core::settings::Env;
-use iccl_core::{Context, Fault, Result};
+use iccl_core::{Error, Fault, Result, Settings};
 
-use self::variables::{Place, Way};
-use crate::meeting::Alone;
-use crate::mpi::Library;
-use crate::rendezvous::{self, Venue};
-use crate::{Claim, Invitation, Key, Meeting, Socket};
+use self::ancestors::Ancestors;
+use self::launcher::Launcher;
+use self::place::{Place, Way};
+use crate::mpi::{Family, Library};
+use crate::{Claim, Key, Meeting, Rendezvous, random, secret, store};
 
 /// This process's place in a launched job.
 #[derive(Clone)]
@@ -28,29 +35,38 @@ pub struct Launch {
     pub local_rank: Option<usize>,
     /// The MPI whose world this is, if the process has one.
     pub mpi: Option<Library>,
-    launcher: Option<&'static str>,
+    launcher: Option<Launcher>,
     way: Way,
-    /// Made of the secret and of whatever tells this job from others.
-    job: Key,
+    /// Tells this job from others.
+    job: String,
 }
 
 impl Launch {
     /// Reads the launcher's variables. If it is MPI's and the process has an MPI library, this
     /// initialises that.
     pub fn detect() -> Result<Self> {
-        let env = Env::process();
-        let place = variables::read(&env)?;
-        let is_mpis = |library: &Library| match &place {
-            Some(place) if place.is_ours => false,
-            Some(place) if place.serves_mpi => true,
-            // A program that has started MPI under a launcher which we do not know.
-            _ => library.is_running() && library.world().is_ok_and(|(_, size)| size > 1),
+        let (env, library) = (Env::process(), Library::loaded());
+        let running_size = library.filter(Library::is_running).and_then(|it| it.world().ok());
+        let running_size = running_size.map(|(_, size)| size);
+        let mut present = Launcher::present(&env);
+        // Open MPI sets PMIx's variables for a process that it finds alone.
+        if running_size == Some(1) && library.is_some_and(|it| it.family() == Family::OpenMpi) {
+            present.retain(|&launcher| launcher != Launcher::Pmix);
+        }
+        let ask_size = || match library.map(|library| library.world()).transpose()? {
+            Some((_, size @ 2..)) => Ok(size),
+            _ => ask_pmix(),
         };
-        let mpi = Library::loaded().filter(is_mpis);
-        let mut launch = Self::of(place, &env);
-        if let Some(library) = mpi {
+        let place = read(&env, present, &Ancestors::read(), &ask_size)?;
+        let is_mpis = match place.launcher {
+            Some(Launcher::Icclrun) => false,
+            // A program may also have started MPI under a launcher which we do not know.
+            _ => place.serves_mpi || running_size.is_some_and(|size| size > 1),
+        };
+        let mut launch = Self::of(place);
+        if let Some(library) = library.filter(|_| is_mpis) {
             let (rank, size) = library.world()?;
-            if let Some(launcher) = launch.launcher.filter(|_| size == 1 && launch.size > 1) {
+            if let Some(launcher) = launch.launcher().filter(|_| size == 1 && launch.size > 1) {
                 return Err(Fault::Usage(format!(
                     "{launcher} started {} processes, but this one has loaded {library}, to which \
                      it is alone; start it with that MPI's own launcher",
@@ -58,78 +74,107 @@ impl Launch {
                 ))
                 .into());
             }
-            launch = Self { rank, size, mpi, launcher: launch.launcher.or(Some("MPI")), ..launch };
+            launch = Self { rank, size, mpi: Some(library), ..launch };
+        }
+        if launch.size == 1
+            && let Some(warning) = alone::check(&env, launch.launcher())?
+        {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| tracing::warn!("{warning}"));
         }
         Ok(launch)
     }
 
-    /// What the launcher's variables say. Unlike [`Self::detect`], this starts nothing.
+    /// What the launcher says. Unlike [`Self::detect`], this does not start MPI.
     pub fn peek() -> Result<Self> {
-        Ok(Self::of(variables::read(&Env::process())?, &Env::process()))
+        let env = Env::process();
+        read(&env, Launcher::present(&env), &Ancestors::read(), &ask_pmix).map(Self::of)
     }
 
-    fn of(place: Option<Place>, env: &Env<'_>) -> Self {
-        let launcher = place.as_ref().map(|place| place.launcher);
-        let Place { rank, size, local_rank, way, job, .. } = place.unwrap_or_else(Place::alone);
-        let secret = Key::from_secret(env.get("INFINICCL_SECRET").unwrap_or_default());
-        let job = secret.derive("job", job.as_bytes());
+    fn of(Place { launcher, rank, size, local_rank, way, job, .. }: Place) -> Self {
         Self { rank, size, local_rank, mpi: None, launcher, way, job }
     }
 
     /// The launcher's name.
     pub fn launcher(&self) -> Option<&'static str> {
-        self.launcher
+        self.launcher.map(|launcher| launcher.traits().name).or(self.mpi.and(Some("MPI")))
+    }
+
+    /// `error` from start-up, with the launcher that was believed.
+    pub fn explain(&self, error: Error) -> Error {
+        match self.launcher() {
+            Some(_) if error.argument().is_none() => {
+                Fault::extend(&error, format!(" (this is {self:?})"))
+            }
+            _ => error,
+        }
     }
 
     /// Meets the other processes. Their n-th calls meet each other.
-    pub fn meeting(&self, timeout: Duration) -> Result<Meeting<'static>> {
+    pub fn meeting(&self, deadline: &Deadline) -> Result<Meeting<'static>> {
         static MEETINGS: AtomicU64 = AtomicU64::new(0);
         let number = MEETINGS.fetch_add(1, Ordering::Relaxed);
-        let (rank, size, deadline) = (self.rank, self.size, Instant::now() + timeout);
-        if size == 1 {
-            return Ok(Meeting { rank, size, key: Key::random()?, exchange: Box::new(Alone) });
-        }
-        let venue = match (self.mpi, &self.way) {
+        let (rank, size, me) = (self.rank, self.size, Claim::new(self.rank, self.size));
+        let name = [&number.to_le_bytes(), self.job.as_bytes()].concat();
+        let secret = secret::of_icclrun().filter(|_| self.launcher == Some(Launcher::Icclrun));
+        let rendezvous = match (self.mpi, &self.way) {
+            _ if size == 1 => return Meeting::alone(),
             (Some(library), _) => return self.meet_through(library, deadline),
-            (None, Way::Host) => Venue::Host,
-            (None, Way::Port { host, ports, descriptor }) => {
-                let inherited = descriptor.filter(|_| rank == 0).map(inherited_listener);
-                let (host, ports) = (host.clone(), ports.clone());
-                Venue::Port { host, ports, inherited: inherited.transpose()? }
-            }
-            (None, Way::Store(store)) => {
-                if let Some(library) = store.substitute()? {
-                    return self.meet_through(library, deadline);
-                }
-                let open = || Invitation::open_as(Claim::new(rank, size), deadline);
-                let mine = (rank == 0).then(open).transpose()?;
-                return Ok(store.share(mine, rank, number, deadline)?.meeting(rank, size));
+            (None, Way::Host) => Rendezvous::on_this_host(secret::local(secret, &name)),
+            (None, Way::Named(root)) => return root.join(&self.job, name, secret, me, deadline),
+            (None, Way::Store(store)) => match store.substitute()? {
+                Some(library) => return self.meet_through(library, deadline),
+                None => store.rendezvous(me, number, deadline)?,
+            },
+            (None, Way::Unknown) => {
+                let problem = "the launcher gives its ranks no way to find each other; set \
+                               INFINICCL_RENDEZVOUS to rank 0's host and a port, as in node1:29500";
+                return Err(Fault::Unsupported(problem.into()).into());
             }
         };
-        Ok(rendezvous::meeting(venue, self.job.derive("world", &number.to_le_bytes()), rank, size))
+        rendezvous.join(rank, size, deadline)
     }
 
-    fn meet_through(&self, library: Library, deadline: Instant) -> Result<Meeting<'static>> {
-        let Self { rank, size, job: key, .. } = *self;
+    fn meet_through(&self, library: Library, deadline: &Deadline) -> Result<Meeting<'static>> {
+        #[derive(Clone, Copy, Pod, Zeroable)]
+        #[repr(C)]
+        struct Card {
+            key: [u8; 32],
+            secret: u64,
+        }
+        let (rank, size, key) = (self.rank, self.size, secret::of_variable());
         let mut meeting = Meeting { rank, size, key, exchange: library.exchange() };
-        meeting.key = Key(meeting.swap_cards(Key::random().map(|key| key.0), deadline)?[0]);
-        Ok(meeting)
+        let mine = random().map(|fresh| Card { key: fresh, secret: key.fingerprint() });
+        let cards = meeting.swap_cards(mine, deadline)?;
+        match cards.iter().position(|card| card.secret != cards[0].secret) {
+            Some(rank) => Err(secret::mismatch(rank)),
+            None => Ok(Meeting { key: Key(cards[0].key), ..meeting }),
+        }
     }
 }
 
-/// One copy serves every meeting, and is never closed.
-fn inherited_listener(descriptor: i32) -> Result<Arc<Socket>> {
-    static LISTENER: OnceLock<Result<Arc<Socket>>> = OnceLock::new();
-    let adopt = || {
-        let listener = Socket::inherited_listener(descriptor).map(Arc::new);
-        listener.context(format_args!("use INFINICCL_RENDEZVOUS_FD={descriptor}"))
+/// The place that the innermost of the launchers that are `present` gives this process.
+fn read(
+    env: &Env<'_>,
+    present: Vec<Launcher>,
+    ancestors: &Ancestors,
+    ask_size: &dyn Fn() -> Result<usize>,
+) -> Result<Place> {
+    let Some(launcher) = innermost::choose(env, present, ancestors, ask_size)? else {
+        return Ok(Place::alone());
     };
-    LISTENER.get_or_init(adopt).clone()
+    Place::read(env, launcher, ancestors, ask_size).map_err(|error| {
+        Fault::extend(&error, format!(" (the launcher was taken to be {})", launcher.describe(env)))
+    })
+}
+
+fn ask_pmix() -> Result<usize> {
+    store::pmix_job_size(&Deadline::after(Settings::from_env()?.timeout))
 }
 
 impl fmt::Debug for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let launcher = self.launcher.unwrap_or("no launcher");
+        let launcher = self.launcher().unwrap_or("no launcher");
         write!(f, "rank {} of {} under {launcher}", self.rank, self.size)
     }
 }

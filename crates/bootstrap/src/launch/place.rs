@@ -1,30 +1,25 @@
-//! What each family of launchers leaves in the environment.
-//!
-//! Launchers nest and variables are inherited, so all values come from one family: the first of
-//! [`read`]'s that is there.
+//! The place that one launcher's variables give this process, and its way to the other ranks.
 
-use std::net::IpAddr;
+use std::ops::Range;
 
 use iccl_core::settings::Env;
 use iccl_core::{Error, Fault, MAX_RANKS, Result};
 
+use super::ancestors::Ancestors;
+use super::launcher::Launcher;
 use super::slurm;
+use crate::rendezvous::{Host, NamedRoot, Role};
 use crate::store::Store;
-use crate::{Key, Socket};
-
-/// Under plain `srun`, rank 0 takes the first of this many ports that is free. They follow from the
-/// job's number, and lie below the range that the kernel hands out.
-const SLURM_PORTS: (usize, std::ops::Range<u16>) = (4, 20000..32000);
+use crate::{Socket, ports};
 
 pub(super) struct Place {
-    pub launcher: &'static str,
+    pub launcher: Option<Launcher>,
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
-    /// Tells this job from others.
+    /// Tells this job from others, and is the same on all of its ranks.
     pub job: String,
     pub way: Way,
-    pub is_ours: bool,
     /// Whether an MPI library could find the other ranks.
     pub serves_mpi: bool,
 }
@@ -33,258 +28,208 @@ pub(super) struct Place {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Way {
     Host,
-    Port { host: String, ports: Vec<u16>, descriptor: Option<i32> },
+    Named(NamedRoot),
     Store(Store),
-}
-
-pub(super) fn read(env: &Env<'_>) -> Result<Option<Place>> {
-    // A wrapper script may have copied these two from its launcher's.
-    let is_plain = env.get("MASTER_ADDR").is_some() || env.get("INFINICCL_RENDEZVOUS").is_some();
-    let early_plain = if is_plain { plain } else { |_: &Env<'_>| Ok(None) };
-    for family in [ours, early_plain, open_mpi, hydra, slurm, plain] {
-        if let Some(mut place) = family(env)? {
-            place.way = rendezvous(env)?.unwrap_or(place.way);
-            return Ok(Some(place));
-        }
-    }
-    Ok(None)
+    Unknown,
 }
 
 impl Place {
     pub(super) fn alone() -> Self {
-        Self {
-            launcher: "",
-            rank: 0,
-            size: 1,
-            local_rank: Some(0),
-            job: String::new(),
-            way: Way::Host,
-            is_ours: false,
-            serves_mpi: false,
-        }
+        let (job, way) = (String::new(), Way::Host);
+        Self { launcher: None, rank: 0, size: 1, local_rank: Some(0), job, way, serves_mpi: false }
     }
 
-    /// Reads a rank, a size and a local rank. `None` if there is no rank.
-    fn read(env: &Env<'_>, launcher: &'static str, names: [&str; 3]) -> Result<Option<Self>> {
-        let [rank_name, size_name, local_name] = names;
-        if env.get(rank_name).is_none() {
+    /// `ask_size` asks PMIx or MPI for the number of ranks, where no variable has it.
+    pub(super) fn read(
+        env: &Env<'_>,
+        launcher: Launcher,
+        ancestors: &Ancestors,
+        ask_size: &dyn Fn() -> Result<usize>,
+    ) -> Result<Self> {
+        let traits = launcher.traits();
+        let size = match (traits.size.iter().find(|name| env.get(name).is_some()), launcher) {
+            (_, Launcher::HydraPort) => {
+                let problem =
+                    "Hydra does not tell a process its rank under -pmi-port; leave that flag out";
+                return Err(Fault::Unsupported(problem.into()).into());
+            }
+            (Some(name), _) => number(env, name, 1..MAX_RANKS + 1)?.unwrap_or(1),
+            (None, Launcher::Pmix | Launcher::Pals) if env.get("PMIX_RANK").is_some() => {
+                ask_size()?
+            }
+            (None, _) => return Err(lacks(traits.rank, traits.size.last().unwrap_or(&""))),
+        };
+        let rank = number(env, traits.rank, 0..size)?.unwrap_or_default();
+        let local_rank = number(env, traits.local_rank, 0..MAX_RANKS)?;
+        // A rank that starts a job of its own leaves its launcher's local size in place.
+        let is_inherited = |outer: &Launcher| {
+            matches!(outer, Launcher::Icclrun | Launcher::Torchrun)
+                && ancestors.age(env, &outer.signature())
+                    <= ancestors.age(env, &[traits.local_size])
+        };
+        let is_stale =
+            launcher == Launcher::Plain && Launcher::present(env).iter().any(is_inherited);
+        let local_size = number(env, traits.local_size, 1..MAX_RANKS + 1)?.filter(|_| !is_stale);
+        let spans_hosts = match launcher {
+            _ if size == 1 => Some(false),
+            Launcher::Srun => env.get("SLURM_STEP_NUM_NODES").map(|nodes| nodes != "1"),
+            _ => local_size.map(|local_size| local_size < size),
+        };
+        let reader = Reader { env, launcher, spans_hosts };
+        let (job, way) = match reader.address("INFINICCL_RENDEZVOUS")? {
+            Some(root) => (format!("{}/{:?}", reader.job(), root.port), Way::Named(root)),
+            None => reader.way()?,
+        };
+        let serves_mpi = match launcher {
+            Launcher::Icclrun | Launcher::Torchrun | Launcher::Plain => false,
+            Launcher::Srun => reader.slurm_store()?.is_some(),
+            _ => true,
+        };
+        Ok(Self { launcher: Some(launcher), rank, size, local_rank, job, way, serves_mpi })
+    }
+}
+
+struct Reader<'a> {
+    env: &'a Env<'a>,
+    launcher: Launcher,
+    /// `None` if the launcher does not tell.
+    spans_hosts: Option<bool>,
+}
+
+impl Reader<'_> {
+    fn all_of(&self, names: &[&str]) -> String {
+        Vec::from_iter(names.iter().map(|name| self.env.get(name).unwrap_or_default())).join("/")
+    }
+
+    /// What names the job on every host.
+    fn job(&self) -> String {
+        self.all_of(match self.launcher {
+            Launcher::Icclrun => &["INFINICCL_JOB"],
+            Launcher::Torchrun => &["TORCHELASTIC_RUN_ID"],
+            // In version 4 the name of a job has only 16 random bits, but the second variable has 128.
+            Launcher::OpenMpi => &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
+            Launcher::Pals => &["PALS_APID"],
+            Launcher::Srun => {
+                &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"]
+            }
+            Launcher::Pmix => &["PMIX_NAMESPACE"],
+            Launcher::Plain | Launcher::Hydra | Launcher::HydraPort | Launcher::Pmi => &[],
+        })
+    }
+
+    /// The launcher's own way, and the job's name there.
+    fn way(&self) -> Result<(String, Way)> {
+        let (env, job) = (self.env, self.job());
+        let is_local = self.spans_hosts == Some(false);
+        let way = match self.launcher {
+            Launcher::Icclrun if job.is_empty() => {
+                return Err(lacks("INFINICCL_RANK", "INFINICCL_JOB"));
+            }
+            Launcher::Icclrun => {
+                let descriptor = descriptor(env, "INFINICCL_RENDEZVOUS_FD")?;
+                let root = self.address("INFINICCL_JOB_ADDRESS")?;
+                root.map_or(Way::Host, |root| Way::Named(NamedRoot { descriptor, ..root }))
+            }
+            Launcher::Torchrun | Launcher::Plain if is_local => {
+                // Agents count their restarts differently, so this names an attempt on one host only.
+                let attempt = self.all_of(&["TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]);
+                return Ok((format!("{job}/{attempt}"), Way::Host));
+            }
+            Launcher::Torchrun | Launcher::Plain => {
+                return self.master(job)?.ok_or_else(|| lacks("RANK", "MASTER_ADDR"));
+            }
+            Launcher::Hydra | Launcher::HydraPort | Launcher::Pmi => {
+                let Some(descriptor) = descriptor(env, "PMI_FD")? else {
+                    return self.last_resort(job);
+                };
+                // No variable names the job, but all ranks of a host have one process at the other end.
+                let proxy = Socket::inherited(descriptor).ok().and_then(|socket| socket.peer());
+                match proxy.map(|proxy| proxy.pid).filter(|&pid| pid > 0 && is_local) {
+                    Some(proxy) => return Ok((format!("proxy {proxy}"), Way::Host)),
+                    None => Way::Store(Store::Pmi { descriptor }),
+                }
+            }
+            _ if is_local => Way::Host,
+            Launcher::Pals if env.get("PMIX_NAMESPACE").is_none() => return self.last_resort(job),
+            Launcher::OpenMpi | Launcher::Pals | Launcher::Pmix => Way::Store(Store::Pmix),
+            Launcher::Srun => match self.slurm_store()? {
+                Some(store) => Way::Store(store),
+                None => Way::Named(self.first_slurm_node()?),
+            },
+        };
+        Ok((job, way))
+    }
+
+    /// For a launcher that has no store of its own.
+    fn last_resort(&self, job: String) -> Result<(String, Way)> {
+        Ok(self.master(job.clone())?.unwrap_or((job, Way::Unknown)))
+    }
+
+    fn master(&self, job: String) -> Result<Option<(String, Way)>> {
+        let Some(host) = self.env.get("MASTER_ADDR").map(|name| Host::new(&name)) else {
             return Ok(None);
+        };
+        let port = self.env.parse("MASTER_PORT", "a port from 1 to 65535", ports::parse)?;
+        let port = port.ok_or_else(|| lacks("MASTER_ADDR", "MASTER_PORT"))?;
+        let has_store = self.launcher == Launcher::Torchrun
+            && self.env.switch("TORCHELASTIC_USE_AGENT_STORE")? == Some(true);
+        let way = if has_store {
+            Way::Store(Store::Torch { host: host.name, port, prefix: format!("/infiniccl/{job}") })
+        } else {
+            // The program may have started torch's store on that port.
+            Way::Named(NamedRoot { may_change_port: true, ..self.rank_zero_at(host, port) })
+        };
+        Ok(Some((format!("{job}/{port}"), way)))
+    }
+
+    /// The `host:port` of the variable `name`.
+    fn address(&self, name: &str) -> Result<Option<NamedRoot>> {
+        self.env.parse(name, "rank 0's host and a port, as in node1:29500", |text| {
+            let (host, port) = text.rsplit_once(':')?;
+            let host = Some(Host::new(host)).filter(|host| !host.name.is_empty())?;
+            Some(self.rank_zero_at(host, ports::parse(port)?))
+        })
+    }
+
+    fn rank_zero_at(&self, host: Host, port: u16) -> NamedRoot {
+        NamedRoot {
+            host,
+            port: Some(port),
+            may_change_port: false,
+            descriptor: None,
+            role: Role::RankZero,
+            spans_hosts: self.spans_hosts == Some(true),
         }
-        let size = number(env, size_name, 1..MAX_RANKS + 1)?;
-        let size = size.ok_or_else(|| lacks(rank_name, size_name))?;
-        let rank = number(env, rank_name, 0..size)?.unwrap_or_default();
-        let local_rank = number(env, local_name, 0..MAX_RANKS)?;
-        Ok(Some(Self { launcher, rank, size, local_rank, ..Self::alone() }))
     }
 
-    /// Whether the variable `local_size` puts all ranks on this host, if it is set.
-    fn is_on_one_host(&self, env: &Env<'_>, local_size: &str) -> Result<Option<bool>> {
-        let local_size = number(env, local_size, 1..MAX_RANKS + 1)?;
-        Ok(local_size.map(|local| local >= self.size).or((self.size == 1).then_some(true)))
+    fn slurm_store(&self) -> Result<Option<Store>> {
+        let pmi = descriptor(self.env, "PMI_FD")?.filter(|_| slurm::has_pmi(self.env));
+        let pmix = slurm::has_pmix(self.env).then_some(Store::Pmix);
+        Ok(pmi.map(|descriptor| Store::Pmi { descriptor }).or(pmix))
     }
-}
 
-fn ours(env: &Env<'_>) -> Result<Option<Place>> {
-    let names = ["INFINICCL_RANK", "INFINICCL_WORLD_SIZE", "INFINICCL_LOCAL_RANK"];
-    let Some(place) = Place::read(env, "icclrun", names)? else {
-        return env.get(names[1]).map_or(Ok(None), |_| Err(lacks(names[1], names[0])));
-    };
-    let job =
-        env.get("INFINICCL_JOB").or_else(|| env.get("INFINICCL_RENDEZVOUS").and(Some("".into())));
-    let job = job.ok_or_else(|| lacks(names[0], "INFINICCL_JOB"))?;
-    Ok(Some(Place { job, is_ours: true, ..place }))
-}
-
-/// `torchrun`, and whatever sets the same variables.
-fn plain(env: &Env<'_>) -> Result<Option<Place>> {
-    // `RANK` alone could be anybody's.
-    if env.get("WORLD_SIZE").is_none() {
-        return Ok(None);
+    /// No variable says which node has rank 0, so the root runs on the first, whichever ranks it has.
+    fn first_slurm_node(&self) -> Result<NamedRoot> {
+        let name = self.env.parse("SLURM_STEP_NODELIST", "a list of hosts", slurm::first_host)?;
+        let name = name.ok_or_else(|| lacks("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))?;
+        let role = match self.env.get("SLURMD_NODENAME") {
+            Some(node) => Role::FirstOnHost { is_here: node == name },
+            None => Role::RankZero,
+        };
+        let root = self.rank_zero_at(Host { name, is_slurm_node: true }, 0);
+        Ok(NamedRoot { port: None, may_change_port: true, role, ..root })
     }
-    let is_torchrun = env.get("TORCHELASTIC_RUN_ID").is_some();
-    let launcher = if is_torchrun { "torchrun" } else { "RANK and WORLD_SIZE" };
-    let Some(place) = Place::read(env, launcher, ["RANK", "WORLD_SIZE", "LOCAL_RANK"])? else {
-        return Ok(None);
-    };
-    let job = all_of(env, &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]);
-    if place.size == 1 || rendezvous(env)?.is_some() {
-        return Ok(Some(Place { job, ..place }));
-    }
-    let (host, port) = master(env)?.ok_or_else(|| lacks("RANK", "MASTER_ADDR"))?;
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let way = if place.is_on_one_host(env, "LOCAL_WORLD_SIZE")?.unwrap_or(is_loopback) {
-        Way::Host
-    } else if env.switch("TORCHELASTIC_USE_AGENT_STORE")? == Some(true) {
-        Way::Store(Store::Torch { host, port, prefix: format!("/infiniccl/{job}") })
-    } else {
-        Way::Port { host, ports: vec![port], descriptor: None }
-    };
-    Ok(Some(Place { job, way, ..place }))
-}
-
-fn open_mpi(env: &Env<'_>) -> Result<Option<Place>> {
-    let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"];
-    let Some(place) = Place::read(env, "Open MPI's mpirun", names)? else { return Ok(None) };
-    // In version 4 the name of a job has only 16 random bits, but the second variable has 128.
-    let job = all_of(env, &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
-    let is_local = place.is_on_one_host(env, "OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(true);
-    let way = if is_local { Way::Host } else { Way::Store(Store::Pmix) };
-    Ok(Some(Place { job, way, serves_mpi: true, ..place }))
-}
-
-fn hydra(env: &Env<'_>) -> Result<Option<Place>> {
-    if env.get("PMI_PORT").is_some() && env.get("PMI_ID").is_some() {
-        let problem = "Hydra does not tell a process its rank under -pmi-port; leave that flag out";
-        return Err(Fault::Unsupported(problem.into()).into());
-    }
-    // `srun` sets `PMI_RANK` too, but only Hydra sets this.
-    if env.get("MPI_LOCALNRANKS").is_none() && env.get("SLURM_STEP_ID").is_some() {
-        return Ok(None);
-    }
-    let names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"];
-    let Some(place) = Place::read(env, "Hydra's mpirun", names)? else { return Ok(None) };
-    let descriptor = descriptor(env, "PMI_FD")?.ok_or_else(|| lacks("PMI_RANK", "PMI_FD"))?;
-    // No variable names the job, but all ranks of a host have one process at the other end.
-    let proxy = Socket::inherited(descriptor).ok().and_then(|socket| socket.peer());
-    let proxy = proxy.map(|proxy| proxy.pid).filter(|&pid| pid > 0);
-    let is_local = proxy.is_some() && place.is_on_one_host(env, "MPI_LOCALNRANKS")? == Some(true);
-    let way = if is_local { Way::Host } else { Way::Store(Store::Pmi { descriptor }) };
-    Ok(Some(Place { job: format!("hydra {proxy:?}"), way, serves_mpi: true, ..place }))
-}
-
-fn slurm(env: &Env<'_>) -> Result<Option<Place>> {
-    // A batch script has a rank too, but no step.
-    if env.get("SLURM_STEP_ID").is_none() {
-        return Ok(None);
-    }
-    let has_step_size = env.get("SLURM_STEP_NUM_TASKS").is_some();
-    let size_name = if has_step_size { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
-    let Some(place) = Place::read(env, "srun", ["SLURM_PROCID", size_name, "SLURM_LOCALID"])?
-    else {
-        return Ok(None);
-    };
-    let names = ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"];
-    let job = all_of(env, &names);
-    let pmi = descriptor(env, "PMI_FD")?.map(|descriptor| Store::Pmi { descriptor });
-    let store = pmi.or_else(|| env.get("PMIX_NAMESPACE").and(Some(Store::Pmix)));
-    let serves_mpi = store.is_some();
-    let way = if place.size == 1 || env.get("SLURM_STEP_NUM_NODES").as_deref() == Some("1") {
-        Way::Host
-    } else if let Some(store) = store {
-        Way::Store(store)
-    } else {
-        let host = env.parse("SLURM_STEP_NODELIST", "a list of hosts", slurm::first_host)?;
-        let host = host.ok_or_else(|| lacks("SLURM_STEP_ID", "SLURM_STEP_NODELIST"))?;
-        let ((count, range), digest) = (SLURM_PORTS, Key::from_secret(&job).0);
-        let port = |word: u16| range.start + word % (range.end - range.start);
-        let ports = bytemuck::cast::<_, [u16; 16]>(digest).into_iter().take(count).map(port);
-        Way::Port { host, ports: ports.collect(), descriptor: None }
-    };
-    Ok(Some(Place { job, way, serves_mpi, ..place }))
-}
-
-/// `INFINICCL_RENDEZVOUS`, which replaces the launcher's way.
-fn rendezvous(env: &Env<'_>) -> Result<Option<Way>> {
-    let descriptor = descriptor(env, "INFINICCL_RENDEZVOUS_FD")?;
-    env.parse("INFINICCL_RENDEZVOUS", "rank 0's host and a port, as in node1:29500", |text| {
-        let (host, port) = text.rsplit_once(':')?;
-        let host = Some(unbracket(host)).filter(|host| !host.is_empty())?;
-        Some(Way::Port { host, ports: vec![parse_port(port)?], descriptor })
-    })
-}
-
-fn master(env: &Env<'_>) -> Result<Option<(String, u16)>> {
-    let Some(host) = env.get("MASTER_ADDR") else { return Ok(None) };
-    let port = env.parse("MASTER_PORT", "a port from 1 to 65535", parse_port)?;
-    Ok(Some((unbracket(&host), port.ok_or_else(|| lacks("MASTER_ADDR", "MASTER_PORT"))?)))
-}
-
-fn unbracket(host: &str) -> String {
-    host.trim_matches(['[', ']']).into()
-}
-
-fn parse_port(text: &str) -> Option<u16> {
-    text.parse().ok().filter(|&port| port > 0)
 }
 
 fn descriptor(env: &Env<'_>, name: &str) -> Result<Option<i32>> {
     Ok(number(env, name, 0..i32::MAX as usize)?.map(|number| number as i32))
 }
 
-fn number(env: &Env<'_>, name: &str, range: std::ops::Range<usize>) -> Result<Option<usize>> {
-    let accepts = format!("a whole number from {} to {}", range.start, range.end - 1);
+fn number(env: &Env<'_>, name: &str, range: Range<usize>) -> Result<Option<usize>> {
+    let accepts = format!("a whole number from {} to {}", range.start, range.end.saturating_sub(1));
     env.parse(name, &accepts, |text| text.parse().ok().filter(|number| range.contains(number)))
-}
-
-fn all_of(env: &Env<'_>, names: &[&str]) -> String {
-    Vec::from_iter(names.iter().map(|name| env.get(name).unwrap_or_default())).join("/")
 }
 
 fn lacks(present: &str, missing: &str) -> Error {
     Fault::Usage(format!("{present} is set, but {missing}, which goes with it, is not")).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn place(variables: &str) -> Result<Option<Place>> {
-        let pairs: Vec<_> = variables.split(' ').filter_map(|pair| pair.split_once('=')).collect();
-        read(&Env::of(&pairs))
-    }
-
-    const SLURM: &str = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_STEP_NODELIST=n[3-4]";
-    const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3";
-    const PLAIN: &str = "RANK=3 WORLD_SIZE=4 MASTER_PORT=7";
-
-    #[test]
-    fn the_innermost_launcher_gives_every_value() {
-        let ours = "INFINICCL_RANK=4 INFINICCL_WORLD_SIZE=5 INFINICCL_JOB=a";
-        for (variables, rank) in [
-            (SLURM.to_owned(), 1),
-            (format!("{SLURM} {OPEN_MPI}"), 2),
-            (format!("{SLURM} {OPEN_MPI} {PLAIN}"), 2),
-            (format!("{SLURM} {OPEN_MPI} {PLAIN} MASTER_ADDR=a"), 3),
-            (format!("{SLURM} {OPEN_MPI} {PLAIN} MASTER_ADDR=a {ours}"), 4),
-        ] {
-            let place = place(&variables).unwrap().unwrap();
-            assert_eq!((place.rank, place.size), (rank, rank + 1), "{variables}");
-        }
-    }
-
-    #[test]
-    fn a_batch_script_or_a_stray_variable_is_no_job() {
-        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=8", "RANK=captain", "WORLD_SIZE=2"] {
-            assert!(place(variables).unwrap().is_none(), "{variables}");
-        }
-    }
-
-    #[test]
-    fn only_a_job_that_may_span_hosts_opens_a_port() {
-        let way = |more: &str| place(&format!("{PLAIN} {more}")).unwrap().unwrap().way;
-        let port =
-            |host: &str, port| Way::Port { host: host.into(), ports: vec![port], descriptor: None };
-        assert_eq!(way("MASTER_ADDR=127.0.0.1"), Way::Host);
-        assert_eq!(way("MASTER_ADDR=a LOCAL_WORLD_SIZE=4"), Way::Host);
-        assert_eq!(way("MASTER_ADDR=a"), port("a", 7));
-        assert_eq!(way("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=2"), port("localhost", 7));
-        assert_eq!(way("INFINICCL_RENDEZVOUS=[fd00::1]:9"), port("fd00::1", 9));
-    }
-
-    #[test]
-    fn a_malformed_or_missing_variable_is_named() {
-        for (variables, name) in [
-            ("RANK=4 WORLD_SIZE=4", "RANK=\"4\""),
-            ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE"),
-            ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR"),
-            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "MASTER_PORT"),
-            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT"),
-            ("RANK=0 WORLD_SIZE=2 INFINICCL_RENDEZVOUS=a", "INFINICCL_RENDEZVOUS"),
-            ("INFINICCL_WORLD_SIZE=2", "INFINICCL_RANK"),
-            ("INFINICCL_RANK=0 INFINICCL_WORLD_SIZE=2", "INFINICCL_JOB"),
-        ] {
-            let error = place(variables).err().unwrap().to_string();
-            assert!(error.contains(name), "{variables}: {error}");
-        }
-    }
 }

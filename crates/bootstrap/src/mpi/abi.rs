@@ -1,9 +1,9 @@
 //! The few MPI functions that a meeting needs, in the two ABIs that libraries have.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::time::Instant;
 use std::{mem, ptr};
 
+use iccl_core::clock::Deadline;
 use iccl_core::{Error, Fault, Result};
 
 use super::exchange::Gathering;
@@ -73,7 +73,7 @@ pub(super) trait Handles: Send + Sync {
     /// MPI is running, and this thread may call it.
     unsafe fn attach(&self, library: Library) -> Result<(usize, usize)>;
 
-    fn duplicate_world(&self, library: Library, deadline: Instant) -> Result<usize>;
+    fn duplicate_world(&self, library: Library, deadline: &Deadline) -> Result<usize>;
 
     fn exchange(&'static self, library: Library) -> Box<dyn Exchange>;
 }
@@ -205,7 +205,7 @@ impl<H: Copy + Default + Into<u64> + Send + Sync> Handles for Table<H> {
         Ok((rank as usize, size as usize))
     }
 
-    fn duplicate_world(&self, library: Library, deadline: Instant) -> Result<usize> {
+    fn duplicate_world(&self, library: Library, deadline: &Deadline) -> Result<usize> {
         let handle: u64 = library.duplicate(self, deadline)?.into();
         Ok(handle as usize)
     }

@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
+use iccl_core::clock::Deadline;
 use iccl_core::{Fault, Result};
 
 use super::abi::Table;
@@ -28,7 +29,7 @@ impl<H: Copy + Default> Gathering<H> {
 }
 
 impl<H: Copy + Default> Exchange for Gathering<H> {
-    fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>> {
+    fn all_gather(&mut self, mine: &Slot, deadline: &Deadline) -> Result<Vec<Slot>> {
         const LEN: c_int = size_of::<Slot>() as c_int;
         let Self { library, table, .. } = *self;
         // It is put back only if its request ends, since otherwise it must not be freed.
@@ -65,7 +66,7 @@ impl Library {
     pub(super) fn duplicate<H: Copy + Default>(
         &self,
         table: &Table<H>,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<H> {
         // SAFETY: the handle is written to memory that outlives the request.
         let start = |new: &mut Box<H>, request| unsafe {
@@ -86,24 +87,22 @@ impl Library {
         call: &str,
         memory: M,
         start: impl FnOnce(&mut M, *mut H) -> c_int,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Result<M> {
         let (mut memory, mut request) = (ManuallyDrop::new(memory), H::default());
         self.enter().and_then(|_entered| self.check(call, start(&mut memory, &mut request)))?;
-        let started = Instant::now();
         loop {
             let (entered, mut is_done) = (self.enter()?, 0);
             // SAFETY: the request is active, and there is room for a status.
             self.check(call, unsafe { (table.test)(&mut request, &mut is_done, &mut [0; 4]) })?;
             drop(entered);
-            let now = Instant::now();
             if is_done != 0 {
                 return Ok(ManuallyDrop::into_inner(memory));
-            } else if now >= deadline {
+            } else if deadline.has_passed() {
                 note_failure();
                 return Err(Fault::Timeout {
                     rank: self.world()?.0,
-                    waited: now - started,
+                    waited: deadline.waited(),
                     awaited: "the other ranks of MPI_COMM_WORLD".into(),
                     call: "start-up".into(),
                     advice: "check that all of them make this communicator, at the same place \
@@ -113,7 +112,7 @@ impl Library {
                 }
                 .into());
             }
-            thread::sleep(((now - started) / 16).min(LONGEST_NAP));
+            thread::sleep((deadline.waited() / 16).min(LONGEST_NAP));
         }
     }
 }

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{ptr, thread};
 
 use bytemuck::Zeroable;
+use iccl_core::clock::Deadline;
 use iccl_core::settings::MAX_TIMEOUT;
 use iccl_core::{Error, Fault, Result};
 
@@ -142,7 +143,7 @@ fn finalize() {
         // MPICH over UCX's TCP hangs in `MPI_Finalize` if one rank gets through its start while
         // another is still in an earlier call. So all ranks first end their calls.
         if library.family() == Family::Mpich {
-            _ = library.exchange().all_gather(&Slot::zeroed(), Instant::now() + MAX_TIMEOUT);
+            _ = library.exchange().all_gather(&Slot::zeroed(), &Deadline::after(MAX_TIMEOUT));
             thread::sleep(Duration::from_millis(100));
         }
         // SAFETY: MPI is running, and `end` keeps our other threads out of it.

@@ -12,9 +12,9 @@ mod object;
 use std::fmt;
 use std::path::Path;
 use std::sync::OnceLock;
-use std::time::Instant;
 
 use iccl_core::Result;
+use iccl_core::clock::Deadline;
 
 pub use self::abi::Family;
 use self::abi::{Api, Handles};
@@ -83,7 +83,7 @@ impl Library {
 
     /// The handle of a new duplicate of `MPI_COMM_WORLD`, whose errors are returned. This is a
     /// collective on that.
-    pub fn duplicate_world(&self, deadline: Instant) -> Result<usize> {
+    pub fn duplicate_world(&self, deadline: &Deadline) -> Result<usize> {
         self.0.handles.duplicate_world(*self, deadline)
     }
 

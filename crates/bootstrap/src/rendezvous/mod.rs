@@ -1,148 +1,183 @@
-//! An [`Exchange`] through one thread, the root, that every rank connects to.
+//! An [`Exchange`](crate::Exchange) through one thread, the root, that every rank connects to.
 //!
-//! After the greeting, a rank sends a [`Slot`] for each exchange. The root answers with [`TABLE`]
-//! and all ranks' slots, or with [`FAILURE`] and an error. No length is ever sent.
+//! After the greeting the root sends [`SUCCESS`] and the communicator's key, masked. A rank then
+//! sends a [`Slot`](crate::Slot) for each exchange, and the root answers with [`SUCCESS`], an address
+//! of its host that other hosts have reached, and all ranks' slots. In place of either it may send
+//! [`FAILURE`] and an error. No length is ever sent.
 
+mod guest;
+mod lookup;
+mod named;
 mod root;
-mod venue;
 
-use std::io;
-use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 
-use bytemuck::Zeroable;
-use iccl_core::{Error, Fault, Result};
-use rustix::net::{Shutdown, shutdown};
+use bytemuck::{Pod, Zeroable};
+use iccl_core::clock::Deadline;
+use iccl_core::{Context, Result};
 
-use self::root::Verdict;
-pub(crate) use self::venue::{Venue, open_venue};
-use crate::meeting::Alone;
-use crate::socket::Socket;
-use crate::{Claim, Exchange, Key, Meeting, Slot};
+use self::guest::Guest;
+pub(crate) use self::lookup::{Host, resolve};
+pub(crate) use self::named::{NamedRoot, Role};
+use self::root::Root;
+use crate::socket::{Endpoint, Socket, retry};
+use crate::{Addresses, Claim, Dial, FIREWALL_ADVICE, Key, Lobby, Meeting, Reach};
+use crate::{listen, random};
 
-const TABLE: u8 = 0;
+const SUCCESS: u8 = 0;
 const FAILURE: u8 = 1;
 /// An encoded error is cut or padded with zeros to this length.
 const FAILURE_BYTES: usize = 2048;
 
 /// How long the root gets, beyond a rank's deadline, to say who is missing.
-const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
-/// A meeting at `venue` of the ranks that hold `key`.
-pub(crate) fn meeting(venue: Venue, key: Key, rank: usize, size: usize) -> Meeting<'static> {
-    let me = Claim::new(rank, size);
-    let exchange: Box<dyn Exchange> = match venue {
+/// The communicator's key, which only those can read who hold the key of the connection. The root
+/// makes it, since the key of a local socket need be no secret, and that of a job serves many times.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct MaskedKey {
+    nonce: [u8; 16],
+    bytes: [u8; 32],
+}
+
+impl MaskedKey {
+    fn new(key: &Key, connection: &Key) -> Result<Self> {
+        let nonce = random()?;
+        // Masking is its own inverse.
+        Ok(Self { nonce, bytes: Self { nonce, bytes: key.0 }.unmask(connection).0 })
+    }
+
+    fn unmask(&self, connection: &Key) -> Key {
+        let mask = connection.derive("mask", &self.nonce).0;
+        Key(std::array::from_fn(|at| self.bytes[at] ^ mask[at]))
+    }
+}
+
+/// Where the ranks that hold one key meet.
+#[derive(Clone, Copy)]
+pub struct Rendezvous {
+    /// What admits a rank.
+    pub key: Key,
+    /// Where the root is running. If this is all zeros, the ranks are on one host, and the first to
+    /// come runs the root.
+    pub root: Addresses,
+}
+
+impl Rendezvous {
+    /// For ranks on this host.
+    pub fn on_this_host(key: Key) -> Self {
+        Self { key, root: Addresses::zeroed() }
+    }
+
+    /// Starts a root for the ranks of any host, which ends after `lifetime` if none has come.
+    pub fn open(key: Key, me: Claim, lifetime: Duration) -> Result<Self> {
+        let (mut listeners, root) = listen(Reach::Network, None)?;
+        listeners.extend(Socket::claim(&root_key(&key)).context("listen on this host")?);
+        Root::spawn(Lobby::new(listeners, root_key(&key), me), None, lifetime)?;
+        Ok(Self { key, root })
+    }
+
+    /// Takes the place of `rank`, which is below `size`. This waits for the root alone.
+    pub fn join(&self, rank: usize, size: usize, deadline: &Deadline) -> Result<Meeting<'static>> {
+        let me = Claim::new(rank, size);
         // A root that is already running ends only when its ranks have come.
-        Venue::Host | Venue::Port { .. } if size == 1 => Box::new(Alone),
-        _ => Box::new(Guest { venue, key, me, line: None }),
-    };
-    Meeting { rank, size, key, exchange }
-}
-
-struct Guest {
-    venue: Venue,
-    key: Key,
-    me: Claim,
-    line: Option<Line>,
-}
-
-/// A connection to the root.
-struct Line {
-    socket: Socket,
-    root: Claim,
-    /// Why the root ended, if this rank started it. It may have been unable to say so on the line.
-    verdict: Verdict,
-}
-
-impl Exchange for Guest {
-    fn all_gather(&mut self, mine: &Slot, deadline: Instant) -> Result<Vec<Slot>> {
-        let line = match self.line.take() {
-            Some(line) => line,
-            None => self.venue.enter(&self.key, self.me, deadline)?,
-        };
-        let (me, line) = (self.me, self.line.insert(line));
-        let started = Instant::now();
-        line.swap(mine, me.size as usize, deadline + GRACE)
-            .unwrap_or_else(|error| Err(line.lost(me, &error, started.elapsed())))
-    }
-
-    fn route(&self) -> Option<IpAddr> {
-        let ip = self.line.as_ref()?.socket.address().ok()?.ip().to_canonical();
-        (!ip.is_loopback()).then_some(ip)
-    }
-}
-
-impl Line {
-    fn swap(&self, mine: &Slot, size: usize, deadline: Instant) -> io::Result<Result<Vec<Slot>>> {
-        // If this fails, the root's reason may still be there to read.
-        _ = self.socket.write_all(bytemuck::bytes_of(mine), deadline);
-        let mut answer = [0];
-        self.socket.read_exact(&mut answer, deadline)?;
-        if answer == [TABLE] {
-            let mut slots = vec![Slot::zeroed(); size];
-            self.socket.read_exact(bytemuck::cast_slice_mut(&mut slots), deadline)?;
-            return Ok(Ok(slots));
+        match self.root == Addresses::zeroed() {
+            true if size == 1 => Meeting::alone(),
+            true => join_on_this_host(&root_key(&self.key), me, deadline),
+            false => self.join_running_root(me, deadline),
         }
-        let mut encoded = [0; FAILURE_BYTES];
-        self.socket.read_exact(&mut encoded, deadline)?;
-        let len = encoded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-        Ok(Err(Fault::decode(&encoded[..len])))
     }
 
-    fn lost(&self, me: Claim, error: &io::Error, waited: Duration) -> Error {
-        if let Some(verdict) = self.verdict.get() {
-            return verdict.clone();
-        }
-        let rank = self.root.rank as usize;
-        match error.kind() {
-            _ if self.root.rank == Claim::NO_RANK => Fault::System {
-                action: "hear from the process that made the unique id".into(),
-                cause: error.to_string(),
-            },
-            io::ErrorKind::TimedOut => {
-                let advice = "check that its process is running and can be reached";
-                no_word_from(rank, me, waited, advice.into())
+    fn join_running_root(&self, me: Claim, deadline: &Deadline) -> Result<Meeting<'static>> {
+        let key = root_key(&self.key);
+        let endpoints = [Endpoint::local(&key)].into_iter().chain(Endpoint::tcp(self.root.iter()));
+        let mut dial = dial(endpoints.map(|endpoint| (endpoint, key)), me, deadline);
+        let advice = match dial.wait(deadline) {
+            Ok(Some(answered)) => return Guest::new(answered, me, None).enter(&key, deadline),
+            Err(error) if error.kind() != ErrorKind::ConnectionRefused => {
+                return Err(error).context("reach the other ranks");
             }
-            _ => root::left(rank),
-        }
-        .into()
+            _ if dial.met_a_stranger() => {
+                "check that both have the same INFINICCL_SECRET, and that the id is fresh".into()
+            }
+            Ok(None) => format!("check that this host can reach it; {FIREWALL_ADVICE}"),
+            Err(_) => {
+                format!("it has exited, or the id has been used or has expired; {FIREWALL_ADVICE}")
+            }
+        };
+        let cause = io::Error::other(format!("{advice} ({})", dial.troubles()));
+        Err(cause).context("reach the process that made the unique id, or rank 0")
     }
 }
 
-fn no_word_from(rank: usize, me: Claim, waited: Duration, advice: String) -> Fault {
-    let (awaited, call) = (format!("rank {rank}"), "start-up".into());
-    Fault::Timeout { rank: me.rank as usize, waited, awaited, call, advice, culprit: Some(rank) }
+fn join_on_this_host(key: &Key, me: Claim, deadline: &Deadline) -> Result<Meeting<'static>> {
+    let mut trouble = io::Error::from(ErrorKind::TimedOut);
+    let entered: Result<_> = retry(deadline, || {
+        let listener = Socket::claim(key).context("listen on this host")?;
+        let serve = |it| Root::spawn(Lobby::new(vec![it], *key, me), None, deadline.left());
+        let verdict = listener.map(serve).transpose()?;
+        match dial([(Endpoint::local(key), *key)], me, deadline).wait(&deadline.extended(GRACE)) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                trouble = error;
+                verdict.and_then(|it| it.get().cloned()).map_or(Ok(None), Err)
+            }
+            answered => {
+                let answered = answered.context("reach the other ranks")?;
+                answered.map(|it| Guest::new(it, me, verdict).enter(key, deadline)).transpose()
+            }
+        }
+    });
+    entered?.ok_or(trouble).context("reach the other ranks")
 }
 
-impl Drop for Line {
-    // The root hangs up once it has answered every rank. Waiting for that keeps the process that
-    // runs it from exiting too soon.
-    fn drop(&mut self) {
-        if shutdown(&self.socket, Shutdown::Write).is_ok() {
-            let deadline = Instant::now() + 2 * GRACE;
-            while self.socket.read_exact(&mut [0; FAILURE_BYTES], deadline).is_ok() {}
-        }
-    }
+/// A call that tells the root how long this rank will wait.
+fn dial(
+    endpoints: impl IntoIterator<Item = (Endpoint, Key)>,
+    me: Claim,
+    deadline: &Deadline,
+) -> Dial {
+    let detail = deadline.left().as_millis().try_into().unwrap_or(u32::MAX);
+    Dial::anybody(endpoints, Claim { detail, ..me })
+}
+
+fn root_key(key: &Key) -> Key {
+    key.derive("root", &[])
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
+    use crate::Slot;
+
+    fn meet(key: Key, claims: [Claim; 2]) -> [Result<Key>; 2] {
+        let rank = move |me| {
+            let deadline = Deadline::after(Duration::from_secs(30));
+            let mut meeting = join_on_this_host(&key, me, &deadline)?;
+            meeting.exchange.all_gather(&Slot::zeroed(), &deadline).map(|_| meeting.key)
+        };
+        claims.map(|me| thread::spawn(move || rank(me))).map(|thread| thread.join().unwrap())
+    }
 
     #[test]
     fn ranks_of_different_protocol_versions_are_both_told_both() {
-        let key = Key::from_secret(format!("versions {}", std::process::id()));
-        let deadline = Instant::now() + Duration::from_secs(30);
-        let ranks = [(0, 7), (1, 8)].map(|(rank, version)| {
-            let me = Claim { version, ..Claim::new(rank, 2) };
-            let mut guest = Guest { venue: Venue::Host, key, me, line: None };
-            std::thread::spawn(move || guest.all_gather(&Slot::zeroed(), deadline).err())
-        });
-        for rank in ranks {
-            let error = rank.join().unwrap().expect("the ranks met").to_string();
+        let claims =
+            [(0, 7), (1, 8)].map(|(rank, version)| Claim { version, ..Claim::new(rank, 2) });
+        for outcome in meet(Key::random().unwrap(), claims) {
+            let error = outcome.err().expect("the ranks met").to_string();
             for phrase in ["protocol version", "rank 0 has 7", "rank 1 has 8"] {
                 assert!(error.contains(phrase), "{error}");
             }
         }
+    }
+
+    #[test]
+    fn the_key_of_a_communicator_does_not_follow_from_that_of_its_rendezvous() {
+        let (key, claims) = (Key::random().unwrap(), [0, 1].map(|rank| Claim::new(rank, 2)));
+        let [first, second] = [(); 2].map(|()| meet(key, claims).map(|it| it.unwrap().0));
+        assert!(first[0] == first[1] && second[0] == second[1] && first != second);
     }
 }

@@ -5,14 +5,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
+use iccl_core::clock::Deadline;
 use iccl_core::{Context, Error, Fault, MAX_RANKS, RankList, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::{FAILURE, FAILURE_BYTES, GRACE, TABLE};
-use crate::greeting::Claim;
-use crate::lobby::Lobby;
-use crate::socket::{Socket, wait};
-use crate::{Slot, process};
+use super::{FAILURE, FAILURE_BYTES, GRACE, MaskedKey, SUCCESS};
+use crate::socket::wait;
+use crate::{Addresses, Claim, Key, Lobby, Slot, Socket, process, secret};
 
 /// How long a root that has failed stays to tell ranks that are only a moment late.
 const LINGER: Duration = Duration::from_millis(500);
@@ -20,16 +19,16 @@ const LINGER: Duration = Duration::from_millis(500);
 /// Comes to hold why a root ended, before it hangs up on anybody.
 pub(super) type Verdict = Arc<OnceLock<Error>>;
 
-/// Runs a root on `lobby` until its ranks have met or failed to. If none comes it ends at `expiry`.
-pub(super) fn spawn(lobby: Lobby, expiry: Instant) -> Result<Verdict> {
-    let mut root = Root { lobby: Some(lobby), expiry, guests: BTreeMap::new(), terms: None };
-    let verdict = Arc::new(OnceLock::new());
-    let shared = Arc::clone(&verdict);
-    process::spawn("iccl-root", move || {
-        let Err(error) = root.serve();
-        root.dismiss(shared.get_or_init(|| error));
-    })?;
-    Ok(verdict)
+/// How a root that starts on a local socket takes calls by TCP too, if ranks are missing after `delay`.
+pub(super) struct Network {
+    pub delay: Duration,
+    pub listen: Box<dyn FnOnce() -> Result<Listening> + Send>,
+}
+
+pub(super) struct Listening {
+    pub lobby: Lobby,
+    /// What to tell the user if ranks do not come.
+    pub note: String,
 }
 
 pub(super) fn left(rank: usize) -> Fault {
@@ -37,19 +36,19 @@ pub(super) fn left(rank: usize) -> Fault {
     Fault::PeerLost { rank, process: "still starting".into(), fate }
 }
 
-struct Root {
+pub(super) struct Root {
+    me: Claim,
+    /// The communicator's.
+    key: Key,
     /// Closed once every rank is in.
-    lobby: Option<Lobby>,
-    expiry: Instant,
+    lobbies: Vec<Lobby>,
+    network: Option<Network>,
+    note: Option<String>,
+    /// The root's own until a guest comes, and from then on the earliest of the guests'.
+    deadline: Deadline,
+    /// What the first guest claimed, which the others must match.
+    first: Option<Claim>,
     guests: BTreeMap<u32, Guest>,
-    terms: Option<Terms>,
-}
-
-/// What the first guest claimed, which the others must match, and when patience ends.
-struct Terms {
-    first: Claim,
-    opened: Instant,
-    deadline: Instant,
 }
 
 struct Guest {
@@ -65,12 +64,36 @@ impl Guest {
 }
 
 impl Root {
+    /// Runs a root until its ranks have met or failed to. If none comes it ends after `lifetime`.
+    pub(super) fn spawn(
+        lobby: Lobby,
+        network: Option<Network>,
+        lifetime: Duration,
+    ) -> Result<Verdict> {
+        let (key, verdict) = (Key::random()?, Verdict::default());
+        let shared = Arc::clone(&verdict);
+        process::spawn("iccl-root", move || {
+            let (me, deadline) = (lobby.me(), Deadline::after(lifetime));
+            let (lobbies, guests) = (vec![lobby], BTreeMap::new());
+            let mut root =
+                Self { me, key, lobbies, network, note: None, deadline, first: None, guests };
+            let Err(error) = root.serve();
+            root.dismiss(shared.get_or_init(|| error));
+        })?;
+        Ok(verdict)
+    }
+
     /// Serves exchanges until one cannot complete. That is also how success ends: the first rank
     /// to hang up has left, and the others are past caring.
     fn serve(&mut self) -> Result<std::convert::Infallible> {
         loop {
+            if let Some(network) = self.network.take_if(|it| self.deadline.waited() >= it.delay) {
+                let Listening { lobby, note } = (network.listen)()?;
+                self.lobbies.push(lobby);
+                self.note = Some(note);
+            }
             self.admit()?;
-            if self.lobby.is_none() && self.guests.values().all(Guest::is_ready) {
+            if self.lobbies.is_empty() && self.guests.values().all(Guest::is_ready) {
                 self.send_table();
             }
             self.listen()?;
@@ -78,27 +101,27 @@ impl Root {
     }
 
     fn admit(&mut self) -> Result<()> {
-        while let Some(lobby) = &mut self.lobby {
-            let Some((socket, claim)) = lobby.admit().context("take a rank's call")? else { break };
-            if let Err(error) = self.agree(claim) {
-                send_failure(&socket, &error);
-                return Err(error);
-            }
+        while let Some((socket, claim, key)) = admit(&mut self.lobbies)? {
+            let masked = self.agree(claim).and_then(|()| MaskedKey::new(&self.key, &key));
+            let masked = masked.inspect_err(|error| send_failure(&socket, error))?;
+            // `listen` notices a guest that has gone.
+            _ = socket.try_write(&[&[SUCCESS], bytemuck::bytes_of(&masked)].concat());
             self.guests.insert(claim.rank, Guest { socket, slot: Slot::zeroed(), received: 0 });
-            if let Some(lobby) = self.lobby.take_if(|_| self.guests.len() == claim.size as usize) {
-                lobby.close();
+            if self.guests.len() == claim.size as usize {
+                self.network = None;
+                self.lobbies.drain(..).for_each(Lobby::close);
             }
         }
         Ok(())
     }
 
     fn agree(&mut self, claim: Claim) -> Result<()> {
-        let now = Instant::now();
-        let deadline = now + Duration::from_millis(claim.detail.into());
-        let terms = self.terms.get_or_insert(Terms { first: claim, opened: now, deadline });
-        terms.deadline = terms.deadline.min(deadline);
-
-        let (first, Claim { rank, size, .. }) = (terms.first, claim);
+        let patience = Duration::from_millis(claim.detail.into());
+        self.deadline = match self.first {
+            None => Deadline::after(patience),
+            Some(_) => self.deadline.within(patience),
+        };
+        let (first, Claim { rank, size, .. }) = (*self.first.get_or_insert(claim), claim);
         let both =
             |theirs, its| format!("rank {} has {theirs}, but rank {rank} has {its}", first.rank);
         let (subject, claims) = if claim.version != first.version {
@@ -118,9 +141,9 @@ impl Root {
     /// Waits for anything to happen, and reads what the guests have sent.
     fn listen(&mut self) -> Result<()> {
         let guests = self.guests.values().map(|guest| PollFd::new(&guest.socket, PollFlags::IN));
-        let mut fds: Vec<_> = guests.chain(self.lobby.iter().flat_map(Lobby::poll_fds)).collect();
-        let deadline = self.terms.as_ref().map_or(self.expiry, |terms| terms.deadline);
-        wait(&mut fds, Some(deadline)).context("wait for the ranks")?;
+        let mut fds: Vec<_> = guests.chain(self.lobbies.iter().flat_map(Lobby::poll_fds)).collect();
+        let until = Instant::now() + self.deadline.next_sleep();
+        wait(&mut fds, Some(until)).context("wait for the ranks")?;
         let stirred: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
 
         for ((&rank, guest), _) in
@@ -132,32 +155,36 @@ impl Root {
             let read = guest.socket.try_read(rest).ok().filter(|_| !ready);
             guest.received += read.ok_or_else(|| left(rank as usize))?;
         }
-        match &self.terms {
-            _ if Instant::now() < deadline => Ok(()),
-            Some(terms) => self.check_attendance(terms),
+        match self.first {
+            _ if !self.deadline.has_passed() => Ok(()),
+            Some(first) => self.check_attendance(first.size),
             None => Err(std::io::ErrorKind::TimedOut).context("wait for the ranks"),
         }
     }
 
-    fn check_attendance(&self, terms: &Terms) -> Result<()> {
-        let size = terms.first.size;
+    fn check_attendance(&self, size: u32) -> Result<()> {
         let missing = (0..size).filter(|rank| !self.guests.get(rank).is_some_and(Guest::is_ready));
         let missing = RankList(missing.map(|rank| rank as usize).collect());
         if missing.0.is_empty() {
             return Ok(());
         }
-        Err(Fault::Absent { missing, size: size as usize, waited: terms.opened.elapsed() }.into())
+        let absent = Fault::Absent { missing, size: size as usize, waited: self.deadline.waited() };
+        let refusal = self.lobbies.iter().find_map(Lobby::refused).map(|ip| {
+            format!("a caller from {ip} with another job or secret was refused; {}", secret::ADVICE)
+        });
+        let notes = self.note.iter().chain(&refusal);
+        Err(notes.fold(absent.into(), |error, note| Fault::extend(&error, format!("; {note}"))))
     }
 
     fn send_table(&mut self) {
-        let mut table = vec![TABLE];
+        let route = Addresses::new(0, self.guests.values().find_map(|guest| guest.socket.route()));
+        let mut table = [&[SUCCESS], bytemuck::bytes_of(&route)].concat();
         table.extend(self.guests.values().flat_map(|guest| bytemuck::bytes_of(&guest.slot)));
-        let deadline =
-            self.terms.as_ref().map_or_else(Instant::now, |terms| terms.deadline) + GRACE;
+        let deadline = self.deadline.extended(GRACE);
         for guest in self.guests.values_mut() {
             guest.received = 0;
             // `listen` notices a guest that has gone.
-            _ = guest.socket.write_all(&table, deadline);
+            _ = guest.socket.write_all(&table, &deadline);
         }
     }
 
@@ -166,29 +193,40 @@ impl Root {
         for guest in self.guests.values() {
             send_failure(&guest.socket, error);
         }
-        let Some(mut lobby) = self.lobby.take() else { return };
+        if self.lobbies.is_empty() {
+            return;
+        }
         // Only the rank whose process runs this thread needs to wait for its end.
-        self.guests.retain(|&rank, _| rank == lobby.me().rank);
-        let deadline = Instant::now() + LINGER;
+        self.guests.retain(|&rank, _| rank == self.me.rank);
+        let until = Instant::now() + LINGER;
         // Closing a socket with the rank's slot unread could reset it before the error is read.
         let mut told = Vec::new();
-        while Instant::now() < deadline {
-            match lobby.admit() {
-                Ok(Some((socket, _))) => {
-                    send_failure(&socket, error);
-                    told.push(socket);
-                }
-                Ok(None) if wait(&mut Vec::from_iter(lobby.poll_fds()), Some(deadline)).is_ok() => {
-                }
-                _ => return,
+        while Instant::now() < until {
+            let Ok(admitted) = admit(&mut self.lobbies) else { return };
+            if let Some((socket, ..)) = admitted {
+                send_failure(&socket, error);
+                told.push(socket);
+            } else {
+                let mut fds = Vec::from_iter(self.lobbies.iter().flat_map(Lobby::poll_fds));
+                let Ok(_) = wait(&mut fds, Some(until)) else { return };
             }
         }
     }
+}
+
+/// A caller of any of `lobbies`, and the key that it holds.
+fn admit(lobbies: &mut [Lobby]) -> Result<Option<(Socket, Claim, Key)>> {
+    for lobby in lobbies {
+        if let Some((socket, claim)) = lobby.admit().context("take a rank's call")? {
+            return Ok(Some((socket, claim, lobby.key())));
+        }
+    }
+    Ok(None)
 }
 
 fn send_failure(socket: &Socket, error: &Error) {
     let mut message = vec![FAILURE];
     message.extend(Fault::encode(error, None));
     message.resize(1 + FAILURE_BYTES, 0);
-    _ = socket.write_all(&message, Instant::now());
+    _ = socket.try_write(&message);
 }

@@ -1,16 +1,20 @@
-//! The launchers' key-value stores. Each only carries an [`Invitation`] from rank 0 to the others.
+//! The launchers' key-value stores, through which the ranks find rank 0.
 
+mod key_value;
 mod pmi;
 mod pmix;
 mod torch;
 
 use std::io;
-use std::time::Instant;
 
+use iccl_core::clock::Deadline;
 use iccl_core::{Context, Fault, Result};
 
-use crate::Invitation;
+pub use self::key_value::KeyValueStore;
+pub(crate) use self::pmix::job_size as pmix_job_size;
+use self::torch::TcpStore;
 use crate::mpi::Library;
+use crate::{Claim, Invitation, Rendezvous};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Store {
@@ -28,35 +32,41 @@ impl Store {
         if *self == Self::Pmix { pmix::substitute() } else { Ok(None) }
     }
 
-    /// Returns the invitation that rank 0 passes to its call with the same `number`.
-    pub(crate) fn share(
+    /// Where the calls that have the same `number` meet.
+    pub(crate) fn rendezvous(
         &self,
-        mine: Option<Invitation>,
-        rank: usize,
+        me: Claim,
         number: u64,
-        deadline: Instant,
-    ) -> Result<Invitation> {
-        let (started, key) = (Instant::now(), format!("infiniccl-{number}"));
-        let value = mine.map(|invitation| invitation.to_bytes().to_vec());
+        deadline: &Deadline,
+    ) -> Result<Rendezvous> {
+        let (rank, key) = (me.rank as usize, format!("infiniccl-{number}"));
+        // Only the job's own processes can read PMI's and PMIx's stores, so those carry a secret.
+        let invitation = || {
+            let open = || Invitation::open_as(me, deadline.left()).map(|it| it.to_bytes().to_vec());
+            (rank == 0).then(open).transpose()
+        };
         let (name, shared) = match self {
-            Self::Pmi { descriptor } => ("PMI", pmi::share(*descriptor, &key, value, deadline)),
-            Self::Pmix => ("PMIx", pmix::share(key, value, deadline)),
+            Self::Pmi { descriptor } => {
+                ("PMI", pmi::share(*descriptor, &key, invitation()?, deadline))
+            }
+            Self::Pmix => ("PMIx", pmix::share(key, invitation()?, deadline)),
             Self::Torch { host, port, prefix } => {
-                ("torchrun's store", torch::share((host, *port), prefix, rank, value, deadline))
+                let mut store = TcpStore::connect(host, *port, prefix, deadline)?;
+                return Rendezvous::through(&mut store, rank, me.size as usize, deadline);
             }
         };
         if shared.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut) {
-            let culprit = matches!(self, Self::Torch { .. }).then_some(0);
             return Err(Fault::Timeout {
                 rank,
-                waited: started.elapsed(),
-                awaited: if culprit.is_some() { "rank 0" } else { "the other ranks" }.into(),
+                waited: deadline.waited(),
+                awaited: "the other ranks".into(),
                 call: format!("start-up through {name}"),
                 advice: "check that every rank makes this communicator".into(),
-                culprit,
+                culprit: None,
             }
             .into());
         }
-        Invitation::from_bytes(&shared.context(format_args!("find rank 0 through {name}"))?)
+        let bytes = shared.context(format_args!("find rank 0 through {name}"))?;
+        Ok(Invitation::from_bytes(&bytes)?.rendezvous())
     }
 }

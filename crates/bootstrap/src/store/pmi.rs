@@ -2,8 +2,9 @@
 
 use std::io;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use iccl_core::clock::Deadline;
 use iccl_core::lock;
 
 use crate::Socket;
@@ -25,7 +26,7 @@ pub(super) fn share(
     descriptor: i32,
     key: &str,
     value: Option<Vec<u8>>,
-    deadline: Instant,
+    deadline: &Deadline,
 ) -> io::Result<Vec<u8>> {
     let mut slot = lock(&CLIENT);
     // It is put back only on success: after a timeout, a reply may yet come.
@@ -44,7 +45,7 @@ pub(super) fn share(
 }
 
 impl Client {
-    fn connect(descriptor: i32, deadline: Instant) -> io::Result<Self> {
+    fn connect(descriptor: i32, deadline: &Deadline) -> io::Result<Self> {
         let socket = Socket::inherited(descriptor)?;
         ask(&socket, "cmd=init pmi_version=1 pmi_subversion=1", deadline)?;
         process::at_successful_exit(finalize);
@@ -57,11 +58,11 @@ impl Client {
 fn finalize() {
     let Ok(client) = CLIENT.try_lock() else { return };
     if let Some(client) = client.as_ref().filter(|client| client.owner.is_current()) {
-        _ = ask(&client.socket, "cmd=finalize", Instant::now() + Duration::from_secs(5));
+        _ = ask(&client.socket, "cmd=finalize", &Deadline::after(Duration::from_secs(5)));
     }
 }
 
-fn ask(socket: &Socket, request: &str, deadline: Instant) -> io::Result<String> {
+fn ask(socket: &Socket, request: &str, deadline: &Deadline) -> io::Result<String> {
     socket.write_all(format!("{request}\n").as_bytes(), deadline)?;
     let (mut line, mut byte) = (Vec::new(), [0]);
     while line.len() < LONGEST_LINE {

@@ -2,18 +2,21 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::PathBuf;
-use std::sync::{OnceLock, mpsc};
-use std::time::Instant;
+use std::sync::OnceLock;
 use std::{env, io, mem, ptr, slice};
 
-use iccl_core::{Fault, Result};
+use iccl_core::clock::Deadline;
+use iccl_core::{Context, Fault, Result};
 
+use crate::background;
 use crate::mpi::Library;
 use crate::process::{self, Owner};
 
 const GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
+const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
+const RANK_WILDCARD: u32 = u32::MAX - 1;
 
 /// `pmix_proc_t`.
 #[derive(Clone, Copy)]
@@ -113,19 +116,62 @@ pub(super) fn substitute() -> Result<Option<Library>> {
 }
 
 /// PMIx has no deadline that every version honours, so a thread does the waiting.
-pub(super) fn share(key: String, value: Option<Vec<u8>>, deadline: Instant) -> io::Result<Vec<u8>> {
-    let (api, key) = (api().ok_or(io::ErrorKind::NotFound)?, CString::new(key)?);
-    let (sender, receiver) = mpsc::channel();
-    process::spawn("iccl-pmix", move || _ = sender.send(exchange(api, &key, value)))
-        .map_err(io::Error::other)?;
-    let left = deadline.saturating_duration_since(Instant::now());
-    receiver.recv_timeout(left).map_err(|_| io::ErrorKind::TimedOut)?
+fn with_deadline<T: Send + 'static>(
+    deadline: &Deadline,
+    work: impl FnOnce(&Api, Process) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let api = api().ok_or_else(|| io::Error::other("libpmix.so.2 is not in LD_LIBRARY_PATH"))?;
+    let work = move || {
+        let (me, _) = JOINED.get_or_init(|| join(api)).map_err(|code| failed("PMIx_Init", code))?;
+        work(api, me)
+    };
+    let outcome = background::run("iccl-pmix", deadline, work).map_err(io::Error::other)?;
+    outcome.ok_or(io::ErrorKind::TimedOut)?
 }
 
-fn exchange(api: &Api, key: &CString, value: Option<Vec<u8>>) -> io::Result<Vec<u8>> {
-    let failed = |call, code| io::Error::other(format!("{call} returned {code}"));
-    let check = |call, code| if code == 0 { Ok(()) } else { Err(failed(call, code)) };
-    let (me, _) = JOINED.get_or_init(|| join(api)).map_err(|code| failed("PMIx_Init", code))?;
+fn failed(call: &str, code: c_int) -> io::Error {
+    io::Error::other(format!("{call} returned {code}"))
+}
+
+fn check(call: &str, code: c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(failed(call, code)) }
+}
+
+/// The number of ranks, which PMIx puts in no variable.
+pub(crate) fn job_size(deadline: &Deadline) -> Result<usize> {
+    let ask = |api: &Api, me| {
+        let (job, mut found) = (Process { rank: RANK_WILDCARD, ..me }, ptr::null_mut());
+        // SAFETY: PMIx is initialised. `get` returns a value from `malloc`, whose union begins where
+        // `bytes` does, and holds a `uint32_t` if its kind says so.
+        unsafe {
+            let key = c"pmix.job.size".as_ptr();
+            check("PMIx_Get", (api.get)(&job, key, ptr::null(), 0, &mut found))?;
+            let is_number = !found.is_null() && (*found).kind == UINT32;
+            let size = is_number.then(|| (&raw const (*found).bytes).cast::<u32>().read());
+            libc::free(found.cast());
+            Ok(size.ok_or(io::ErrorKind::InvalidData)? as usize)
+        }
+    };
+    // Without a server, some versions make up a job of one.
+    let has_server =
+        env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"PMIX_SERVER_URI"));
+    let size = match has_server {
+        true => with_deadline(deadline, ask),
+        false => Err(io::Error::other("PMIX_RANK is set, but no PMIX_SERVER_URI is")),
+    };
+    size.context("get the number of ranks from PMIx")
+}
+
+pub(super) fn share(
+    key: String,
+    value: Option<Vec<u8>>,
+    deadline: &Deadline,
+) -> io::Result<Vec<u8>> {
+    let key = CString::new(key)?;
+    with_deadline(deadline, move |api, me| exchange(api, me, &key, value))
+}
+
+fn exchange(api: &Api, me: Process, key: &CString, value: Option<Vec<u8>>) -> io::Result<Vec<u8>> {
     // SAFETY: PMIx is initialised, and copies what it is given. What `get` returns is from `malloc`.
     unsafe {
         if let Some(mut bytes) = value {

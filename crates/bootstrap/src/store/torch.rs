@@ -1,63 +1,97 @@
 //! The `TCPStore` of `torchrun`'s agent. Integers are little-endian, and a string follows its length.
 
 use std::io;
-use std::net::{TcpStream, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use crate::socket::retry;
-use crate::{Invitation, Socket};
+use iccl_core::clock::Deadline;
+use iccl_core::{Context, Result};
+use rustix::event::PollFlags;
+
+use super::KeyValueStore;
+use crate::rendezvous::{GRACE, resolve};
+use crate::socket::{Endpoint, Socket, retry};
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
-const ADD: u8 = 4;
-const WAIT: u8 = 6;
+const CHECK: u8 = 5;
 const MAGIC: u32 = 0x3C85_F7CE;
+const READY: u8 = 0;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(3);
 
-pub(super) fn share(
-    address: (&str, u16),
-    prefix: &str,
-    rank: usize,
-    value: Option<Vec<u8>>,
-    deadline: Instant,
-) -> io::Result<Vec<u8>> {
-    let socket = connect(address, deadline)?;
-    let send =
-        |query, parts: &[&[u8]]| socket.write_all(&[&[query], &*parts.concat()].concat(), deadline);
-    let number = || {
-        let mut bytes = [0; 8];
-        socket.read_exact(&mut bytes, deadline).map(|()| u64::from_le_bytes(bytes))
-    };
-    let string = |bytes: &[u8]| [&(bytes.len() as u64).to_le_bytes(), bytes].concat();
-    let one = 1_u64.to_le_bytes();
+/// Ours are shorter.
+const LONGEST_VALUE: u64 = 1 << 20;
 
-    send(VALIDATE, &[&MAGIC.to_le_bytes()])?;
-    // The store counts the meetings, since it outlives programs that a script runs in turn.
-    send(ADD, &[&string(format!("{prefix}/meetings/{rank}").as_bytes()), &one])?;
-    let key = string(format!("{prefix}/{}", number()?).as_bytes());
-    if let Some(value) = value {
-        send(SET, &[&key, &string(&value)])?;
-    }
-    send(WAIT, &[&one, &key])?;
-    socket.read_exact(&mut [0], deadline)?;
-    send(GET, &[&key])?;
-    if number()? != Invitation::BYTES as u64 {
-        return Err(io::Error::other("it has an unknown protocol; set INFINICCL_RENDEZVOUS"));
-    }
-    let mut value = vec![0; Invitation::BYTES];
-    socket.read_exact(&mut value, deadline).map(|()| value)
+pub(super) struct TcpStore {
+    socket: Socket,
+    prefix: String,
+    /// How long one query may take.
+    limit: Duration,
 }
 
-fn connect(address: (&str, u16), deadline: Instant) -> io::Result<Socket> {
-    let attempt = || {
-        let mut candidates = address.to_socket_addrs().into_iter().flatten();
-        Ok::<_, io::Error>(
-            candidates.find_map(|at| TcpStream::connect_timeout(&at, CONNECT_LIMIT).ok()),
-        )
-    };
-    let unreachable = || io::Error::other(format!("{}:{} does not answer", address.0, address.1));
-    Ok(OwnedFd::from(retry(deadline, attempt)?.ok_or_else(unreachable)?).into())
+impl TcpStore {
+    pub(super) fn connect(
+        host: &str,
+        port: u16,
+        prefix: &str,
+        deadline: &Deadline,
+    ) -> Result<Self> {
+        let limit = deadline.left() + GRACE;
+        let connect = |endpoint: Endpoint| {
+            let socket = Socket::connect(&endpoint)?;
+            socket.ready(PollFlags::OUT, &deadline.within(CONNECT_LIMIT))?;
+            socket.is_connected()?;
+            socket.write_all(&[&[VALIDATE][..], &MAGIC.to_le_bytes()].concat(), deadline)?;
+            Ok(socket)
+        };
+        let mut trouble = io::Error::from(io::ErrorKind::TimedOut);
+        let socket: Result<_> = retry(deadline, || {
+            let ips = resolve(host, deadline).map_err(|error| trouble = error).unwrap_or_default();
+            let mut endpoints = Endpoint::tcp(ips.into_iter().map(|ip| SocketAddr::new(ip, port)));
+            Ok(endpoints.find_map(|it| connect(it).map_err(|error| trouble = error).ok()))
+        });
+        let socket = socket?.ok_or(trouble);
+        let socket = socket.context(format_args!("reach torchrun's store at {host}:{port}"))?;
+        Ok(Self { socket, prefix: prefix.into(), limit })
+    }
+
+    fn key(&self, key: &str) -> Vec<u8> {
+        string(format!("{}/{key}", self.prefix).as_bytes())
+    }
+
+    fn ask<const N: usize>(&self, query: u8, parts: &[&[u8]]) -> io::Result<[u8; N]> {
+        let (deadline, mut reply) = (Deadline::after(self.limit), [0; N]);
+        self.socket.write_all(&[&[query], &*parts.concat()].concat(), &deadline)?;
+        self.socket.read_exact(&mut reply, &deadline).map(|()| reply)
+    }
+}
+
+impl KeyValueStore for TcpStore {
+    fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let sent = self.ask(SET, &[&self.key(key), &string(value)]);
+        sent.map(|[]| ()).context("write to torchrun's store")
+    }
+
+    fn get(&mut self, key: &str) -> Result<Option<Vec<u8>>> {
+        let get = |key: &[u8]| {
+            if self.ask(CHECK, &[&1_u64.to_le_bytes(), key])? != [READY] {
+                return Ok(None);
+            }
+            let len = u64::from_le_bytes(self.ask(GET, &[key])?);
+            if len > LONGEST_VALUE {
+                return Err(io::Error::other(
+                    "it has an unknown protocol; set INFINICCL_RENDEZVOUS",
+                ));
+            }
+            let mut value = vec![0; len as usize];
+            self.socket.read_exact(&mut value, &Deadline::after(self.limit)).map(|()| Some(value))
+        };
+        get(&self.key(key)).context("read from torchrun's store")
+    }
+}
+
+fn string(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
 }

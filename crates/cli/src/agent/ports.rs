@@ -4,6 +4,8 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 
+use iccl_bootstrap::Ports;
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 /// A socket that listens.
@@ -28,9 +30,14 @@ fn bind() -> io::Result<OwnedFd> {
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        net::bind(&socket, &address)?;
-        Ok(socket)
+        net::bind(&socket, &address).map(|()| socket)
     };
-    on(AddressFamily::INET6, (Ipv6Addr::UNSPECIFIED, 0).into())
-        .or_else(|_: io::Error| on(AddressFamily::INET, (Ipv4Addr::UNSPECIFIED, 0).into()))
+    Ports::allowed().map_err(io::Error::other)?.bind(|port| {
+        Ok(match on(AddressFamily::INET6, (Ipv6Addr::UNSPECIFIED, port).into()) {
+            Err(error) if error != Errno::ADDRINUSE => {
+                on(AddressFamily::INET, (Ipv4Addr::UNSPECIFIED, port).into())
+            }
+            bound => bound,
+        }?)
+    })
 }

@@ -19,6 +19,8 @@ fn on_cluster(hosts: &Hosts, program: &str, slots: usize, keys: &str) -> Command
     let file = hosts.directory().join("cluster.yaml");
     fs::write(&file, format!("{keys}\nnodes:\n{}", String::from_iter(nodes))).unwrap();
     let mut command = hosts[0].command(program);
+    // Cargo finds its toolchain there.
+    command.envs(std::env::home_dir().map(|home| ("HOME", home)));
     command.envs([Mpi::Open, Mpi::Mpich].into_iter().flat_map(|mpi| mpi.environment(hosts)));
     command.env("INFINICCL_REMOTE_SHELL", hosts.ssh()).arg("--config").arg(file);
     command

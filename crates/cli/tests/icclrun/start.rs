@@ -29,7 +29,7 @@ fn ranks_get_one_place_for_pytorchs_store_unless_the_user_has_named_it() {
 
 #[test]
 fn every_job_has_a_fresh_name_and_secret() {
-    for name in ["INFINICCL_JOB", "INFINICCL_SECRET"] {
+    for name in ["INFINICCL_JOB", "INFINICCL_JOB_SECRET"] {
         let job = || run(icclrun("-n 2", &format!("echo ${name}")).env("INFINICCL_JOB", "outer"));
         let (first, second) = (job(), job());
         assert_eq!(first.lines()[0].len(), 32);
@@ -42,11 +42,11 @@ fn every_job_has_a_fresh_name_and_secret() {
 fn a_given_secret_is_kept_and_an_outer_jobs_root_is_not() {
     let mut command = icclrun(
         "-n 1",
-        "echo $INFINICCL_SECRET ${INFINICCL_RENDEZVOUS-no} ${INFINICCL_RENDEZVOUS_FD-no}",
+        "echo $INFINICCL_SECRET ${INFINICCL_JOB_ADDRESS-no} ${INFINICCL_RENDEZVOUS_FD-no}",
     );
     command.envs([
         ("INFINICCL_SECRET", "s3"),
-        ("INFINICCL_RENDEZVOUS", "[::1]:1"),
+        ("INFINICCL_JOB_ADDRESS", "[::1]:1"),
         ("INFINICCL_RENDEZVOUS_FD", "7"),
     ]);
     assert_eq!(run(&mut command).lines(), ["s3 no no"]);

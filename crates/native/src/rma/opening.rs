@@ -1,10 +1,10 @@
 //! How the ranks make a window together, and with the first that needs one, a conveyor.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::Meeting;
+use iccl_core::clock::Deadline;
 use iccl_core::link::{Address, Network};
 use iccl_core::rma::{Conveyor, Grant};
 use iccl_core::settings::Transport;
@@ -124,7 +124,7 @@ impl Drop for OneSided {
 
 impl Venue<'_> {
     fn swap<C: Pod>(&mut self, mine: Result<C>) -> Result<Vec<C>> {
-        self.meeting.swap_cards(mine, Instant::now() + self.settings.timeout)
+        self.meeting.swap_cards(mine, &Deadline::after(self.settings.timeout))
     }
 
     /// The network's own if every rank has that, and else a courier. All ranks get one, or none.

@@ -45,6 +45,7 @@ pub(super) struct Errand {
     request: Vec<u8>,
     stage: Stage,
     expiry: Option<Instant>,
+    started: Instant,
 }
 
 enum Stage {
@@ -69,7 +70,7 @@ impl Errand {
         let now = Instant::now();
         // The call that needs a line has a deadline of its own.
         let expiry = (!matches!(purpose, Purpose::Line(_))).then_some(now + CALL_LIMIT);
-        Self { peer, purpose, request, stage: Stage::Resting { until: now }, expiry }
+        Self { peer, purpose, request, stage: Stage::Resting { until: now }, expiry, started: now }
     }
 
     pub(super) fn later(self) -> Self {
@@ -104,6 +105,13 @@ impl Errand {
             };
         }
         Outcome::GivenUp
+    }
+
+    /// For how long no address of the peer has taken a connection, and what has become of each.
+    pub(super) fn obstacle(&self) -> Option<(Duration, String)> {
+        let Stage::Dialing(dial) = &self.stage else { return None };
+        let waited = self.started.elapsed();
+        (waited >= REDIAL_AFTER && !dial.is_connected()).then(|| (waited, dial.troubles()))
     }
 
     pub(super) fn poll_fds(&self) -> Vec<PollFd<'_>> {

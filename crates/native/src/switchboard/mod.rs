@@ -16,11 +16,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use iccl_bootstrap::{Addresses, Key, Socket, process};
+use iccl_core::clock::Deadline;
 use iccl_core::link::Lane;
 use iccl_core::{Context, Result, lock};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -58,6 +59,8 @@ struct Desk {
     departures: BTreeMap<usize, Departure>,
     /// What happened to the latest call that a rank refused.
     troubles: HashMap<usize, String>,
+    /// The ranks that neither take nor refuse a connection, each with that in words.
+    obstacles: BTreeMap<usize, String>,
     /// Where the ranks of each shrink meet.
     invitations: HashMap<u64, Addresses>,
     has_spread_failure: bool,
@@ -147,7 +150,7 @@ impl Switchboard {
     pub(crate) fn await_invitation(
         &self,
         fingerprint: u64,
-        deadline: Instant,
+        deadline: &Deadline,
     ) -> Option<Addresses> {
         self.wait_until(deadline, |desk| desk.invitations.contains_key(&fingerprint));
         self.desk().invitations.remove(&fingerprint)
@@ -159,15 +162,18 @@ impl Switchboard {
             let asked = Instant::now();
             self.ask([rank].into_iter());
             let is_fresh = |(seen, _): &(Instant, _)| *seen > asked;
-            self.wait_until(asked + COURTESY, |desk| {
+            self.wait_until(&Deadline::after(COURTESY), |desk| {
                 desk.sightings.get(&rank).is_some_and(is_fresh)
             });
         }
     }
 
-    fn wait_until(&self, deadline: Instant, is_over: impl Fn(&Desk) -> bool) {
-        let left = deadline.saturating_duration_since(Instant::now());
-        drop(self.has_news.wait_timeout_while(self.desk(), left, |desk| !is_over(desk)));
+    fn wait_until(&self, deadline: &Deadline, is_over: impl Fn(&Desk) -> bool) {
+        let mut desk = self.desk();
+        while !is_over(&desk) && !deadline.has_passed() {
+            let woken = self.has_news.wait_timeout(desk, deadline.next_sleep());
+            desk = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
     }
 
     pub(crate) fn sighting(&self, rank: usize, oldest: Duration) -> Option<Sighting> {
@@ -177,6 +183,12 @@ impl Switchboard {
 
     pub(crate) fn departures(&self) -> Vec<Departure> {
         self.desk().departures.values().copied().collect()
+    }
+
+    /// Why this rank cannot connect to `rank`, or else to some other, if that is so.
+    pub(crate) fn obstacle(&self, rank: Option<usize>) -> Option<String> {
+        let obstacles = &self.desk().obstacles;
+        rank.and_then(|rank| obstacles.get(&rank)).or(obstacles.values().next()).cloned()
     }
 
     pub(crate) fn trouble_with(&self, rank: usize) -> String {
@@ -193,8 +205,9 @@ impl Service {
     pub(crate) fn settle(&self) {
         if self.switchboard.roster.is_herald() {
             self.switchboard.rouse();
-            let deadline = *self.settle_by.get_or_init(|| Instant::now() + COURTESY);
-            self.switchboard.wait_until(deadline, |desk| desk.has_spread_failure);
+            let end = *self.settle_by.get_or_init(|| Instant::now() + COURTESY);
+            let deadline = Deadline::after(end.saturating_duration_since(Instant::now()));
+            self.switchboard.wait_until(&deadline, |desk| desk.has_spread_failure);
         }
     }
 }

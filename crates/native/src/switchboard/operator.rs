@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use iccl_bootstrap::{Addresses, Claim, Dial, Key, Lobby, Socket, wait};
+use iccl_bootstrap::{Addresses, Claim, Dial, FIREWALL_ADVICE, Key, Lobby, Socket, wait};
 use iccl_core::link::Lane;
 use iccl_core::{Context, Fault};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
@@ -37,6 +37,7 @@ pub(super) struct Operator {
     /// TCP between hosts may be barred, so it has to have worked once.
     trusts_refusals: bool,
     has_sent_notices: bool,
+    has_warned: bool,
 }
 
 /// A call that this rank takes.
@@ -74,6 +75,7 @@ impl Operator {
             visits: Vec::new(),
             connected: HashSet::new(),
             has_sent_notices: false,
+            has_warned: false,
         }
     }
 
@@ -195,7 +197,10 @@ impl Operator {
             let detail = Purpose::ALL.iter().take_while(|&&other| other != purpose).count() as u32;
             let me = Claim { detail, ..Claim::new(self.roster.rank, self.roster.size()) };
             match errand.advance(|| Dial::new(&self.directory[peer], self.key, me, peer as u32)) {
-                Outcome::Pending(errand) => self.errands.push(errand),
+                Outcome::Pending(errand) => {
+                    self.note_obstacle(&errand);
+                    self.errands.push(errand);
+                }
                 Outcome::Answered { reply, socket } => match purpose {
                     Purpose::Line(lane) => self.hand_over(peer, lane, socket),
                     Purpose::Question => self.note_answer(peer, &reply),
@@ -228,6 +233,7 @@ impl Operator {
     fn hand_over(&mut self, peer: usize, lane: Lane, socket: Socket) {
         self.connected.insert((peer, lane));
         let mut desk = self.switchboard.desk();
+        desk.obstacles.remove(&peer);
         desk.lines.push((peer, lane, socket));
         self.switchboard.has_lines.store(true, Relaxed);
         drop(desk);
@@ -244,6 +250,7 @@ impl Operator {
             self.switchboard.rouse();
         }
         let mut desk = self.switchboard.desk();
+        desk.obstacles.remove(&peer);
         for (&rank, bytes) in ranks.iter().zip(sightings.chunks_exact(each)) {
             let sighting: Sighting = bytemuck::pod_read_unaligned(bytes);
             desk.sightings.insert(rank, (Instant::now(), sighting));
@@ -255,6 +262,20 @@ impl Operator {
             }
         }
         self.switchboard.has_news.notify_all();
+    }
+
+    fn note_obstacle(&mut self, errand: &Errand) {
+        let Some((waited, troubles)) = errand.obstacle() else { return };
+        let (rank, peer) = (self.roster.rank, errand.peer);
+        let obstacle = format!(
+            "rank {rank} cannot connect to rank {peer} ({troubles}); check that its host is up, and \
+             {FIREWALL_ADVICE}"
+        );
+        // The call's own deadline may be ten minutes away.
+        if waited >= CALL_LIMIT && !mem::replace(&mut self.has_warned, true) {
+            tracing::warn!("{obstacle}");
+        }
+        self.switchboard.desk().obstacles.insert(peer, obstacle);
     }
 
     fn note_refusal(&mut self, rank: usize, error: &io::Error) {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::iter;
 use std::time::Duration;
 
+use iccl_bootstrap::FIREWALL_ADVICE;
 use iccl_core::link::Header;
 use iccl_core::{Error, Fault, RankList, Result, Signature};
 
@@ -74,7 +75,7 @@ impl Witness {
             Fate::Unreachable => {
                 let trouble = self.switchboard.as_ref().map(|it| it.trouble_with(rank));
                 let trouble = trouble.unwrap_or_default();
-                format!("died or left{when}, unless a firewall is in the way ({trouble})")
+                format!("died or left{when} ({trouble}); {FIREWALL_ADVICE}")
             }
             Fate::Left | Fate::Present => format!("left the communicator{when}"),
         };
@@ -160,6 +161,8 @@ impl Witness {
         let awaited = culprit.map_or("any rank".into(), |rank| {
             format!("rank {rank} ({})", self.roster.process(rank))
         });
+        let obstacle = self.switchboard.as_ref().and_then(|it| it.obstacle(culprit));
+        let advice = obstacle.map_or(advice.clone(), |obstacle| format!("{obstacle}; {advice}"));
         Fault::Timeout { rank: self.roster.rank, waited, awaited, call, advice, culprit }.into()
     }
 }

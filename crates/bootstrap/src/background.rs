@@ -1,0 +1,24 @@
+//! A deadline for calls that have none, such as the resolver's.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+
+use iccl_core::Result;
+use iccl_core::clock::Deadline;
+
+use crate::process;
+
+/// Runs `work` on a thread named `name`. At `deadline` this returns `None`, and leaves it running.
+pub(crate) fn run<T: Send + 'static>(
+    name: &str,
+    deadline: &Deadline,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<Option<T>> {
+    let (sender, receiver) = mpsc::channel();
+    process::spawn(name, move || _ = sender.send(work()))?;
+    loop {
+        match receiver.recv_timeout(deadline.next_sleep()) {
+            Err(RecvTimeoutError::Timeout) if !deadline.has_passed() => {}
+            outcome => return Ok(outcome.ok()),
+        }
+    }
+}

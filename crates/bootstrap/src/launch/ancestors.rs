@@ -1,0 +1,105 @@
+//! This process and those above it, which show who has set a variable and when.
+
+use std::fs;
+
+use iccl_core::settings::Env;
+
+/// No real chain is longer. A process id that is used again while we read could make a circle.
+const MOST: usize = 256;
+
+const SHELLS: [&str; 9] = ["sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"];
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Process {
+    /// The first 15 bytes of its program's name.
+    pub name: String,
+    pub arguments: Vec<String>,
+    /// What it was started with, as `NAME=value`. Another user's cannot be read, and
+    /// `setproctitle` overwrites them.
+    pub variables: Option<Vec<String>>,
+}
+
+impl Process {
+    fn read(id: &str) -> Option<(Self, String)> {
+        let read = |file| {
+            Some(
+                String::from_utf8_lossy(&fs::read(format!("/proc/{id}/{file}")).ok()?).into_owned(),
+            )
+        };
+        let words =
+            |file| Some(Vec::from_iter(read(file)?.split_terminator('\0').map(String::from)));
+        let status = read("stat")?;
+        let (name, rest) = status.split_once('(')?.1.rsplit_once(')')?;
+        let variables =
+            words("environ").filter(|all| all.iter().skip(1).any(|it| it.contains('=')));
+        let process = Self { name: name.into(), arguments: words("cmdline")?, variables };
+        Some((process, rest.split_whitespace().nth(1)?.into()))
+    }
+
+    /// Whether it is a shell with neither a script nor a command.
+    pub(super) fn is_interactive_shell(&self) -> bool {
+        let is_plain_option = |word: &String| {
+            word.starts_with("--") || (word.starts_with('-') && !word.contains('c'))
+        };
+        let mut words = self.arguments.iter().skip(1);
+        // The value of these is no script.
+        let words = std::iter::from_fn(|| {
+            let word = words.next()?;
+            _ = ["--rcfile", "--init-file"].contains(&&**word).then(|| words.next());
+            Some(word)
+        });
+        SHELLS.contains(&&*self.name) && { words }.all(is_plain_option)
+    }
+
+    fn value(&self, name: &str) -> Option<&str> {
+        let value =
+            self.variables.iter().flatten().find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+        value.map(str::trim).filter(|value| !value.is_empty())
+    }
+}
+
+/// This process, its parent, and so on as far as `/proc` shows them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ancestors(pub Vec<Process>);
+
+impl Ancestors {
+    pub(super) fn read() -> Self {
+        let chain =
+            std::iter::successors(Process::read("self"), |(_, parent)| Process::read(parent));
+        Self(chain.take(MOST).map(|(process, _)| process).collect())
+    }
+
+    /// How many generations ago one of `names` was last changed: 0 if this process has done that,
+    /// 1 if its parent has, and [`Self::OLDEST`] if none that can be seen has.
+    pub(super) fn age(&self, env: &Env<'_>, names: &[&str]) -> usize {
+        let differs = |process: &Process| {
+            let differs_in = |name: &&str| process.value(name) != env.get(name).as_deref();
+            process.variables.is_some() && names.iter().any(differs_in)
+        };
+        self.0.iter().position(differs).unwrap_or(Self::OLDEST)
+    }
+
+    pub(super) const OLDEST: usize = usize::MAX;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_shell_that_reads_commands_is_interactive() {
+        for (line, expected) in [
+            ("bash", true),
+            ("zsh -il", true),
+            ("bash --norc", true),
+            ("bash --rcfile mine", true),
+            ("bash -lc job", false),
+            ("bash -e job.sh", false),
+            ("python", false),
+        ] {
+            let arguments = Vec::from_iter(line.split(' ').map(String::from));
+            let process = Process { name: arguments[0].clone(), arguments, variables: None };
+            assert_eq!(process.is_interactive_shell(), expected, "{line}");
+        }
+    }
+}

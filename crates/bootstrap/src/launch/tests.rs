@@ -1,0 +1,285 @@
+//! Launchers in every order, as chains of processes with the variables that the real ones set.
+
+use std::collections::BTreeMap;
+
+use super::ancestors::Process;
+use super::*;
+use crate::rendezvous::{NamedRoot, Role};
+use crate::store::Store;
+
+#[derive(Clone, Copy)]
+struct Model {
+    launcher: Launcher,
+    parent: &'static str,
+    /// `#` is the rank, `%` the size, and `@` differs between jobs.
+    variables: &'static str,
+    /// Whether the parent may be a daemon, which does not have what it passes on to its ranks.
+    forwards: bool,
+}
+
+const fn model(
+    launcher: Launcher,
+    parent: &'static str,
+    forwards: bool,
+    variables: &'static str,
+) -> Model {
+    Model { launcher, parent, variables, forwards }
+}
+
+const SRUN: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=@ SLURM_PROCID=# SLURM_STEP_NUM_TASKS=% SLURM_STEP_NODELIST=n[3-4]";
+
+#[rustfmt::skip]
+const MODELS: [Model; 11] = [
+    model(Launcher::Icclrun, "icclrun", false, "INFINICCL_RANK=# INFINICCL_WORLD_SIZE=% INFINICCL_JOB=@ INFINICCL_JOB_SECRET=@ RANK=# WORLD_SIZE=% MASTER_ADDR=a MASTER_PORT=1@"),
+    model(Launcher::Torchrun, "python3", false, "TORCHELASTIC_RUN_ID=none TORCHELASTIC_ERROR_FILE=@ RANK=# WORLD_SIZE=% MASTER_ADDR=a MASTER_PORT=2@"),
+    model(Launcher::Plain, "sh", false, "RANK=# WORLD_SIZE=% MASTER_ADDR=a MASTER_PORT=3@"),
+    model(Launcher::OpenMpi, "orted", true, "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=% OMPI_FILE_LOCATION=@ PMIX_RANK=# PMIX_NAMESPACE=@"),
+    model(Launcher::Hydra, "hydra_pmi_proxy", true, "PMI_RANK=# PMI_SIZE=% PMI_FD=90@ MPI_LOCALNRANKS=1"),
+    model(Launcher::Pals, "palsd", true, "PALS_RANKID=# PALS_APID=@ PMI_RANK=# PMI_SIZE=%"),
+    model(Launcher::Srun, "slurmstepd", true, SRUN),
+    model(Launcher::Srun, "slurmstepd", true, "SRUN PMI_RANK=# PMI_SIZE=% PMI_FD=90@ PMI_JOBID=7.@"),
+    model(Launcher::Srun, "slurmstepd", true, "SRUN PMIX_RANK=# PMIX_NAMESPACE=slurm.pmix.7.@"),
+    model(Launcher::Pmi, "flux-shell", true, "PMI_RANK=# PMI_SIZE=% PMI_FD=90@"),
+    model(Launcher::Pmix, "prterun", false, "PMIX_RANK=# PMIX_NAMESPACE=@"),
+];
+
+/// The processes from the outermost down, and the variables of the next.
+#[derive(Clone, Default)]
+struct Chain {
+    processes: Vec<Process>,
+    variables: BTreeMap<String, String>,
+    pmix_size: usize,
+}
+
+impl Chain {
+    /// The latest process sets `variables` for its child, or for itself.
+    fn set(mut self, variables: &str) -> Self {
+        let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+        self.variables.extend(pairs.map(|(name, value)| (name.into(), value.into())));
+        self
+    }
+
+    fn start(mut self, command: &str) -> Self {
+        let arguments = Vec::from_iter(command.split(' ').map(String::from));
+        let variables = self.variables.iter().map(|(name, value)| format!("{name}={value}"));
+        let name = arguments[0].clone();
+        self.processes.push(Process { name, arguments, variables: Some(variables.collect()) });
+        self
+    }
+
+    fn launch(self, model: Model, (rank, size): (usize, usize), is_remote: bool) -> Self {
+        let job = self.variables.len() + self.processes.len();
+        let mut chain = match is_remote && model.forwards {
+            true => Self { variables: self.variables, ..Self::default().start(model.parent) },
+            false => self.start(model.parent),
+        };
+        chain.pmix_size = size;
+        let variables = model.variables.replace("SRUN", SRUN).replace('@', &job.to_string());
+        chain.set(&variables.replace('#', &rank.to_string()).replace('%', &size.to_string()))
+    }
+
+    fn with_env<T>(&self, work: impl FnOnce(&Env<'_>) -> T) -> T {
+        let pairs = Vec::from_iter(self.variables.iter().map(|(name, value)| (&**name, &**value)));
+        work(&Env::of(&pairs))
+    }
+
+    fn place(&self) -> Result<Place> {
+        let ancestors = Ancestors(self.processes.iter().rev().cloned().collect());
+        self.with_env(|env| read(env, Launcher::present(env), &ancestors, &|| Ok(self.pmix_size)))
+    }
+
+    fn believes(&self) -> (Option<Launcher>, usize, usize) {
+        let Place { launcher, rank, size, .. } = self.place().unwrap();
+        (launcher, rank, size)
+    }
+}
+
+fn shell() -> Chain {
+    Chain::default().start("sh")
+}
+
+fn started_with(variables: &str) -> Chain {
+    shell().set(variables).start("program")
+}
+
+#[test]
+fn the_innermost_of_every_ordered_pair_wins_on_every_rank() {
+    let places = [(0, 1), (0, 2), (1, 2), (2, 3)];
+    let pairs = |items: usize| (0..items).flat_map(move |a| (0..items).map(move |b| (a, b)));
+    for (outer, inner) in pairs(MODELS.len()).map(|(a, b)| (MODELS[a], MODELS[b])) {
+        for (outside, inside) in pairs(places.len()).map(|(a, b)| (places[a], places[b])) {
+            for (is_remote, has_wrapper) in pairs(2).map(|(a, b)| (a == 1, b == 1)) {
+                let case = format!(
+                    "{} {outside:?}, then {} {inside:?}, remote {is_remote}, wrapper {has_wrapper}",
+                    outer.variables, inner.variables
+                );
+                let mut chain =
+                    shell().launch(outer, outside, false).launch(inner, inside, is_remote);
+                if has_wrapper {
+                    chain = chain.start("sh wrapper.sh");
+                }
+                let believed =
+                    chain.start("program").place().map(|it| (it.launcher, it.rank, it.size));
+                // These may as well have come from a wrapper that has replaced itself.
+                if outer.launcher == Launcher::Plain && is_remote && inner.forwards {
+                    match believed {
+                        Ok((_, rank, size)) => assert_eq!((rank, size), inside, "{case}"),
+                        Err(error) => {
+                            let (error, rank) = (error.to_string(), inner.launcher.traits().rank);
+                            assert!(
+                                error.contains("WORLD_SIZE=") && error.contains(rank),
+                                "{error}"
+                            );
+                            assert_ne!(inside, outside, "{case}");
+                        }
+                    }
+                    continue;
+                }
+                let expected = (Some(inner.launcher), inside.0, inside.1);
+                assert_eq!(believed.map_err(|it| it.to_string()), Ok(expected), "{case}");
+            }
+        }
+    }
+}
+
+#[test]
+fn what_a_program_sets_for_itself_is_innermost() {
+    for outer in MODELS {
+        let chain = shell().launch(outer, (1, 2), false).set("LOCAL_WORLD_SIZE=2").start("program");
+        let chain = chain.set("RANK=2 WORLD_SIZE=3 MASTER_ADDR=b MASTER_PORT=9");
+        assert_eq!(chain.believes(), (Some(Launcher::Plain), 2, 3), "{}", outer.variables);
+    }
+    let torchrun = shell().launch(MODELS[1], (0, 4), false).set("LOCAL_WORLD_SIZE=4");
+    let child = torchrun.start("program").set("WORLD_SIZE=2 MASTER_PORT=9").start("child");
+    assert!(matches!(child.place().unwrap().way, Way::Named(_)), "the local size is torchrun's");
+}
+
+#[test]
+fn a_rank_that_changes_only_its_port_stays_with_its_launcher() {
+    let rank = shell().launch(MODELS[0], (1, 2), false).start("program").set("MASTER_PORT=9");
+    assert_eq!(rank.believes(), (Some(Launcher::Icclrun), 1, 2));
+    let pod = shell().set("RANK=0 WORLD_SIZE=1").launch(MODELS[3], (1, 2), false);
+    let rank = pod.start("sh wrapper.sh").set("MASTER_PORT=9").start("program");
+    assert_eq!(rank.believes(), (Some(Launcher::OpenMpi), 1, 2));
+}
+
+#[test]
+fn a_copy_of_a_rank_and_size_counts_only_with_an_address() {
+    let wrapper =
+        shell().launch(MODELS[3], (1, 2), false).start("sh wrapper.sh").set("RANK=1 WORLD_SIZE=2");
+    assert_eq!(wrapper.clone().start("program").believes().0, Some(Launcher::OpenMpi));
+    let complete = wrapper.set("MASTER_ADDR=a MASTER_PORT=7").start("program");
+    assert_eq!(complete.believes().0, Some(Launcher::Plain));
+}
+
+#[test]
+fn pmix_is_asked_for_its_size_before_it_counts_as_agreeing() {
+    let chain = |size| {
+        shell().launch(MODELS[10], (0, size), false).set("RANK=0 WORLD_SIZE=1").start("program")
+    };
+    assert_eq!(chain(1).believes(), (Some(Launcher::Pmix), 0, 1));
+    assert!(chain(2).place().err().unwrap().to_string().contains("PMIX_RANK=0"));
+}
+
+#[test]
+fn without_ancestors_a_difference_is_refused_but_for_the_daemons_of_mpirun() {
+    let hidden = |variables: &str| {
+        let chain = shell().launch(MODELS[6], (0, 2), false).launch(MODELS[3], (2, 3), false);
+        Chain { processes: Vec::new(), ..chain.set(variables) }
+    };
+    let error = hidden("SLURM_STEP_NUM_NODES=1").place().err().unwrap().to_string();
+    for part in
+        ["OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2"]
+    {
+        assert!(error.contains(part), "{error}");
+    }
+    assert_eq!(hidden("SLURM_STEP_NUM_NODES=2").believes(), (Some(Launcher::OpenMpi), 2, 3));
+}
+
+#[test]
+fn an_interactive_shell_or_a_batch_script_is_no_job_and_says_so() {
+    let step = |model, command| {
+        shell().launch(model, (0, 4), true).set("SLURM_PTY_PORT=9").start(command).start("program")
+    };
+    let special = started_with("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=4");
+    let batch = started_with("SLURM_PROCID=0 SLURM_NTASKS=4");
+    for chain in MODELS[6..9].iter().map(|&model| step(model, "bash")).chain([special, batch]) {
+        assert_eq!(chain.believes(), (None, 0, 1));
+        assert!(
+            chain.with_env(|env| alone::check(env, None)).unwrap().unwrap().contains("TASKS=4")
+        );
+    }
+    assert_eq!(step(MODELS[6], "bash job.sh").believes(), (Some(Launcher::Srun), 0, 4));
+}
+
+#[test]
+fn a_process_with_signs_of_peers_is_never_alone_in_silence() {
+    let check =
+        |variables, launcher| started_with(variables).with_env(|env| alone::check(env, launcher));
+    for variables in ["", "RANK=captain", "RANK=0", "WORLD_SIZE=1 SLURM_NTASKS=1"] {
+        assert_eq!(started_with(variables).believes(), (None, 0, 1));
+        assert_eq!(check(variables, None).unwrap(), None, "{variables}");
+    }
+    for variables in
+        ["WORLD_SIZE=4", "INFINICCL_WORLD_SIZE=2", "MV2_COMM_WORLD_SIZE=2", "ALPS_APP_PE=1"]
+    {
+        assert!(check(variables, None).unwrap_err().to_string().contains(variables));
+        assert!(check(variables, Some("srun")).unwrap().unwrap().contains(variables));
+    }
+    assert!(check("RANK=16", None).unwrap().unwrap().contains("RANK=16"));
+}
+
+#[test]
+fn a_step_uses_only_its_own_store_and_meets_on_its_first_node() {
+    let way = |chain: Chain| chain.start("program").place().unwrap().way;
+    assert!(matches!(way(shell().launch(MODELS[7], (0, 2), true)), Way::Store(Store::Pmi { .. })));
+    assert_eq!(way(shell().launch(MODELS[8], (0, 2), true)), Way::Store(Store::Pmix));
+    for outer in [3, 4, 7, 8] {
+        for (node, is_here) in [("n3", true), ("n4", false)] {
+            let chain =
+                shell().launch(MODELS[outer], (0, 2), false).launch(MODELS[6], (0, 2), true);
+            let Way::Named(NamedRoot { host, role, .. }) =
+                way(chain.set(&format!("SLURMD_NODENAME={node}")))
+            else {
+                panic!("the step uses the store of {}", MODELS[outer].variables);
+            };
+            assert_eq!((&*host.name, role), ("n3", Role::FirstOnHost { is_here }));
+        }
+    }
+}
+
+#[test]
+fn the_rendezvous_setting_replaces_every_launchers_way_under_one_name() {
+    for model in MODELS {
+        let [first, second] = [0, 1].map(|rank| {
+            let chain =
+                shell().set("INFINICCL_RENDEZVOUS=[fd00::1]:9").launch(model, (rank, 2), true);
+            chain
+                .set(&format!("TORCHELASTIC_RESTART_COUNT={rank}"))
+                .start("program")
+                .place()
+                .unwrap()
+        });
+        let Way::Named(root) = &first.way else { panic!("{}", model.variables) };
+        assert_eq!((&*root.host.name, root.port), ("fd00::1", Some(9)));
+        assert_eq!((first.job, first.way), (second.job, second.way));
+    }
+}
+
+#[test]
+fn a_malformed_or_missing_variable_is_named() {
+    for (variables, name) in [
+        ("RANK=4 WORLD_SIZE=4", "RANK=\"4\""),
+        ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE=\"0\""),
+        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "MASTER_PORT"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT"),
+        ("RANK=0 WORLD_SIZE=2 INFINICCL_RENDEZVOUS=a", "INFINICCL_RENDEZVOUS"),
+        ("INFINICCL_RANK=0 INFINICCL_WORLD_SIZE=2", "INFINICCL_JOB"),
+        ("PALS_RANKID=0", "PMI_SIZE"),
+        ("PMI_PORT=a:1 PMI_ID=0", "-pmi-port"),
+    ] {
+        let error = started_with(variables).place().err().unwrap().to_string();
+        assert!(error.contains(name), "{variables}: {error}");
+    }
+}

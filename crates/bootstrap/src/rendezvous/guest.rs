@@ -1,0 +1,113 @@
+//! A rank's connection to the root.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use iccl_core::clock::Deadline;
+use iccl_core::{Error, Fault, Result};
+use rustix::net::{Shutdown, shutdown};
+
+use super::root::{self, Verdict};
+use super::{FAILURE_BYTES, GRACE, MaskedKey, SUCCESS};
+use crate::{Addresses, Claim, Exchange, Key, Meeting, Slot, Socket};
+
+pub(super) struct Guest {
+    socket: Socket,
+    me: Claim,
+    root: Claim,
+    /// Why the root ended, if this rank started it. It may have been unable to say so on the socket.
+    verdict: Option<Verdict>,
+    /// Where other hosts have reached the root.
+    root_route: Addresses,
+}
+
+impl Guest {
+    pub(super) fn new(
+        (socket, root): (Socket, Claim),
+        me: Claim,
+        verdict: Option<Verdict>,
+    ) -> Self {
+        Self { socket, me, root, verdict, root_route: Addresses::zeroed() }
+    }
+
+    /// Gets the communicator's key. `key` is the one that the call was made with.
+    pub(super) fn enter(self, key: &Key, deadline: &Deadline) -> Result<Meeting<'static>> {
+        let mut masked = MaskedKey::zeroed();
+        self.receive([bytemuck::bytes_of_mut(&mut masked)], deadline)?;
+        let (rank, size) = (self.me.rank as usize, self.me.size as usize);
+        Ok(Meeting { rank, size, key: masked.unmask(key), exchange: Box::new(self) })
+    }
+
+    /// Fills `parts` from the root's next message, unless that is an error.
+    fn receive<const N: usize>(&self, parts: [&mut [u8]; N], deadline: &Deadline) -> Result<()> {
+        let deadline = &deadline.extended(GRACE);
+        let read = |into: &mut [u8]| {
+            let read = self.socket.read_exact(into, deadline);
+            read.map_err(|error| self.lost(&error, deadline.waited()))
+        };
+        let mut answer = [0];
+        read(&mut answer)?;
+        if answer == [SUCCESS] {
+            return parts.into_iter().try_for_each(read);
+        }
+        let mut encoded = [0; FAILURE_BYTES];
+        read(&mut encoded)?;
+        let len = encoded.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        Err(Fault::decode(&encoded[..len]))
+    }
+
+    fn lost(&self, error: &io::Error, waited: Duration) -> Error {
+        if let Some(verdict) = self.verdict.as_ref().and_then(|verdict| verdict.get()) {
+            return verdict.clone();
+        }
+        let rank = self.root.rank as usize;
+        match error.kind() {
+            _ if self.root.rank == Claim::NO_RANK => Fault::System {
+                action: "hear from the process that made the unique id".into(),
+                cause: error.to_string(),
+            },
+            io::ErrorKind::TimedOut => Fault::Timeout {
+                rank: self.me.rank as usize,
+                waited,
+                awaited: format!("rank {rank}"),
+                call: "start-up".into(),
+                advice: "check that its process is running and can be reached".into(),
+                culprit: Some(rank),
+            },
+            _ => root::left(rank),
+        }
+        .into()
+    }
+}
+
+impl Exchange for Guest {
+    fn all_gather(&mut self, mine: &Slot, deadline: &Deadline) -> Result<Vec<Slot>> {
+        // If this fails, the root's reason may still be there to read.
+        _ = self.socket.write_all(bytemuck::bytes_of(mine), &deadline.extended(GRACE));
+        let (mut route, mut slots) = (Addresses::zeroed(), vec![Slot::zeroed(); self.me.size as _]);
+        let parts = [bytemuck::bytes_of_mut(&mut route), bytemuck::cast_slice_mut(&mut slots)];
+        self.receive(parts, deadline)?;
+        self.root_route = route;
+        Ok(slots)
+    }
+
+    fn route(&self) -> Option<IpAddr> {
+        match self.socket.is_local() {
+            true => self.root_route.iter().next().map(|address| address.ip()),
+            false => self.socket.route(),
+        }
+    }
+}
+
+impl Drop for Guest {
+    // The root hangs up once it has answered every rank. Waiting for that keeps the process that
+    // runs it from exiting too soon.
+    fn drop(&mut self) {
+        if shutdown(&self.socket, Shutdown::Write).is_ok() {
+            let deadline = Deadline::after(2 * GRACE);
+            while self.socket.read_exact(&mut [0; FAILURE_BYTES], &deadline).is_ok() {}
+        }
+    }
+}

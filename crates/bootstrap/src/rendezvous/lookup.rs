@@ -1,0 +1,89 @@
+//! Finds the addresses of the host that runs the root.
+
+use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use iccl_core::clock::Deadline;
+
+use crate::{Reach, background};
+
+/// How long a Slurm node's name is tried alone. All ranks asking the controller would burden it.
+const ASK_SLURM_AFTER: Duration = Duration::from_secs(10);
+
+/// A host as a launcher names it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Host {
+    /// A name or an address.
+    pub name: String,
+    /// Whether the name is Slurm's, which the resolver may not know, or may know as another's.
+    pub is_slurm_node: bool,
+}
+
+impl Host {
+    pub(crate) fn new(name: &str) -> Self {
+        Self { name: name.trim_matches(['[', ']']).into(), is_slurm_node: false }
+    }
+
+    /// `None` unless the name means loopback everywhere. Job operators tell the first pod
+    /// `localhost` and the others its name, so only an address rules out other hosts.
+    pub(crate) fn loopback_reach(&self) -> Option<Reach> {
+        match self.name.parse::<IpAddr>() {
+            Ok(ip) => ip.to_canonical().is_loopback().then_some(Reach::Host),
+            Err(_) => self.name.eq_ignore_ascii_case("localhost").then_some(Reach::Network),
+        }
+    }
+}
+
+/// Looks a host up again and again, since its name may appear or change while ranks wait.
+pub(super) struct Lookup<'a> {
+    host: &'a Host,
+    /// The node's address and hostname, once Slurm has been asked.
+    slurm_names: Option<Vec<String>>,
+}
+
+impl<'a> Lookup<'a> {
+    pub(super) fn new(host: &'a Host) -> Self {
+        Self { host, slurm_names: None }
+    }
+
+    pub(super) fn addresses(&mut self, deadline: &Deadline) -> io::Result<Vec<IpAddr>> {
+        let resolved = resolve(&self.host.name, deadline);
+        let is_overdue = deadline.waited() >= ASK_SLURM_AFTER.min(deadline.left() / 2);
+        let is_due = self.host.is_slurm_node && (resolved.is_err() || is_overdue);
+        if is_due && self.slurm_names.is_none() {
+            let node = self.host.name.clone();
+            let names = background::run("iccl-lookup", deadline, move || ask_slurm(&node));
+            self.slurm_names = Some(names.ok().flatten().unwrap_or_default());
+        }
+        let names = self.slurm_names.iter().flatten().filter(|name| **name != self.host.name);
+        let mut ips = Vec::from_iter(names.flat_map(|name| resolve(name, deadline)).flatten());
+        if ips.is_empty() {
+            return resolved;
+        }
+        ips.extend(resolved.into_iter().flatten());
+        Ok(ips)
+    }
+}
+
+/// The addresses of `name`. An interface after `%` is ignored, since it may be another host's.
+pub(crate) fn resolve(name: &str, deadline: &Deadline) -> io::Result<Vec<IpAddr>> {
+    let name = name.split('%').next().unwrap_or(name).to_owned();
+    if let Ok(ip) = name.parse() {
+        return Ok(vec![ip]);
+    }
+    let resolve = move || Ok((name, 0).to_socket_addrs()?.map(|address| address.ip()).collect());
+    let resolved = background::run("iccl-lookup", deadline, resolve).map_err(io::Error::other)?;
+    resolved.unwrap_or_else(|| Err(io::Error::other("the resolver does not answer")))
+}
+
+fn ask_slurm(node: &str) -> Vec<String> {
+    let mut scontrol = Command::new("scontrol");
+    let shown = scontrol.args(["--", "show", "node", node]).stdin(Stdio::null()).output();
+    let shown = shown.map(|output| output.stdout).unwrap_or_default();
+    let value = |word: &str| {
+        Some(word.strip_prefix("NodeAddr=").or(word.strip_prefix("NodeHostName="))?.to_owned())
+    };
+    String::from_utf8_lossy(&shown).split_whitespace().filter_map(value).collect()
+}

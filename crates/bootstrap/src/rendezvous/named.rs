@@ -1,0 +1,295 @@
+//! A root on a host that the launcher has named, which ranks may start looking for before it runs.
+//!
+//! Ranks of its host and user come by a local socket, and need no secret. The others come by TCP.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use iccl_core::clock::Deadline;
+use iccl_core::{Context, Error, Fault, Result};
+
+use super::guest::Guest;
+use super::lookup::{Host, Lookup, resolve};
+use super::root::{Listening, Network, Root, Verdict};
+use super::{GRACE, dial, root_key};
+use crate::listen::{bind_each, bind_everywhere};
+use crate::ports::{first_free, is_taken};
+use crate::secret;
+use crate::socket::{Endpoint, Socket, retry};
+use crate::{Claim, Dial, FIREWALL_ADVICE, Interface, Key, Lobby, Meeting, Ports, Reach};
+
+/// How long the addresses of a name are tried before it is looked up again.
+const LOOK_UP_EVERY: Duration = Duration::from_secs(2);
+
+/// How long a root that was given a loopback name waits for its ranks before it opens a port.
+const LOCAL_ONLY_FOR: Duration = Duration::from_secs(2);
+
+const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NamedRoot {
+    pub host: Host,
+    /// The port that was given, if any.
+    pub port: Option<u16>,
+    /// Whether the root may take another, which then follows from the job's name.
+    pub may_change_port: bool,
+    /// A listener that rank 0 has inherited, to use instead.
+    pub descriptor: Option<i32>,
+    pub role: Role,
+    /// Whether some rank is known to be on another host.
+    pub spans_hosts: bool,
+}
+
+/// Who runs the root.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    RankZero,
+    /// The first of the host's ranks to come. Whether this rank is among them is known.
+    FirstOnHost {
+        is_here: bool,
+    },
+}
+
+/// One rank's attempt to join one meeting.
+struct Attempt<'a> {
+    root: &'a NamedRoot,
+    me: Claim,
+    ports: Vec<u16>,
+    /// Tells the meeting from others of this job, and the job from others.
+    name: Vec<u8>,
+    /// The secret, if the launcher has handed one out.
+    secret: Option<Key>,
+    deadline: &'a Deadline,
+}
+
+impl NamedRoot {
+    /// Joins the meeting `name` of `job`.
+    pub(crate) fn join(
+        &self,
+        job: &str,
+        name: Vec<u8>,
+        secret: Option<Key>,
+        me: Claim,
+        deadline: &Deadline,
+    ) -> Result<Meeting<'static>> {
+        let others = Ports::allowed()?.candidates(job).into_iter();
+        let ports = self.port.into_iter().chain(others.filter(|_| self.may_change_port)).collect();
+        Attempt { root: self, me, ports, name, secret, deadline }.run()
+    }
+}
+
+impl Attempt<'_> {
+    fn run(&self) -> Result<Meeting<'static>> {
+        let (deadline, local) = (self.deadline, self.local_key());
+        let (mut lookup, mut has_warned) = (Lookup::new(&self.root.host), false);
+        // A job on one host should need no key file, so its ranks first try without.
+        let mut is_local_only = self.is_on_root_host() || self.root.host.loopback_reach().is_some();
+        let mut verdict = None;
+        loop {
+            verdict = verdict.map_or_else(|| self.serve(), |running| Ok(Some(running)))?;
+            let network = match is_local_only || verdict.is_some() {
+                true => Err(String::new()),
+                false => self.network_candidates(&mut lookup)?,
+            };
+            let candidates = [(Endpoint::local(&local), local)].into_iter();
+            let candidates = candidates.chain(network.iter().flatten().cloned());
+            let mut dial = dial(candidates, self.me, deadline).patient();
+            let round = deadline.within(LOOK_UP_EVERY.min(deadline.left() / 3 + GRACE / 10));
+            let mut answered = dial.wait(&round).context("reach the other ranks")?;
+            // A root that is busy with thousands of ranks takes a while to answer.
+            if answered.is_none() && dial.is_connected() {
+                answered = dial.wait(&deadline.within(GRACE)).context("reach the other ranks")?;
+            }
+            if let Some(answered) = answered {
+                let remote = network.iter().flatten().next().filter(|_| !answered.0.is_local());
+                let key = remote.map_or(local, |(_, key)| *key);
+                return Guest::new(answered, self.me, verdict).enter(&key, deadline);
+            }
+            verdict.as_ref().and_then(|it| it.get().cloned()).map_or(Ok(()), Err)?;
+            if deadline.has_passed() {
+                return Err(self.timeout(&dial, network.err()));
+            }
+            // The listener may be another job's, beside which ours has yet to start.
+            if dial.met_a_stranger() && !std::mem::replace(&mut has_warned, true) {
+                let (rank, troubles) = (self.me.rank, dial.troubles());
+                tracing::warn!("rank {rank} is still waiting ({troubles}); {}", secret::ADVICE);
+            }
+            is_local_only = false;
+        }
+    }
+
+    fn is_on_root_host(&self) -> bool {
+        match self.root.role {
+            Role::RankZero => self.me.rank == 0,
+            Role::FirstOnHost { is_here } => is_here,
+        }
+    }
+
+    /// The same for all jobs of this user that have this name, wherever their roots are.
+    fn user_key(&self) -> Key {
+        secret::local(self.secret, &self.name)
+    }
+
+    /// A rank of another host's root must not take this host's for it.
+    fn local_key(&self) -> Key {
+        let host = &self.root.host;
+        let name = if host.loopback_reach().is_some() { "localhost" } else { &host.name };
+        self.user_key().derive("root on", name.as_bytes())
+    }
+
+    /// Where to call by TCP, or why nowhere for now.
+    fn network_candidates(
+        &self,
+        lookup: &mut Lookup<'_>,
+    ) -> Result<Result<Vec<(Endpoint, Key)>, String>> {
+        let ips = match lookup.addresses(self.deadline) {
+            Ok(ips) => ips,
+            Err(error) => return Ok(Err(error.to_string())),
+        };
+        let key = match network_key(self.secret, &self.name) {
+            Ok(key) => key,
+            Err(error) if own_addresses(&ips)?.is_empty() => return Err(error),
+            Err(error) => return Ok(Err(error.to_string())),
+        };
+        let at = |&port| ips.iter().map(move |&ip| SocketAddr::new(ip, port));
+        Ok(Ok(Endpoint::tcp(self.ports.iter().flat_map(at)).map(|it| (it, key)).collect()))
+    }
+
+    /// Starts the root, if that falls to this rank.
+    fn serve(&self) -> Result<Option<Verdict>> {
+        if !self.is_on_root_host() {
+            return Ok(None);
+        }
+        // Whoever holds this name is the only root of the job here. Without it, a second job with
+        // the same variables would move to another port, and get some of the first one's ranks.
+        let claim = || Socket::claim(&self.user_key()).context("listen on this host");
+        let exclusive = match self.root.role {
+            Role::FirstOnHost { .. } => claim()?,
+            // An earlier root may be about to end.
+            Role::RankZero => {
+                Some(retry(&self.deadline.within(2 * GRACE), claim)?.ok_or_else(|| {
+                    let problem = "another process on this host is rank 0 of a job with the same \
+                               variables; give each rank its own number, and each job its own port";
+                    Fault::Usage(problem.into())
+                })?)
+            }
+        };
+        let Some(exclusive) = exclusive else { return Ok(None) };
+        let local = Socket::claim(&self.local_key()).context("listen on this host")?;
+        let lobby =
+            Lobby::new(local.into_iter().chain([exclusive]).collect(), self.local_key(), self.me);
+
+        let is_probably_local = self.root.host.loopback_reach().is_some() && !self.root.spans_hosts;
+        let delay = if is_probably_local { LOCAL_ONLY_FOR } else { Duration::ZERO };
+        let (root, ports, me) = (self.root.clone(), self.ports.clone(), self.me);
+        let (secret, name) = (self.secret, self.name.clone());
+        let listen = move || match network_key(secret, &name) {
+            Ok(key) => root.listen(&ports, key, me),
+            Err(error) if root.spans_hosts => Err(error),
+            // A rank of another host then hears that the secret is in the way, and not a firewall.
+            Err(error) => root.listen(&ports, Key::random()?, me).map(|listening| Listening {
+                note: format!("no other host could join: {error}"),
+                ..listening
+            }),
+        };
+        let network =
+            Network { delay: delay.min(self.deadline.left() / 2), listen: Box::new(listen) };
+        Root::spawn(lobby, Some(network), self.deadline.left()).map(Some)
+    }
+
+    fn timeout(&self, dial: &Dial, hindrance: Option<String>) -> Error {
+        let (host, is_rank_zero) = (&self.root.host.name, self.root.role == Role::RankZero);
+        let troubles = hindrance.filter(|it| !it.is_empty()).unwrap_or_else(|| dial.troubles());
+        let more = if dial.met_a_stranger() { secret::ADVICE } else { FIREWALL_ADVICE };
+        Fault::Timeout {
+            rank: self.me.rank as usize,
+            waited: self.deadline.waited(),
+            awaited: if is_rank_zero { "rank 0" } else { "a rank of the first node" }.into(),
+            call: "start-up".into(),
+            advice: format!("check that it is running on {host} ({troubles}); {more}"),
+            culprit: is_rank_zero.then_some(0),
+        }
+        .into()
+    }
+}
+
+impl NamedRoot {
+    fn listen(&self, ports: &[u16], key: Key, me: Claim) -> Result<Listening> {
+        let listeners = match self.descriptor {
+            Some(descriptor) => vec![inherited_listener(descriptor)?],
+            None => self.bind(ports)?.into_iter().map(Arc::new).collect(),
+        };
+        let address = listeners[0].address().context("read a listener's port")?;
+        let note = match self.reach() {
+            Reach::Host => format!(
+                "only this host could join, since rank 0 was given the address {}",
+                self.host.name
+            ),
+            Reach::Network => format!("rank {} listened on port {}", me.rank, address.port()),
+        };
+        Ok(Listening { lobby: Lobby::sharing(listeners, key, me), note })
+    }
+
+    fn reach(&self) -> Reach {
+        self.host.loopback_reach().filter(|_| !self.spans_hosts).unwrap_or(Reach::Network)
+    }
+
+    /// Listens on the first of `ports` that is free.
+    fn bind(&self, ports: &[u16]) -> Result<Vec<Socket>> {
+        let addresses = self.addresses_to_bind()?;
+        let bound = first_free(ports.iter().copied(), |port| match &addresses {
+            Some(addresses) => bind_each(addresses, port).map(|(listeners, _)| listeners),
+            None => bind_everywhere(port).map(|listener| vec![listener]),
+        });
+        let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(" or ");
+        let action = format!("listen on port {ports}");
+        if bound.as_ref().is_err_and(is_taken) {
+            let cause = "another program has it; choose another".into();
+            return Err(Fault::System { action, cause }.into());
+        }
+        bound.context(action)
+    }
+
+    /// `None` stands for all.
+    fn addresses_to_bind(&self) -> Result<Option<Vec<SocketAddr>>> {
+        let chosen = Interface::chosen()?;
+        if chosen.is_none() && self.reach() == Reach::Network {
+            return Ok(None);
+        }
+        let named = resolve(&self.host.name, &Deadline::after(LOOK_UP_EVERY)).unwrap_or_default();
+        let mut addresses = own_addresses(&named)?;
+        if self.reach() == Reach::Network {
+            // The name may be on a management network, beside the chosen one for data. If this
+            // host cannot tell which address it stands for, ranks may come by any.
+            if addresses.iter().all(|address| address.ip().is_loopback()) {
+                return Ok(None);
+            }
+            addresses.extend(chosen.iter().flatten().map(|interface| interface.at(0)));
+        }
+        addresses.extend(LOOPBACKS.map(|ip| SocketAddr::new(ip, 0)));
+        Ok(Some(addresses))
+    }
+}
+
+fn network_key(secret: Option<Key>, name: &[u8]) -> Result<Key> {
+    Ok(root_key(&secret.map_or_else(secret::of_user, Ok)?.derive("world", name)))
+}
+
+/// Those of `ips` that are this host's, with port 0.
+fn own_addresses(ips: &[IpAddr]) -> Result<Vec<SocketAddr>> {
+    let loopbacks = ips.iter().filter(|ip| ip.is_loopback()).map(|&ip| SocketAddr::new(ip, 0));
+    let listed =
+        Interface::up_or_not()?.into_iter().filter(|interface| ips.contains(&interface.ip));
+    Ok(listed.map(|interface| interface.at(0)).chain(loopbacks).collect())
+}
+
+/// One copy serves every meeting, and is never closed.
+fn inherited_listener(descriptor: i32) -> Result<Arc<Socket>> {
+    static LISTENER: OnceLock<Result<Arc<Socket>>> = OnceLock::new();
+    let adopt = || {
+        let listener = Socket::inherited_listener(descriptor).map(Arc::new);
+        listener.context(format_args!("use INFINICCL_RENDEZVOUS_FD={descriptor}"))
+    };
+    LISTENER.get_or_init(adopt).clone()
+}
