@@ -90,8 +90,16 @@ pub struct Slurm<'a> {
 impl<'a> Slurm<'a> {
     /// Starts the controller on the first host, and a daemon on each.
     pub fn start(hosts: &'a Hosts) -> Self {
+        Self::with_names(hosts, |host| hosts[host].name.clone())
+    }
+
+    /// [`Self::start`], where Slurm knows each host by the name that `name` gives its number.
+    pub fn with_names(hosts: &'a Hosts, name: impl Fn(usize) -> String) -> Self {
         let directory = hosts.directory().display();
-        let names = Vec::from_iter(hosts.iter().map(|host| host.name.as_str())).join(",");
+        let nodes = String::from_iter(hosts.iter().enumerate().map(|(index, host)| {
+            let (name, address) = (name(index), host.address);
+            format!("NodeName={name} NodeHostname={} NodeAddr={address} CPUs=8\n", host.name)
+        }));
         let configuration = format!(
             "ClusterName=rig\nSlurmctldHost={}\nSlurmUser=root\n\
              AuthType=auth/none\nCredType=cred/none\n\
@@ -99,7 +107,8 @@ impl<'a> Slurm<'a> {
              SlurmdParameters=config_overrides\nReturnToService=2\nTmpFS=/dev/shm\n\
              StateSaveLocation={directory}\nSlurmdSpoolDir=/dev/shm/spool\n\
              SlurmctldPidFile=/dev/shm/controller.pid\nSlurmdPidFile=/dev/shm/daemon.pid\n\
-             NodeName={names} CPUs=8\nPartitionName=all Nodes=ALL Default=YES\n",
+             {nodes}LaunchParameters=use_interactive_step\nSchedulerParameters=bf_interval=1\n\
+             PartitionName=all Nodes=ALL Default=YES\n",
             hosts[0].name
         );
         fs::write(hosts.directory().join("slurm.conf"), configuration).expect("a file");
@@ -125,6 +134,11 @@ impl<'a> Slurm<'a> {
     /// `srun`, to which to add flags and the program.
     pub fn srun(&self) -> Command {
         Self::command(self.hosts, 0, "srun")
+    }
+
+    /// Any other `program` on the first host, which knows where the cluster is.
+    pub fn client(&self, program: &str) -> Command {
+        Self::command(self.hosts, 0, program)
     }
 
     fn command(hosts: &Hosts, host: usize, program: &str) -> Command {

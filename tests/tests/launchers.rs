@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::process::Command;
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use comm::{Communicator, World};
 use iccl_tests::launchers::{Mpi, Slurm, run, torchrun};
-use iccl_tests::{Hosts, Job, Outcome, as_rank, probe};
+use iccl_tests::{Hosts, Job, Outcome, Running, as_rank, probe};
 
 /// Makes two communicators, since the second must find its ranks again.
 fn program() -> Vec<OsString> {
@@ -88,4 +90,153 @@ fn plain_variables() {
     for (placement, count) in [([0, 0, 0], 1), ([1, 0, 1], 2)] {
         assert_ran(&hosts.start(&job, &placement).wait(), 3, "RANK and WORLD_SIZE", count);
     }
+}
+
+#[test]
+#[ignore = "needs root and Open MPI"]
+fn pmix_alone_and_a_stand_in_for_pals() {
+    let (program, hosts) = (program(), Hosts::new(2));
+    let forget = "unset OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE";
+    let pals =
+        "export PALS_APID=7 PALS_RANKID=$PMIX_RANK PALS_LOCAL_SIZE=$OMPI_COMM_WORLD_LOCAL_SIZE";
+    for (launcher, variables, slots) in
+        [("PMIx", ":", &[1, 2][..]), ("PALS", pals, &[1, 2]), ("PALS", pals, &[3])]
+    {
+        let mut mpirun = Mpi::Open.mpirun(&hosts, slots);
+        mpirun.args(["sh", "-c", &format!(r#"{variables}; {forget}; exec "$@""#), "sh"]);
+        assert_ran(&run([with(mpirun, &program)]), 3, launcher, slots.len());
+    }
+}
+
+#[test]
+#[ignore = "needs root, Slurm, both MPIs and torchrun"]
+fn the_rendezvous_setting_replaces_every_launchers_way() {
+    let (program, hosts) = (program(), Hosts::new(2));
+    let slurm = Slurm::start(&hosts);
+    let launch = |launcher, host: &str, timeout| {
+        let commands = match launcher {
+            "Open MPI's mpirun" => vec![Mpi::Open.mpirun(&hosts, &[2, 2])],
+            "Hydra's mpirun" => vec![Mpi::Mpich.mpirun(&hosts, &[2, 2])],
+            "srun" => vec![with(slurm.srun(), &["-N2", "-n4", "--mpi=pmi2"].map(OsString::from))],
+            _ => Vec::from_iter((0..2).map(|node| torchrun(&hosts, node, 2, 2))),
+        };
+        let setting = format!("INFINICCL_RENDEZVOUS={host}:{}", hosts.port());
+        let prefix = ["env", &setting, timeout].map(OsString::from);
+        run(commands.into_iter().map(|command| with(with(command, &prefix), &program)))
+    };
+    for launcher in ["Open MPI's mpirun", "Hydra's mpirun", "srun", "torchrun"] {
+        assert_ran(&launch(launcher, &hosts[0].name, "INFINICCL_TIMEOUT=60"), 4, launcher, 2);
+        let lost = launch(launcher, "nonesuch", "INFINICCL_TIMEOUT=1").to_string();
+        assert!(lost.contains(&format!("of 4 under {launcher})")), "{lost}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn srun_with_any_placement_and_names_that_only_slurm_knows() {
+    let (program, hosts) = (program(), Hosts::new(2));
+    let slurm = Slurm::with_names(&hosts, |host| format!("node{host}"));
+    for flags in [
+        "-N2 -n3",
+        "-n3 --distribution=arbitrary --nodelist=node1,node0,node1",
+        "-n3 --distribution=arbitrary --nodelist=node1,node1,node0",
+    ] {
+        let mut srun = slurm.srun();
+        srun.arg("--mpi=none").args(flags.split(' '));
+        assert_ran(&run([with(srun, &program)]), 3, "srun", 2);
+    }
+    // Each component of a heterogeneous job has a number of its own.
+    let mut srun = with(slurm.srun(), &["--mpi=none", "-n1", "-wnode1"].map(OsString::from));
+    srun.args(&program).args([":", "-n2", "-wnode0"]);
+    assert_ran(&run([with(srun, &program)]), 3, "srun", 2);
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn an_interactive_shell_of_slurm_is_no_job() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        println!("<a world of {}>", Communicator::world().unwrap().size());
+    });
+    let line = program.join(" ".as_ref()).into_string().unwrap();
+    let hosts = Hosts::new(1);
+    let slurm = Slurm::start(&hosts);
+    for (start, size) in [
+        ("srun -n2 --pty bash --norc".to_owned(), 1),
+        ("srun -n2 --mpi=pmi2 --pty bash --norc".to_owned(), 1),
+        ("salloc -n2".to_owned(), 1),
+        (format!("srun -n2 --pty {line}"), 2),
+    ] {
+        let mut terminal = slurm.client("sh");
+        let script = r#"{ echo "$1; exit"; sleep 100; } | script -qec "$2" /dev/null"#;
+        terminal.args(["-c", script, "sh", &line, &start]);
+        terminal.envs([
+            ("SHELL", "/bin/bash"),
+            ("INFINICCL_LOG", "warn"),
+            ("INFINICCL_TIMEOUT", "20"),
+        ]);
+        let mut running = Running::start([terminal], Duration::from_secs(120));
+        let output = running.wait_for_output(0, "<a world of");
+        assert!(output.contains(&format!("<a world of {size}>")), "{start}: {output}");
+        assert_eq!(output.contains("is the only rank"), size == 1, "{start}: {output}");
+        let mut scancel = slurm.client("scancel");
+        scancel.args(["--partition=all", "--signal=KILL"]);
+        run([scancel]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and torchrun"]
+fn torchrun_restarts_on_two_nodes_whose_agents_count_differently() {
+    let program = as_rank(|| {
+        let (marker, hostname) = (env::home_dir().unwrap(), rustix::system::uname());
+        let marker = marker.join(format!("{}.ran", hostname.nodename().to_str().unwrap()));
+        let is_restart = marker.exists();
+        // The others must not take what the first attempt has left in the store.
+        if is_restart && World::detect().unwrap().rank() == 0 {
+            thread::sleep(Duration::from_millis(500));
+        }
+        let world = Communicator::world().unwrap();
+        fs::write(marker, "").unwrap();
+        probe::exercise(&world);
+        // Only the agent whose rank fails counts a restart.
+        assert!(is_restart || world.rank() == 0);
+        thread::sleep(Duration::from_secs(if is_restart { 0 } else { 100 }));
+        println!("<restarted>");
+    });
+    let hosts = Hosts::new(2);
+    let agent = |node: usize| {
+        let mut agent = hosts[node].command("torchrun");
+        agent.args(["--nnodes=2", "--max-restarts=2", "--rdzv-id=job", "--rdzv-backend=c10d"]);
+        agent.arg(format!("--rdzv-endpoint={}:29400", hosts[0].name));
+        agent.arg(format!("--rdzv-conf=is_host={}", node == 0));
+        agent
+            .args(["--local-addr", &hosts[node].name, "--no-python"])
+            .env("INFINICCL_TIMEOUT", "30");
+        with(agent, &program)
+    };
+    run([0, 1].map(agent)).assert_success().assert_printed(1, "<restarted>");
+}
+
+#[test]
+#[ignore = "needs root, Open MPI and torchrun"]
+fn secrets_count_under_launchers_too() {
+    let (program, hosts) = (program(), Hosts::new(2));
+    let own_home = |command| {
+        let script = r#"export HOME=/dev/shm INFINICCL_TIMEOUT=60; exec "$@""#;
+        with(with(command, &["sh", "-c", script, "sh"].map(OsString::from)), &program)
+    };
+    // PMIx hands out a secret, but anybody can read torchrun's store.
+    assert_ran(&run([own_home(Mpi::Open.mpirun(&hosts, &[1, 1]))]), 2, "Open MPI's mpirun", 2);
+    let outcome = run([0, 1].map(|node| own_home(torchrun(&hosts, node, 2, 1))));
+    for node in 0..2 {
+        outcome
+            .assert_printed(node, "rank 1 does not have rank 0's")
+            .assert_printed(node, "INFINICCL_SECRET");
+    }
+    let mut mpirun = Mpi::Open.mpirun(&hosts, &[1, 1]);
+    mpirun.args(["sh", "-c", r#"INFINICCL_SECRET=$PMIX_RANK exec "$@""#, "sh"]);
+    run([with(mpirun, &program)])
+        .assert_success_but(&[0])
+        .assert_printed(0, "same INFINICCL_SECRET");
 }

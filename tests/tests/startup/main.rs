@@ -1,5 +1,8 @@
 //! What can go wrong while ranks find each other.
 
+mod rank_zero;
+mod secrets;
+
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -37,6 +40,21 @@ fn with_odd_rank(job: &Job, change: &[(&str, &str)]) -> Outcome {
         command
     };
     job.start_with(prepare).wait()
+}
+
+/// Starts `job` with no word of how many ranks each host has, and with `change` made to each rank.
+fn start_plain(
+    hosts: &Hosts,
+    job: &Job,
+    placement: &[usize],
+    change: impl Fn(usize, &mut Command),
+) -> Running {
+    let port = hosts.port();
+    job.start_with(|rank, program| {
+        let mut command = hosts.rank(placement, rank, port, program);
+        change(rank, command.env_remove("LOCAL_WORLD_SIZE"));
+        command
+    })
 }
 
 #[test]
