@@ -31,6 +31,13 @@ pub struct Dial {
     next_start: Instant,
 }
 
+/// A call whose callee has proved that it holds `key`.
+pub(crate) struct Answered {
+    pub socket: Socket,
+    pub callee: Claim,
+    pub key: Key,
+}
+
 struct Candidate {
     endpoint: Endpoint,
     key: Key,
@@ -98,12 +105,12 @@ impl Dial {
     /// `ConnectionRefused` once the callee is known to be at none of its addresses. Any other error
     /// means that this process is out of descriptors or memory.
     pub fn advance(&mut self) -> io::Result<Option<Socket>> {
-        Ok(self.step()?.map(|(socket, _)| socket))
+        Ok(self.step()?.map(|answered| answered.socket))
     }
 
     /// Blocks until the call is answered, and says by whom. Returns `None` at `deadline`, after
     /// which the call may go on.
-    pub(crate) fn wait(&mut self, deadline: &Deadline) -> io::Result<Option<(Socket, Claim)>> {
+    pub(crate) fn wait(&mut self, deadline: &Deadline) -> io::Result<Option<Answered>> {
         loop {
             let answered = self.step()?;
             if answered.is_some() || deadline.has_passed() {
@@ -141,7 +148,7 @@ impl Dial {
         self.candidates.iter().flat_map(|candidate| &candidate.trouble).any(is_refusal)
     }
 
-    fn step(&mut self) -> io::Result<Option<(Socket, Claim)>> {
+    fn step(&mut self) -> io::Result<Option<Answered>> {
         let now = Instant::now();
         // Whether the candidate before the current one is still under way.
         let mut is_behind = false;
@@ -170,7 +177,7 @@ impl Dial {
     }
 
     /// Takes one candidate as far as it will go.
-    fn progress(&mut self, index: usize, now: Instant) -> io::Result<Option<(Socket, Claim)>> {
+    fn progress(&mut self, index: usize, now: Instant) -> io::Result<Option<Answered>> {
         let refusal = |why: String| io::Error::new(ErrorKind::PermissionDenied, why);
         let Candidate { endpoint, key, state, .. } = &mut self.candidates[index];
         loop {
@@ -197,7 +204,7 @@ impl Dial {
                         return Err(refusal(format!("the listener is rank {}", answer.claim.rank)));
                     }
                     Greeting::new(key, Turn::Confirmation(&answer), self.me)?.send(&socket)?;
-                    return Ok(Some((socket, answer.claim)));
+                    return Ok(Some(Answered { socket, callee: answer.claim, key: *key }));
                 }
                 unchanged => {
                     *state = unchanged;

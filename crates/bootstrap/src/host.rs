@@ -20,6 +20,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+use crate::dial::Answered;
 use crate::socket::{Endpoint, Socket, retry, wait};
 use crate::{Claim, Dial, Key, Lobby, process, random};
 
@@ -106,7 +107,7 @@ impl HostMemory {
 
     fn fetch(key: &Key, me: Claim, deadline: &Deadline) -> io::Result<Option<Self>> {
         let mut dial = Dial::anybody([(Endpoint::local(key), *key)], me);
-        let (socket, keeper) = match dial.wait(deadline) {
+        let Answered { socket, callee: keeper, .. } = match dial.wait(deadline) {
             Ok(Some(answered)) => answered,
             Ok(None) => return Ok(None),
             Err(_) if dial.met_a_stranger() => return Err(io::ErrorKind::PermissionDenied.into()),

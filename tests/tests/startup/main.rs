@@ -100,8 +100,12 @@ fn a_port_that_is_taken_is_named() {
     let (program, taken) = (program(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap();
     let job = Job::new(1, program).env("INFINICCL_WORLD_SIZE", "2");
-    let outcome = job.env("INFINICCL_RENDEZVOUS", address.to_string()).run();
-    assert_all_fail(&outcome, &[&format!("cannot listen on port {}", address.port())]);
+    // With a loopback address it waits for local ranks first, which need no port.
+    for (host, timeout) in [("0.0.0.0", "600"), ("127.0.0.1", "2")] {
+        let job = job.clone().env("INFINICCL_RENDEZVOUS", format!("{host}:{}", address.port()));
+        let outcome = job.env("INFINICCL_SECRET", "word").env("INFINICCL_TIMEOUT", timeout).run();
+        assert_all_fail(&outcome, &[&format!("cannot listen on port {}", address.port())]);
+    }
 }
 
 #[test]

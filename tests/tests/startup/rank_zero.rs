@@ -5,7 +5,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use comm::Communicator;
+use comm::{Communicator, World};
 use iccl_tests::{Hosts, Job, Running, as_rank, probe};
 use rustix::process::Signal;
 
@@ -42,6 +42,20 @@ fn a_loopback_address_opens_no_port_to_the_network_and_the_error_says_so() {
             &["only this host could join", "under RANK and WORLD_SIZE"],
         );
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_late_rank_of_this_host_needs_no_port() {
+    let program = as_rank(|| {
+        if World::detect().unwrap().rank() == 1 {
+            thread::sleep(Duration::from_secs(3));
+        }
+        probe::exercise(&Communicator::world().unwrap());
+    });
+    let job = Job::new(2, program).env("INFINICCL_RENDEZVOUS", "127.0.0.1:9");
+    let job = job.env("INFINICCL_SECRET", "word").env("INFINICCL_SOCKET_IFNAME", "nonesuch");
+    Hosts::new(1).start(&job, &[0, 0]).wait().assert_success();
 }
 
 #[test]

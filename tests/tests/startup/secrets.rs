@@ -2,10 +2,16 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
 
-use comm::{Communicator, UniqueId};
+use comm::{Communicator, UniqueId, World};
 use iccl_tests::{Hosts, Job, Running, as_rank, probe};
 
 use crate::{assert_all_fail, program, start_plain};
@@ -70,7 +76,7 @@ fn users_of_one_host_meet_only_with_one_secret_and_do_not_hinder_each_other() {
         let mut command = hosts.rank(placement, rank, 19999, &program[0]);
         command.args(&program[1..]).envs([("USER_ID", user), ("HOME", &home)]);
         command.envs(variables.iter().copied());
-        Running::start([command], std::time::Duration::from_secs(120))
+        Running::start([command], Duration::from_secs(120))
     };
     // Both users have chosen the same port, and both roots start before the other ranks.
     for placement in [[0, 0], [0, 1]] {
@@ -113,4 +119,38 @@ fn a_unique_id_admits_only_those_with_its_makers_secret() {
     });
     let job = Job::new(1, program).env("INFINICCL_SOCKET_IFNAME", "lo");
     job.env("INFINICCL_SECRET", "word").run().assert_success();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_relay_on_the_master_port_does_not_get_between_the_ranks() {
+    let program = as_rank(|| {
+        let relayed = Arc::new(AtomicUsize::new(0));
+        let (listener, most) = (TcpListener::bind("0.0.0.0:19000").unwrap(), Arc::clone(&relayed));
+        let copy = |mut from: TcpStream, mut to: TcpStream, most: Arc<AtomicUsize>| {
+            let (mut bytes, mut total) = ([0; 4096], 0);
+            while let Ok(read @ 1..) = from.read(&mut bytes) {
+                total += read;
+                most.fetch_max(total, Relaxed);
+                _ = to.write_all(&bytes[..read]);
+            }
+        };
+        thread::spawn(move || {
+            for caller in listener.incoming().flatten() {
+                let Ok(root) = TcpStream::connect("127.0.0.1:19001") else { continue };
+                for (from, to) in [(&caller, &root), (&root, &caller)] {
+                    let (from, to, most) = (from.try_clone(), to.try_clone(), Arc::clone(&most));
+                    thread::spawn(move || copy(from.unwrap(), to.unwrap(), most));
+                }
+            }
+        });
+        // The relay comes first among the ports, and must find the root listening.
+        if World::detect().unwrap().rank() == 1 {
+            thread::sleep(Duration::from_millis(500));
+        }
+        probe::exercise(&Communicator::world().unwrap());
+        assert!(relayed.load(Relaxed) <= 72, "more than a greeting has passed");
+    });
+    let job = Job::new(2, program).env("INFINICCL_PORT_RANGE", "19000-19019");
+    Hosts::new(2).start(&job, &[0, 1]).wait().assert_success();
 }

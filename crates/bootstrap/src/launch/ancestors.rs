@@ -51,7 +51,7 @@ impl Process {
         SHELLS.contains(&&*self.name) && { words }.all(is_plain_option)
     }
 
-    fn value(&self, name: &str) -> Option<&str> {
+    pub(super) fn value(&self, name: &str) -> Option<&str> {
         let value =
             self.variables.iter().flatten().find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
         value.map(str::trim).filter(|value| !value.is_empty())

@@ -3,92 +3,153 @@
 //! Launchers nest in any order, and their variables are inherited. The innermost is the one whose
 //! variables the fewest ancestors share. Some launchers also bring the submitter's variables from
 //! another process, so that those look as fresh as their own; then the parent's name tells.
+//!
+//! Every rank decides alone, and one of them may get values that it would also have inherited. So
+//! the rules must give the same answer whether or not two launchers agree by chance.
 
 use iccl_core::settings::Env;
-use iccl_core::{Fault, Result};
+use iccl_core::{Error, Fault, Result};
 
 use super::ancestors::Ancestors;
 use super::launcher::Launcher::{self, Icclrun, OpenMpi, Pals, Plain, Pmi, Pmix, Srun, Torchrun};
 use super::slurm;
 
-/// The innermost of `present`, if that leaves any. `ask_size` asks PMIx, which has no such variable.
-pub(super) fn choose(
-    env: &Env<'_>,
-    mut present: Vec<Launcher>,
-    ancestors: &Ancestors,
-    ask_size: &dyn Fn() -> Result<usize>,
-) -> Result<Option<Launcher>> {
-    let age = |launcher: Launcher| ancestors.age(env, &launcher.signature());
-    // How far up its daemon is, if that may have set its variables.
-    let daemon = |launcher: Launcher| {
-        let is_daemon =
-            |name: &str| launcher.traits().daemons.iter().any(|it| name.starts_with(it));
-        ancestors.0.iter().skip(1).take(age(launcher)).position(|it| is_daemon(&it.name))
-    };
-    present.retain(|&launcher| match launcher {
-        Srun => !slurm::is_in_interactive_shell(env, ancestors, age(Srun)),
-        Pmi => !slurm::has_pmi(env) || age(Pmi) < age(Srun) || daemon(Pmi).is_some(),
-        Pmix => !slurm::has_pmix(env),
-        _ => true,
-    });
-    let has_address =
-        ["MASTER_ADDR", "INFINICCL_RENDEZVOUS"].iter().any(|it| env.get(it).is_some());
+/// What there is to go by.
+pub(super) struct Evidence<'a> {
+    pub env: &'a Env<'a>,
+    pub ancestors: &'a Ancestors,
+    /// Asks PMIx or MPI for the number of ranks, where no variable has it.
+    pub ask_size: &'a dyn Fn() -> Result<usize>,
+}
 
-    // These two set PMIx's variables themselves.
-    let has_set_pmix = |&it: &Launcher| {
-        matches!(it, OpenMpi | Pals) && it.agrees_with(Pmix, env) && age(it) <= age(Pmix)
-    };
-    if present.iter().any(has_set_pmix) {
-        present.retain(|&launcher| launcher != Pmix);
+impl Evidence<'_> {
+    /// The launcher that has started this process, if any has.
+    pub(super) fn innermost(&self) -> Result<Option<Launcher>> {
+        let mut separate = Launcher::present(self.env);
+        separate.retain(|&launcher| self.is_separate(launcher));
+        if separate.contains(&Plain) && separate.iter().any(|&it| self.accounts_for_plain(it)) {
+            separate.retain(|&launcher| launcher != Plain);
+        }
+        let has_plain = separate.contains(&Plain);
+        let with_peers = separate.iter().copied().find(|it| it.has_peers(self.env));
+        match self.youngest(separate)[..] {
+            [] => Ok(None),
+            // Such are the defaults with which a script runs without a launcher.
+            [Plain] if !Plain.has_peers(self.env) && !self.has_address() => {
+                let Some(outer) = with_peers else { return Ok(Some(Plain)) };
+                Err(Fault::Usage(format!(
+                    "RANK=0 WORLD_SIZE=1 would make this process a world of one inside the job of {}; \
+                     leave them unset under a launcher, or if it is meant, set MASTER_ADDR too",
+                    outer.describe(self.env)
+                )).into())
+            }
+            // These two had set the plain variables otherwise, so those have been changed since.
+            [Icclrun, ..] if has_plain && self.env.get("INFINICCL_JOB_SECRET").is_some() => {
+                Ok(Some(Plain))
+            }
+            [Torchrun, ..] if has_plain => Ok(Some(Plain)),
+            // As in `RANK=1 WORLD_SIZE=2 srun -n1`. If that is wrong, the rank waits and says so.
+            [Plain, other]
+                if Plain.has_peers(self.env) && other.claim(self.env).1.as_deref() == Some("1") =>
+            {
+                Ok(Some(Plain))
+            }
+            [first, ref others @ ..] => match others.iter().find(|&&it| !self.agree(first, it)) {
+                None => Ok(Some(first)),
+                Some(&other) => Err(self.ambiguity(first, other)),
+            },
+        }
     }
-    let agree = |first: Launcher, other: Launcher| {
-        let is_pmix_size = |size: String| ask_size().ok().is_none_or(|it| it.to_string() == size);
-        let size = first.claim(env).1.filter(|_| other.claim(env).1.is_none());
-        first.agrees_with(other, env) && size.is_none_or(is_pmix_size)
-    };
 
-    // These two set the plain variables themselves.
-    let has_set_plain = |launcher: Launcher| {
+    /// Whether the variables of `launcher` stand for a job, and are not part of another's.
+    fn is_separate(&self, launcher: Launcher) -> bool {
+        let (env, is_part_of) = (self.env, |whole| self.may_have_set(whole, launcher));
+        match launcher {
+            Srun => !slurm::is_in_interactive_shell(env, self.ancestors, self.age(Srun)),
+            // Slurm's plug-ins for PMI and for HPE's machines set these.
+            Pmi | Pals if env.get("SLURM_STEP_ID").is_some() && is_part_of(Srun) => {
+                self.daemon(launcher).is_some()
+            }
+            Pmix => {
+                // Open MPI 4 sets them in a process that it finds alone.
+                let is_singleton = env.get("OMPI_MCA_ess").as_deref() == Some("singleton");
+                let is_theirs = [OpenMpi, Pals].into_iter().any(is_part_of);
+                !(is_singleton || is_theirs || slurm::has_pmix(env))
+            }
+            _ => true,
+        }
+    }
+
+    fn may_have_set(&self, launcher: Launcher, other: Launcher) -> bool {
+        launcher.agrees_with(other, self.env) && self.age(launcher) <= self.age(other)
+    }
+
+    fn accounts_for_plain(&self, launcher: Launcher) -> bool {
         // A rank's children may get its rank and size by chance, but not its port too.
         let has_own_port =
-            age(launcher) > 1 && ancestors.age(env, &["MASTER_PORT"]) < age(launcher);
-        matches!(launcher, Icclrun | Torchrun)
-            && launcher.agrees_with(Plain, env)
-            && age(launcher) <= age(Plain)
-            && !has_own_port
-    };
-    // A script may have copied a launcher's rank and size, and given no way to meet.
-    let is_copied =
-        |launcher: Launcher| launcher != Plain && !has_address && agree(Plain, launcher);
-    if present.contains(&Plain) && present.iter().any(|&it| has_set_plain(it) || is_copied(it)) {
-        present.retain(|&launcher| launcher != Plain);
+            (1..self.age(launcher)).contains(&self.ancestors.age(self.env, &["MASTER_PORT"]));
+        match launcher {
+            Plain => false,
+            Icclrun | Torchrun => self.may_have_set(launcher, Plain) && !has_own_port,
+            _ => self.is_copy_of(launcher),
+        }
     }
-    let least = present.iter().map(|&launcher| age(launcher)).min().unwrap_or_default();
-    let has_plain = present.contains(&Plain);
-    present.retain(|&launcher| age(launcher) == least);
 
-    let parents = present.iter().filter_map(|&launcher| Some((daemon(launcher)?, launcher)));
-    if let Some((_, parent)) = parents.min_by_key(|&(distance, _)| distance) {
-        // A wrapper that has replaced itself with this process leaves no trace of having set these.
-        present.retain(|&launcher| launcher == parent || launcher == Plain);
-    } else if least == Ancestors::OLDEST && slurm::may_have_started_daemons(env, &present) {
-        present.retain(|&launcher| launcher != Srun);
+    /// Whether the plain variables only repeat those of `launcher`. With an address they count by
+    /// themselves, unless the launcher had a rank and this size too: then one rank sees no change.
+    fn is_copy_of(&self, launcher: Launcher) -> bool {
+        let age = self.age(launcher);
+        let had_same = self.ancestors.age(self.env, &["WORLD_SIZE"]) > age
+            && self.ancestors.0.get(age).is_some_and(|parent| parent.value("RANK").is_some());
+        (had_same || !self.has_address()) && self.agree(Plain, launcher)
     }
-    match present[..] {
-        // It had set them otherwise, so they have been changed since.
-        [Icclrun, ..] if has_plain && env.get("INFINICCL_JOB_SECRET").is_some() => Ok(Some(Plain)),
-        [Torchrun, ..] if has_plain => Ok(Some(Plain)),
-        [first, ..] => match present.iter().find(|other| !agree(first, **other)) {
-            None => Ok(Some(first)),
-            Some(other) => Err(Fault::Usage(format!(
-                "cannot tell which launcher has started this process: {} or {}; remove the \
-                 other's rank, as in `env -u {} PROGRAM`",
-                first.describe(env),
-                other.describe(env),
-                first.traits().rank,
-            ))
-            .into()),
-        },
-        [] => Ok(None),
+
+    /// Those of `launchers` that may be the innermost.
+    fn youngest(&self, mut launchers: Vec<Launcher>) -> Vec<Launcher> {
+        let least = launchers.iter().map(|&launcher| self.age(launcher)).min();
+        launchers.retain(|&launcher| Some(self.age(launcher)) == least);
+        let parents = launchers.iter().filter_map(|&it| Some((self.daemon(it)?, it)));
+        if let Some((_, parent)) = parents.min_by_key(|&(distance, _)| distance) {
+            // A wrapper that has replaced itself with this process leaves no trace of having set these.
+            launchers.retain(|&launcher| launcher == parent || launcher == Plain);
+        } else if least == Some(Ancestors::OLDEST)
+            && slurm::may_have_started_daemons(self.env, &launchers)
+        {
+            launchers.retain(|&launcher| launcher != Srun);
+        }
+        launchers
+    }
+
+    fn age(&self, launcher: Launcher) -> usize {
+        self.ancestors.age(self.env, &launcher.signature())
+    }
+
+    /// How far up the launcher's daemon is, if that may have set its variables.
+    fn daemon(&self, launcher: Launcher) -> Option<usize> {
+        let is_daemon =
+            |name: &str| launcher.traits().daemons.iter().any(|it| name.starts_with(it));
+        self.ancestors.0.iter().skip(1).take(self.age(launcher)).position(|it| is_daemon(&it.name))
+    }
+
+    fn has_address(&self) -> bool {
+        ["MASTER_ADDR", "INFINICCL_RENDEZVOUS"].iter().any(|name| self.env.get(name).is_some())
+    }
+
+    /// Whether both give this process the same place.
+    fn agree(&self, first: Launcher, other: Launcher) -> bool {
+        let is_pmix_size =
+            |size: String| (self.ask_size)().ok().is_none_or(|it| it.to_string() == size);
+        let size = first.claim(self.env).1.filter(|_| other.claim(self.env).1.is_none());
+        first.agrees_with(other, self.env) && size.is_none_or(is_pmix_size)
+    }
+
+    fn ambiguity(&self, first: Launcher, other: Launcher) -> Error {
+        let [[first, first_rank], [other, other_rank]] =
+            [first, other].map(|it| [it.describe(self.env), it.traits().rank.into()]);
+        Fault::Usage(format!(
+            "cannot tell whether {first} or {other} gives this process its rank; for the first, run \
+             `env -u {other_rank} PROGRAM`, and for the second, `env -u {first_rank} PROGRAM`"
+        ))
+        .into()
     }
 }

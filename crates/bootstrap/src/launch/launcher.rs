@@ -184,6 +184,12 @@ impl Launcher {
         (env.get(rank), size.iter().find_map(|name| env.get(name)))
     }
 
+    /// Whether its variables say that there are other ranks.
+    pub(super) fn has_peers(self, env: &Env<'_>) -> bool {
+        let (rank, size) = self.claim(env);
+        rank.is_some_and(|rank| rank != "0") || size.is_some_and(|size| size != "1")
+    }
+
     /// Whether both give this process the same place, as far as they tell.
     pub(super) fn agrees_with(self, other: Self, env: &Env<'_>) -> bool {
         let ((rank, size), (other_rank, other_size)) = (self.claim(env), other.claim(env));

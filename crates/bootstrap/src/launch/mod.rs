@@ -19,9 +19,10 @@ use iccl_core::settings::Env;
 use iccl_core::{Error, Fault, Result, Settings};
 
 use self::ancestors::Ancestors;
+use self::innermost::Evidence;
 use self::launcher::Launcher;
 use self::place::{Place, Way};
-use crate::mpi::{Family, Library};
+use crate::mpi::Library;
 use crate::{Claim, Key, Meeting, Rendezvous, random, secret, store};
 
 /// This process's place in a launched job.
@@ -46,22 +47,17 @@ impl Launch {
     /// initialises that.
     pub fn detect() -> Result<Self> {
         let (env, library) = (Env::process(), Library::loaded());
-        let running_size = library.filter(Library::is_running).and_then(|it| it.world().ok());
-        let running_size = running_size.map(|(_, size)| size);
-        let mut present = Launcher::present(&env);
-        // Open MPI sets PMIx's variables for a process that it finds alone.
-        if running_size == Some(1) && library.is_some_and(|it| it.family() == Family::OpenMpi) {
-            present.retain(|&launcher| launcher != Launcher::Pmix);
-        }
         let ask_size = || match library.map(|library| library.world()).transpose()? {
             Some((_, size @ 2..)) => Ok(size),
             _ => ask_pmix(),
         };
-        let place = read(&env, present, &Ancestors::read(), &ask_size)?;
+        let place =
+            read(&Evidence { env: &env, ancestors: &Ancestors::read(), ask_size: &ask_size })?;
+        let has_peers = |it: Library| it.is_running() && it.world().is_ok_and(|(_, size)| size > 1);
         let is_mpis = match place.launcher {
             Some(Launcher::Icclrun) => false,
             // A program may also have started MPI under a launcher which we do not know.
-            _ => place.serves_mpi || running_size.is_some_and(|size| size > 1),
+            _ => place.serves_mpi || library.is_some_and(has_peers),
         };
         let mut launch = Self::of(place);
         if let Some(library) = library.filter(|_| is_mpis) {
@@ -87,8 +83,8 @@ impl Launch {
 
     /// What the launcher says. Unlike [`Self::detect`], this does not start MPI.
     pub fn peek() -> Result<Self> {
-        let env = Env::process();
-        read(&env, Launcher::present(&env), &Ancestors::read(), &ask_pmix).map(Self::of)
+        let (env, ancestors) = (&Env::process(), &Ancestors::read());
+        read(&Evidence { env, ancestors, ask_size: &ask_pmix }).map(Self::of)
     }
 
     fn of(Place { launcher, rank, size, local_rank, way, job, .. }: Place) -> Self {
@@ -153,17 +149,10 @@ impl Launch {
     }
 }
 
-/// The place that the innermost of the launchers that are `present` gives this process.
-fn read(
-    env: &Env<'_>,
-    present: Vec<Launcher>,
-    ancestors: &Ancestors,
-    ask_size: &dyn Fn() -> Result<usize>,
-) -> Result<Place> {
-    let Some(launcher) = innermost::choose(env, present, ancestors, ask_size)? else {
-        return Ok(Place::alone());
-    };
-    Place::read(env, launcher, ancestors, ask_size).map_err(|error| {
+/// The place that the innermost launcher gives this process.
+fn read(evidence @ Evidence { env, .. }: &Evidence<'_>) -> Result<Place> {
+    let Some(launcher) = evidence.innermost()? else { return Ok(Place::alone()) };
+    Place::read(evidence, launcher).map_err(|error| {
         Fault::extend(&error, format!(" (the launcher was taken to be {})", launcher.describe(env)))
     })
 }

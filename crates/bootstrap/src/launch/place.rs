@@ -5,7 +5,7 @@ use std::ops::Range;
 use iccl_core::settings::Env;
 use iccl_core::{Error, Fault, MAX_RANKS, Result};
 
-use super::ancestors::Ancestors;
+use super::innermost::Evidence;
 use super::launcher::Launcher;
 use super::slurm;
 use crate::rendezvous::{Host, NamedRoot, Role};
@@ -39,13 +39,8 @@ impl Place {
         Self { launcher: None, rank: 0, size: 1, local_rank: Some(0), job, way, serves_mpi: false }
     }
 
-    /// `ask_size` asks PMIx or MPI for the number of ranks, where no variable has it.
-    pub(super) fn read(
-        env: &Env<'_>,
-        launcher: Launcher,
-        ancestors: &Ancestors,
-        ask_size: &dyn Fn() -> Result<usize>,
-    ) -> Result<Self> {
+    pub(super) fn read(evidence: &Evidence<'_>, launcher: Launcher) -> Result<Self> {
+        let Evidence { env, ancestors, ask_size } = *evidence;
         let traits = launcher.traits();
         let size = match (traits.size.iter().find(|name| env.get(name).is_some()), launcher) {
             (_, Launcher::HydraPort) => {
@@ -198,7 +193,7 @@ impl Reader<'_> {
             may_change_port: false,
             descriptor: None,
             role: Role::RankZero,
-            spans_hosts: self.spans_hosts == Some(true),
+            spans_hosts: self.spans_hosts,
         }
     }
 

@@ -40,9 +40,7 @@ pub(super) fn is_in_interactive_shell(env: &Env<'_>, ancestors: &Ancestors, age:
 /// each node. That is all there is to go by in a container that hides the ancestors. If it is wrong,
 /// tasks claim the same rank, which is an error.
 pub(super) fn may_have_started_daemons(env: &Env<'_>, present: &[Launcher]) -> bool {
-    let has_peers = |mpirun: &Launcher| {
-        present.contains(mpirun) && mpirun.claim(env).1.is_some_and(|size| size != "1")
-    };
+    let has_peers = |mpirun: &Launcher| present.contains(mpirun) && mpirun.has_peers(env);
     let nodes = env.get("SLURM_STEP_NUM_NODES");
     [Launcher::OpenMpi, Launcher::Hydra].iter().any(has_peers)
         && nodes.is_some()

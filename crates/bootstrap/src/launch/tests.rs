@@ -48,7 +48,8 @@ const MODELS: [Model; 11] = [
 struct Chain {
     processes: Vec<Process>,
     variables: BTreeMap<String, String>,
-    pmix_size: usize,
+    /// Only a launcher that has no other way may be asked, since Open MPI then expects it of all ranks.
+    pmix_size: Option<usize>,
 }
 
 impl Chain {
@@ -68,12 +69,13 @@ impl Chain {
     }
 
     fn launch(self, model: Model, (rank, size): (usize, usize), is_remote: bool) -> Self {
+        let outer_size = self.pmix_size;
         let job = self.variables.len() + self.processes.len();
         let mut chain = match is_remote && model.forwards {
             true => Self { variables: self.variables, ..Self::default().start(model.parent) },
             false => self.start(model.parent),
         };
-        chain.pmix_size = size;
+        chain.pmix_size = (model.launcher == Launcher::Pmix).then_some(size).or(outer_size);
         let variables = model.variables.replace("SRUN", SRUN).replace('@', &job.to_string());
         chain.set(&variables.replace('#', &rank.to_string()).replace('%', &size.to_string()))
     }
@@ -85,7 +87,13 @@ impl Chain {
 
     fn place(&self) -> Result<Place> {
         let ancestors = Ancestors(self.processes.iter().rev().cloned().collect());
-        self.with_env(|env| read(env, Launcher::present(env), &ancestors, &|| Ok(self.pmix_size)))
+        self.with_env(|env| {
+            read(&Evidence {
+                env,
+                ancestors: &ancestors,
+                ask_size: &|| Ok(self.pmix_size.unwrap()),
+            })
+        })
     }
 
     fn believes(&self) -> (Option<Launcher>, usize, usize) {
@@ -123,7 +131,11 @@ fn the_innermost_of_every_ordered_pair_wins_on_every_rank() {
                 // These may as well have come from a wrapper that has replaced itself.
                 if outer.launcher == Launcher::Plain && is_remote && inner.forwards {
                     match believed {
-                        Ok((_, rank, size)) => assert_eq!((rank, size), inside, "{case}"),
+                        // A launcher of one process leaves its place to the plain variables.
+                        Ok((_, rank, size)) => {
+                            let expected = if inside.1 == 1 { outside } else { inside };
+                            assert_eq!((rank, size), expected, "{case}");
+                        }
                         Err(error) => {
                             let (error, rank) = (error.to_string(), inner.launcher.traits().rank);
                             assert!(
@@ -170,6 +182,36 @@ fn a_copy_of_a_rank_and_size_counts_only_with_an_address() {
     assert_eq!(wrapper.clone().start("program").believes().0, Some(Launcher::OpenMpi));
     let complete = wrapper.set("MASTER_ADDR=a MASTER_PORT=7").start("program");
     assert_eq!(complete.believes().0, Some(Launcher::Plain));
+}
+
+#[test]
+fn all_ranks_believe_one_launcher_though_a_copy_changes_nothing_on_one() {
+    for rank in 0..2 {
+        let pod = shell().set("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=7");
+        let wrapper = pod.launch(MODELS[3], (rank, 2), false).start("sh wrapper.sh");
+        let chain = wrapper.set(&format!("RANK={rank}")).start("program");
+        assert_eq!(chain.believes(), (Some(Launcher::OpenMpi), rank, 2));
+    }
+}
+
+#[test]
+fn defaults_for_running_alone_do_not_split_a_job() {
+    let program = shell().launch(MODELS[3], (1, 2), false).start("program");
+    let error = program.set("RANK=0 WORLD_SIZE=1").place().err().unwrap().to_string();
+    for advice in ["RANK=0 WORLD_SIZE=1", "OMPI_COMM_WORLD_RANK=1", "MASTER_ADDR"] {
+        assert!(error.contains(advice), "{error}");
+    }
+}
+
+#[test]
+fn variables_that_slurm_or_a_lone_mpi_sets_are_no_other_launcher() {
+    let task = shell().launch(MODELS[6], (0, 2), true).set("PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=2");
+    let hidden = Chain { processes: Vec::new(), ..task.clone() };
+    assert_eq!(hidden.believes(), (Some(Launcher::Srun), 0, 2));
+    assert_eq!(task.set("SLURM_PTY_PORT=9").start("bash").start("program").believes().0, None);
+    let singleton = "PMIX_RANK=0 PMIX_NAMESPACE=1 OMPI_MCA_ess=singleton";
+    let rank = shell().launch(MODELS[1], (1, 2), false).start("program").set(singleton);
+    assert_eq!(rank.believes(), (Some(Launcher::Torchrun), 1, 2));
 }
 
 #[test]

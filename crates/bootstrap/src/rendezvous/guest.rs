@@ -11,7 +11,8 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::root::{self, Verdict};
 use super::{FAILURE_BYTES, GRACE, MaskedKey, SUCCESS};
-use crate::{Addresses, Claim, Exchange, Key, Meeting, Slot, Socket};
+use crate::dial::Answered;
+use crate::{Addresses, Claim, Exchange, Meeting, Slot, Socket};
 
 pub(super) struct Guest {
     socket: Socket,
@@ -24,20 +25,19 @@ pub(super) struct Guest {
 }
 
 impl Guest {
-    pub(super) fn new(
-        (socket, root): (Socket, Claim),
+    /// Gets the communicator's key from a root that has `answered`.
+    pub(super) fn enter(
+        answered: Answered,
         me: Claim,
         verdict: Option<Verdict>,
-    ) -> Self {
-        Self { socket, me, root, verdict, root_route: Addresses::zeroed() }
-    }
-
-    /// Gets the communicator's key. `key` is the one that the call was made with.
-    pub(super) fn enter(self, key: &Key, deadline: &Deadline) -> Result<Meeting<'static>> {
+        deadline: &Deadline,
+    ) -> Result<Meeting<'static>> {
+        let Answered { socket, callee: root, key } = answered;
+        let guest = Self { socket, me, root, verdict, root_route: Addresses::zeroed() };
         let mut masked = MaskedKey::zeroed();
-        self.receive([bytemuck::bytes_of_mut(&mut masked)], deadline)?;
-        let (rank, size) = (self.me.rank as usize, self.me.size as usize);
-        Ok(Meeting { rank, size, key: masked.unmask(key), exchange: Box::new(self) })
+        guest.receive([bytemuck::bytes_of_mut(&mut masked)], deadline)?;
+        let (rank, size) = (me.rank as usize, me.size as usize);
+        Ok(Meeting { rank, size, key: masked.unmask(&key), exchange: Box::new(guest) })
     }
 
     /// Fills `parts` from the root's next message, unless that is an error.

@@ -9,8 +9,11 @@ use iccl_core::clock::Deadline;
 
 use crate::{Reach, background};
 
-/// How long a Slurm node's name is tried alone. All ranks asking the controller would burden it.
+/// How long a Slurm node's name is tried alone, and how long the controller gets to answer.
 const ASK_SLURM_AFTER: Duration = Duration::from_secs(10);
+
+/// How much later each rank asks than the one before, since the first node may only be late.
+const ASK_SLURM_STAGGER: Duration = Duration::from_millis(20);
 
 /// A host as a launcher names it.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,22 +42,29 @@ impl Host {
 /// Looks a host up again and again, since its name may appear or change while ranks wait.
 pub(super) struct Lookup<'a> {
     host: &'a Host,
+    ask_slurm_after: Duration,
     /// The node's address and hostname, once Slurm has been asked.
     slurm_names: Option<Vec<String>>,
 }
 
 impl<'a> Lookup<'a> {
-    pub(super) fn new(host: &'a Host) -> Self {
-        Self { host, slurm_names: None }
+    pub(super) fn new(host: &'a Host, rank: u32) -> Self {
+        Self {
+            host,
+            ask_slurm_after: ASK_SLURM_AFTER + rank * ASK_SLURM_STAGGER,
+            slurm_names: None,
+        }
     }
 
     pub(super) fn addresses(&mut self, deadline: &Deadline) -> io::Result<Vec<IpAddr>> {
         let resolved = resolve(&self.host.name, deadline);
-        let is_overdue = deadline.waited() >= ASK_SLURM_AFTER.min(deadline.left() / 2);
+        let is_overdue = deadline.waited() >= self.ask_slurm_after.min(deadline.left() / 2);
         let is_due = self.host.is_slurm_node && (resolved.is_err() || is_overdue);
         if is_due && self.slurm_names.is_none() {
             let node = self.host.name.clone();
-            let names = background::run("iccl-lookup", deadline, move || ask_slurm(&node));
+            // Without an address there is nothing else to do.
+            let limit = if resolved.is_ok() { &deadline.within(ASK_SLURM_AFTER) } else { deadline };
+            let names = background::run("iccl-lookup", limit, move || ask_slurm(&node));
             self.slurm_names = Some(names.ok().flatten().unwrap_or_default());
         }
         let names = self.slurm_names.iter().flatten().filter(|name| **name != self.host.name);

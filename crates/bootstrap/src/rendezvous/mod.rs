@@ -95,7 +95,7 @@ impl Rendezvous {
         let endpoints = [Endpoint::local(&key)].into_iter().chain(Endpoint::tcp(self.root.iter()));
         let mut dial = dial(endpoints.map(|endpoint| (endpoint, key)), me, deadline);
         let advice = match dial.wait(deadline) {
-            Ok(Some(answered)) => return Guest::new(answered, me, None).enter(&key, deadline),
+            Ok(Some(answered)) => return Guest::enter(answered, me, None, deadline),
             Err(error) if error.kind() != ErrorKind::ConnectionRefused => {
                 return Err(error).context("reach the other ranks");
             }
@@ -125,7 +125,7 @@ fn join_on_this_host(key: &Key, me: Claim, deadline: &Deadline) -> Result<Meetin
             }
             answered => {
                 let answered = answered.context("reach the other ranks")?;
-                answered.map(|it| Guest::new(it, me, verdict).enter(key, deadline)).transpose()
+                answered.map(|it| Guest::enter(it, me, verdict, deadline)).transpose()
             }
         }
     });

@@ -17,7 +17,7 @@ use crate::listen::{bind_each, bind_everywhere};
 use crate::ports::{first_free, is_taken};
 use crate::secret;
 use crate::socket::{Endpoint, Socket, retry};
-use crate::{Claim, Dial, FIREWALL_ADVICE, Interface, Key, Lobby, Meeting, Ports, Reach};
+use crate::{Claim, FIREWALL_ADVICE, Interface, Key, Lobby, Meeting, Ports, Reach};
 
 /// How long the addresses of a name are tried before it is looked up again.
 const LOOK_UP_EVERY: Duration = Duration::from_secs(2);
@@ -37,8 +37,8 @@ pub(crate) struct NamedRoot {
     /// A listener that rank 0 has inherited, to use instead.
     pub descriptor: Option<i32>,
     pub role: Role,
-    /// Whether some rank is known to be on another host.
-    pub spans_hosts: bool,
+    /// `None` if the launcher does not tell.
+    pub spans_hosts: Option<bool>,
 }
 
 /// Who runs the root.
@@ -82,18 +82,17 @@ impl NamedRoot {
 impl Attempt<'_> {
     fn run(&self) -> Result<Meeting<'static>> {
         let (deadline, local) = (self.deadline, self.local_key());
-        let (mut lookup, mut has_warned) = (Lookup::new(&self.root.host), false);
+        let (mut lookup, mut has_warned) = (Lookup::new(&self.root.host, self.me.rank), false);
         // A job on one host should need no key file, so its ranks first try without.
         let mut is_local_only = self.is_on_root_host() || self.root.host.loopback_reach().is_some();
-        let mut verdict = None;
+        let (mut verdict, mut advice) = (None, None);
         loop {
             verdict = verdict.map_or_else(|| self.serve(), |running| Ok(Some(running)))?;
-            let network = match is_local_only || verdict.is_some() {
-                true => Err(String::new()),
-                false => self.network_candidates(&mut lookup)?,
+            let mut candidates = vec![(Endpoint::local(&local), local)];
+            let hindrance = match is_local_only || verdict.is_some() {
+                true => None,
+                false => self.add_network(&mut candidates, &mut lookup)?,
             };
-            let candidates = [(Endpoint::local(&local), local)].into_iter();
-            let candidates = candidates.chain(network.iter().flatten().cloned());
             let mut dial = dial(candidates, self.me, deadline).patient();
             let round = deadline.within(LOOK_UP_EVERY.min(deadline.left() / 3 + GRACE / 10));
             let mut answered = dial.wait(&round).context("reach the other ranks")?;
@@ -102,20 +101,26 @@ impl Attempt<'_> {
                 answered = dial.wait(&deadline.within(GRACE)).context("reach the other ranks")?;
             }
             if let Some(answered) = answered {
-                let remote = network.iter().flatten().next().filter(|_| !answered.0.is_local());
-                let key = remote.map_or(local, |(_, key)| *key);
-                return Guest::new(answered, self.me, verdict).enter(&key, deadline);
+                return Guest::enter(answered, self.me, verdict, deadline);
             }
             verdict.as_ref().and_then(|it| it.get().cloned()).map_or(Ok(()), Err)?;
+            let more = if dial.met_a_stranger() { secret::ADVICE } else { FIREWALL_ADVICE };
+            let troubles = hindrance.unwrap_or_else(|| dial.troubles());
+            let latest =
+                format!("check that it is running on {} ({troubles}); {more}", self.root.host.name);
+            // The last round may have been too short to learn anything.
             if deadline.has_passed() {
-                return Err(self.timeout(&dial, network.err()));
+                return Err(self.timeout(advice.unwrap_or(latest)));
             }
             // The listener may be another job's, beside which ours has yet to start.
             if dial.met_a_stranger() && !std::mem::replace(&mut has_warned, true) {
-                let (rank, troubles) = (self.me.rank, dial.troubles());
-                tracing::warn!("rank {rank} is still waiting ({troubles}); {}", secret::ADVICE);
+                tracing::warn!(
+                    "rank {} is still waiting for {}; {latest}",
+                    self.me.rank,
+                    self.awaited()
+                );
             }
-            is_local_only = false;
+            (advice, is_local_only) = (Some(latest).filter(|_| !is_local_only), false);
         }
     }
 
@@ -138,22 +143,26 @@ impl Attempt<'_> {
         self.user_key().derive("root on", name.as_bytes())
     }
 
-    /// Where to call by TCP, or why nowhere for now.
-    fn network_candidates(
+    /// Adds where to call by TCP, or says why that is nowhere for now.
+    fn add_network(
         &self,
+        candidates: &mut Vec<(Endpoint, Key)>,
         lookup: &mut Lookup<'_>,
-    ) -> Result<Result<Vec<(Endpoint, Key)>, String>> {
+    ) -> Result<Option<String>> {
         let ips = match lookup.addresses(self.deadline) {
             Ok(ips) => ips,
-            Err(error) => return Ok(Err(error.to_string())),
+            Err(error) => return Ok(Some(error.to_string())),
         };
         let key = match network_key(self.secret, &self.name) {
             Ok(key) => key,
             Err(error) if own_addresses(&ips)?.is_empty() => return Err(error),
-            Err(error) => return Ok(Err(error.to_string())),
+            Err(error) => return Ok(Some(error.to_string())),
         };
-        let at = |&port| ips.iter().map(move |&ip| SocketAddr::new(ip, port));
-        Ok(Ok(Endpoint::tcp(self.ports.iter().flat_map(at)).map(|it| (it, key)).collect()))
+        for &port in &self.ports {
+            let endpoints = Endpoint::tcp(ips.iter().map(|&ip| SocketAddr::new(ip, port)));
+            candidates.extend(endpoints.map(|endpoint| (endpoint, key_of_port(&key, port))));
+        }
+        Ok(None)
     }
 
     /// Starts the root, if that falls to this rank.
@@ -170,7 +179,7 @@ impl Attempt<'_> {
             Role::RankZero => {
                 Some(retry(&self.deadline.within(2 * GRACE), claim)?.ok_or_else(|| {
                     let problem = "another process on this host is rank 0 of a job with the same \
-                               variables; give each rank its own number, and each job its own port";
+                                   variables; give each rank its own number, and each job its own port";
                     Fault::Usage(problem.into())
                 })?)
             }
@@ -180,35 +189,38 @@ impl Attempt<'_> {
         let lobby =
             Lobby::new(local.into_iter().chain([exclusive]).collect(), self.local_key(), self.me);
 
-        let is_probably_local = self.root.host.loopback_reach().is_some() && !self.root.spans_hosts;
-        let delay = if is_probably_local { LOCAL_ONLY_FOR } else { Duration::ZERO };
+        let is_probably_local = match self.root.spans_hosts {
+            Some(spans_hosts) => !spans_hosts,
+            None => self.root.host.loopback_reach().is_some(),
+        };
+        let delay = is_probably_local.then(|| LOCAL_ONLY_FOR.min(self.deadline.left() / 2));
         let (root, ports, me) = (self.root.clone(), self.ports.clone(), self.me);
         let (secret, name) = (self.secret, self.name.clone());
         let listen = move || match network_key(secret, &name) {
             Ok(key) => root.listen(&ports, key, me),
-            Err(error) if root.spans_hosts => Err(error),
+            Err(error) if root.spans_hosts == Some(true) => Err(error),
             // A rank of another host then hears that the secret is in the way, and not a firewall.
             Err(error) => root.listen(&ports, Key::random()?, me).map(|listening| Listening {
                 note: format!("no other host could join: {error}"),
                 ..listening
             }),
         };
-        let network =
-            Network { delay: delay.min(self.deadline.left() / 2), listen: Box::new(listen) };
-        Root::spawn(lobby, Some(network), self.deadline.left()).map(Some)
+        Root::spawn(lobby, Some(Network { delay, listen: Box::new(listen) }), self.deadline.left())
+            .map(Some)
     }
 
-    fn timeout(&self, dial: &Dial, hindrance: Option<String>) -> Error {
-        let (host, is_rank_zero) = (&self.root.host.name, self.root.role == Role::RankZero);
-        let troubles = hindrance.filter(|it| !it.is_empty()).unwrap_or_else(|| dial.troubles());
-        let more = if dial.met_a_stranger() { secret::ADVICE } else { FIREWALL_ADVICE };
+    fn awaited(&self) -> &'static str {
+        if self.root.role == Role::RankZero { "rank 0" } else { "a rank of the first node" }
+    }
+
+    fn timeout(&self, advice: String) -> Error {
         Fault::Timeout {
             rank: self.me.rank as usize,
             waited: self.deadline.waited(),
-            awaited: if is_rank_zero { "rank 0" } else { "a rank of the first node" }.into(),
+            awaited: self.awaited().into(),
             call: "start-up".into(),
-            advice: format!("check that it is running on {host} ({troubles}); {more}"),
-            culprit: is_rank_zero.then_some(0),
+            advice,
+            culprit: (self.root.role == Role::RankZero).then_some(0),
         }
         .into()
     }
@@ -228,11 +240,17 @@ impl NamedRoot {
             ),
             Reach::Network => format!("rank {} listened on port {}", me.rank, address.port()),
         };
-        Ok(Listening { lobby: Lobby::sharing(listeners, key, me), note })
+        Ok(Listening {
+            lobby: Lobby::sharing(listeners, key_of_port(&key, address.port()), me),
+            note,
+        })
     }
 
     fn reach(&self) -> Reach {
-        self.host.loopback_reach().filter(|_| !self.spans_hosts).unwrap_or(Reach::Network)
+        self.host
+            .loopback_reach()
+            .filter(|_| self.spans_hosts != Some(true))
+            .unwrap_or(Reach::Network)
     }
 
     /// Listens on the first of `ports` that is free.
@@ -274,6 +292,11 @@ impl NamedRoot {
 
 fn network_key(secret: Option<Key>, name: &[u8]) -> Result<Key> {
     Ok(root_key(&secret.map_or_else(secret::of_user, Ok)?.derive("world", name)))
+}
+
+/// A stranger on one of the ports must not be able to pass calls on to the root at another.
+fn key_of_port(key: &Key, port: u16) -> Key {
+    key.derive("port", &port.to_le_bytes())
 }
 
 /// Those of `ips` that are this host's, with port 0.

@@ -19,9 +19,10 @@ const LINGER: Duration = Duration::from_millis(500);
 /// Comes to hold why a root ended, before it hangs up on anybody.
 pub(super) type Verdict = Arc<OnceLock<Error>>;
 
-/// How a root that starts on a local socket takes calls by TCP too, if ranks are missing after `delay`.
+/// How a root that starts on a local socket takes calls by TCP too.
 pub(super) struct Network {
-    pub delay: Duration,
+    /// If the ranks are probably all local, how long they get before a port is opened.
+    pub delay: Option<Duration>,
     pub listen: Box<dyn FnOnce() -> Result<Listening> + Send>,
 }
 
@@ -87,10 +88,17 @@ impl Root {
     /// to hang up has left, and the others are past caring.
     fn serve(&mut self) -> Result<std::convert::Infallible> {
         loop {
-            if let Some(network) = self.network.take_if(|it| self.deadline.waited() >= it.delay) {
-                let Listening { lobby, note } = (network.listen)()?;
-                self.lobbies.push(lobby);
-                self.note = Some(note);
+            let is_due = |it: &mut Network| it.delay.is_none_or(|it| self.deadline.waited() >= it);
+            if let Some(Network { delay, listen }) = self.network.take_if(is_due) {
+                match listen() {
+                    Ok(Listening { lobby, note }) => {
+                        self.lobbies.push(lobby);
+                        self.note = Some(note);
+                    }
+                    // The ranks that are missing may only be late.
+                    Err(error) if delay.is_some() => self.note = Some(error.to_string()),
+                    Err(error) => return Err(error),
+                }
             }
             self.admit()?;
             if self.lobbies.is_empty() && self.guests.values().all(Guest::is_ready) {

@@ -4,8 +4,11 @@
 //! every other rank answers under it, and rank 0 publishes the outcome. A nonce that has an outcome
 //! before a rank has answered is an earlier attempt's. Nothing in the store is secret.
 
+use std::thread;
+use std::time::Duration;
+
 use bytemuck::{Pod, Zeroable};
-use iccl_core::clock::Deadline;
+use iccl_core::clock::{Deadline, LONGEST_GAP};
 use iccl_core::{Context, Error, Fault, RankList, Result};
 
 use crate::key::hex;
@@ -14,6 +17,9 @@ use crate::socket::{Endpoint, retry};
 use crate::{Addresses, Claim, Key, Rendezvous, Socket, random, secret};
 
 const NONCE: &str = "nonce";
+
+/// Keeps the waiting ranks together to some 10,000 queries a second, since one thread serves them.
+const PAUSE_PER_RANK: Duration = Duration::from_micros(300);
 
 /// Such as torch's `Store`.
 pub trait KeyValueStore {
@@ -82,7 +88,7 @@ impl Rendezvous {
         deadline: &Deadline,
     ) -> Result<Self> {
         if rank > 0 {
-            return follow(store, rank, deadline);
+            return follow(store, rank, size, deadline);
         }
         let attempt = Attempt(random::<16>()?.into());
         let _probed = Socket::claim(&attempt.local_key()).context("listen on this host")?;
@@ -146,7 +152,12 @@ fn open(
     }
 }
 
-fn follow(store: &mut dyn KeyValueStore, rank: usize, deadline: &Deadline) -> Result<Rendezvous> {
+fn follow(
+    store: &mut dyn KeyValueStore,
+    rank: usize,
+    size: usize,
+    deadline: &Deadline,
+) -> Result<Rendezvous> {
     let (mut seen, mut answered) = (None, None::<Attempt>);
     // Once rank 0 has come, it is left to say who is missing.
     let mut patience = deadline.clone();
@@ -165,6 +176,7 @@ fn follow(store: &mut dyn KeyValueStore, rank: usize, deadline: &Deadline) -> Re
             answered = Some(attempt);
         }
         seen = nonce;
+        thread::sleep((LONGEST_GAP * 3 / 4).min(PAUSE_PER_RANK * size as u32));
         Ok(None)
     };
     while !patience.has_passed() {
@@ -203,8 +215,6 @@ fn read(attempt: &Attempt, bytes: &[u8], rank: usize) -> Result<Rendezvous> {
 mod tests {
     use std::collections::HashMap;
     use std::sync::Mutex;
-    use std::thread;
-    use std::time::Duration;
 
     use super::*;
 

@@ -51,7 +51,8 @@ impl Store {
             }
             Self::Pmix => ("PMIx", pmix::share(key, invitation()?, deadline)),
             Self::Torch { host, port, prefix } => {
-                let mut store = TcpStore::connect(host, *port, prefix, deadline)?;
+                let mut store =
+                    TcpStore::connect(host, *port, &format!("{prefix}/{number}"), deadline)?;
                 return Rendezvous::through(&mut store, rank, me.size as usize, deadline);
             }
         };
