@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage="usage: $0 PREFIX [CARGO FLAGS]
 
-Installs icclrun, iccl-bench, libinfiniccl, its header, a pkg-config file and a CMake package.
+Installs icclrun, iccl-bench, libinfiniccl, its headers, a pkg-config file and a CMake package.
 The flags go to 'cargo build'. The profile is 'release' unless they name another."
 
 case ${1-} in
@@ -83,7 +83,9 @@ put 755 bin/icclrun <"$icclrun"
 put 755 bin/iccl-bench <"$bench"
 put 755 lib/libinfiniccl.so <"$shared"
 put 644 lib/libinfiniccl.a <"$archive"
-put 644 include/infiniccl/infiniccl.h <"$capi/include/infiniccl/infiniccl.h"
+for header in "$capi"/include/infiniccl/*.h; do
+    put 644 "include/infiniccl/${header##*/}" <"$header"
+done
 fill infiniccl.pc | put 644 lib/pkgconfig/infiniccl.pc
 for file in InfiniCCLConfig.cmake InfiniCCLConfigVersion.cmake; do
     fill $file | put 644 lib/cmake/InfiniCCL/$file

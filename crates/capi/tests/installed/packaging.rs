@@ -33,6 +33,21 @@ fn the_example_runs_with_and_without_a_launcher() {
 }
 
 #[test]
+fn each_of_infiniccls_headers_serves_alone() {
+    let directory = TempDir::new().unwrap();
+    let source = directory.path().join("user.c");
+    for (header, name) in [
+        ("infiniccl/comm.h", "infinicclFinalize()"),
+        ("infiniccl/data_type.h", "infinicclInt8"),
+        ("infiniccl/return_status.h", "infinicclSuccess"),
+    ] {
+        let text = format!("#include <{header}>\nint main(void) {{ return {name}; }}\n");
+        fs::write(&source, text).unwrap();
+        succeed(&mut Command::new(Program::build(&source, &plain_flags()).path()));
+    }
+}
+
+#[test]
 fn the_archive_links_with_the_libraries_that_are_listed_for_it() {
     let package = fs::read_to_string(PREFIX.join("lib/pkgconfig/infiniccl.pc")).unwrap();
     let listed = package.lines().find_map(|line| line.strip_prefix("Libs.private:")).unwrap();
