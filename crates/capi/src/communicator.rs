@@ -39,9 +39,9 @@ pub(crate) static COMMUNICATORS: Table<Communicator> =
     Table::new(0xC7, "comm", "a communicator that has not been destroyed");
 
 /// Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
-/// Every rank calls it. `devlist` has the device for each rank of a host, and `ndev` is at least
-/// their number. With null they take the devices in turn. A rank without any ignores its entry.
-/// The rank's device becomes this thread's current one.
+/// Every rank calls it. `devlist` has the devices for the first `ndev` ranks of a host, or is null.
+/// Any other rank takes its local rank modulo the number of devices. A rank without any ignores its
+/// entry. The rank's device becomes this thread's current one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclCommInitAll(
     comm: *mut infinicclComm_t,
@@ -52,13 +52,7 @@ pub unsafe extern "C" fn infinicclCommInitAll(
         recording::refuse_in_group()?;
         let (entries, world) = (unsigned("ndev", ndev)?, world::join()?);
         let (place, mut config) = (world.local_rank().unwrap_or(world.rank()), Config::new());
-        if !devlist.is_null() {
-            if place >= entries {
-                return Err(Failure::argument(
-                    "ndev",
-                    format_args!("is {ndev}, but this is rank {place} of its host"),
-                ));
-            }
+        if !devlist.is_null() && place < entries {
             // SAFETY: the header's rule for pointers. Callers pass the world's size with a list
             // for one host, so no other entry may be read.
             let index = unsafe { needed("devlist", devlist)?.add(place).read() };

@@ -253,9 +253,9 @@ infinicclResult_t infinicclGetRank(int *rank);
 infinicclResult_t infinicclGetSize(int *size);
 
 // Makes ONE communicator of all ranks in the launched world, unlike NCCL's call of this name.
-// Every rank calls it. `devlist` has the device for each rank of a host, and `ndev` is at least
-// their number. With null they take the devices in turn. A rank without any ignores its entry.
-// The rank's device becomes this thread's current one.
+// Every rank calls it. `devlist` has the devices for the first `ndev` ranks of a host, or is null.
+// Any other rank takes its local rank modulo the number of devices. A rank without any ignores its
+// entry. The rank's device becomes this thread's current one.
 infinicclResult_t infinicclCommInitAll(infinicclComm_t *comm, int ndev, const int *devlist);
 
 // Makes a fresh id, to pass to every rank by any means. The process that made it must live until

@@ -41,13 +41,13 @@ static float get(const float *address) {
 }
 
 // As InfiniCCL's examples do, this allocates without choosing a device.
-static void the_device_becomes_current(int rank, const int *devices) {
+static void the_device_becomes_current(int rank, int ndev, const int *devices) {
   infinicclComm_t comm;
   int device;
   use(7);
-  OK(infinicclCommInitAll(&comm, 2, devices));
+  OK(infinicclCommInitAll(&comm, ndev, devices));
   OK(cuCtxGetDevice(&device));
-  EXPECT(device == (devices ? devices[rank] : rank));
+  EXPECT(device == (devices && rank < ndev ? devices[rank] : rank));
   float *value = put(rank + 1);
   OK(infinicclAllReduce(value, value, 1, infinicclFloat, infinicclSum, comm, NULL));
   EXPECT(get(value) == 3);
@@ -58,7 +58,7 @@ static void a_list_of_devices(int rank) {
   const int devices[] = {5, 3}, wrong[] = {8, 8};
   infinicclComm_t comm;
   int device;
-  EXPECT(infinicclCommInitAll(&comm, 0, devices) == infinicclInvalidArgument);
+  EXPECT(infinicclCommInitAll(&comm, -1, devices) == infinicclInvalidArgument);
   EXPECT(infinicclCommInitAll(&comm, 2, wrong) == infinicclInvalidArgument);
   OK(infinicclCommInitAll(&comm, 2, devices));
   OK(infinicclCommDevice(comm, &device));
@@ -124,8 +124,8 @@ int main(void) {
   int rank;
   OK(cuInit(0));
   OK(infinicclGetRank(&rank));
-  the_device_becomes_current(rank, NULL);
-  the_device_becomes_current(rank, (const int[]){4, 2});
+  the_device_becomes_current(rank, 2, NULL);
+  for (int ndev = 0; ndev <= 2; ndev++) the_device_becomes_current(rank, ndev, (const int[]){4, 2});
   a_list_of_devices(rank);
   one_thread_for_two_devices(plain);
   one_thread_for_two_devices(reproducible);
