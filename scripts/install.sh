@@ -27,6 +27,11 @@ for flag; do
     case $flag in --profile | --profile=* | --release | -r) profile=() ;; esac
 done
 
+# InfiniCore has another library of our name, and its header is one directory above ours.
+if grep -qs infiniStatus_t -- "$prefix/include/infiniccl.h"; then
+    fail "$prefix holds InfiniCore's libinfiniccl.so, which ours cannot replace; choose another prefix"
+fi
+
 # A prefix that cannot be written should not cost a build first.
 for directory in "$prefix"/{bin,include/infiniccl,lib/pkgconfig,lib/cmake/InfiniCCL}; do
     mkdir -p -- "$directory"

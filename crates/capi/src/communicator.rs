@@ -64,8 +64,26 @@ pub unsafe extern "C" fn infinicclCommInitAll(
             Ok(world)
         })
     };
-    // SAFETY: the header's rule for pointers.
-    group_entry("infinicclCommInitAll", || unsafe { answer("comm", comm, connect) })
+    group_entry("infinicclCommInitAll", || {
+        refuse_infinicore(comm.addr())?;
+        // SAFETY: the header's rule for pointers.
+        unsafe { answer("comm", comm, connect) }
+    })
+}
+
+/// InfiniCore's `infinicclCommInitAll` takes a type of device first, which is a small number where
+/// we expect an address.
+fn refuse_infinicore(first_argument: usize) -> Outcome {
+    const FIRST_PAGE: usize = 4096;
+    if !(1..FIRST_PAGE).contains(&first_argument) {
+        return Ok(());
+    }
+    comm::init_logging()?;
+    let problem = format_args!(
+        "is {first_argument}, which is no address: this program seems to be built for InfiniCore's \
+         libinfiniccl.so, which has other signatures; put that one first in LD_LIBRARY_PATH"
+    );
+    Err(Failure::argument("comm", problem))
 }
 
 /// Makes a fresh id, to pass to every rank by any means. The process that made it must live until

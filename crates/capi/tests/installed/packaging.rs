@@ -113,3 +113,18 @@ fn the_script_refuses_a_missing_prefix_and_installs_nothing_from_a_failed_build(
     assert!(refusal(&["prefix", "--features", "absent"]).contains("absent"));
     assert_eq!(fs::read_dir(directory.path().join("prefix/bin")).unwrap().count(), 0);
 }
+
+#[test]
+fn the_script_leaves_infinicores_library_alone() {
+    let prefix = TempDir::new().unwrap();
+    let library = prefix.path().join("lib/libinfiniccl.so");
+    let header = prefix.path().join("include/infiniccl.h");
+    for (file, text) in [(&library, "theirs"), (&header, "infiniStatus_t infinicclCommInitAll();")] {
+        fs::create_dir(file.parent().unwrap()).unwrap();
+        fs::write(file, text).unwrap();
+    }
+    let output = install_script().arg(prefix.path()).env("CARGO", "false").output().unwrap();
+    assert!(!output.status.success());
+    assert!(String::from_utf8(output.stderr).unwrap().contains("InfiniCore"));
+    assert_eq!(fs::read_to_string(library).unwrap(), "theirs");
+}

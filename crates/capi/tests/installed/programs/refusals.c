@@ -119,6 +119,15 @@ CASE(pointers_to_results) {
   REFUSED(infinicclCommSplit(comm, 0, 0, NULL, NULL), "`newcomm` is null");
 }
 
+// InfiniCore's function of this name takes a type of device, and then our three arguments.
+CASE(a_call_for_infinicore) {
+  typedef infinicclResult_t (*Theirs)(int, infinicclComm_t *, int, const int *);
+  volatile Theirs init_all = (Theirs)(void (*)(void))infinicclCommInitAll;
+  infinicclComm_t made[2];
+  const int devices[] = {0, 1};
+  for (int type = 1; type < 12; type++) REFUSED(init_all(type, made, 2, devices), "InfiniCore");
+}
+
 CASE(new_communicators) {
   infinicclUniqueId id, blank = {{0}};
   infinicclComm_t made = comm;
