@@ -119,7 +119,8 @@ fn the_script_leaves_infinicores_library_alone() {
     let prefix = TempDir::new().unwrap();
     let library = prefix.path().join("lib/libinfiniccl.so");
     let header = prefix.path().join("include/infiniccl.h");
-    for (file, text) in [(&library, "theirs"), (&header, "infiniStatus_t infinicclCommInitAll();")] {
+    for (file, text) in [(&library, "theirs"), (&header, "infiniStatus_t infinicclCommInitAll();")]
+    {
         fs::create_dir(file.parent().unwrap()).unwrap();
         fs::write(file, text).unwrap();
     }

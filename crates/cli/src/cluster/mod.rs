@@ -1,8 +1,10 @@
 //! The cluster file: which nodes there are, and how to build and run on each.
 
 mod schema;
+mod spelling;
 mod yaml;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -23,6 +25,11 @@ pub(crate) const TYPES: [(&str, Option<&str>); 7] = [
     ("rocm", Some("rocm")),
 ];
 
+/// The cargo feature for the devices of a type, unless the type is none of [`TYPES`].
+pub(crate) fn feature_of(kind: &str) -> Option<Option<&'static str>> {
+    TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(kind)).map(|&(_, feature)| feature)
+}
+
 /// The contents of a cluster file.
 #[derive(Debug, PartialEq)]
 pub struct Cluster {
@@ -35,14 +42,16 @@ pub struct Cluster {
     pub(crate) backend_env: Vec<(String, String)>,
     pub(crate) launcher_script: Option<String>,
     pub(crate) nodes: Vec<Node>,
+    /// What is ignored, or may not mean what its author thinks.
+    pub(crate) warnings: Vec<Problem>,
 }
 
 /// An entry of `nodes`. What it leaves out comes from the [`Cluster`].
 #[derive(Debug, PartialEq)]
 pub(crate) struct Node {
     pub(crate) ip: String,
-    /// One of [`TYPES`].
-    pub(crate) kind: &'static str,
+    /// One of [`TYPES`], or a label of the user's.
+    pub(crate) kind: String,
     pub(crate) slots: usize,
     user: Option<String>,
     dir: Option<String>,
@@ -51,7 +60,7 @@ pub(crate) struct Node {
 }
 
 /// What is wrong with a cluster file.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Problem {
     /// Where, counting from 1.
     pub line: usize,
@@ -93,6 +102,15 @@ impl Cluster {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.nodes.iter().map(|node| node.slots).sum()
+    }
+
+    /// Each warning once, with the first line that it is about.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let firsts = self.warnings.iter().filter(|warning| seen.insert(&warning.message));
+        firsts
+            .map(|it| format!("warning: cluster file, line {}: {}", it.line, it.message))
+            .collect()
     }
 
     pub(crate) fn user<'a>(&'a self, node: &'a Node) -> &'a str {

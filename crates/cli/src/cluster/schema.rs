@@ -2,8 +2,9 @@
 
 use iccl_core::MAX_RANKS;
 
+use super::spelling::near_miss;
 use super::yaml::{Entry, Kind, Value};
-use super::{Cluster, Node, Problem, TYPES};
+use super::{Cluster, Node, Problem, TYPES, feature_of};
 use crate::variables::{self, SECRET};
 
 const CLUSTER_KEYS: [&str; 8] = [
@@ -19,12 +20,19 @@ const CLUSTER_KEYS: [&str; 8] = [
 
 const NODE_KEYS: [&str; 7] = ["ip", "type", "slots", "user", "dir", "cmake_flags", "backend_env"];
 
+/// A kind of mapping: what to call it, and its keys.
+type Level = (&'static str, &'static [&'static str]);
+
+const FILE: Level = ("the file", &CLUSTER_KEYS);
+const NODE: Level = ("a node", &NODE_KEYS);
+
 const DEFAULT_SLOTS: usize = 8;
 
 type Result<T> = std::result::Result<T, Problem>;
 
 pub(super) fn cluster(root: &Value) -> Result<Cluster> {
-    let fields = Fields::of(root, "the file", &CLUSTER_KEYS)?;
+    let mut warnings = Vec::new();
+    let fields = Fields::of(root, FILE, &mut warnings)?;
     Ok(Cluster {
         common_dir: fields.required("common_dir", path)?,
         common_user: fields.optional("common_user", user)?,
@@ -35,18 +43,19 @@ pub(super) fn cluster(root: &Value) -> Result<Cluster> {
             .optional("backend_env", |env| variables(env, true))?
             .unwrap_or_default(),
         launcher_script: fields.optional("launcher_script", path)?,
-        nodes: fields.required("nodes", nodes)?,
+        nodes: fields.required("nodes", |entry| nodes(entry, &mut warnings))?,
+        warnings,
     })
 }
 
-fn nodes(entry: &Entry) -> Result<Vec<Node>> {
+fn nodes(entry: &Entry, warnings: &mut Vec<Problem>) -> Result<Vec<Node>> {
     let items = match &*entry.value.kind {
         Kind::List(items) if !items.is_empty() => items,
         _ => return Err(refuse(entry, "a list of one or more nodes, each with `ip` and `type`")),
     };
     let mut ranks = 0;
     let counted = |item: &Value| {
-        let node = node(item)?;
+        let node = node(item, warnings)?;
         ranks += node.slots;
         if ranks > MAX_RANKS {
             let message = format!("the `slots` add up to more than {MAX_RANKS}, the largest job");
@@ -57,11 +66,11 @@ fn nodes(entry: &Entry) -> Result<Vec<Node>> {
     items.iter().map(counted).collect()
 }
 
-fn node(value: &Value) -> Result<Node> {
-    let fields = Fields::of(value, "a node", &NODE_KEYS)?;
+fn node(value: &Value, warnings: &mut Vec<Problem>) -> Result<Node> {
+    let fields = Fields::of(value, NODE, warnings)?;
     Ok(Node {
         ip: fields.required("ip", host)?,
-        kind: fields.required("type", kind)?,
+        kind: fields.required("type", |entry| kind(entry, warnings))?,
         slots: fields.optional("slots", slots)?.unwrap_or(DEFAULT_SLOTS),
         user: fields.optional("user", user)?,
         dir: fields.optional("dir", path)?,
@@ -72,7 +81,7 @@ fn node(value: &Value) -> Result<Node> {
     })
 }
 
-/// A mapping whose keys are all known.
+/// A mapping in which no key is misspelt or misplaced.
 struct Fields<'a> {
     line: usize,
     owner: &'static str,
@@ -80,18 +89,27 @@ struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    fn of(value: &'a Value, owner: &'static str, keys: &[&str]) -> Result<Self> {
+    fn of(value: &'a Value, (owner, keys): Level, warnings: &mut Vec<Problem>) -> Result<Self> {
         let Kind::Map(entries) = &*value.kind else {
             let (found, keys) = (describe(value), keys.join(", "));
             let message = format!("{owner} is {found}; it must be a mapping with the keys {keys}");
             return Err(Problem::new(value.line, message));
         };
-        if let Some(Entry { line, key, .. }) = entries.iter().find(|e| !keys.contains(&&*e.key)) {
-            let (key, keys) = (key.escape_debug(), keys.join(", "));
-            return Err(Problem::new(
-                *line,
-                format!("`{key}` is not known; {owner} accepts {keys}"),
-            ));
+        for Entry { line, key, .. } in entries.iter().filter(|entry| !keys.contains(&&*entry.key)) {
+            let (shown, accepted) = (key.escape_debug(), keys.join(", "));
+            let home = [FILE, NODE].into_iter().find(|(_, keys)| keys.contains(&&**key));
+            let hint = match (home, near_miss(key, keys)) {
+                (Some((home, _)), _) => format!("it is a key of {home}"),
+                (None, Some(meant)) => format!("it looks like `{meant}`"),
+                (None, None) => {
+                    let message = format!("ignoring `{shown}`, which is no key of {owner}");
+                    warnings.push(Problem::new(*line, message));
+                    continue;
+                }
+            };
+            let message =
+                format!("`{shown}` is not known here; {hint}, and {owner} accepts {accepted}");
+            return Err(Problem::new(*line, message));
         }
         Ok(Self { line: value.line, owner, entries })
     }
@@ -101,14 +119,14 @@ impl<'a> Fields<'a> {
     }
 
     /// A key with nothing after it counts as absent.
-    fn optional<T>(&self, key: &str, read: fn(&Entry) -> Result<T>) -> Result<Option<T>> {
+    fn optional<T>(&self, key: &str, read: impl FnOnce(&Entry) -> Result<T>) -> Result<Option<T>> {
         self.find(key)
             .filter(|entry| !matches!(*entry.value.kind, Kind::Null))
             .map(read)
             .transpose()
     }
 
-    fn required<T>(&self, key: &str, read: fn(&Entry) -> Result<T>) -> Result<T> {
+    fn required<T>(&self, key: &str, read: impl FnOnce(&Entry) -> Result<T>) -> Result<T> {
         let missing = || Problem::new(self.line, format!("{} needs `{key}`", self.owner));
         read(self.find(key).ok_or_else(missing)?)
     }
@@ -164,11 +182,29 @@ fn user(entry: &Entry) -> Result<String> {
     scalar(entry, "a user name", |text| name(text.trim(), "._-@"))
 }
 
-fn kind(entry: &Entry) -> Result<&'static str> {
+fn kind(entry: &Entry, warnings: &mut Vec<Problem>) -> Result<String> {
     let names = TYPES.map(|(name, _)| name);
-    scalar(entry, &format!("one of {}", names.join(", ")), |text| {
-        names.into_iter().find(|name| name.eq_ignore_ascii_case(text.trim()))
-    })
+    let accepts = format!("one of {}, or a label that can name a directory", names.join(", "));
+    let label = scalar(entry, &accepts, |text| {
+        let is_name =
+            |part: &str| part.chars().any(|c| c != '.') && !part.contains(char::is_control);
+        text.trim().split('/').all(is_name).then(|| text.trim().to_owned())
+    })?;
+    if feature_of(&label).is_some() {
+        return Ok(label.to_ascii_lowercase());
+    }
+    // `nvidia2` is a second build for that vendor.
+    let stem = label.trim_end_matches(|c: char| c.is_ascii_digit() || "_-".contains(c));
+    if let Some(meant) = near_miss(&label, &names).filter(|_| feature_of(stem).is_none()) {
+        return Err(refuse(entry, &format!("{accepts} and does not look like `{meant}`")));
+    }
+    let message = format!(
+        "the type `{label}` is none of {}; its ranks take any supported device that they find, \
+         or else the CPU",
+        names.join(", ")
+    );
+    warnings.push(Problem::new(entry.line, message));
+    Ok(label)
 }
 
 fn slots(entry: &Entry) -> Result<usize> {

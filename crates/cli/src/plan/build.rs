@@ -88,7 +88,7 @@ fn script(cluster: &Cluster, node: &Node, features: &Features, flags: &[String])
         format!("prefix={}", path(&cluster.prefix(node))),
         format!("named_source={}", named.map(|source| path(&source)).unwrap_or_default()),
         format!("our_source={}", quote(our_source)),
-        format!("type={}", node.kind),
+        format!("type={}", quote(&node.kind)),
         format!("features={}", Vec::from_iter(features.names.iter().copied()).join(",")),
         format!("mpicc={}", features.mpicc.unwrap_or_default()),
         format!("set -- {}", join(flags)),

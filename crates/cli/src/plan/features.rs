@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iccl_core::{Fault, Result};
 
-use crate::cluster::{Node, TYPES};
+use crate::cluster::{Node, feature_of};
 
 /// What `-DWITH_X=ON` turns on, where X is not a type of node.
 const BACKENDS: [(&str, &str); 3] = [("OMPI", "mpi"), ("MPICH", "mpi"), ("NCCL", "nccl")];
@@ -17,20 +17,16 @@ pub(super) struct Features {
     pub(super) mpicc: Option<&'static str>,
 }
 
-fn of_type(kind: &str) -> Option<Option<&'static str>> {
-    TYPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(kind)).map(|&(_, feature)| feature)
-}
-
 pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> Result<Features> {
     let refuse = |problem: String| Fault::Unsupported(format!("node {}: {problem}", node.ip));
     let mut features = Features::default();
-    features.names.extend(of_type(node.kind).flatten());
+    features.names.extend(feature_of(&node.kind).flatten());
     for option in switched_on(flags) {
         let flag = format!("`-DWITH_{option}=ON`");
         let backend = BACKENDS.iter().find(|(name, _)| *name == option);
-        match backend.map(|&(_, feature)| Some(feature)).or(of_type(option)) {
+        match backend.map(|&(_, feature)| Some(feature)).or(feature_of(option)) {
             Some(feature) => features.names.extend(feature),
-            None if option == "MCCL" && ["metax", "moore"].contains(&node.kind) => {}
+            None if option == "MCCL" && ["metax", "moore"].contains(&&*node.kind) => {}
             None if option == "MCCL" => {
                 return Err(refuse(format!("{flag} needs the type metax or moore")).into());
             }

@@ -81,7 +81,7 @@ impl ClusterJob {
     /// If the job asks for something that its launcher or this version cannot do.
     pub(crate) fn plan(&self) -> Result<Plan> {
         let (sites, remote) = (reach::locate(&self.cluster), RemoteShell::from_env()?);
-        let mut notes = Vec::new();
+        let mut notes = self.cluster.warnings();
         if self.options.keep_going && self.launcher != Launcher::Ssh {
             let problem = "--keep-going needs --launcher ssh: mpirun ends a job when a rank fails";
             return Err(Fault::Usage(problem.into()).into());

@@ -1,7 +1,7 @@
 //! The script that becomes a rank on a node, under any launcher.
 
 use super::shell::{self, join, path, prepend, quote};
-use crate::cluster::{Cluster, Node, PATH_LIKE};
+use crate::cluster::{Cluster, Node, PATH_LIKE, feature_of};
 use crate::variables::{self, SECRET};
 
 /// Sets the variables of `node`, finds `program` there, and runs it.
@@ -13,7 +13,9 @@ pub(super) fn command(
 ) -> Vec<String> {
     let prefix = cluster.prefix(node);
     let mut steps = vec![prepend("LD_LIBRARY_PATH", &path(&format!("{prefix}/lib")))];
-    steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
+    if feature_of(&node.kind).is_some() {
+        steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
+    }
     steps.extend(exports(cluster, node));
     // Inside the script, the arguments are safe from `mpirun`, to which `:` starts another program.
     steps.push(format!("set -- {}", join(args)));

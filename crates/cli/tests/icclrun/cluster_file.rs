@@ -6,12 +6,19 @@ use std::{env, fs};
 use fastrand::Rng;
 use iccl_cli::Cluster;
 
-use crate::harness::{ICCLRUN, run};
+use crate::harness::{ICCLRUN, Outcome, run};
 
-const FORMAT_1: &str = include_str!("format-1.yaml");
+pub(crate) const FORMAT_1: &str = include_str!("format-1.yaml");
+
+/// The commands that build and start a job from a file that holds `text`.
+pub(crate) fn dry_run(text: &str) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    run(Command::new(ICCLRUN).arg("-c").arg(file.path()).args(["--build", "--dry-run", "train"]))
+}
 
 #[track_caller]
-fn assert_refused(text: &str, line: usize, phrases: &[&str]) {
+pub(crate) fn assert_refused(text: &str, line: usize, phrases: &[&str]) {
     let problem = Cluster::parse(text.as_bytes()).unwrap_err();
     assert_eq!(problem.line, line, "{problem:?}");
     assert!(phrases.iter().all(|phrase| problem.message.contains(phrase)), "{problem:?}");
@@ -77,6 +84,44 @@ fn a_mistake_has_its_line_its_key_and_what_is_accepted() {
     assert_refused("common_dir: /a\nnodes: []\n", 2, &["`nodes`", "one or more"]);
     assert_refused("nodes: [{ip: a, type: cpu}]\n", 1, &["`common_dir`"]);
     assert_refused("common_dir: /a\ncommon_dir: /b\n", 2, &["twice"]);
+}
+
+#[test]
+fn unknown_keys_and_types_are_taken_with_a_warning() {
+    let expected = dry_run(FORMAT_1).stdout;
+    for key in ["name", "notes", "id", "x-defaults", "description", "备注（一）"] {
+        let in_file = dry_run(&format!("{FORMAT_1}{key}: {{a: [b]}}\n"));
+        let in_node = dry_run(&format!("{FORMAT_1}    {key}: it’s spare\n"));
+        for outcome in [in_file, in_node] {
+            assert_eq!(outcome.stdout, expected, "{outcome:?}");
+            assert!(outcome.stderr.contains(&format!("line 25: ignoring `{key}`")), "{outcome:?}");
+        }
+    }
+    for label in ["hygon", "gpu", "npu", "A100", "nvidia2", "nvidia_h20", "海光"] {
+        let outcome = dry_run(&FORMAT_1.replace("cpu", label));
+        assert!(outcome.stdout.contains(&format!("/install/{label}/lib")), "{outcome:?}");
+        assert!(outcome.stderr.contains(&format!("line 15: the type `{label}`")), "{outcome:?}");
+        assert_eq!(outcome.stderr.matches("the type").count(), 1, "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_near_miss_is_an_error() {
+    for (key, meant) in [("Slots", "slots"), ("solts", "slots"), ("usr", "user"), ("dirs", "dir")] {
+        assert_refused(&format!("{FORMAT_1}    {key}: 2\n"), 25, &[&format!("like `{meant}`")]);
+    }
+    for key in ["backend-env", "backendEnv", "BACKEND_ENV", "backend_envs", "bakend_evn"] {
+        assert_refused(&FORMAT_1.replacen("backend_env", key, 1), 10, &["like `backend_env`"]);
+    }
+    for (label, meant) in [("nvida", "nvidia"), ("Metex", "metax"), ("cambrikan", "cambricon")] {
+        assert_refused(&FORMAT_1.replace("cpu", label), 15, &[&format!("like `{meant}`")]);
+    }
+    assert_refused(&format!("{FORMAT_1}slots: 2\n"), 25, &["a key of a node"]);
+    assert_refused(&format!("{FORMAT_1}    install_dir: /a\n"), 25, &["a key of the file"]);
+    assert_refused(&format!("{FORMAT_1}  - {{ip: a, type: cpu, slots:4}}"), 25, &["like `slots`"]);
+    for label in ["../a", "...", "\"\""] {
+        assert_refused(&FORMAT_1.replace("cpu", label), 15, &["name a directory"]);
+    }
 }
 
 #[test]

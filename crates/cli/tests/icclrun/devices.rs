@@ -42,6 +42,7 @@ fn a_nodes_type_asks_for_its_vendor() {
         run([command])
     };
     on_node("rocm").assert_success().assert_printed(0, "rank 0 on rocm:0, path: vendor");
+    on_node("mi300").assert_success().assert_printed(0, "rank 0 on rocm:0, path: vendor");
     assert!(!on_node("cpu").assert_success().ranks[0].output.contains("path:"));
     on_node("metax").assert_success_but(&[0]).assert_printed(0, "cannot use metax devices");
 }
