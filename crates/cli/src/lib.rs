@@ -34,7 +34,15 @@ use std::ffi::OsString;
 
 pub use bench::iccl_bench;
 pub use cluster::{Cluster, Problem};
-pub use icclrun::icclrun;
+
+/// Runs `icclrun` as this process's program, and returns its exit status. `words` are a
+/// [`command_line`].
+pub fn icclrun(words: &[OsString]) -> u8 {
+    match words {
+        [_, flag] if flag == plan::EXPAND_FLAG => plan::expand(),
+        _ => icclrun::icclrun(words),
+    }
+}
 
 /// A path that starts this program again, and then its arguments.
 pub fn command_line() -> Vec<OsString> {

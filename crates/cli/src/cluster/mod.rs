@@ -1,5 +1,6 @@
 //! The cluster file: which nodes there are, and how to build and run on each.
 
+pub(crate) mod env;
 mod schema;
 mod spelling;
 mod yaml;
@@ -11,8 +12,7 @@ use std::path::Path;
 
 use iccl_core::{Context, Fault, Result};
 
-/// The variables whose values go in front of the existing one, instead of replacing it.
-pub(crate) const PATH_LIKE: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "CPATH", "LIBRARY_PATH"];
+use self::env::Variable;
 
 /// Each type of node, and the cargo feature for its devices.
 pub(crate) const TYPES: [(&str, Option<&str>); 7] = [
@@ -39,7 +39,7 @@ pub struct Cluster {
     pub(crate) cmake_flags: Vec<String>,
     /// Each is a flag, then its words.
     pub(crate) backend_args: Vec<Vec<String>>,
-    pub(crate) backend_env: Vec<(String, String)>,
+    pub(crate) backend_env: Vec<Variable>,
     pub(crate) launcher_script: Option<String>,
     pub(crate) nodes: Vec<Node>,
     /// What is ignored, or may not mean what its author thinks.
@@ -56,7 +56,7 @@ pub(crate) struct Node {
     user: Option<String>,
     dir: Option<String>,
     cmake_flags: Option<Vec<String>>,
-    backend_env: Vec<(String, String)>,
+    backend_env: Vec<Variable>,
 }
 
 /// What is wrong with a cluster file.
@@ -130,8 +130,8 @@ impl Cluster {
         node.cmake_flags.as_deref().unwrap_or(&self.cmake_flags)
     }
 
-    /// The variables for `node`. Later ones replace earlier ones, or go in front of them.
-    pub(crate) fn env<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a (String, String)> {
-        self.backend_env.iter().chain(&node.backend_env)
+    /// The variables for `node`, in the order in which to set them.
+    pub(crate) fn env<'a>(&'a self, node: &'a Node) -> Vec<&'a Variable> {
+        env::ordered(&self.backend_env, &node.backend_env)
     }
 }

@@ -2,6 +2,7 @@
 
 use iccl_core::MAX_RANKS;
 
+use super::env::{self, Variable};
 use super::spelling::near_miss;
 use super::yaml::{Entry, Kind, Value};
 use super::{Cluster, Node, Problem, TYPES, feature_of};
@@ -40,7 +41,7 @@ pub(super) fn cluster(root: &Value) -> Result<Cluster> {
         cmake_flags: fields.optional("cmake_flags", cmake_flags)?.unwrap_or_default(),
         backend_args: fields.optional("backend_args", backend_args)?.unwrap_or_default(),
         backend_env: fields
-            .optional("backend_env", |env| variables(env, true))?
+            .optional("backend_env", |env| variables(env, true, &mut warnings))?
             .unwrap_or_default(),
         launcher_script: fields.optional("launcher_script", path)?,
         nodes: fields.required("nodes", |entry| nodes(entry, &mut warnings))?,
@@ -76,7 +77,7 @@ fn node(value: &Value, warnings: &mut Vec<Problem>) -> Result<Node> {
         dir: fields.optional("dir", path)?,
         cmake_flags: fields.optional("cmake_flags", cmake_flags)?,
         backend_env: fields
-            .optional("backend_env", |env| variables(env, false))?
+            .optional("backend_env", |env| variables(env, false, warnings))?
             .unwrap_or_default(),
     })
 }
@@ -110,6 +111,18 @@ impl<'a> Fields<'a> {
             let message =
                 format!("`{shown}` is not known here; {hint}, and {owner} accepts {accepted}");
             return Err(Problem::new(*line, message));
+        }
+        // InfiniCCL hands these to a shell.
+        let unexpanded = ["common_dir", "install_dir", "dir", "cmake_flags"];
+        for Entry { line, key, value } in entries.iter().filter(|it| unexpanded.contains(&&*it.key))
+        {
+            // `$ORIGIN` is meant for the dynamic loader.
+            if let Some(name) = text(value).and_then(|it| env::names(it).find(|&it| it != "ORIGIN"))
+            {
+                let message =
+                    format!("${name} in `{key}` stays text; only `backend_env` replaces names");
+                warnings.push(Problem::new(*line, message));
+            }
         }
         Ok(Self { line: value.line, owner, entries })
     }
@@ -257,20 +270,24 @@ fn backend_args(entry: &Entry) -> Result<Vec<Vec<String>>> {
     Ok(arguments)
 }
 
-fn variables(entry: &Entry, global: bool) -> Result<Vec<(String, String)>> {
+fn variables(entry: &Entry, global: bool, warnings: &mut Vec<Problem>) -> Result<Vec<Variable>> {
     let variable = |entry: &Entry| {
         let key = &entry.key;
         let value = match *entry.value.kind {
             Kind::Null => String::new(),
             _ => scalar(entry, "text or a number", |text| Some(text.into()))?,
         };
-        let rule = if name(key, "_").is_none() || key.starts_with(|c: char| c.is_ascii_digit()) {
+        let rule = if env::split_name(key) != Some((key, "")) {
             "a variable's name has letters, digits and `_`, and starts with no digit"
         } else if variables::is_placement(key) {
             "the launcher sets it"
         } else if key == SECRET && !global {
             "all nodes share it, so it belongs in the file's own `backend_env`"
         } else {
+            if env::has_shell_syntax(&value) {
+                let rule = "only `$NAME`, `${NAME}` and `$$` are replaced, and the rest stays text";
+                warnings.push(Problem::new(entry.line, format!("in `{key}`, {rule}")));
+            }
             return Ok((key.clone(), value));
         };
         Err(Problem::new(entry.line, format!("`{}` cannot be set: {rule}", key.escape_debug())))

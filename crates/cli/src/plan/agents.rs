@@ -6,6 +6,7 @@ use std::path::Path;
 
 use iccl_core::Result;
 
+use super::env::{self, Scripts};
 use super::reach::{RemoteShell, Site};
 use super::shell::{self, path};
 use super::{ClusterJob, Start, rank};
@@ -21,7 +22,7 @@ pub(super) fn plan(
 ) -> Result<Start> {
     let cluster = &job.cluster;
     let settings = variables::settings().into_iter().map(|(name, value)| (name.into(), value));
-    let env: Vec<_> = settings.chain(variables::credentials(job.secret())?).collect();
+    let env: Vec<_> = settings.chain(variables::credentials(env::secret(cluster)?)?).collect();
     let mut on_host = HashMap::<_, usize>::new();
     sites.iter().for_each(|site| *on_host.entry(&site.address).or_default() += site.node.slots);
 
@@ -36,11 +37,15 @@ pub(super) fn plan(
         *first_local += node.slots;
         let agent =
             || os(remote.run(cluster, node, &agent(&job.icclrun, &cluster.prefix(node), &node.ip)));
+        let scripts = Scripts::new(job, [node]);
+        let command = os(rank::command(cluster, node, scripts.load(0), program, args));
+        let scripts =
+            scripts.variables.into_iter().map(|(name, script)| (name.into(), script.into()));
         parts.push(Part {
             node: Some(Node { name: node.ip.clone(), agent: (!local).then(agent) }),
             placement,
-            command: os(rank::command(cluster, node, program, args)),
-            env: env.clone(),
+            command,
+            env: env.iter().cloned().chain(scripts).collect(),
         });
     }
     let root = sites.first().filter(|_| on_host.len() > 1).map(|Site { address, .. }| {

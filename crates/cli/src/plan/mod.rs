@@ -2,21 +2,25 @@
 
 mod agents;
 mod build;
+mod env;
 mod features;
+mod forwarding;
 mod mpirun;
 mod rank;
 mod reach;
 mod shell;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::fmt;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::{env, fmt};
 
 use iccl_core::{Context, Fault, RankList, Result};
 
 pub(crate) use self::build::Build;
+use self::env::Scripts;
+pub(crate) use self::env::{EXPAND_FLAG, expand};
 use self::reach::RemoteShell;
 use self::shell::Invocation;
 use crate::cluster::Cluster;
@@ -60,6 +64,8 @@ pub(crate) struct Plan {
     /// To be run before [`Self::launch`].
     pub builds: Vec<Build>,
     start: Option<Start>,
+    /// Each node, and the names in its `backend_env`. Their values are never printed.
+    variables: Vec<(String, BTreeSet<String>)>,
     secret: Option<String>,
     options: Options,
 }
@@ -97,20 +103,23 @@ impl ClusterJob {
                 let problem = "--launcher none runs on this host, which is none of the `nodes`";
                 let site =
                     sites.iter().find(|site| site.local).ok_or(Fault::Usage(problem.into()))?;
-                let words = rank::command(&self.cluster, site.node, program, args);
-                Ok(Start::Become(Invocation::of(words)))
+                let scripts = Scripts::new(self, [site.node]);
+                let words = rank::command(&self.cluster, site.node, scripts.load(0), program, args);
+                Ok(Start::Become(Invocation {
+                    private_env: scripts.variables,
+                    ..Invocation::of(words)
+                }))
             }
         };
         let start = self.command.split_first().map(start).transpose()?;
         let mut seen = HashSet::new();
         notes.retain(|note| seen.insert(note.clone()));
-        Ok(Plan { notes, builds, start, secret: self.secret(), options: self.options })
-    }
-
-    /// The file's secret.
-    fn secret(&self) -> Option<String> {
-        let mut env = self.cluster.backend_env.iter();
-        env.find(|(name, value)| name == SECRET && !value.trim().is_empty()).map(|it| it.1.clone())
+        let variables = sites.iter().map(|site| {
+            let names = self.cluster.env(site.node).into_iter().map(|(name, _)| name.clone());
+            (site.node.ip.clone(), names.collect())
+        });
+        let (variables, secret) = (variables.collect(), env::secret(&self.cluster)?);
+        Ok(Plan { notes, builds, start, variables, secret, options: self.options })
     }
 }
 
@@ -131,7 +140,7 @@ impl Plan {
         };
         let mut command = invocation.command();
         // An outer job's variables would outrank the launcher's.
-        for (name, _) in env::vars_os() {
+        for (name, _) in std::env::vars_os() {
             if name.to_str().is_some_and(variables::is_placement) {
                 command.env_remove(name);
             }
@@ -148,7 +157,10 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Build { node, invocation } in &self.builds {
+        for (node, names) in self.variables.iter().filter(|(_, names)| !names.is_empty()) {
+            writeln!(f, "# backend_env on {node}: {}", shell::join(names))?;
+        }
+        for Build { node, invocation, .. } in &self.builds {
             writeln!(f, "# build on {node}\n{invocation}")?;
         }
         let parts = match &self.start {

@@ -4,10 +4,10 @@ use std::env;
 
 use iccl_core::{Fault, Result};
 
+use super::env::{Scripts, secret};
 use super::reach::{RemoteShell, Site};
 use super::shell::Invocation;
-use super::{ClusterJob, Launcher, rank};
-use crate::cluster::PATH_LIKE;
+use super::{ClusterJob, Launcher, forwarding, rank};
 use crate::variables::{self, SECRET};
 
 /// Flags that apply to one program of an `mpirun` command, and so are repeated for each.
@@ -27,13 +27,17 @@ pub(super) fn plan(
         );
     }
     let open_mpi = job.launcher == Launcher::Ompi;
-    let env = environment(job, remote);
+    let scripts = Scripts::new(job, sites.iter().map(|site| site.node));
+    let mut private_env = Vec::from_iter(forwarding::for_mpirun(&job.cluster));
     let mut words =
-        vec![find_mpirun(&env, if open_mpi { "mpirun.openmpi" } else { "mpirun.mpich" })];
+        vec![find_mpirun(&private_env, if open_mpi { "mpirun.openmpi" } else { "mpirun.mpich" })];
     words.extend(if open_mpi { open_mpi_flags(job) } else { hydra_flags(job, sites) });
 
-    let mut repeated = Vec::new();
-    for phrase in &job.cluster.backend_args {
+    let (mut arguments, mut repeated) = (job.cluster.backend_args.clone(), Vec::new());
+    if !open_mpi {
+        words.extend(forwarding::for_hydra(&job.cluster, &scripts, &private_env, &mut arguments));
+    }
+    for phrase in &arguments {
         match phrase[0].trim_start_matches('-') {
             name if name == phrase[0] => {
                 notes.push(format!(
@@ -44,25 +48,33 @@ pub(super) fn plan(
             _ => words.extend_from_slice(phrase),
         }
     }
-    // Hydra passes on the whole environment by itself.
     if open_mpi {
         let settings = variables::settings().into_iter().map(|(name, _)| name);
-        let names = settings.chain(job.secret().map(|_| SECRET.into()));
+        let names = settings.chain(secret(&job.cluster)?.map(|_| SECRET.into()));
         repeated.extend(names.flat_map(|name| ["-x".into(), name]));
     }
 
-    let command = |site: &Site<'_>| rank::command(&job.cluster, site.node, program, args);
-    for (index, alike) in sites.chunk_by(|a, b| command(a) == command(b)).enumerate() {
-        words.extend((index > 0).then(|| ":".into()));
+    let command = |(index, site): (usize, &Site<'_>)| {
+        (index, rank::command(&job.cluster, site.node, scripts.load(index), program, args))
+    };
+    let commands = Vec::from_iter(sites.iter().enumerate().map(command));
+    for run in commands.chunk_by(|a, b| a.1 == b.1) {
+        let (first, command) = &run[0];
+        let alike = &sites[*first..][..run.len()];
+        words.extend((*first > 0).then(|| ":".into()));
         let ranks: usize = alike.iter().map(|site| site.node.slots).sum();
         words.extend(["-n".into(), ranks.to_string()]);
         if open_mpi {
             words.extend(["--host".into(), host_list(alike)]);
+            words.extend(
+                scripts.name(*first).into_iter().flat_map(|name| ["-x".into(), name.into()]),
+            );
         }
         words.extend_from_slice(&repeated);
-        words.extend(command(&alike[0]));
+        words.extend_from_slice(command);
     }
-    Ok(Invocation { env, words })
+    private_env.extend(scripts.variables);
+    Ok(Invocation { env: remote_shell(job, remote), private_env, words })
 }
 
 fn host_list(sites: &[Site<'_>]) -> String {
@@ -86,8 +98,8 @@ fn hydra_flags(job: &ClusterJob, sites: &[Site<'_>]) -> Vec<String> {
     flags
 }
 
-/// The variables for `mpirun` itself, which may need them to find or to tune its MPI.
-fn environment(job: &ClusterJob, remote: &RemoteShell) -> Vec<(String, String)> {
+/// The variables that make `mpirun` use the user's remote shell.
+fn remote_shell(job: &ClusterJob, remote: &RemoteShell) -> Vec<(String, String)> {
     let mut env = Vec::new();
     let mut set = |name: &str, value: String| env.push((name.to_owned(), value));
     match (remote.chosen.as_deref(), job.launcher) {
@@ -103,13 +115,6 @@ fn environment(job: &ClusterJob, remote: &RemoteShell) -> Vec<(String, String)> 
             }
         }
         _ => {}
-    }
-    for (name, value) in &job.cluster.backend_env {
-        let rest =
-            env::var(name).ok().filter(|rest| !rest.is_empty() && PATH_LIKE.contains(&&**name));
-        if rank::is_for_scripts(name, value) {
-            set(name, rest.map_or(value.clone(), |rest| format!("{value}:{rest}")));
-        }
     }
     env
 }

@@ -1,13 +1,13 @@
 //! The script that becomes a rank on a node, under any launcher.
 
 use super::shell::{self, join, path, prepend, quote};
-use crate::cluster::{Cluster, Node, PATH_LIKE, feature_of};
-use crate::variables::{self, SECRET};
+use crate::cluster::{Cluster, Node, feature_of};
 
-/// Sets the variables of `node`, finds `program` there, and runs it.
+/// Runs the commands in `set_env`, finds `program` on `node`, and runs it.
 pub(super) fn command(
     cluster: &Cluster,
     node: &Node,
+    set_env: Vec<String>,
     program: &str,
     args: &[String],
 ) -> Vec<String> {
@@ -16,7 +16,7 @@ pub(super) fn command(
     if feature_of(&node.kind).is_some() {
         steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
     }
-    steps.extend(exports(cluster, node));
+    steps.extend(set_env);
     // Inside the script, the arguments are safe from `mpirun`, to which `:` starts another program.
     steps.push(format!("set -- {}", join(args)));
     if let Some(wrapper) = &cluster.launcher_script {
@@ -54,22 +54,4 @@ pub(super) fn run_first_of(places: &str, name: &str, args: &str, missing: &str) 
          command -v -- {name} >/dev/null && exec {name} {args}; \
          printf '%s\\n' {missing} >&2; exit 127"
     )
-}
-
-/// The commands that set the node's `backend_env`.
-pub(super) fn exports<'a>(cluster: &'a Cluster, node: &'a Node) -> impl Iterator<Item = String> {
-    cluster.env(node).filter(|(name, value)| is_for_scripts(name, value)).map(|(name, value)| {
-        if PATH_LIKE.contains(&&**name) {
-            prepend(name, &quote(value))
-        } else {
-            format!("export {name}={}", quote(value))
-        }
-    })
-}
-
-/// The secret travels apart, and an empty entry in a path would mean the working directory.
-pub(super) fn is_for_scripts(name: &str, value: &str) -> bool {
-    name != SECRET
-        && !variables::is_placement(name)
-        && !(PATH_LIKE.contains(&name) && value.is_empty())
 }

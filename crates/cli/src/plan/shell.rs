@@ -27,6 +27,11 @@ pub(super) fn path(path: &str) -> String {
     }
 }
 
+/// Sets the variable `name` to `text`.
+pub(super) fn export(name: &str, text: &str) -> String {
+    format!("export {name}={}", quote(text))
+}
+
 /// Puts `word` in front of the directories in the variable `name`.
 pub(super) fn prepend(name: &str, word: &str) -> String {
     format!(r#"export {name}={word}"${{{name}:+:${name}}}""#)
@@ -42,12 +47,14 @@ pub(super) fn follow_us() -> String {
 #[derive(Default)]
 pub(super) struct Invocation {
     pub(super) env: Vec<(String, String)>,
+    /// More changes, which may hold secrets and so are not printed.
+    pub(super) private_env: Vec<(String, String)>,
     pub(super) words: Vec<String>,
 }
 
 impl Invocation {
     pub(super) fn of(words: Vec<String>) -> Self {
-        Self { env: Vec::new(), words }
+        Self { words, ..Self::default() }
     }
 
     pub(super) fn program(&self) -> &str {
@@ -56,7 +63,8 @@ impl Invocation {
 
     pub(super) fn command(&self) -> Command {
         let mut command = Command::new(self.program());
-        command.args(self.words.iter().skip(1)).envs(self.env.iter().cloned());
+        command.args(self.words.iter().skip(1));
+        command.envs(self.env.iter().chain(&self.private_env).cloned());
         command
     }
 }

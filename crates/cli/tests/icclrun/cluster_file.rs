@@ -40,8 +40,7 @@ fn every_key_of_format_1_reaches_the_commands() {
         "--mca pml ob1 --mca btl ^openib --bind-to core",
         "-n 8 --host 198.51.100.1:8",
         "-n 3 --host 198.51.100.2:3",
-        "export GREETING=hi",
-        "export PATH=/home/bob/bin\"${PATH:+:$PATH}\"",
+        "backend_env on 198.51.100.2: GREETING PATH",
         "exec /srv/wrap.sh train",
     ] {
         assert!(commands.contains(part), "no {part} in\n{commands}");

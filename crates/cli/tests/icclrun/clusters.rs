@@ -10,10 +10,10 @@ use iccl_tests::{Hosts, Outcome};
 use crate::harness::ICCLRUN;
 
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-const LAUNCHERS: [&str; 3] = ["ssh", "ompi", "mpich"];
+pub(crate) const LAUNCHERS: [&str; 3] = ["ssh", "ompi", "mpich"];
 
 /// Writes a cluster file of `slots` ranks on every host, and returns `program` on the first host.
-fn on_cluster(hosts: &Hosts, program: &str, slots: usize, keys: &str) -> Command {
+pub(crate) fn on_cluster(hosts: &Hosts, program: &str, slots: usize, keys: &str) -> Command {
     let nodes =
         hosts.iter().map(|host| format!("  - {{ip: {}, type: cpu, slots: {slots}}}\n", host.name));
     let file = hosts.directory().join("cluster.yaml");
@@ -62,7 +62,8 @@ fn text_stays_text_on_every_node() {
     fs::write(&program, "#!/bin/sh\nprintf '<%s|%s|%s|%s>\\n' \"$(uname -n)\" \"$VALUE\" \"$@\"\n")
         .unwrap();
     fs::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    let keys = format!("common_dir: {directory:?}\nbackend_env: {{VALUE: {TEXT:?}}}");
+    let value = TEXT.replace("$HOME", "$$HOME");
+    let keys = format!("common_dir: {directory:?}\nbackend_env: {{VALUE: {value:?}}}");
     for launcher in LAUNCHERS {
         let outcome = icclrun(&hosts, 1, &keys, &["--launcher", launcher, "show me", TEXT, ":"]);
         for host in hosts.iter() {

@@ -1,0 +1,141 @@
+//! Brings `backend_env` to the ranks, with none of its values on a command line.
+//!
+//! A node's variables travel as a script in one variable of the environment, which the rank's shell
+//! runs. In that script every value is quoted text. Where a value uses the node's own variables, the
+//! script calls the node's `icclrun`, which replaces the names and prints the quoted results.
+
+use std::collections::HashMap;
+use std::env;
+use std::io::{self, Write};
+
+use iccl_core::{Fault, Result};
+
+use super::ClusterJob;
+use super::shell::{export, path, prepend, quote};
+use crate::cluster::env::{Environment, PATH_LIKE, Variable, literal};
+use crate::cluster::{Cluster, Node};
+use crate::variables::SECRET;
+
+/// The hidden flag of `icclrun` for [`expand`].
+pub(crate) const EXPAND_FLAG: &str = "--expand-backend-env";
+
+/// With a number, the variable that holds a script. Alone, the one that holds [`expand`]'s input.
+const CARRIER: &str = "INFINICCL_ENV";
+
+/// The variables of `node`. The secret travels apart.
+pub(super) fn of_node<'a>(cluster: &'a Cluster, node: &'a Node) -> Vec<&'a Variable> {
+    cluster.env(node).into_iter().filter(|(name, _)| name != SECRET).collect()
+}
+
+/// The scripts for some nodes. Nodes that have the same variables share one.
+pub(super) struct Scripts {
+    /// Names and scripts, for the launcher's environment.
+    pub(super) variables: Vec<(String, String)>,
+    /// Each node's place in `variables`, if it has any to set.
+    places: Vec<Option<usize>>,
+}
+
+impl Scripts {
+    pub(super) fn new<'a>(job: &ClusterJob, nodes: impl IntoIterator<Item = &'a Node>) -> Self {
+        let (mut variables, mut known) = (Vec::new(), HashMap::new());
+        let place = |node| {
+            let script = Some(script(job, node)).filter(|script| !script.is_empty())?;
+            Some(*known.entry(script).or_insert_with_key(|script| {
+                variables.push((format!("{CARRIER}_{}", variables.len()), script.clone()));
+                variables.len() - 1
+            }))
+        };
+        let places = nodes.into_iter().map(place).collect();
+        Self { variables, places }
+    }
+
+    /// The variable that the node at `index` needs.
+    pub(super) fn name(&self, index: usize) -> Option<&str> {
+        self.places[index].map(|place| self.variables[place].0.as_str())
+    }
+
+    /// The commands that run the script of the node at `index`. They then remove all scripts, which
+    /// a launcher may have passed to every node.
+    pub(super) fn load(&self, index: usize) -> Vec<String> {
+        let run = |name| format!(r#"eval "${{{name}:?the launcher did not pass it on}}""#);
+        let count = self.variables.len();
+        let remove = format!(
+            "_i={count}; while [ $_i -gt 0 ]; do _i=$((_i - 1)); unset {CARRIER}_$_i; done"
+        );
+        self.name(index).map(run).into_iter().chain((count > 0).then_some(remove)).collect()
+    }
+}
+
+fn script(job: &ClusterJob, node: &Node) -> String {
+    let (variables, mut steps) = (of_node(&job.cluster, node), Vec::new());
+    // Plain values need no `icclrun` on the node, and may be what that needs in order to start.
+    let plain = Vec::from_iter(variables.iter().map_while(|it| Some((&it.0, literal(it)?))));
+    for (name, text) in &plain {
+        if !PATH_LIKE.contains(&name.as_str()) {
+            steps.push(export(name, text));
+        } else if !text.is_empty() {
+            steps.push(prepend(name, &quote(text)));
+        }
+    }
+    if let rest @ [_, ..] = &variables[plain.len()..] {
+        steps.push(call_expand(job, node, rest));
+    }
+    steps.join("; ")
+}
+
+/// Runs [`expand`] in the first `icclrun` that can. One may be for another CPU, or be InfiniCCL's.
+fn call_expand(job: &ClusterJob, node: &Node, variables: &[&Variable]) -> String {
+    let (input, bin) =
+        (quote(&serde_json::json!(variables).to_string()), job.cluster.prefix(node) + "/bin");
+    let places =
+        job.icclrun.to_str().map(path).into_iter().chain([path(&format!("{bin}/icclrun"))]);
+    let places = Vec::from_iter(places).join(" ");
+    let missing = quote(&format!(
+        "has no icclrun that runs in {bin} or PATH, and needs one for the `$` in `backend_env`; \
+         pass --build"
+    ));
+    format!(
+        "for _p in {places} icclrun ''; do \
+         [ -n \"$_p\" ] || {{ printf 'icclrun: node %s %s\\n' \"$(uname -n)\" {missing} >&2; exit 127; }}; \
+         _e=$({CARRIER}={input} \"$_p\" {EXPAND_FLAG} 2>/dev/null </dev/null) && break; \
+         done; eval \"$_e\""
+    )
+}
+
+/// On a node: prints the commands that set the variables in [`CARRIER`], or that say why not and
+/// exit. Returns the exit status, which is 0 in both cases.
+pub(crate) fn expand() -> u8 {
+    let input = env::var(CARRIER).ok().and_then(|text| serde_json::from_str(&text).ok());
+    let Some::<Vec<Variable>>(variables) = input else { return 1 };
+    let (mut environment, mut script) = (Environment::of_this_process(), String::new());
+    for variable in &variables {
+        match environment.set(variable) {
+            Ok(value) => script.extend(value.map(|value| export(&variable.0, &value) + "\n")),
+            Err(problem) => {
+                let system = rustix::system::uname();
+                let message =
+                    format!("icclrun: node {}: {problem}", system.nodename().to_string_lossy());
+                script = format!("printf '%s\\n' {} >&2; exit 1\n", quote(&message));
+                break;
+            }
+        }
+    }
+    io::stdout().write_all(script.as_bytes()).is_err().into()
+}
+
+/// The file's own variables with the values that they have on this host. One that uses a name which
+/// only nodes or ranks have is left out.
+pub(super) fn here(cluster: &Cluster) -> impl Iterator<Item = (&Variable, String)> {
+    let mut environment = Environment::of_this_process();
+    let all = cluster.backend_env.iter();
+    all.filter_map(move |variable| Some((variable, environment.set(variable).ok()??)))
+}
+
+/// The file's secret. All nodes must agree on it, so its names are replaced on this host.
+pub(super) fn secret(cluster: &Cluster) -> Result<Option<String>> {
+    let mut environment = Environment::of_this_process();
+    let mut values = cluster.backend_env.iter().map(|it| (&it.0, environment.set(it)));
+    let secret = values.find(|(name, _)| *name == SECRET).map_or(Ok(None), |(_, value)| value);
+    let secret = secret.map_err(|problem| Fault::Usage(format!("this host: {problem}")))?;
+    Ok(secret.filter(|secret| !secret.trim().is_empty()))
+}
