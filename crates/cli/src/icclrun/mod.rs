@@ -128,7 +128,7 @@ fn print(text: &str) -> Result<u8> {
 
 /// Runs `icclrun` as this process's program, and returns its exit status. `words` are a
 /// [`command_line`](crate::command_line).
-pub fn icclrun(words: &[OsString]) -> u8 {
+pub(crate) fn icclrun(words: &[OsString]) -> u8 {
     let program = words.first().map(PathBuf::from).unwrap_or_default();
     run(program, Arguments::parse_from(words)).unwrap_or_else(|error| {
         eprintln!("icclrun: {error}");
