@@ -1,6 +1,7 @@
 //! The cluster file: which nodes there are, and how to build and run on each.
 
 pub(crate) mod env;
+mod pasted;
 mod schema;
 mod spelling;
 mod yaml;
@@ -96,7 +97,18 @@ impl Cluster {
     ///
     /// The first problem that is found.
     pub fn parse(bytes: &[u8]) -> Result<Self, Problem> {
-        schema::cluster(&yaml::parse(bytes)?)
+        // A problem with the syntax comes before any with a key.
+        let read = |text: &str| {
+            let root = yaml::parse(text).map_err(|problem| (0, problem))?;
+            schema::cluster(&root).map_err(|problem| (1, problem))
+        };
+        let text = pasted::with_plain_spaces(&yaml::decode(bytes)?);
+        read(&text).map_err(|(stage, problem)| {
+            let gets_further = |text: &str| {
+                read(text).err().is_none_or(|(next, it)| (next, it.line) > (stage, problem.line))
+            };
+            pasted::blame(&text, &problem, gets_further).unwrap_or(problem)
+        })
     }
 
     /// The number of ranks.

@@ -4,8 +4,8 @@ use iccl_core::MAX_RANKS;
 
 use super::env::{self, Variable};
 use super::spelling::near_miss;
-use super::yaml::{Entry, Kind, Value};
-use super::{Cluster, Node, Problem, TYPES, feature_of};
+use super::yaml::{Entry, Kind, Style, Value};
+use super::{Cluster, Node, Problem, TYPES, feature_of, pasted};
 use crate::variables::{self, SECRET};
 
 const CLUSTER_KEYS: [&str; 8] = [
@@ -26,6 +26,20 @@ type Level = (&'static str, &'static [&'static str]);
 
 const FILE: Level = ("the file", &CLUSTER_KEYS);
 const NODE: Level = ("a node", &NODE_KEYS);
+
+/// Common flags of `mpirun` that take no value.
+const SWITCHES: [&str; 10] = [
+    "allow-run-as-root",
+    "display-map",
+    "genvall",
+    "genvnone",
+    "oversubscribe",
+    "prepend-rank",
+    "report-bindings",
+    "tag-output",
+    "timestamp-output",
+    "use-hwthread-cpus",
+];
 
 const DEFAULT_SLOTS: usize = 8;
 
@@ -98,6 +112,11 @@ impl<'a> Fields<'a> {
         };
         for Entry { line, key, .. } in entries.iter().filter(|entry| !keys.contains(&&*entry.key)) {
             let (shown, accepted) = (key.escape_debug(), keys.join(", "));
+            // `slots：4` is a key of ours, where `备注：` is the user's own.
+            let start = key.split(|c| pasted::look_alike(c).is_some()).next().unwrap_or(key);
+            if near_miss(start, keys).is_some() || start.is_empty() {
+                check_key(*line, key)?;
+            }
             let home = [FILE, NODE].into_iter().find(|(_, keys)| keys.contains(&&**key));
             let hint = match (home, near_miss(key, keys)) {
                 (Some((home, _)), _) => format!("it is a key of {home}"),
@@ -148,8 +167,8 @@ impl<'a> Fields<'a> {
 fn describe(value: &Value) -> String {
     match &*value.kind {
         Kind::Null => "empty".into(),
-        Kind::Text(text) if text.chars().count() > 80 => "a long text".into(),
-        Kind::Text(text) => format!("{text:?}"),
+        Kind::Text(text, _) if text.chars().count() > 80 => "a long text".into(),
+        Kind::Text(text, _) => format!("{text:?}"),
         Kind::List(items) if items.is_empty() => "an empty list".into(),
         Kind::List(_) => "a list".into(),
         Kind::Map(_) => "a mapping".into(),
@@ -163,12 +182,37 @@ fn refuse(entry: &Entry, accepts: &str) -> Problem {
 
 fn text(value: &Value) -> Option<&str> {
     match &*value.kind {
-        Kind::Text(text) => Some(text),
+        Kind::Text(text, _) => Some(text),
         _ => None,
     }
 }
 
+/// Refuses a key that has pasted punctuation.
+fn check_key(line: usize, key: &str) -> Result<()> {
+    let refuse = |c| format!("`{}` has {}", key.escape_debug(), pasted::explain(c));
+    pasted::suspect(key, false).map_or(Ok(()), |c| Err(Problem::new(line, refuse(c))))
+}
+
+/// Refuses a `value` of `entry` if `suspect` finds pasted punctuation in it.
+fn check_value(
+    entry: &Entry,
+    value: &Value,
+    suspect: fn(&str, Style) -> Option<char>,
+) -> Result<()> {
+    let Kind::Text(text, style @ (Style::Plain | Style::Quoted)) = &*value.kind else {
+        return Ok(());
+    };
+    let Some(c) = suspect(text, *style) else { return Ok(()) };
+    let (key, cause) = (entry.key.escape_debug(), pasted::explain(c));
+    let message =
+        format!("`{key}` has {cause}, or `\\u{:04X}` in double quotes to keep it", c as u32);
+    Err(Problem::new(value.line, message))
+}
+
 fn scalar<T>(entry: &Entry, accepts: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    check_value(entry, &entry.value, |text, style| {
+        pasted::suspect(text, style == Style::Quoted && !text.starts_with(|c: char| !c.is_ascii()))
+    })?;
     text(&entry.value).and_then(parse).ok_or_else(|| refuse(entry, accepts))
 }
 
@@ -230,16 +274,21 @@ fn slots(entry: &Entry) -> Result<usize> {
 
 /// The words of a text, or of each text in a list. Quotes group them, and nothing is expanded.
 fn phrases(entry: &Entry) -> Result<Vec<Vec<String>>> {
-    let split = |value: &Value| match &*value.kind {
-        Kind::Null => Some(Vec::new()),
-        // Flags that were copied from a web page often have no-break spaces between them.
-        _ => shlex::split(&text(value)?.replace('\u{a0}', " ")),
+    let accepts = "words whose quotes are closed, or a list of such texts";
+    let split = |value: &Value| {
+        check_value(entry, value, |text, _| {
+            text.split(' ').find_map(|word| pasted::suspect(word, false))
+        })?;
+        let words = match &*value.kind {
+            Kind::Null => Some(Vec::new()),
+            _ => text(value).and_then(shlex::split),
+        };
+        words.ok_or_else(|| refuse(entry, accepts))
     };
-    let phrases = match &*entry.value.kind {
+    match &*entry.value.kind {
         Kind::List(items) => items.iter().map(split).collect(),
         _ => split(&entry.value).map(|words| vec![words]),
-    };
-    phrases.ok_or_else(|| refuse(entry, "words whose quotes are closed, or a list of such texts"))
+    }
 }
 
 fn cmake_flags(entry: &Entry) -> Result<Vec<String>> {
@@ -259,10 +308,17 @@ fn backend_args(entry: &Entry) -> Result<Vec<Vec<String>>> {
         if flag.key.len() > 80 {
             return Err(Problem::new(flag.line, "a flag has at most 80 characters"));
         }
+        check_key(flag.line, &flag.key)?;
         // As a word after a switch, `true` would be the program that `mpirun` starts.
-        let phrases = match text(&flag.value).map(str::to_ascii_lowercase).as_deref() {
-            Some("true") => vec![Vec::new()],
-            Some("false") => continue,
+        let is_switch = SWITCHES.contains(&flag.key.trim_start_matches('-'));
+        let phrases = match text(&flag.value).map(|it| it.trim().to_ascii_lowercase()).as_deref() {
+            Some("true" | "yes" | "on") => vec![Vec::new()],
+            Some("false" | "no" | "off") => continue,
+            Some("1" | "y") if is_switch => vec![Vec::new()],
+            Some("0" | "n") if is_switch => continue,
+            _ if is_switch && !phrases(flag)?.concat().is_empty() => {
+                return Err(refuse(flag, "`true` or `false`, since this flag takes no value"));
+            }
             _ => Some(phrases(flag)?).filter(|all| !all.is_empty()).unwrap_or(vec![Vec::new()]),
         };
         arguments.extend(phrases.into_iter().map(|words| [vec![flag.key.clone()], words].concat()));
@@ -275,8 +331,12 @@ fn variables(entry: &Entry, global: bool, warnings: &mut Vec<Problem>) -> Result
         let key = &entry.key;
         let value = match *entry.value.kind {
             Kind::Null => String::new(),
-            _ => scalar(entry, "text or a number", |text| Some(text.into()))?,
+            _ => text(&entry.value).ok_or_else(|| refuse(entry, "text or a number"))?.to_owned(),
         };
+        check_key(entry.line, key)?;
+        check_value(entry, &entry.value, |text, style| {
+            pasted::suspect(text, style == Style::Quoted)
+        })?;
         let rule = if env::split_name(key) != Some((key, "")) {
             "a variable's name has letters, digits and `_`, and starts with no digit"
         } else if variables::is_placement(key) {

@@ -1,11 +1,12 @@
 //! YAML as a tree of text that remembers its lines. Aliases and merge keys are resolved.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
 use super::Problem;
+use super::pasted::look_alike;
 
 /// The largest file, in bytes.
 pub(super) const MAX_BYTES: usize = 1 << 20;
@@ -25,9 +26,19 @@ pub(super) struct Value {
 pub(super) enum Kind {
     Null,
     /// Numbers and booleans stay as they were written.
-    Text(String),
+    Text(String, Style),
     List(Vec<Value>),
     Map(Vec<Entry>),
+}
+
+/// How deliberately a text was written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Style {
+    Plain,
+    /// In quotes, or as a block.
+    Quoted,
+    /// Every look-alike of ASCII in it is written as an escape.
+    Escaped,
 }
 
 #[derive(Clone)]
@@ -37,23 +48,26 @@ pub(super) struct Entry {
     pub(super) value: Value,
 }
 
-/// Reads the one document in `bytes`.
-pub(super) fn parse(bytes: &[u8]) -> Result<Value, Problem> {
-    if bytes.len() > MAX_BYTES {
-        return Err(Problem::new(1, "the file is larger than 1 MiB, the limit for a cluster file"));
-    }
-    let mut tree = Tree::default();
-    for event in Parser::new_from_str(&decode(bytes)?) {
+/// Reads the one document in `text`.
+pub(super) fn parse(text: &str) -> Result<Value, Problem> {
+    let lines = text.split('\n').zip(1..);
+    let typed = lines.flat_map(|(text, line)| text.chars().map(move |c| (c, line)));
+    let look_alikes = typed.filter(|&(c, _)| look_alike(c).is_some()).collect();
+    let mut tree = Tree { look_alikes, ..Tree::default() };
+    for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
             Problem::new(error.marker().line(), format!("this is not YAML: {}", error.info()))
         })?;
-        tree.take(event, span.start.line())?;
+        tree.take(event, span.start.line(), span.end.line())?;
     }
     Ok(tree.root.unwrap_or(Value { line: 1, kind: Kind::Null.into() }))
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, as Windows PowerShell writes it.
-fn decode(bytes: &[u8]) -> Result<String, Problem> {
+pub(super) fn decode(bytes: &[u8]) -> Result<String, Problem> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Problem::new(1, "the file is larger than 1 MiB, the limit for a cluster file"));
+    }
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, odd) = bytes.as_chunks();
         let units: Vec<_> = units.iter().copied().map(unit).collect();
@@ -64,7 +78,8 @@ fn decode(bytes: &[u8]) -> Result<String, Problem> {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     };
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // YAML 1.1, which InfiniCCL reads, ends a line at each of these.
+    let text = text.replace("\r\n", "\n").replace(['\r', '\u{85}', '\u{2028}', '\u{2029}'], "\n");
     // The parser would take a NUL for the end of the file.
     match text.split('\n').position(|line| line.contains(['\0', '\u{fffd}'])) {
         Some(index) => Err(Problem::new(index + 1, "this is not text; save the file as UTF-8")),
@@ -79,6 +94,8 @@ struct Tree {
     /// The value of each anchor, and its height and weight.
     anchors: HashMap<usize, (Value, usize, usize)>,
     weight: usize,
+    /// The look-alikes of ASCII that stand in the file, and their lines.
+    look_alikes: BTreeSet<(char, usize)>,
 }
 
 /// A list or mapping whose end has not come yet.
@@ -91,7 +108,7 @@ struct Collection {
 }
 
 impl Tree {
-    fn take(&mut self, event: Event<'_>, line: usize) -> Result<(), Problem> {
+    fn take(&mut self, event: Event<'_>, line: usize, last_line: usize) -> Result<(), Problem> {
         match event {
             Event::Scalar(.., Some(tag))
             | Event::SequenceStart(_, Some(tag))
@@ -109,7 +126,15 @@ impl Tree {
                 let null = bare && ["", "~", "null", "Null", "NULL"].contains(&&*text);
                 let weight = 1 + text.len();
                 self.weight += weight;
-                let kind = if null { Kind::Null } else { Kind::Text(text.into_owned()) };
+                let is_typed = |c| {
+                    self.look_alikes.range((c, line)..=(c, last_line.max(line))).next().is_some()
+                };
+                let style = match style {
+                    ScalarStyle::Plain => Style::Plain,
+                    ScalarStyle::DoubleQuoted if !text.chars().any(is_typed) => Style::Escaped,
+                    _ => Style::Quoted,
+                };
+                let kind = if null { Kind::Null } else { Kind::Text(text.into_owned(), style) };
                 self.add(Value { line, kind: kind.into() }, anchor, 0, weight)
             }
             Event::Alias(anchor) => {
@@ -176,7 +201,7 @@ fn entries(items: &[Value]) -> Result<Vec<Entry>, Problem> {
     let (mut own, mut merged, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
     for [key, value] in items.as_chunks().0 {
         let line = key.line;
-        let Kind::Text(key) = &*key.kind else {
+        let Kind::Text(key, _) = &*key.kind else {
             return Err(Problem::new(line, "a key must be a word"));
         };
         if key == "<<" {

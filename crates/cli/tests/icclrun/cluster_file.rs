@@ -135,7 +135,11 @@ fn a_huge_file_and_an_alias_bomb_are_refused() {
 /// `ICCL_FUZZ_CASES` asks for more than the sample.
 #[test]
 fn damaged_files_open_or_are_refused_with_a_line() {
-    const PIECES: [&str; 20] = [
+    const PIECES: [&str; 24] = [
+        "\u{a0}",
+        "：",
+        "“",
+        "${",
         "&a ",
         "*a",
         "<<: ",

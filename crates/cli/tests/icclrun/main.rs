@@ -9,5 +9,6 @@ mod clusters;
 mod devices;
 mod endings;
 mod harness;
+mod pasted;
 mod start;
 mod streams;

@@ -1,0 +1,142 @@
+//! What web pages, word processors and input methods put in place of ASCII.
+//!
+//! Odd spaces mean spaces, and what cannot be seen means nothing. Punctuation might be meant as it
+//! is, so it is refused by name instead of being guessed at.
+
+use std::iter;
+
+use super::Problem;
+
+/// Each look-alike that is tried as the cause of a problem costs a reading of the file. With this
+/// many in its syntax, there is no doubt.
+const MAX_TRIALS: usize = 64;
+
+fn is_odd_space(c: char) -> bool {
+    matches!(c, '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{205f}' | '\u{3000}')
+}
+
+fn is_invisible(c: char) -> bool {
+    matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}')
+        || matches!(c, '\u{2060}'..='\u{2069}' | '\u{fe0f}' | '\u{feff}')
+}
+
+/// The ASCII character that `c` looks like, and what to call `c`.
+pub(super) fn look_alike(c: char) -> Option<(char, &'static str)> {
+    Some(match c {
+        '“' | '”' | '„' | '«' | '»' | '″' | '「' | '」' => ('"', "a curly quote"),
+        '‘' | '’' | '‚' | '′' | '´' => ('\'', "a curly quote"),
+        '\u{2010}'..='\u{2015}' | '−' => ('-', "a typographic dash"),
+        '•' | '◦' | '●' | '·' => ('-', "a bullet"),
+        '。' => ('.', "a full-width character"),
+        '、' => (',', "a full-width character"),
+        '【' => ('[', "a full-width character"),
+        '】' => (']', "a full-width character"),
+        '！'..='～' => (char::from_u32(c as u32 - 0xfee0)?, "a full-width character"),
+        _ => return None,
+    })
+}
+
+/// Whether `c` belongs to text in another script, where other punctuation is at home.
+fn is_foreign(c: char) -> bool {
+    !c.is_ascii() && !is_odd_space(c) && !is_invisible(c) && look_alike(c).is_none()
+}
+
+/// `text` with plain spaces, and without invisible characters.
+pub(super) fn with_plain_spaces(text: &str) -> String {
+    let (mut plain, mut in_indent) = (String::with_capacity(text.len()), true);
+    let following = text.chars().skip(1).chain(['\n']);
+    for (c, next) in iter::zip(text.chars(), following) {
+        let after_foreign = plain.ends_with(is_foreign);
+        match c {
+            // These are part of the spelling of some scripts, and of emoji.
+            '\u{3000}' | '\u{200c}' | '\u{200d}' if after_foreign && is_foreign(next) => {
+                plain.push(c)
+            }
+            '\u{fe0f}' if after_foreign => plain.push(c),
+            // It is two columns wide.
+            '\u{3000}' if in_indent => plain.push_str("  "),
+            _ if is_odd_space(c) => plain.push(' '),
+            _ if is_invisible(c) => {}
+            _ => plain.push(c),
+        }
+        in_indent = c == '\n' || in_indent && (c.is_whitespace() || is_invisible(c));
+    }
+    plain
+}
+
+/// The first character of `text` that probably stands for an ASCII one.
+pub(super) fn suspect(text: &str, may_have_quotes: bool) -> Option<char> {
+    let is_prose = text.contains(is_foreign);
+    let following = text.chars().skip(1).chain(['\n']);
+    let mut all = iter::zip(text.chars(), following).enumerate();
+    all.find_map(|(index, (c, next))| {
+        let is_meant = match look_alike(c)?.0 {
+            '"' | '\'' if may_have_quotes => true,
+            '-' if index > 0 && next == ' ' => true,
+            _ => is_prose && index > 0,
+        };
+        (!is_meant).then_some(c)
+    })
+}
+
+/// Says what `c` is, and what to type instead.
+pub(super) fn explain(c: char) -> String {
+    let (ascii, name) = look_alike(c).unwrap_or((c, "a character"));
+    format!("{name}, `{c}` (U+{:04X}); type `{ascii}` instead", c as u32)
+}
+
+/// The code fence, look-alike or tab that `problem` comes from, if there is one in `text`.
+/// `gets_further` says whether another text is read beyond that problem.
+pub(super) fn blame(
+    text: &str,
+    problem: &Problem,
+    gets_further: impl Fn(&str) -> bool,
+) -> Option<Problem> {
+    let mut lines = Vec::from_iter(text.split('\n').map(String::from));
+    if let Some(index) = lines.iter().position(|line| line.starts_with("```")) {
+        return Some(Problem::new(index + 1, "this is a Markdown code fence; delete the line"));
+    }
+    let mut trials = 0;
+    for index in 0..lines.len() {
+        while let Some((at, c)) = first_in_syntax(&lines[index]) {
+            let ascii = match look_alike(c)?.0 {
+                // The full-width forms have their space built in.
+                ascii @ (':' | ',') => format!("{ascii} "),
+                ascii => ascii.into(),
+            };
+            lines[index].replace_range(at..at + c.len_utf8(), &ascii);
+            trials += 1;
+            if trials == MAX_TRIALS || gets_further(&lines.join("\n")) {
+                return Some(Problem::new(index + 1, format!("this has {}", explain(c))));
+            }
+        }
+    }
+    let has_tab = |line: &str| {
+        let content = line.trim_start();
+        !content.is_empty()
+            && !content.starts_with('#')
+            && line[..line.len() - content.len()].contains('\t')
+    };
+    let index = text.split('\n').take(problem.line + 1).position(has_tab)?;
+    let is_cause = index + 2 > problem.line || gets_further(&text.replace('\t', "  "));
+    is_cause.then(|| Problem::new(index + 1, "this is indented with a tab; YAML needs spaces"))
+}
+
+/// The first look-alike of `line` that is not in a comment, in quotes or behind foreign text.
+fn first_in_syntax(line: &str) -> Option<(usize, char)> {
+    let (mut quote, mut previous) = (None, ' ');
+    for (at, c) in line.char_indices() {
+        match c {
+            _ if quote == Some(c) => quote = None,
+            // An opening curly quote may just have been replaced.
+            _ if quote.is_some() && look_alike(c).map(|it| it.0) != quote => {}
+            '"' | '\'' if !previous.is_alphanumeric() => quote = Some(c),
+            '#' if previous.is_whitespace() => return None,
+            _ if is_foreign(c) => return None,
+            _ if look_alike(c).is_some() => return Some((at, c)),
+            _ => {}
+        }
+        previous = c;
+    }
+    None
+}
