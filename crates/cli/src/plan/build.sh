@@ -4,7 +4,7 @@ set -e
 PATH=$PATH:$HOME/.cargo/bin
 [ -d "$project" ] || { printf "icclrun: there is no directory %s\n" "$project" >&2; exit 1; }
 
-for source in "$project" "$named_source" "${INFINICCL_ROOT-}" "$our_source" ""; do
+for source in "$project" "${file_source:-$named_source}" "${INFINICCL_ROOT-}" "$our_source" ""; do
     [ -f "$source/scripts/install.sh" ] && [ -f "$source/crates/comm/Cargo.toml" ] && break
 done
 [ -n "$source" ] || { echo "icclrun: set INFINICCL_ROOT to the source of the library" >&2; exit 1; }

@@ -9,32 +9,44 @@ use crate::cluster::{Node, feature_of};
 /// What `-DWITH_X=ON` turns on, where X is not a type of node.
 const BACKENDS: [(&str, &str); 3] = [("OMPI", "mpi"), ("MPICH", "mpi"), ("NCCL", "nccl")];
 
+/// Debian's names for the compilers of the two MPIs.
+pub(super) const OPEN_MPI: &str = "mpicc.openmpi";
+pub(super) const MPICH: &str = "mpicc.mpich";
+
 /// What a node's library is built with.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Features {
     pub(super) names: BTreeSet<&'static str>,
-    /// Debian's name for the compiler of the MPI that was asked for.
+    /// The compiler of the MPI that was asked for.
     pub(super) mpicc: Option<&'static str>,
+    /// Whether no MPI was asked for, and one is to be used if it is found.
+    pub(super) detects_mpi: bool,
 }
 
 pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> Result<Features> {
     let refuse = |problem: String| Fault::Unsupported(format!("node {}: {problem}", node.ip));
     let mut features = Features::default();
-    features.names.extend(feature_of(&node.kind).flatten());
-    for option in switched_on(flags) {
+    let switches = switches(flags);
+    // Vendors' libraries are loaded at run time, so building for one is the way to look for it.
+    let detects_devices = switches.get("AUTO_DETECT_DEVICES") != Some(&false);
+    features
+        .names
+        .extend(feature_of(&node.kind).unwrap_or(detects_devices.then_some("all-devices")));
+    let switched_on = switches.iter().filter(|&(_, &on)| on);
+    for option in switched_on.filter_map(|(name, _)| name.strip_prefix("WITH_")) {
         let flag = format!("`-DWITH_{option}=ON`");
         let backend = BACKENDS.iter().find(|(name, _)| *name == option);
         match backend.map(|&(_, feature)| Some(feature)).or(feature_of(option)) {
             Some(feature) => features.names.extend(feature),
-            None if option == "MCCL" && ["metax", "moore"].contains(&&*node.kind) => {}
+            None if option == "MCCL" && may_have_mccl(node, &switches) => {}
             None if option == "MCCL" => {
                 return Err(refuse(format!("{flag} needs the type metax or moore")).into());
             }
             None => notes.push(format!("{flag} is no option of the library; only CMake gets it")),
         }
         let mpicc = match option {
-            "OMPI" => "mpicc.openmpi",
-            "MPICH" => "mpicc.mpich",
+            "OMPI" => OPEN_MPI,
+            "MPICH" => MPICH,
             _ => continue,
         };
         if features.mpicc.replace(mpicc).is_some() {
@@ -43,25 +55,35 @@ pub(super) fn choose(node: &Node, flags: &[String], notes: &mut Vec<String>) -> 
             );
         }
     }
+    if switches.get("AUTO_DETECT_BACKENDS") == Some(&true) {
+        features.detects_mpi = features.mpicc.is_none();
+        if features.names.contains("cuda") {
+            features.names.insert("nccl");
+        }
+    }
     if node.kind == "nvidia" && !features.names.contains("nccl") {
         notes.push("NVIDIA's GPUs will be staged through the host; add -DWITH_NCCL=ON to `cmake_flags` to use NCCL".into());
     }
     Ok(features)
 }
 
-/// Each X whose last `-DWITH_X=VALUE` is true to CMake.
-fn switched_on(flags: &[String]) -> impl Iterator<Item = &str> {
+fn may_have_mccl(node: &Node, switches: &BTreeMap<&str, bool>) -> bool {
+    ["metax", "moore"].contains(&&*node.kind)
+        || feature_of(&node.kind).is_none()
+        || ["WITH_METAX", "WITH_MOORE"].iter().any(|name| switches.get(name) == Some(&true))
+}
+
+/// Each X of a `-DX=VALUE`, and whether its last value is true to CMake.
+fn switches(flags: &[String]) -> BTreeMap<&str, bool> {
     let mut options = BTreeMap::new();
     let mut words = flags.iter().map(String::as_str);
     while let Some(word) = words.next() {
         let definition = if word == "-D" { words.next() } else { word.strip_prefix("-D") };
-        if let Some((name, value)) =
-            definition.and_then(|d| d.strip_prefix("WITH_")?.split_once('='))
-        {
+        if let Some((name, value)) = definition.and_then(|d| d.split_once('=')) {
             let on = ["ON", "YES", "TRUE", "Y"].iter().any(|word| word.eq_ignore_ascii_case(value))
                 || value.parse().is_ok_and(|number: i64| number != 0);
             options.insert(name.split_once(':').map_or(name, |(name, _type)| name), on);
         }
     }
-    options.into_iter().filter_map(|(name, on)| on.then_some(name))
+    options
 }

@@ -9,6 +9,7 @@ mod mpirun;
 mod rank;
 mod reach;
 mod shell;
+mod step;
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
@@ -160,9 +161,7 @@ impl fmt::Display for Plan {
         for (node, names) in self.variables.iter().filter(|(_, names)| !names.is_empty()) {
             writeln!(f, "# backend_env on {node}: {}", shell::join(names))?;
         }
-        for Build { node, invocation, .. } in &self.builds {
-            writeln!(f, "# build on {node}\n{invocation}")?;
-        }
+        self.builds.iter().try_for_each(|build| build.fmt(f))?;
         let parts = match &self.start {
             None => return Ok(()),
             Some(Start::Become(invocation)) => return writeln!(f, "# start\n{invocation}"),

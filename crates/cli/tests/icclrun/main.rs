@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod backend_env;
+mod building;
 mod cluster_file;
 mod clusters;
 #[cfg(feature = "all-devices")]
