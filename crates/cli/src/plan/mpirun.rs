@@ -13,6 +13,10 @@ use crate::variables::{self, SECRET};
 /// Flags that apply to one program of an `mpirun` command, and so are repeated for each.
 const PER_PROGRAM: [&str; 6] = ["x", "env", "envlist", "wd", "wdir", "path"];
 
+/// If a rank exits before its program has started, Hydra lets the others wait for it. Only death by
+/// a signal ends the job.
+const END_HYDRAS_JOB: &str = "trap 'kill $$' EXIT";
+
 pub(super) fn plan(
     job: &ClusterJob,
     sites: &[Site<'_>],
@@ -55,7 +59,9 @@ pub(super) fn plan(
     }
 
     let command = |(index, site): (usize, &Site<'_>)| {
-        (index, rank::command(&job.cluster, site.node, scripts.load(index), program, args))
+        let first =
+            (!open_mpi).then(|| END_HYDRAS_JOB.into()).into_iter().chain(scripts.load(index));
+        (index, rank::command(&job.cluster, site.node, first.collect(), program, args))
     };
     let commands = Vec::from_iter(sites.iter().enumerate().map(command));
     for run in commands.chunk_by(|a, b| a.1 == b.1) {

@@ -3,11 +3,11 @@
 use super::shell::{self, join, path, prepend, quote};
 use crate::cluster::{Cluster, Node, feature_of};
 
-/// Runs the commands in `set_env`, finds `program` on `node`, and runs it.
+/// Runs the commands in `first`, then finds `program` on `node`, and runs it.
 pub(super) fn command(
     cluster: &Cluster,
     node: &Node,
-    set_env: Vec<String>,
+    first: Vec<String>,
     program: &str,
     args: &[String],
 ) -> Vec<String> {
@@ -16,7 +16,7 @@ pub(super) fn command(
     if feature_of(&node.kind).is_some() {
         steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
     }
-    steps.extend(set_env);
+    steps.extend(first);
     // Inside the script, the arguments are safe from `mpirun`, to which `:` starts another program.
     steps.push(format!("set -- {}", join(args)));
     if let Some(wrapper) = &cluster.launcher_script {

@@ -166,7 +166,7 @@ fn names_are_replaced_on_the_node_under_every_launcher() {
         outcome.assert_printed(0, "<far.b.1 + a/b;c 0>");
 
         let mut command = on_two_hosts(&hosts, "backend_env: {X: $ONLY_HERE}", ["", ""]);
-        command.env("ONLY_HERE", "1").args(["--launcher", launcher, "true"]);
+        command.env("ONLY_HERE", "1").args(["--launcher", launcher, "sleep", "1000"]);
         let refusal = format!("node {}: `X` in `backend_env` uses $ONLY_HERE", hosts[1].name);
         launchers::run([command]).assert_success_but(&[0]).assert_printed(0, &refusal);
     }
