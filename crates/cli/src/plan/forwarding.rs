@@ -25,6 +25,16 @@ pub(super) fn for_mpirun(cluster: &Cluster) -> impl Iterator<Item = (String, Str
     })
 }
 
+/// Open MPI refuses `-x`, which we need, beside `--mca mca_base_env_list`. This rewrites the latter
+/// in `arguments` as the former.
+pub(super) fn for_open_mpi(arguments: &mut Vec<Vec<String>>) {
+    let is_list = |phrase: &mut Vec<String>| matches!(&phrase[..], [_, name, _] if name == "mca_base_env_list");
+    for phrase in Vec::from_iter(arguments.extract_if(.., is_list)) {
+        let entries = phrase[2].split(';').filter(|entry| !entry.is_empty());
+        arguments.extend(entries.map(|entry| vec!["-x".into(), entry.into()]));
+    }
+}
+
 /// Hydra passes on all of its environment, over the nodes' own. This takes the flags that choose
 /// otherwise out of `arguments`, and returns one that keeps their choice, adds the `scripts`, and
 /// leaves the nodes their own values of the names that `backend_env` uses.

@@ -38,7 +38,9 @@ pub(super) fn plan(
     words.extend(if open_mpi { open_mpi_flags(job) } else { hydra_flags(job, sites) });
 
     let (mut arguments, mut repeated) = (job.cluster.backend_args.clone(), Vec::new());
-    if !open_mpi {
+    if open_mpi {
+        forwarding::for_open_mpi(&mut arguments);
+    } else {
         words.extend(forwarding::for_hydra(&job.cluster, &scripts, &private_env, &mut arguments));
     }
     for phrase in &arguments {

@@ -151,12 +151,16 @@ fn names_are_replaced_on_the_node_under_every_launcher() {
     let hosts = Hosts::new(2);
     let show =
         r#"echo "<$X $LIST $(printf %s "$LINES_" | tr '\n' /) $(env | grep -c ^INFINICCL_ENV)>""#;
-    let ranks = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_RANK"];
-    let arguments = ["", "", "", "backend_args: {-genvlist: HOME}"];
-    for (index, launcher) in LAUNCHERS.into_iter().chain(["mpich"]).enumerate() {
+    for (launcher, rank, arguments) in [
+        ("ssh", "RANK", ""),
+        ("ompi", "OMPI_COMM_WORLD_RANK", ""),
+        ("ompi", "A$OMPI_COMM_WORLD_RANK", "--mca: mca_base_env_list B=1;A="),
+        ("mpich", "PMI_RANK", ""),
+        ("mpich", "PMI_RANK", "-genvlist: HOME"),
+    ] {
         let keys = format!(
-            "backend_env: {{LINES_: \"a\\nb;c\", X: $PLACE.$OWN.${}, LIST: $LIST+}}\n{}",
-            ranks[index], arguments[index]
+            "backend_env: {{LINES_: \"a\\nb;c\", X: $PLACE.$OWN.${rank}, LIST: $LIST+}}\n\
+             backend_args: {{{arguments}}}"
         );
         let mut command =
             on_two_hosts(&hosts, &keys, ["backend_env: {OWN: a}", "backend_env: {OWN: b}"]);
