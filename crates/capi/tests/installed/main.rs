@@ -4,5 +4,6 @@
 
 mod abi;
 mod behaviour;
+mod cluster;
 mod packaging;
 mod prefix;
