@@ -11,7 +11,7 @@ cmake_flags: -DWITH_OMPI=ON
 backend_args:
   --mca: ["pml ob1", "btl self,vader,tcp"]
 
-# Variables for every rank.
+# Variables for every rank. $NAME is replaced on the node, and $$ is a dollar sign.
 backend_env:
   INFINICCL_TIMEOUT: 120
 

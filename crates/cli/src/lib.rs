@@ -14,7 +14,8 @@
 //!
 //! On a cluster, a *plan* holds the commands that build on each node and start the job: through
 //! agents, or through an `mpirun`. Under both, a rank starts as a short script that sets its node's
-//! variables and finds the program there.
+//! variables and finds the program there. The variables come through the environment, and the
+//! node's `icclrun` replaces the names in them.
 //!
 //! This crate is internal. Only the command lines are public.
 
