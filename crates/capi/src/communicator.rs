@@ -78,7 +78,6 @@ fn refuse_infinicore(first_argument: usize) -> Outcome {
     if !(1..FIRST_PAGE).contains(&first_argument) {
         return Ok(());
     }
-    comm::init_logging()?;
     let problem = format_args!(
         "is {first_argument}, which is no address: this program seems to be built for InfiniCore's \
          libinfiniccl.so, which has other signatures; put that one first in LD_LIBRARY_PATH"
