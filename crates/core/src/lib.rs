@@ -19,6 +19,7 @@ mod signature;
 mod sync;
 mod topology;
 mod types;
+mod variables;
 mod vendor;
 
 pub use backend::{Backend, DeviceOutput, Probe, Senders, Ticket};

@@ -1,0 +1,78 @@
+//! The names of all `INFINICCL_*` variables, by which a misspelt one is found.
+
+use std::env;
+use std::ffi::OsString;
+
+const PREFIX: &str = "INFINICCL_";
+
+/// What follows the prefix in each variable that the library or its programs read or set.
+const KNOWN: &[&str] = &[
+    "ALGORITHMS",
+    "BACKEND",
+    "DEVICE",
+    "DEVICE_PATH",
+    "EXPERT_TRANSFERS",
+    "FIRST_CALL",
+    // InfiniCCL's users set this and `ROOT` for their builds.
+    "INSTALL",
+    "JOB",
+    "JOB_ADDRESS",
+    "JOB_SECRET",
+    "KERNEL_COPY",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "LOG",
+    "OFI_STX_MAX",
+    "OFI_TX_MUX_ENDPOINTS",
+    "POINTERS",
+    "PORT_RANGE",
+    "RANK",
+    "REMOTE_SHELL",
+    "RENDEZVOUS",
+    "RENDEZVOUS_FD",
+    "REPRODUCIBLE",
+    "ROOT",
+    "SECRET",
+    "SIMD",
+    "SOCKET_IFNAME",
+    "STAGING_THREADS",
+    "STREAM_BYTES",
+    "STREAM_WAITS",
+    "TIMEOUT",
+    "TRACE",
+    "TRANSPORT",
+    "WORLD_SIZE",
+];
+
+/// The names of this process's `INFINICCL_*` variables that nothing reads, in order. An empty
+/// variable counts as unset.
+pub fn unknown_variables() -> Vec<String> {
+    unknown_among(env::vars_os())
+}
+
+fn unknown_among(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<String> {
+    let set = variables.filter(|(_, value)| !value.to_string_lossy().trim().is_empty());
+    let mut names = Vec::from_iter(set.map(|(name, _)| name.to_string_lossy().into_owned()));
+    names.retain(|name| name.strip_prefix(PREFIX).is_some_and(|rest| !KNOWN.contains(&rest)));
+    names.sort();
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_set_variables_with_our_prefix_can_be_unknown() {
+        let variables = [
+            ("INFINICCL_TIMOUT", "5"),
+            ("INFINICCL_TIMEOUT", "5"),
+            ("INFINICCL_INSTALL", "/opt"),
+            ("INFINICCL_DEBUG", "INFO"),
+            ("INFINICCL_CHECK", " "),
+            ("InfiniCCL_DIR", "/opt"),
+        ];
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        assert_eq!(unknown_among(variables), ["INFINICCL_DEBUG", "INFINICCL_TIMOUT"]);
+    }
+}
