@@ -1,5 +1,6 @@
 //! libfabric as the link.
 
+use std::fs;
 use std::mem::MaybeUninit;
 use std::process::Command;
 use std::time::Duration;
@@ -7,8 +8,8 @@ use std::time::Duration;
 use comm::rma::{Context, Window};
 use comm::{Communicator, Config, ErrorKind};
 use iccl_tests::conformance::Options;
-use iccl_tests::fabric::{PROVIDERS, StandIn, between_hosts, forced};
-use iccl_tests::{Hosts, Job, Rig, as_rank, is_full, probe};
+use iccl_tests::fabric::{PROVIDERS, StandIn, forced};
+use iccl_tests::{Hosts, Job, Rig, as_rank, is_full, probe, rma};
 use rustix::process::Signal;
 
 fn suite(hosts: &[usize], seed: u64) -> Job {
@@ -109,25 +110,20 @@ fn a_peer_that_stops_in_mid_transfer_is_named_and_nothing_stays_open() {
 
 #[test]
 #[ignore = "needs libfabric and root"]
-fn unasked_it_serves_between_hosts_if_all_ranks_can_and_else_tcp_does() {
+fn unasked_it_is_not_even_loaded() {
     let program = as_rank(|| {
-        comm::init_logging().unwrap();
-        probe::exercise(&Communicator::world().unwrap());
+        let world = Communicator::world().unwrap();
+        probe::exercise(&world);
+        rma::check_operations(&world);
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric"));
     });
-    let (job, rig) = (Job::new(2, program).env("INFINICCL_LOG", "info"), Rig::Hosts(Hosts::new(2)));
-    for (providers, phrases) in [
-        (["tcp", "tcp"], ["transport=Ofi", "provider=\"tcp"]),
-        (["tcp", "absent"], ["transport=Tcp", "rank 1 has none"]),
-        (["tcp", "sockets"], ["transport=Tcp", "rank 1 has sockets"]),
-        (["tcp", ""], ["transport=Tcp", "joined"]),
-    ] {
-        let outcome = rig.start_with(&job, |rank, mut command| {
-            command.env("FI_PROVIDER", providers[rank]);
-            command
-        });
-        outcome.wait().assert_success().assert_printed(0, phrases[0]).assert_printed(0, phrases[1]);
+    let hosts = Hosts::new(2);
+    let adapter = "mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0";
+    hosts.iter().for_each(|host| _ = host.shell(adapter));
+    for provider in ["", "tcp"] {
+        let job = Job::new(2, &program).env("FI_PROVIDER", provider);
+        hosts.start(&job, &[0, 1]).wait().assert_success();
     }
-    between_hosts(job, "tcp").run().assert_success().assert_printed(0, "transport=Shm");
 }
 
 #[test]

@@ -15,13 +15,8 @@ pub(crate) fn offer(
     let demand = match (settings.backend, settings.transport) {
         (Some(BackendChoice::Mpi), _) => Some("INFINICCL_BACKEND"),
         (_, Some(Transport::Mpi)) => Some("INFINICCL_TRANSPORT"),
-        (_, Some(Transport::Ofi)) => {
-            let problem =
-                "INFINICCL_TRANSPORT is ofi, but this build lacks the cargo feature `ofi`";
-            return ofi(settings)
-                .map(Some)
-                .ok_or_else(|| Fault::Unsupported(problem.into()).into());
-        }
+        // Neither an adapter nor `FI_PROVIDER` asks for it: clusters have those for MPI and NCCL.
+        (_, Some(Transport::Ofi)) => return ofi(settings).map(Some),
         (_, Some(_)) => return Ok(None),
         (_, None) => None,
     };
@@ -38,21 +33,21 @@ pub(crate) fn offer(
         (Err(reason), Some(name)) => {
             Err(Fault::Unsupported(format!("{name} is mpi, but {reason}")).into())
         }
-        (offered, _) => Ok(offered
-            .inspect_err(|reason| tracing::debug!(reason, "no MPI link"))
-            .ok()
-            .or_else(|| ofi(settings))),
+        (offered, _) => {
+            Ok(offered.inspect_err(|reason| tracing::debug!(reason, "no MPI link")).ok())
+        }
     }
 }
 
 #[cfg(feature = "ofi")]
-fn ofi(settings: &Settings) -> Option<Arc<dyn Network>> {
-    Some(Arc::new(iccl_ofi::OfiNetwork::offer(settings)?))
+fn ofi(settings: &Settings) -> Result<Arc<dyn Network>> {
+    Ok(Arc::new(iccl_ofi::OfiNetwork::new(settings.ofi)))
 }
 
 #[cfg(not(feature = "ofi"))]
-fn ofi(_: &Settings) -> Option<Arc<dyn Network>> {
-    None
+fn ofi(_: &Settings) -> Result<Arc<dyn Network>> {
+    let problem = "INFINICCL_TRANSPORT is ofi, but this build lacks the cargo feature `ofi`";
+    Err(Fault::Unsupported(problem.into()).into())
 }
 
 #[cfg(feature = "mpi")]

@@ -61,7 +61,7 @@ impl Network for MpiNetwork {
         self.allows_background
     }
 
-    fn open(&self, _: &Site) -> Result<Option<Box<dyn Endpoint>>> {
+    fn open(&self, _: &Site) -> Result<Box<dyn Endpoint>> {
         static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
         let mut shared = lock(&SHARED);
         let Shared { communicator, next_tag, tag_limit } = match &mut *shared {
@@ -81,7 +81,7 @@ impl Network for MpiNetwork {
         }
         let mailbox = Mailbox { rank: self.mpi.library.world()?.0 as c_int, tag: *next_tag };
         *next_tag += LANES as c_int;
-        Ok(Some(Box::new(MpiEndpoint { communicator: *communicator, mailbox })))
+        Ok(Box::new(MpiEndpoint { communicator: *communicator, mailbox }))
     }
 }
 

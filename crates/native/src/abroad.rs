@@ -15,12 +15,10 @@ use crate::tcp::TcpLink;
 use crate::terms::{Agreement, Carrier, Word};
 
 #[derive(Default)]
-pub(crate) struct Abroad<'a> {
+pub(crate) struct Abroad {
     pub link: Option<Box<dyn Link>>,
     pub delegate: Option<Box<dyn Delegate>>,
     pub service: Option<Service>,
-    /// The one agreed on, unless some rank could not open that.
-    pub carrier: Option<Carrier<'a>>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,20 +26,18 @@ pub(crate) struct Abroad<'a> {
 struct Directions {
     switchboard: Addresses,
     network: Address,
-    /// That of the rank's endpoint, or [`NO_DIALECT`].
+    /// That of the rank's endpoint, if it has one.
     dialect: Word<38>,
 }
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-const NO_DIALECT: &str = "none";
-
-impl<'a> Abroad<'a> {
+impl Abroad {
     /// Also fills in the addresses of `site`.
     pub(crate) fn reach(
         meeting: &mut Meeting<'_>,
         roster: &Arc<Roster>,
-        agreement: &Agreement<'a>,
+        agreement: &Agreement<'_>,
         site: &mut Site,
         settings: &Settings,
     ) -> Result<Self> {
@@ -56,23 +52,18 @@ impl<'a> Abroad<'a> {
             site.addresses = switchboard.iter().map(|address| address.ip()).collect();
             let endpoint = match carrier {
                 Carrier::Tcp => None,
-                Carrier::Foreign(network) => network.open(site)?,
+                Carrier::Foreign(network) => Some(network.open(site)?),
             };
             let network = endpoint.as_ref().map_or(Address::zeroed(), |it| it.address());
-            let dialect =
-                Word::new(&endpoint.as_ref().map_or(NO_DIALECT.into(), |it| it.dialect()));
+            let dialect = Word::new(&endpoint.as_ref().map(|it| it.dialect()).unwrap_or_default());
             Ok((Directions { switchboard, network, dialect }, listeners, endpoint))
         };
         let opened = open();
         let mine = opened.as_ref().map(|opened| opened.0).map_err(Clone::clone);
         let all = meeting.swap_cards(mine, &Deadline::after(settings.timeout))?;
-        let (_, listeners, mut endpoint) = opened?;
+        let (_, listeners, endpoint) = opened?;
         if let Some(error) = misunderstanding(&all) {
-            if agreement.is_forced {
-                return Err(error);
-            }
-            tracing::warn!("using TCP, since {error}");
-            endpoint = None;
+            return Err(error);
         }
 
         let directory = all.iter().map(|directions| directions.switchboard).collect();
@@ -83,8 +74,7 @@ impl<'a> Abroad<'a> {
         let Some(endpoint) = endpoint else {
             let service = serve(true)?;
             let link = Box::new(TcpLink::new(service.switchboard(), roster.size()));
-            let carrier = Some(Carrier::Tcp);
-            return Ok(Self { link: Some(link), delegate: None, service: Some(service), carrier });
+            return Ok(Self { link: Some(link), delegate: None, service: Some(service) });
         };
         let service = site.spans_hosts.then(|| serve(false)).transpose()?;
         // Once another host has answered, a refusal means that a rank has gone.
@@ -97,12 +87,7 @@ impl<'a> Abroad<'a> {
         let delegate =
             || endpoint.delegate(&addresses, roster.rank, &roster.topology, settings.simd);
         let delegate = agreement.delegates.then(delegate).transpose()?;
-        Ok(Self {
-            link: Some(endpoint.connect(&addresses)?),
-            delegate,
-            service,
-            carrier: Some(carrier),
-        })
+        Ok(Self { link: Some(endpoint.connect(&addresses)?), delegate, service })
     }
 }
 

@@ -93,7 +93,8 @@ pub(crate) fn connect(
     }
     let report = |error| roster.report(error);
     let mut site = roster.site();
-    let Abroad { link, delegate, service, carrier } =
+    let carrier = agreement.carrier;
+    let Abroad { link, delegate, service } =
         Abroad::reach(meeting, &roster, &agreement, &mut site, settings).map_err(report)?;
     let shm = ShmLink::new(memory.file(), Arc::clone(&roster), settings).map_err(report)?;
 

@@ -13,14 +13,9 @@ pub const PROVIDERS: [&str; 2] = ["tcp", "sockets"];
 
 /// `job`, with every rank reaching every other through `provider`.
 pub fn forced(job: Job, provider: &str) -> Job {
-    between_hosts(job, provider).env("INFINICCL_TRANSPORT", "ofi")
-}
-
-/// `job`, with `provider` between its hosts and shared memory within them.
-pub fn between_hosts(job: Job, provider: &str) -> Job {
     // Otherwise `sockets` spins for 10 ms after each message, and `tcp` clears 64 MiB an endpoint.
     let job = job.env("FI_SOCKETS_PE_WAITTIME", "0").env("FI_OFI_RXM_MSG_RX_SIZE", "64");
-    job.env("FI_PROVIDER", provider)
+    job.env("FI_PROVIDER", provider).env("INFINICCL_TRANSPORT", "ofi")
 }
 
 /// A build of `standin.c`, which says what it can do.

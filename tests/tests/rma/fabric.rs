@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use comm::rma::{Atomic, Context, Window};
 use comm::{Communicator, ErrorKind};
-use iccl_tests::fabric::{PROVIDERS, StandIn, between_hosts, forced};
+use iccl_tests::fabric::{PROVIDERS, StandIn, forced};
 use iccl_tests::{Hosts, Job, Rig, as_rank, probe, rma};
 
 use crate::{bad_input, faults};
@@ -20,7 +20,7 @@ fn world() -> Communicator {
 fn guarantees_hold_between_hosts_and_within_them() {
     let program = as_rank(|| rma::check_all(&world()));
     for provider in PROVIDERS {
-        let job = between_hosts(Job::new(3, &program), provider).env(ENDPOINTS, "2");
+        let job = forced(Job::new(3, &program), provider).env(ENDPOINTS, "2");
         Rig::Hosts(Hosts::new(2)).start(&job).wait().assert_success();
     }
 }

@@ -217,9 +217,8 @@ pub trait Network: Send + Sync {
     /// Whether the library's own threads may use its links.
     fn allows_background(&self) -> bool;
 
-    /// Makes this rank's end of one communicator's link, without waiting for any peer. A network
-    /// that nobody has asked for may leave the job to TCP, with `None`.
-    fn open(&self, site: &Site) -> Result<Option<Box<dyn Endpoint>>>;
+    /// Makes this rank's end of one communicator's link, without waiting for any peer.
+    fn open(&self, site: &Site) -> Result<Box<dyn Endpoint>>;
 
     /// Likewise for one-sided operations, if the network has its own.
     fn open_terminal(&self, _site: &Site) -> Result<Option<Box<dyn Terminal>>> {

@@ -127,7 +127,6 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
     let job = devices.as_ref().map_or_else(|| Job::new(size, &program), |it| it.job(&program));
     let job = job.env("INFINICCL_TIMEOUT", if is_noticed && !lossy { "3600" } else { timeout });
     let job = match provider {
-        Some(provider) if has_hosts && rng.bool() => fabric::between_hosts(job, provider),
         Some(provider) => fabric::forced(job, provider),
         None => job,
     };
