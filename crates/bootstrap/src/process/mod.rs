@@ -1,5 +1,7 @@
 //! Living in somebody else's process: threads that take none of its signals, forks and exits.
 
+mod delivery;
+
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -10,6 +12,9 @@ use std::time::{Duration, Instant};
 
 use iccl_core::{Context, Result, idle, lock};
 
+pub use self::delivery::{
+    Delivery, Outgoing, deliver, deliver_all, deliver_at_exit, is_exiting, note_call,
+};
 use crate::loader;
 
 /// Starts a thread with every signal blocked, so that the program's own threads get them all.
@@ -80,13 +85,6 @@ const LONGEST_EXIT_DELAY: Duration = Duration::from_secs(5);
 /// library, whose own exit handlers would crash it. Those run later, since they were registered earlier.
 pub fn delay_exit_while(is_running: Weak<()>) {
     type Wait = Box<dyn FnOnce() + Send>;
-    unsafe extern "C" {
-        fn __cxa_atexit(
-            run: extern "C" fn(*mut c_void),
-            data: *mut c_void,
-            dso: *mut c_void,
-        ) -> c_int;
-    }
     extern "C" fn run(wait: *mut c_void) {
         // SAFETY: this is the box that was registered below, and a handler runs once.
         let wait = unsafe { Box::from_raw(wait.cast::<Wait>()) };
@@ -97,9 +95,21 @@ pub fn delay_exit_while(is_running: Weak<()>) {
         let is_over = || is_running.strong_count() == 0 || start.elapsed() >= LONGEST_EXIT_DELAY;
         idle::poll_without_hook(|_| (!owner.is_current() || is_over()).then_some(()));
     });
+    at_exit(run, Box::into_raw(Box::new(wait)).cast());
+}
+
+/// Makes `exit` call `run` with `data`, whatever the status. Forked children call it too.
+fn at_exit(run: extern "C" fn(*mut c_void), data: *mut c_void) {
+    unsafe extern "C" {
+        fn __cxa_atexit(
+            run: extern "C" fn(*mut c_void),
+            data: *mut c_void,
+            dso: *mut c_void,
+        ) -> c_int;
+    }
     loader::pin(run as *const c_void);
     // SAFETY: `run` stays loaded, so the handler need belong to no library.
-    unsafe { __cxa_atexit(run, Box::into_raw(Box::new(wait)).cast(), ptr::null_mut()) };
+    unsafe { __cxa_atexit(run, data, ptr::null_mut()) };
 }
 
 /// How many forks lie between the process that loaded this library and this one.

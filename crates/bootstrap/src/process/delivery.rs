@@ -1,0 +1,114 @@
+//! Waits for the data of sends that have returned, before a communicator or the process ends.
+
+use std::any::type_name;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use iccl_core::{idle, lock};
+
+use super::{Owner, at_exit};
+
+/// Data that has not moved for so long is given up. TCP has then retransmitted it four times.
+const LONGEST_STALL: Duration = Duration::from_secs(5);
+
+/// Holds data that would be lost if the process ended now.
+pub trait Outgoing: Send + Sync {
+    /// Moves the data on without blocking, and returns whether it is worth waiting for any. It takes
+    /// no lock that a waiting call holds, since a signal handler may have called `exit` there.
+    fn is_delivering(&self) -> bool;
+}
+
+/// Tells slow delivery from none. A stall is waited for once, however often the data is asked about.
+#[derive(Default)]
+pub struct Delivery(Mutex<Option<(u64, Instant)>>);
+
+impl Delivery {
+    /// Whether to go on waiting. `progress` changes when data moves, and is `None` if none is left.
+    pub fn goes_on(&self, progress: Option<u64>) -> bool {
+        let mut latest = lock(&self.0);
+        if latest.map(|(seen, _)| seen) != progress {
+            *latest = progress.map(|progress| (progress, Instant::now()));
+        }
+        latest.is_some_and(|(_, since)| since.elapsed() < LONGEST_STALL)
+    }
+
+    /// [`Self::goes_on`], while a lock that somebody else holds hides the progress.
+    pub fn goes_on_unseen(&self) -> bool {
+        lock(&self.0).get_or_insert_with(|| (u64::MAX, Instant::now())).1.elapsed() < LONGEST_STALL
+    }
+}
+
+struct Registry {
+    all: Vec<(Owner, Weak<dyn Outgoing>)>,
+    kinds: Vec<&'static str>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { all: Vec::new(), kinds: Vec::new() });
+
+/// The thread that is in `exit` and has waited for all data, or 0.
+static EXITING: AtomicUsize = AtomicUsize::new(0);
+
+/// Waits until `outgoing` has delivered its data, or has given up.
+pub fn deliver(outgoing: &dyn Outgoing) {
+    idle::poll_without_hook(|_| (!outgoing.is_delivering()).then_some(()));
+}
+
+/// Makes `exit`, with any status, wait for `outgoing` for as long as that exists.
+pub fn deliver_at_exit<T: Outgoing + 'static>(outgoing: &Arc<T>) {
+    let mut registry = lock(&REGISTRY);
+    registry.all.retain(|(_, it)| it.strong_count() > 0);
+    registry.all.push((Owner::current(), Arc::<T>::downgrade(outgoing)));
+    // Handlers run in reverse order, so this one precedes those of the library that `T` needs.
+    if !registry.kinds.contains(&type_name::<T>()) {
+        registry.kinds.push(type_name::<T>());
+        at_exit(on_exit, ptr::null_mut());
+    }
+}
+
+/// [`deliver`], for everything in this process at once: peers may wait for theirs in another order.
+pub fn deliver_all() {
+    // In a forked child, the lock may be held by a thread that is not there.
+    let all = idle::poll_without_hook(|waited| match REGISTRY.try_lock() {
+        Ok(registry) => Some(registry.all.clone()),
+        Err(_) => (waited.as_millis() >= 100).then(Vec::new),
+    });
+    let own = all.iter().filter(|(owner, _)| owner.is_current());
+    let count =
+        || own.clone().filter(|(_, it)| it.upgrade().is_some_and(|it| it.is_delivering())).count();
+    // Twice, since a device may have handed its data to a link that was asked just before.
+    idle::poll_without_hook(|_| (count() == 0 && count() == 0).then_some(()));
+}
+
+extern "C" fn on_exit(_: *mut c_void) {
+    EXITING.store(0, Relaxed);
+    deliver_all();
+    EXITING.store(this_thread(), Relaxed);
+}
+
+/// Whether `exit` has waited for all data, so that other libraries may be shutting down.
+pub fn is_exiting() -> bool {
+    EXITING.load(Relaxed) != 0
+}
+
+/// Precedes each call. If one of the program's exit handlers makes it, `exit` waits again afterwards.
+#[inline]
+pub fn note_call() {
+    #[cold]
+    fn wait_again() {
+        // Any other thread could keep the process from ever ending.
+        if EXITING.compare_exchange(this_thread(), 0, Relaxed, Relaxed).is_ok() {
+            at_exit(on_exit, ptr::null_mut());
+        }
+    }
+    if EXITING.load(Relaxed) != 0 {
+        wait_again();
+    }
+}
+
+fn this_thread() -> usize {
+    // SAFETY: the call has no conditions.
+    unsafe { libc::pthread_self() as usize }
+}
