@@ -26,16 +26,19 @@ pub(super) enum Purpose {
     Notice,
     /// The request is the fingerprint of a shrink and where its ranks meet, and the reply is empty.
     Invitation,
+    /// The caller is leaving, and needs room for its last bytes. Both sides are empty.
+    Leaving,
 }
 
 impl Purpose {
     /// A caller's claim has the position of its purpose.
-    pub(super) const ALL: [Self; 5] = [
+    pub(super) const ALL: [Self; 6] = [
         Self::Line(Lane::Collective),
         Self::Line(Lane::PointToPoint),
         Self::Question,
         Self::Notice,
         Self::Invitation,
+        Self::Leaving,
     ];
 }
 

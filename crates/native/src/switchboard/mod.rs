@@ -1,12 +1,13 @@
 //! The control channel between hosts: a thread on every rank that takes and makes calls over TCP.
 //!
-//! It does four things, none of which needs rank 0 or the rank's own threads:
+//! It does five things, none of which needs rank 0 or the rank's own threads:
 //!
 //! - It opens the connections of the TCP link, and wakes the rank when they are ready.
 //! - It answers, for its whole host, the question "where are your ranks?".
 //! - It spreads a failure. The first rank to post one on a host's board tells hosts 1, 2, 4, ...
 //!   further on, so every host hears within a logarithmic number of hops, and by several ways.
 //! - It tells the survivors of a failure where to meet.
+//! - It takes in the last bytes of a rank that is leaving.
 
 mod errand;
 mod operator;
@@ -32,6 +33,7 @@ use self::errand::{Errand, Purpose};
 use self::operator::Operator;
 use crate::roster::Roster;
 use crate::shm::{Fate, Sighting};
+use crate::tcp::{Stream, Streams};
 use crate::watch::Departure;
 
 /// The longest that a failing rank waits for other hosts.
@@ -39,7 +41,8 @@ const COURTESY: Duration = Duration::from_millis(200);
 
 /// What the rank and its operator share.
 pub(crate) struct Switchboard {
-    roster: Arc<Roster>,
+    pub roster: Arc<Roster>,
+    pub streams: Streams,
     /// An event that makes the operator look at the desk.
     doorbell: OwnedFd,
     /// An epoll set of the sockets that a sleeping rank is waiting for.
@@ -53,7 +56,7 @@ pub(crate) struct Switchboard {
 struct Desk {
     orders: Vec<Errand>,
     /// Connections that the link has not collected yet.
-    lines: Vec<(usize, Lane, Socket)>,
+    lines: Vec<(usize, Lane, Arc<Stream>)>,
     sightings: HashMap<usize, (Instant, Sighting)>,
     /// The ranks of other hosts that have gone.
     departures: BTreeMap<usize, Departure>,
@@ -86,6 +89,7 @@ impl Switchboard {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let switchboard = Arc::new(Self {
             roster,
+            streams: Streams::default(),
             doorbell: eventfd(0, flags).context("create an event")?,
             alarms: epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll set")?,
             desk: Mutex::default(),
@@ -118,7 +122,7 @@ impl Switchboard {
     }
 
     #[inline]
-    pub(crate) fn collect_lines(&self) -> Vec<(usize, Lane, Socket)> {
+    pub(crate) fn collect_lines(&self) -> Vec<(usize, Lane, Arc<Stream>)> {
         if !self.has_lines.load(Relaxed) {
             return Vec::new();
         }
@@ -139,6 +143,11 @@ impl Switchboard {
     /// Asks each of `ranks` about its host.
     pub(crate) fn ask(&self, ranks: impl Iterator<Item = usize>) {
         self.order(ranks, Purpose::Question, &[]);
+    }
+
+    /// Asks each of `ranks` to take in what this one has sent.
+    pub(crate) fn announce_leaving(&self, ranks: impl Iterator<Item = usize>) {
+        self.order(ranks, Purpose::Leaving, &[]);
     }
 
     /// Tells `ranks` that those of the shrink with `fingerprint` meet at `root`.

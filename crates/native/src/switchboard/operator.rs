@@ -172,6 +172,11 @@ impl Operator {
                 }
                 vec![]
             }
+            Purpose::Leaving => {
+                self.switchboard.streams.buffer_input_from(peer);
+                self.roster.wake();
+                vec![]
+            }
             Purpose::Notice => {
                 self.roster.report(Fault::decode(request));
                 vec![]
@@ -204,7 +209,7 @@ impl Operator {
                 Outcome::Answered { reply, socket } => match purpose {
                     Purpose::Line(lane) => self.hand_over(peer, lane, socket),
                     Purpose::Question => self.note_answer(peer, &reply),
-                    Purpose::Invitation => {}
+                    Purpose::Invitation | Purpose::Leaving => {}
                     Purpose::Notice => told.push(self.roster.topology.host_of(peer)),
                 },
                 Outcome::Failed(error) if error.kind() == ErrorKind::ConnectionRefused => {
@@ -234,7 +239,7 @@ impl Operator {
         self.connected.insert((peer, lane));
         let mut desk = self.switchboard.desk();
         desk.obstacles.remove(&peer);
-        desk.lines.push((peer, lane, socket));
+        desk.lines.push((peer, lane, self.switchboard.streams.add(peer, socket)));
         self.switchboard.has_lines.store(true, Relaxed);
         drop(desk);
         self.roster.wake();

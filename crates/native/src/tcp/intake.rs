@@ -1,9 +1,8 @@
 //! The receiving side of one connection.
 
-use iccl_bootstrap::Socket;
 use iccl_core::link::{Chunk, Header, Pool};
 
-use super::spacer;
+use super::{Stream, spacer};
 
 /// One read takes this much, so that a short message costs one system call. A longer payload goes
 /// straight to where it is wanted.
@@ -41,19 +40,19 @@ impl Intake {
     }
 
     #[inline]
-    pub(super) fn peek(&mut self, socket: &Socket) -> Option<Header> {
-        while self.read_header(socket).as_ref().is_some_and(spacer::is_part) {
+    pub(super) fn peek(&mut self, stream: &Stream) -> Option<Header> {
+        while self.read_header(stream).as_ref().is_some_and(spacer::is_part) {
             self.header = None;
         }
         self.header
     }
 
     #[inline]
-    fn read_header(&mut self, socket: &Socket) -> Option<Header> {
+    fn read_header(&mut self, stream: &Stream) -> Option<Header> {
         if self.header.is_none() && self.end - self.start < HEADER && !self.has_ended {
             self.ahead.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
-            let read = socket.try_read(&mut self.ahead[self.end..]);
+            let read = stream.try_read(&mut self.ahead[self.end..]);
             self.end += self.note(read);
         }
         if self.header.is_none() {
@@ -66,10 +65,10 @@ impl Intake {
     }
 
     #[inline]
-    pub(super) fn fetch(&mut self, socket: &Socket, pool: &mut Pool) -> bool {
+    pub(super) fn fetch(&mut self, stream: &Stream, pool: &mut Pool) -> bool {
         let Some(header) = self.header else { return false };
         let mut chunk = self.chunk.take().unwrap_or_else(|| pool.take(header.len as usize));
-        let is_complete = self.fill(socket, chunk.prepare(&header));
+        let is_complete = self.fill(stream, chunk.prepare(&header));
         self.chunk = Some(chunk);
         is_complete
     }
@@ -86,11 +85,11 @@ impl Intake {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, socket: &Socket, into: &mut [u8], pool: &mut Pool) -> bool {
+    pub(super) fn receive(&mut self, stream: &Stream, into: &mut [u8], pool: &mut Pool) -> bool {
         let is_complete = match self.chunk {
-            None => self.fill(socket, into),
+            None => self.fill(stream, into),
             Some(_) => {
-                self.fetch(socket, pool).then(|| into.copy_from_slice(self.payload())).is_some()
+                self.fetch(stream, pool).then(|| into.copy_from_slice(self.payload())).is_some()
             }
         };
         if is_complete {
@@ -101,12 +100,12 @@ impl Intake {
 
     /// Goes on filling `payload`, and returns whether it is full.
     #[inline]
-    fn fill(&mut self, socket: &Socket, payload: &mut [u8]) -> bool {
+    fn fill(&mut self, stream: &Stream, payload: &mut [u8]) -> bool {
         let len = (self.end - self.start).min(payload.len() - self.filled);
         payload[self.filled..][..len].copy_from_slice(&self.ahead[self.start..][..len]);
         (self.start, self.filled) = (self.start + len, self.filled + len);
         if self.filled < payload.len() && !self.has_ended {
-            self.filled += self.note(socket.try_read(&mut payload[self.filled..]));
+            self.filled += self.note(stream.try_read(&mut payload[self.filled..]));
             self.is_starved |= self.filled < payload.len();
         }
         self.filled == payload.len()

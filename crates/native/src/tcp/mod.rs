@@ -8,20 +8,21 @@ mod backlog;
 mod intake;
 mod parcel;
 mod spacer;
+mod stream;
 
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use iccl_bootstrap::{Socket, wait};
+use iccl_bootstrap::process;
 use iccl_core::Result;
 use iccl_core::link::{Header, LANES, Lane, Limits, Link, Pool, window};
 use rustix::event::epoll::EventFlags;
-use rustix::event::{PollFd, PollFlags};
 
 use self::backlog::Backlog;
 use self::intake::{Intake, READ_AHEAD};
 use self::parcel::Parcel;
+pub(crate) use self::stream::{Stream, Streams};
 use crate::switchboard::Switchboard;
 
 /// Up to this length, joining the header and the payload is quicker than a vectored write.
@@ -36,7 +37,7 @@ pub(crate) const THRESHOLDS: &[usize] =
 const NAP: Duration = Duration::from_micros(200);
 
 struct Line {
-    socket: Socket,
+    stream: Arc<Stream>,
     intake: Intake,
     backlog: Backlog,
 }
@@ -76,6 +77,7 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub(crate) fn new(switchboard: Arc<Switchboard>, size: usize) -> Self {
+        process::deliver_at_exit(&switchboard);
         Self {
             switchboard,
             routes: (0..size).map(|_| Default::default()).collect(),
@@ -127,8 +129,8 @@ impl TcpLink {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { continue };
             let sent = match (line.backlog.is_empty() && !self.is_holding, &self.joined[..]) {
                 (false, _) => Ok(0),
-                (true, []) => line.socket.try_write_vectored(&parts.map(IoSlice::new)),
-                (true, joined) => line.socket.try_write(joined),
+                (true, []) => line.stream.socket.try_write_vectored(&parts.map(IoSlice::new)),
+                (true, joined) => line.stream.socket.try_write(joined),
             };
             // A refusal shows again when the backlog is flushed.
             let sent = sent.unwrap_or(0);
@@ -172,12 +174,12 @@ impl Link for TcpLink {
 
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
         let line = self.routes[peer][lane as usize].line_mut();
-        Ok(line.and_then(|line| line.intake.peek(&line.socket)))
+        Ok(line.and_then(|line| line.intake.peek(&line.stream)))
     }
 
     fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
         let line = self.routes[peer][lane as usize].line_mut();
-        Ok(line.is_some_and(|line| line.intake.fetch(&line.socket, &mut self.pool)))
+        Ok(line.is_some_and(|line| line.intake.fetch(&line.stream, &mut self.pool)))
     }
 
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
@@ -193,7 +195,7 @@ impl Link for TcpLink {
 
     fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
         let line = self.routes[peer][lane as usize].line_mut();
-        Ok(line.is_some_and(|line| line.intake.receive(&line.socket, into, &mut self.pool)))
+        Ok(line.is_some_and(|line| line.intake.receive(&line.stream, into, &mut self.pool)))
     }
 
     fn hold(&mut self) {
@@ -203,15 +205,15 @@ impl Link for TcpLink {
     fn flush(&mut self) -> Result<bool> {
         self.is_holding = false;
         let mut has_moved = false;
-        for (peer, lane, socket) in self.switchboard.collect_lines() {
-            let line = Line { socket, intake: Intake::new(), backlog: Backlog::default() };
+        for (peer, lane, stream) in self.switchboard.collect_lines() {
+            let line = Line { stream, intake: Intake::new(), backlog: Backlog::default() };
             self.routes[peer][lane as usize] = Route::Open(Box::new(line));
             self.open.push((peer, lane));
             has_moved = true;
         }
         self.backlogged.retain(|&(peer, lane)| {
             let Some(line) = self.routes[peer][lane as usize].line_mut() else { return false };
-            has_moved |= line.backlog.flush(&line.socket, |parcel| {
+            has_moved |= line.backlog.flush(&line.stream.socket, |parcel| {
                 self.held_bytes -= if lane == Lane::Collective { parcel.len() } else { 0 };
                 parcel.recycle(&mut self.pool);
             });
@@ -226,17 +228,13 @@ impl Link for TcpLink {
     }
 
     fn is_delivering(&self, lane: Lane, peer: usize) -> bool {
-        // The end of the stream arrives after all of its data.
-        self.routes[peer][lane as usize].line().is_some_and(|line| {
-            let end = PollFd::new(&line.socket, PollFlags::RDHUP);
-            wait(&mut [end], Some(Instant::now())).is_ok_and(|has_ended| !has_ended)
-        })
+        self.routes[peer][lane as usize].line().is_some_and(|line| !line.stream.has_ended())
     }
 
     fn before_sleep(&mut self) -> Option<Duration> {
         let mut will_wake = true;
         for &(peer, lane) in &self.open {
-            let Some(Line { socket, intake, backlog }) =
+            let Some(Line { stream, intake, backlog }) =
                 self.routes[peer][lane as usize].line_mut()
             else {
                 continue;
@@ -244,20 +242,15 @@ impl Link for TcpLink {
             let mut events = EventFlags::empty();
             events.set(EventFlags::IN, std::mem::take(&mut intake.is_starved) && !intake.has_ended);
             events.set(EventFlags::OUT, !backlog.is_empty() && !backlog.is_closed);
-            will_wake &= events.is_empty() || self.switchboard.set_alarm(socket, events);
+            will_wake &= events.is_empty() || self.switchboard.set_alarm(&stream.socket, events);
         }
         (!will_wake).then_some(NAP)
     }
 }
 
-impl Drop for Line {
-    // Closing with input unread would reset the connection, and lose what is yet to be delivered.
+impl Drop for TcpLink {
     fn drop(&mut self) {
-        let mut discard = vec![0; 64 << 10];
-        for _ in 0..256 {
-            if !self.socket.try_read(&mut discard).is_ok_and(|read| read > 0) {
-                break;
-            }
-        }
+        self.routes.iter().flatten().filter_map(Route::line).for_each(|line| line.stream.end());
+        process::deliver(&*self.switchboard);
     }
 }

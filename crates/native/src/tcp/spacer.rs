@@ -31,7 +31,7 @@ mod tests {
     use iccl_core::link::Pool;
 
     use super::*;
-    use crate::tcp::{Backlog, Intake, Parcel, parcel};
+    use crate::tcp::{Backlog, Intake, Parcel, Stream, parcel};
 
     #[test]
     fn a_message_that_is_cut_anywhere_arrives_without_its_spacer() {
@@ -39,6 +39,7 @@ mod tests {
             end.set_nonblocking(true).unwrap();
             Socket::from(OwnedFd::from(end))
         });
+        let far = Stream::new(0, far);
         let (mut pool, mut intake, mut backlog) =
             (<Pool>::default(), Intake::new(), Backlog::default());
         let payload = Vec::from_iter((0..16 << 10).map(|at: usize| !at as u8));
