@@ -6,6 +6,7 @@ use iccl_core::link::{LANES, Lane};
 
 use super::inbox::Inbox;
 use super::packet::ALLOWANCE;
+use super::parting::Parting;
 use crate::raw::{Buffer, Peer, Verb};
 use crate::setback::Setback;
 
@@ -38,8 +39,7 @@ pub(super) struct Correspondent {
     pub borrowing: Borrowing,
     /// How many receives we have posted for its payloads.
     pub borrowed: u64,
-    /// Whether nothing more that we send matters to it.
-    pub is_done: bool,
+    pub parting: Parting,
     pub setback: Setback,
     /// Whether it is among the port's busy ranks.
     pub is_watched: bool,
@@ -93,7 +93,7 @@ impl Correspondent {
             welcome: 0,
             borrowing: Borrowing::No,
             borrowed: 0,
-            is_done: false,
+            parting: Parting::default(),
             setback: Setback::default(),
             is_watched: false,
         }

@@ -8,6 +8,7 @@ mod correspondent;
 mod inbox;
 mod pacemaker;
 mod packet;
+mod parting;
 mod port;
 
 use std::mem;
@@ -228,7 +229,7 @@ impl Link for OfiLink {
 
 impl Drop for OfiLink {
     fn drop(&mut self) {
-        _ = Self::with_port(&self.pacemaker, Port::say_farewell);
+        self.pacemaker.deliver();
         self.revoke();
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use iccl_bootstrap::process;
+use iccl_bootstrap::process::{self, Delivery, Outgoing};
 use iccl_core::{Result, lock};
 
 use super::port::Port;
@@ -25,11 +25,14 @@ struct Shared {
     /// Empty once the link is closed.
     port: Mutex<Option<Port>>,
     was_polled: AtomicBool,
+    delivery: Delivery,
 }
 
 impl Pacemaker {
     pub(super) fn start(port: Port) -> Result<Self> {
-        let shared = Arc::new(Shared { port: Some(port).into(), was_polled: false.into() });
+        let (was_polled, delivery) = Default::default();
+        let shared = Arc::new(Shared { port: Some(port).into(), was_polled, delivery });
+        process::deliver_at_exit(&shared);
         let thread = process::spawn("iccl-pacemaker", {
             let shared = Arc::clone(&shared);
             move || shared.serve()
@@ -40,6 +43,11 @@ impl Pacemaker {
     #[inline]
     pub(super) fn port(&self) -> MutexGuard<'_, Option<Port>> {
         lock(&self.shared.port)
+    }
+
+    /// Waits until what was sent has arrived, which closing the port could prevent.
+    pub(super) fn deliver(&self) {
+        process::deliver(&*self.shared);
     }
 
     /// Says that the rank polls for itself.
@@ -59,11 +67,25 @@ impl Shared {
                 continue;
             }
             let Some(port) = &mut *lock(&self.port) else { return };
+            // libfabric's destructor is about to free what its providers use.
+            if process::is_exiting() {
+                continue;
+            }
             let had_moved = std::mem::take(&mut port.has_moved);
             port.poll();
             pause = if port.has_moved { PAUSES.0 } else { pause };
             port.has_moved |= had_moved;
         }
+    }
+}
+
+impl Outgoing for Shared {
+    fn is_delivering(&self) -> bool {
+        let progress = match self.port.try_lock() {
+            Ok(mut port) => port.as_mut().and_then(Port::say_farewell),
+            Err(_) => return self.delivery.goes_on_unseen(),
+        };
+        self.delivery.goes_on(progress)
     }
 }
 

@@ -9,8 +9,10 @@ pub(super) mod kind {
     pub(in super::super) const DETACHED: u32 = 2;
     /// Nothing but the envelope.
     pub(in super::super) const CREDIT: u32 = 3;
-    /// The sender is leaving.
+    /// The sender is leaving, after `number` packets of messages, and wants a receipt for them.
     pub(in super::super) const FAREWELL: u32 = 4;
+    /// The sender has had `number` packets of messages.
+    pub(in super::super) const RECEIPT: u32 = 5;
 }
 
 /// What starts every packet. A header follows in the first packet of a message, and then payload.

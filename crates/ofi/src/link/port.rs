@@ -1,7 +1,6 @@
 //! The endpoint of a link, and its traffic with every peer.
 
 use std::mem;
-use std::time::{Duration, Instant};
 
 use iccl_core::link::{Header, Lane, window};
 use iccl_core::{Error, Result};
@@ -18,12 +17,6 @@ const LISTENERS: usize = 3;
 
 /// The longest packet that is always copied out of its listener.
 pub(super) const SHORT_BYTES: usize = 8 << 10;
-
-/// How long a leaving rank waits for its last messages to arrive.
-const FAREWELL: Duration = Duration::from_secs(1);
-
-/// A provider that takes no farewell for this long is dialling a rank that has gone.
-const FAREWELL_REFUSED: Duration = Duration::from_millis(50);
 
 const ADVICE: &str = "check the fabric, or set INFINICCL_TRANSPORT=tcp";
 
@@ -195,6 +188,7 @@ impl Port {
         self.unfinished_bytes += packet.bytes().len();
         self.watch(peer);
         self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Packet(peer, lane));
+        self.with(peer).parting.note_sent();
     }
 
     #[inline]
@@ -253,7 +247,7 @@ impl Port {
                 self.with(peer).setback.note(peer, error, ADVICE);
                 self.watch(peer);
             }
-            Note::Farewell(peer) => self.with(peer).is_done = true,
+            Note::Farewell(peer) => self.with(peer).parting.give_up(),
             // It said that the receive is posted, and the payload waits for that.
             Note::Credit(peer) if self.with(peer).borrowing == Borrowing::UnderWay => {
                 self.note_failure(Note::Borrowed(peer), error);
@@ -313,7 +307,7 @@ impl Port {
             (Note::Packet(peer, lane), _) => self.with(peer).lanes[lane as usize].unfinished -= 1,
             (Note::Lent(peer), _) => self.with(peer).is_lending = false,
             (Note::Borrowed(peer), _) => self.with(peer).borrowing = Borrowing::Finished,
-            (Note::Farewell(peer), _) => self.with(peer).is_done = true,
+            (Note::Farewell(peer), _) => self.with(peer).parting.is_sending = false,
             (Note::Credit(_), _) => {}
         }
         self.queue.recycle(buffer);
@@ -335,11 +329,20 @@ impl Port {
             return Ok(());
         };
         let it = self.with(source as usize);
-        it.is_done |= kind == kind::FAREWELL;
+        match kind {
+            kind::CREDIT => {}
+            kind::FAREWELL => it.parting.note_farewell(number),
+            kind::RECEIPT => it.parting.confirmed = it.parting.confirmed.max(number),
+            _ => it.parting.note_received(len),
+        }
         for (traffic, released) in it.lanes.iter_mut().zip(released) {
             traffic.credited = traffic.credited.max(released);
         }
         it.welcome = it.welcome.max(borrowed);
+        if let Some(received) = it.parting.take_receipt() {
+            let peer = source as usize;
+            self.send_envelope(peer, (kind::RECEIPT, received), Verb::Send, Note::Credit(peer));
+        }
         self.send_loan(source as usize);
         if kind > kind::DETACHED {
             self.queue.recycle(packet);
@@ -376,8 +379,18 @@ impl Port {
     }
 
     fn send_credit(&mut self, peer: usize) {
-        let packet = self.pack(peer, kind::CREDIT, 0, [&[]; 2]);
-        self.post(peer, Verb::Send(self.directory[peer].0), packet, Note::Credit(peer));
+        self.send_envelope(peer, (kind::CREDIT, 0), Verb::Send, Note::Credit(peer));
+    }
+
+    fn send_envelope(
+        &mut self,
+        peer: usize,
+        (kind, number): (u32, u64),
+        verb: fn(Peer) -> Verb,
+        note: Note,
+    ) {
+        let packet = self.pack(peer, kind, number, [&[]; 2]);
+        self.post(peer, verb(self.directory[peer].0), packet, note);
     }
 
     #[inline]
@@ -409,25 +422,25 @@ impl Port {
         verdict
     }
 
-    /// Waits until what was sent has arrived, which closing a connection could prevent. The
-    /// farewell also tells each peer what has arrived here, in case an acknowledgement is lost.
-    pub(super) fn say_farewell(&mut self) {
-        let is_owed = |port: &Self, peer: usize| {
-            port.correspondents[peer]
-                .as_ref()
-                .is_some_and(|it| !it.is_done && !it.setback.concerns(peer))
-        };
-        let (started, ranks) = (Instant::now(), 0..self.directory.len());
-        let mut peers: Vec<_> = ranks.filter(|&peer| is_owed(self, peer)).collect();
-        for &peer in &peers {
-            let packet = self.pack(peer, kind::FAREWELL, 0, [&[]; 2]);
-            self.post(peer, Verb::SendSurely(self.directory[peer].0), packet, Note::Farewell(peer));
+    /// Asks each peer to confirm what was sent to it. Call this until it returns `None`; meanwhile
+    /// the number changes with each receipt.
+    pub(super) fn say_farewell(&mut self) -> Option<u64> {
+        self.poll();
+        let mut unconfirmed = None;
+        for peer in 0..self.directory.len() {
+            let Some(it) = &mut self.correspondents[peer] else { continue };
+            if !it.unposted.is_empty() {
+                it.parting.note_refusal();
+            }
+            if it.parting.is_over() || it.setback.concerns(peer) {
+                continue;
+            }
+            *unconfirmed.get_or_insert(0) += it.parting.sent.saturating_sub(it.parting.confirmed);
+            if it.parting.take_farewell() {
+                let farewell = (kind::FAREWELL, it.parting.sent);
+                self.send_envelope(peer, farewell, Verb::SendSurely, Note::Farewell(peer));
+            }
         }
-        while !peers.is_empty() && started.elapsed() < FAREWELL {
-            self.poll();
-            let is_late = started.elapsed() >= FAREWELL_REFUSED;
-            peers.retain(|&peer| is_owed(self, peer) && !(is_late && self.stalled.contains(&peer)));
-            std::thread::sleep(Duration::from_micros(50));
-        }
+        unconfirmed.filter(|_| self.failure.is_none())
     }
 }
