@@ -24,6 +24,8 @@ def settled_at_exit(comm: _native.Communicator) -> _native.Communicator:
 
 @atexit.register
 def _settle() -> None:
+    # An abort would drop what is still on its way.
+    _native.deliver()
     deadline = time.monotonic() + GRACE
     for comm in list(_communicators):
         with contextlib.suppress(Error):

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
 
+use iccl_bootstrap::process;
 use iccl_core::{
     Backend, DeviceOutput, Error, Fault, Op, Probe, Result, Senders, Stream, Ticket, lock,
 };
@@ -39,6 +40,7 @@ impl Hetero {
     pub(crate) fn new(rank: Rank) -> Result<Self> {
         let issuer = Arc::new(Issuer::new(Arc::new(rank)));
         let sentinel = Sentinel::post(&issuer).map_err(|error| issuer.rank.fail(error))?;
+        process::deliver_at_exit(&issuer);
         Ok(Self { inner: ManuallyDrop::new(Inner { issuer, sentinel, flights: Mutex::default() }) })
     }
 

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use iccl_core::{Backend, Memory, Op, Result, Signature, Stream, lock};
+use iccl_bootstrap::process::{Delivery, Outgoing};
+use iccl_core::{Backend, Memory, Op, OpKind, Result, Signature, Stream, lock};
 use iccl_device::{Current, Event};
 
 use crate::batch::{Batch, Step};
@@ -33,6 +34,7 @@ pub(crate) struct Issuer {
     unplaced: Mutex<Vec<Weak<[u32]>>>,
     /// The host has a clone for each batch of announcements that it has not finished.
     announcing: Arc<()>,
+    delivery: Delivery,
 }
 
 /// Whoever holds this gives collectives and device calls their order.
@@ -51,8 +53,8 @@ pub(crate) struct Order {
 impl Issuer {
     pub(crate) fn new(rank: Arc<Rank>) -> Self {
         let (collectives, messages) = (Worker::new("iccl-staging"), Worker::new("iccl-messages"));
-        let (abandoned, order, unplaced, announcing) = Default::default();
-        Self { rank, collectives, messages, abandoned, order, unplaced, announcing }
+        let (abandoned, order, unplaced, announcing, delivery) = Default::default();
+        Self { rank, collectives, messages, abandoned, order, unplaced, announcing, delivery }
     }
 
     pub(crate) fn order(&self) -> MutexGuard<'_, Order> {
@@ -106,6 +108,7 @@ impl Issuer {
             call: Signature::shown(first),
             peer: first.peer.filter(|_| !first.kind.is_collective()),
             calls: order.calls,
+            sends: ops.iter().any(|op| op.kind != OpKind::Recv),
         };
         let earlier = gear.ledger.open(note, stream, is_awaited);
         let queue = Queue { current, stream, is_captured: capture.is_some() };
@@ -261,6 +264,16 @@ impl Issuer {
         self.collectives.wait(flight.collective_job);
         self.messages.wait(flight.message_job);
         failure
+    }
+}
+
+impl Outgoing for Issuer {
+    // The workers and the sentinel move the calls, so the exiting thread stays out of the driver.
+    fn is_delivering(&self) -> bool {
+        let queued = self.rank.gear.as_ref().and_then(|gear| gear.ledger.oldest_while_sending());
+        let queued = queued.or((Arc::strong_count(&self.announcing) > 1).then_some(0));
+        let progress = queued.zip(self.rank.host.progress());
+        self.delivery.goes_on(progress.map(|(queued, moves)| queued.wrapping_add(moves)))
     }
 }
 

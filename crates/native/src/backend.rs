@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use iccl_bootstrap::process::Owner;
+use iccl_bootstrap::process::{self, Owner};
 use iccl_bootstrap::{Claim, HostMemory, Key, Meeting};
 use iccl_core::clock::Deadline;
 use iccl_core::link::Network;
@@ -191,6 +191,11 @@ impl Native {
         !self.owner.is_current()
     }
 
+    /// A number that changes whenever a call moves, or `None` after a failure. It takes no lock.
+    pub fn progress(&self) -> Option<u64> {
+        self.inner.driver().roster.progress()
+    }
+
     /// The cores that each rank of this host has.
     pub fn cores_per_rank(&self) -> usize {
         self.inner.connection.cores
@@ -232,6 +237,7 @@ impl Native {
         if self.is_inherited() {
             return Err(inherited());
         }
+        process::note_call();
         Ok(&self.inner)
     }
 }

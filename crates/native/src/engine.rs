@@ -155,6 +155,7 @@ impl Engine {
             if moved {
                 // Another thread may be asleep, waiting for just that.
                 engine.roster.wake();
+                engine.roster.note_move();
             } else {
                 // A call whose data is all there finishes even if a peer has failed since.
                 engine.roster.failure().map_or(Ok(()), Err)?;
@@ -191,7 +192,7 @@ impl Engine {
 
     #[inline(never)]
     fn look_for_trouble(&mut self) -> Result<()> {
-        self.watch.patrol(&mut self.collectives, &mut self.messages, &self.links)
+        self.watch.patrol(&mut self.collectives, &mut self.messages, &mut self.links)
     }
 
     /// Arranges for the bell to ring when a call can move, or else says how long to sleep.

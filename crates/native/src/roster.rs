@@ -1,5 +1,6 @@
 //! Who the ranks are, and how to see and tell those on this host.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
@@ -50,6 +51,7 @@ pub(crate) struct Roster {
     own_seat: Mapped<Seat>,
     /// Set once this rank has posted a failure, to whether that was the first on this host.
     posted: OnceLock<bool>,
+    moves: AtomicU64,
 }
 
 impl Roster {
@@ -62,6 +64,7 @@ impl Roster {
             cards,
             board,
             posted: OnceLock::new(),
+            moves: AtomicU64::new(0),
         }
     }
 
@@ -137,6 +140,17 @@ impl Roster {
     /// Whether this rank posted its host's first failure, and so has to tell the other hosts.
     pub(crate) fn is_herald(&self) -> bool {
         self.posted.get() == Some(&true)
+    }
+
+    /// Changes [`Self::progress`]. A count that a race loses does no harm.
+    #[inline]
+    pub(crate) fn note_move(&self) {
+        self.moves.store(self.moves.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// A number that changes whenever this rank's data moves, or `None` after a failure.
+    pub(crate) fn progress(&self) -> Option<u64> {
+        self.failure().is_none().then(|| self.moves.load(Relaxed))
     }
 
     /// Lets other threads have this one's core.

@@ -48,6 +48,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn deliver(py: Python<'_>) {
+        py.detach(iccl_bootstrap::process::deliver_all);
+    }
+
+    #[pyfunction]
     fn icclrun(words: Vec<OsString>) -> u8 {
         iccl_cli::icclrun(&words)
     }

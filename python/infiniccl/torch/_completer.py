@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from .._exit import GRACE
-from .._native import Communicator
+from .._native import Communicator, deliver
 
 _running: set[Completer] = set()
 
@@ -44,6 +44,8 @@ class Completer(threading.Thread):
 @atexit.register
 def _end_all() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
+    # An abort would drop what is still on its way.
+    deliver()
     deadline, completers = time.monotonic() + GRACE, _running.copy()
     for completer in completers:
         completer.retire()

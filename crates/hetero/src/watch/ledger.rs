@@ -17,6 +17,8 @@ pub(crate) struct Note {
     pub peer: Option<usize>,
     /// The collectives that the fabric had been given by the batch's end.
     pub calls: u64,
+    /// Whether a peer needs any call of the batch, as it does all but receives.
+    pub sends: bool,
 }
 
 struct Entry {
@@ -67,6 +69,7 @@ impl Ledger {
         pages.entries[len - 1].event = Some(event);
         if len > MOST_ENTRIES && !pages.entries[len - 2].is_awaited {
             let merged = pages.entries.remove(len - 2);
+            pages.entries[len - 2].note.sends |= merged.as_ref().is_some_and(|it| it.note.sends);
             let retired = pages.recycle(merged);
             let latest = pages.latest;
             drop((pages, retired));
@@ -83,6 +86,12 @@ impl Ledger {
     /// The oldest batch that has not been seen to pass, and its number.
     pub(crate) fn oldest(&self) -> Option<(u64, Note)> {
         lock(&self.0).entries.front().map(|entry| (entry.number, entry.note))
+    }
+
+    /// The number of the oldest batch, if one that a peer needs has not been seen to pass.
+    pub(crate) fn oldest_while_sending(&self) -> Option<u64> {
+        let entries = &lock(&self.0).entries;
+        Some(entries.front()?.number).filter(|_| entries.iter().any(|entry| entry.note.sends))
     }
 
     /// Whether the streams have passed batch `number`. This asks the driver.

@@ -76,7 +76,7 @@ fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
     let verdict = patrol(closing, || {
         rank.host.tick();
         rank.status()?;
-        let Some((number, Note { call, peer, calls })) = gear.ledger.oldest() else {
+        let Some((number, Note { call, peer, calls, .. })) = gear.ledger.oldest() else {
             return Ok(());
         };
         let [begun, ended] = rank.exchanges.each_ref().map(|count| count.load(Relaxed));

@@ -85,6 +85,10 @@ impl Inbound {
         self.set_aside.is_empty().then_some(&mut self.next_seq)
     }
 
+    pub(super) fn has_set_aside(&self) -> bool {
+        !self.set_aside.is_empty()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.posted.is_empty() && self.filling.is_empty() && self.owed.is_empty()
     }

@@ -134,6 +134,12 @@ impl Messages {
         self.peers.iter().enumerate().filter_map(arrival).min().map(|(_, rank)| rank)
     }
 
+    /// Whether a message from `rank` has arrived, and has no receive yet.
+    pub(crate) fn has_unreceived(&self, rank: usize, links: &mut Links) -> Result<bool> {
+        let is_set_aside = self.peers[rank].as_ref().is_some_and(|it| it.inbound.has_set_aside());
+        Ok(is_set_aside || links.peek(LANE, rank)?.is_some())
+    }
+
     /// Moves what the links allow, and returns whether anything moved.
     #[inline]
     pub(crate) fn advance(&mut self, links: &mut Links, batches: &mut Batches) -> Result<bool> {

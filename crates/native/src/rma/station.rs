@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use iccl_bootstrap::process::Owner;
+use iccl_bootstrap::process::{Delivery, Outgoing, Owner};
 use iccl_core::rma::Conveyor;
 use iccl_core::{Error, Fault, Result, lock};
 
@@ -33,6 +33,7 @@ pub struct Station {
     pub(super) driver: Arc<Driver>,
     patience: Patience,
     owner: Owner,
+    delivery: Delivery,
 }
 
 /// How a wait stands.
@@ -54,6 +55,7 @@ impl Station {
             driver,
             patience,
             owner: Owner::current(),
+            delivery: Delivery::default(),
         }
     }
 
@@ -200,5 +202,14 @@ impl Station {
                 }
             }
         }
+    }
+}
+
+impl Outgoing for Station {
+    // The steward moves the contexts.
+    fn is_delivering(&self) -> bool {
+        let Ok(contexts) = self.contexts.try_lock() else { return self.delivery.goes_on_unseen() };
+        let is_busy = contexts.iter().filter_map(Weak::upgrade).any(|context| context.is_busy());
+        self.delivery.goes_on(self.driver.roster.progress().filter(|_| is_busy))
     }
 }

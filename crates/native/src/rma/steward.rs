@@ -55,6 +55,7 @@ impl Steward {
         let thread = process::spawn("iccl-steward", move || {
             shared.conveyor().inspect(|&conveyor| serve(&shared, conveyor));
         })?;
+        process::deliver_at_exit(station);
         Ok(Self { station: Arc::clone(station), thread: Some(thread) })
     }
 }
@@ -70,6 +71,7 @@ fn serve(station: &Station, conveyor: &dyn Conveyor) {
         let (has_moved, is_busy) = station.attend();
         if has_moved {
             roster.own_seat().window_bell.ring();
+            roster.note_move();
             naps.reset();
             continue;
         }

@@ -102,7 +102,7 @@ impl Watch {
         &mut self,
         collectives: &mut Collectives,
         messages: &mut Messages,
-        links: &Links,
+        links: &mut Links,
     ) -> Result<()> {
         let now = Instant::now();
         let gap = (now - self.last_patrol).min(LONGEST_GAP);
@@ -120,12 +120,19 @@ impl Watch {
         }
         let in_collective = !waits.is_empty();
         // Without a collective to ask who is needed, any death counts.
-        let death = self.gone.values().find(|gone| gone.departure.fate == Fate::Died);
-        if let Some(death) = death.filter(|_| collectives.waiting().is_none()) {
+        // But what the dead had sent is received first, as long as no call waits for anything else.
+        let death = self.dead().next().filter(|_| collectives.waiting().is_none());
+        if let Some(death) = death
+            && !self.has_data_of_the_dead(messages, links)?
+        {
             return Err(self.witness.lost(death.departure, ""));
         }
         for message in messages.waiting() {
             let stalled = message.stall.extend(gap);
+            if let Some(death) = death.filter(|_| stalled.is_some() && !self.is_arriving(&message))
+            {
+                return Err(self.witness.lost(death.departure, ""));
+            }
             self.check_message(&message, stalled)?;
             waits.extend(stalled.map(|waited| (waited, message.peer)));
         }
@@ -141,6 +148,32 @@ impl Watch {
         }
         self.note_departures(links, now);
         Ok(())
+    }
+
+    fn dead(&self) -> impl Iterator<Item = &Gone> {
+        self.gone.values().filter(|gone| gone.departure.fate == Fate::Died)
+    }
+
+    /// Whether a dead rank has sent something that this one has not received.
+    fn has_data_of_the_dead(&self, messages: &Messages, links: &mut Links) -> Result<bool> {
+        for Gone { departure, is_drained, .. } in self.dead() {
+            if departure.finished > self.own_seat().finished()
+                || !is_drained[Lane::PointToPoint as usize]
+                || messages.has_unreceived(departure.rank, links)?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether `message` is a receive for which a dead rank's data may still be on the network.
+    fn is_arriving(&self, message: &Waiting<'_>) -> bool {
+        let may_send = |gone: &Gone| {
+            !gone.is_drained[Lane::PointToPoint as usize]
+                && message.peer.is_none_or(|peer| peer == gone.departure.rank)
+        };
+        message.kind != OpKind::Send && self.dead().any(may_send)
     }
 
     fn canvass_ahead(&self) -> Duration {
