@@ -1,12 +1,13 @@
 //! Whether the ranks of a host have a core each, and how much cache.
 
 use std::fs;
-use std::path::Path;
 use std::sync::OnceLock;
 
 use iccl_core::Settings;
 use iccl_core::settings::parse_bytes;
 use rustix::thread::sched_getaffinity;
+
+use crate::quota::cpu_quota;
 
 /// A set of CPUs.
 #[derive(Clone, Copy)]
@@ -26,7 +27,7 @@ impl CpuMask {
 
 /// The whole CPUs that each of the ranks on `masks` has, within this process's CPU quota.
 pub(crate) fn cores_per_rank(masks: &[CpuMask]) -> usize {
-    quota().unwrap_or(f64::INFINITY).min(cpus_of(masks) as f64) as usize / masks.len()
+    cpu_quota().unwrap_or(f64::INFINITY).min(cpus_of(masks) as f64) as usize / masks.len()
 }
 
 /// The CPUs that any of `masks` has. Unlike a quota, that is the same on every rank of a host.
@@ -74,36 +75,9 @@ fn count_cpus(list: &str) -> Option<usize> {
     list.trim().split(',').map(count).sum()
 }
 
-/// The CPUs' worth of time that this process's control groups allow.
-fn quota() -> Option<f64> {
-    let root = Path::new("/sys/fs/cgroup");
-    let read = |path: &Path, file| fs::read_to_string(path.join(file)).ok();
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let own = root.join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let levels = own.ancestors().take_while(|group| group.starts_with(root));
-    let version_1 = read(root, "cpu/cpu.cfs_quota_us").zip(read(root, "cpu/cpu.cfs_period_us"));
-    let limits = levels.filter_map(|group| read(group, "cpu.max"));
-    let limits = limits.chain(version_1.map(|(quota, period)| quota + &period));
-    limits.filter_map(|limit| parse_quota(&limit)).reduce(f64::min)
-}
-
-/// Reads "quota period", where a quota of `max` or -1 is none.
-fn parse_quota(text: &str) -> Option<f64> {
-    let mut numbers = text.split_whitespace().map(|word| word.parse::<u32>().ok().map(f64::from));
-    Some(numbers.next()?? / numbers.next()??)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn quotas_are_read_in_both_cgroup_versions() {
-        assert_eq!(parse_quota("150000 100000\n"), Some(1.5));
-        assert_eq!(parse_quota("50000\n100000\n"), Some(0.5));
-        assert_eq!(parse_quota("max 100000\n"), None);
-        assert_eq!(parse_quota("-1\n100000\n"), None);
-    }
 
     #[test]
     fn lists_of_cpus_are_counted() {

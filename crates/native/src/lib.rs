@@ -28,6 +28,7 @@ mod engine;
 mod links;
 mod messages;
 mod patience;
+mod quota;
 pub mod rma;
 mod roster;
 mod shm;
