@@ -293,33 +293,3 @@ fn a_put_outlives_its_sender(rig: &Rig) {
     cue.give();
     running.wait().assert_success();
 }
-
-#[test]
-#[cfg(feature = "all-devices")]
-fn calls_that_a_stream_still_holds_outlive_their_rank() {
-    use comm::{DeviceBuffer, ReduceOp};
-    use iccl_tests::devices::Devices;
-
-    let program = as_rank(|| {
-        let world = Communicator::world().unwrap();
-        let ones = || DeviceBuffer::from_slice(world.device(), &vec![1.0_f32; 1 << 20]).unwrap();
-        let (mut sums, mut message) = (ones(), ones());
-        if world.rank() == 1 {
-            thread::sleep(Duration::from_millis(300));
-        }
-        world.all_reduce_in_place(&mut sums, ReduceOp::Sum).unwrap();
-        if world.rank() == 0 {
-            world.send(&sums, 1, 0).unwrap();
-            process::exit(0);
-        }
-        world.recv(&mut message, 0, 0).and_then(|()| world.synchronize()).unwrap();
-        assert!(message.to_vec().unwrap().iter().all(|&sum| sum == 2.0));
-    });
-    for (ranks, transport) in
-        [("nvidia metax", "shm"), ("nvidia metax", "tcp"), ("nvidia nvidia", "shm")]
-    {
-        let devices = Devices::of(ranks);
-        let job = devices.job(&program).env("INFINICCL_TRANSPORT", transport);
-        devices.run(&job).assert_success();
-    }
-}

@@ -115,6 +115,30 @@ fn a_program_may_start_mpi_for_one_thread_and_end_it() {
 }
 
 #[test]
+fn what_was_sent_outlives_a_rank_that_exits_without_a_destroy() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        if world.rank() == 1 {
+            world.send(&[0_u8], 0, 9).unwrap();
+            thread::sleep(std::time::Duration::from_secs(1));
+        }
+        for number in 0..50_u32 {
+            let mut message = [if world.rank() == 0 { number } else { 99 }; 2000];
+            world.broadcast_in_place(&mut message[..1000], 0).unwrap();
+            match world.rank() {
+                0 => world.send(&message[1000..], 1, 0).unwrap(),
+                _ => world.recv(&mut message[1000..], 0, 0).unwrap(),
+            }
+            assert_eq!(message, [number; 2000]);
+        }
+        std::mem::forget(world);
+    });
+    for (slots, settings) in [(&[1, 1][..], ""), (&[2], "INFINICCL_TRANSPORT=mpi")] {
+        launch(built_for(), slots, settings, &program).assert_success();
+    }
+}
+
+#[test]
 fn another_mpis_launcher_is_refused_by_naming_the_library() {
     let program = as_rank(|| println!("{:?}", Communicator::world().unwrap_err()));
     let other = if built_for() == Mpi::Open { Mpi::Mpich } else { Mpi::Open };

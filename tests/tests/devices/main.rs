@@ -3,6 +3,7 @@
 mod bad_input;
 mod conformance;
 mod environment;
+mod exits;
 mod experts;
 mod faults;
 mod libraries;
