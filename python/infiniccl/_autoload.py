@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from datetime import timedelta
 from typing import Any
 
 NAME = "infiniccl"
@@ -18,6 +20,23 @@ def register() -> None:
         # torch refuses the type of a plug-in that is not installed.
         devices = ["cpu", *(kind for kind in DEVICE_TYPES if hasattr(torch, kind))]
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=devices)
+        if not hasattr(dist, "set_timeout") and hasattr(dist.distributed_c10d, "_set_pg_timeout"):
+            _extend_set_timeout(dist.distributed_c10d)
+
+
+def _extend_set_timeout(c10d: Any) -> None:
+    """Before torch has `set_timeout`, its forerunner passes over all backends but Gloo and NCCL."""
+    original = c10d._set_pg_timeout
+
+    @functools.wraps(original)
+    def set_timeout(timeout: timedelta, group: Any = None) -> None:
+        target = c10d._get_default_group() if group is None else group
+        if type(target).__module__.startswith(f"{__package__}."):
+            target.set_timeout(timeout)
+        else:
+            original(timeout, group)
+
+    c10d._set_pg_timeout = set_timeout
 
 
 def _create(options: Any, _backend_options: object) -> Any:

@@ -1,8 +1,10 @@
 //! The handle that every call goes through.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, slice};
 
+use iccl_core::settings::MAX_TIMEOUT;
 use iccl_core::{Backend, Fault, Op, Result};
 
 use crate::buffer::Region;
@@ -245,6 +247,12 @@ impl Communicator {
     /// `INFINICCL_ALGORITHMS` accepts. The choice never changes a result.
     pub fn algorithms(&self) -> String {
         self.backend.algorithms()
+    }
+
+    /// Changes [`Config::timeout`] for this rank's calls, those in flight included.
+    #[doc(hidden)]
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.backend.set_timeout(timeout.min(MAX_TIMEOUT));
     }
 
     /// Fails the communicator on every rank, without waiting for any.

@@ -10,8 +10,9 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use iccl_bootstrap::process::write_without_signals;
 use iccl_core::{
     Backend, Context, DeviceOutput, Error, Op, Probe, Result, Senders, Signature, Stream, Ticket,
     lock,
@@ -202,6 +203,10 @@ impl Backend for Traced {
 
     fn fail(&self, error: Error) -> Error {
         self.inner.fail(error)
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        self.inner.set_timeout(timeout);
     }
 
     fn abort(&self) {

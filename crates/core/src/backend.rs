@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::{DataType, Error, Op, Result, Stream};
 
@@ -124,6 +125,9 @@ pub trait Backend: Send + Sync {
 
     /// Fails the communicator on every rank, and returns the failure that stays.
     fn fail(&self, error: Error) -> Error;
+
+    /// Sets how long this rank's calls may wait without moving, those in flight included.
+    fn set_timeout(&self, timeout: Duration);
 
     /// Fails the communicator, frees every blocked caller, and tells the peers without waiting.
     fn abort(&self);

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use iccl_bootstrap::process;
 use iccl_core::{
@@ -201,6 +202,11 @@ impl Backend for Hetero {
             self.inner.sentinel.alert();
         }
         failure
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        let Rank { host, twin, .. } = self.rank();
+        twin.iter().chain([host]).for_each(|it| it.set_timeout(timeout));
     }
 
     fn abort(&self) {

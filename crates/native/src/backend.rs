@@ -384,6 +384,10 @@ impl Backend for Native {
         failure
     }
 
+    fn set_timeout(&self, timeout: Duration) {
+        _ = self.inner().map(|inner| inner.driver().lock().set_timeout(timeout));
+    }
+
     fn abort(&self) {
         if let Ok(driver) = self.inner().map(Inner::driver) {
             driver.lock().fail(Fault::Aborted { rank: driver.roster.rank }.into());

@@ -185,6 +185,10 @@ impl Engine {
         self.watch.judge_access(wait)
     }
 
+    pub(crate) fn set_timeout(&mut self, timeout: Duration) {
+        self.watch.timeout = timeout;
+    }
+
     /// For the owner of an engine that is never given a call.
     pub(crate) fn links(&mut self) -> &mut Links {
         &mut self.links

@@ -134,6 +134,13 @@ impl Communicator {
         py.detach(|| member.comm.status()).or_raise()
     }
 
+    fn set_timeout(&self, py: Python<'_>, seconds: f64) {
+        if let Some(member) = self.member_if_open() {
+            let timeout = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+            py.detach(|| member.comm.set_timeout(timeout));
+        }
+    }
+
     fn abort(&self, py: Python<'_>) {
         if let Some(member) = self.member_if_open() {
             py.detach(|| member.comm.abort());

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -46,7 +45,6 @@ class Backend(Base):  # type: ignore[misc]
         super().__init__(member.comm.rank, member.comm.size)
         self.member, self._own, self._ranks = member, member.comm.rank, member.comm.size
         self._timeout, self._name, self._description = timeout, name, ""
-        self._limit: float | None = None
         self._open: Batch | None = None
         self._issued = 0
 
@@ -56,12 +54,14 @@ class Backend(Base):  # type: ignore[misc]
         return batch or Batch()
 
     def _issue(self, batch: Batch, opts: Any, in_order: bool = True) -> Work | None:
+        limit = _limit(opts)
         if batch.is_open:
+            if limit is not None:
+                batch.limit = max(limit, batch.limit or 0)
             self._open = batch
             return None
         self._issued += in_order
-        timeout = getattr(opts, "timeout", _NO_TIMEOUT)
-        limit = timeout.total_seconds() if timeout > _NO_TIMEOUT else self._limit
+        limit = limit or batch.limit
         if getattr(opts, "asyncOp", True):
             return self.member.start(batch, limit, in_order).kept_until_used()
         self.member.run(batch, limit)
@@ -108,7 +108,7 @@ class Backend(Base):  # type: ignore[misc]
         for tensor in tensors:
             named = tensor, "tensor"
             if tensor.is_sparse:
-                add_sparse_sum(batch, self.member, tensor, op)
+                add_sparse_sum(batch, self.member, tensor, op, _limit(opts))
             else:
                 add_reduction(batch, "all_reduce", op, named, named, self._ranks)
         return self._issue(batch, opts)
@@ -312,10 +312,7 @@ class Backend(Base):  # type: ignore[misc]
         return options(NAME, self._timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        if timeout > self._timeout:
-            message = f"{NAME} cannot raise a group's timeout above its first, {self._timeout}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._limit = timeout.total_seconds() if timeout < self._timeout else None
+        self.member.timeouts.set_for_group(timeout.total_seconds())
 
     def abort(self) -> None:
         self.member.abort()
@@ -363,6 +360,12 @@ def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
     if len(tensors) != 1:
         raise refuse("tensors", f"has {len(tensors)} tensors, but a rank passes one")
     return tensors[0]
+
+
+def _limit(opts: Any) -> float | None:
+    """A call's own timeout, in seconds."""
+    timeout: timedelta = getattr(opts, "timeout", _NO_TIMEOUT)
+    return timeout.total_seconds() if timeout > _NO_TIMEOUT else None
 
 
 # A group's own methods also take these two in place of the options.

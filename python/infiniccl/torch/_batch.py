@@ -16,11 +16,13 @@ from ._tensors import blank, check_writable, copy, is_plain, lend, plain
 class Batch:
     """Nothing of the caller's is written while this is built, so any step of that may refuse."""
 
-    __slots__ = ("afterwards", "calls", "is_open", "on_device", "results")
+    __slots__ = ("afterwards", "calls", "is_open", "limit", "on_device", "results")
 
     def __init__(self, is_open: bool = False):
         self.is_open = is_open
         """Whether it collects the calls between two coalescing marks."""
+        self.limit: float | None = None
+        """The longest of the timeouts that those calls have of their own."""
         self.calls: list[Call] = []
         self.afterwards: list[Callable[[], object]] = []
         self.on_device: list[Tensor] = []

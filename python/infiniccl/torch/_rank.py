@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -20,7 +21,8 @@ from .._exit import settled_at_exit
 from .._time import await_end
 from ._batch import Batch
 from ._completer import Completer
-from ._devices import current_stream_handle, is_capturing, module_of
+from ._devices import current_stream_handle, is_capturing, mark_current_stream, module_of
+from ._timeouts import Timeouts
 from ._work import DeviceWork, HostWork, Work
 
 _open_on_devices: weakref.WeakSet[Rank] = weakref.WeakSet()
@@ -39,6 +41,7 @@ class Rank:
         device_name: str,
     ):
         self.global_ranks, self.device = list(global_ranks), device
+        self._first_timeout = timeout
         self._stream: Any = None
         self._completer: Completer | None = None
         self._numbers = itertools.count()
@@ -55,11 +58,21 @@ class Rank:
         if device.type != "cpu":
             _open_on_devices.add(self)
 
+    @functools.cached_property
+    def timeouts(self) -> Timeouts:
+        return Timeouts(self.comm, self._first_timeout.total_seconds())
+
     def run(self, batch: Batch, limit: float | None, is_async: bool = False) -> None:
         """Blocks for host memory, and queues on the caller's stream for a device's.
 
         Integers have no NaN to show a failure, so unless `is_async` this blocks for them too.
         """
+        if self.timeouts.admit(limit):
+            with self.timeouts.extended(limit):
+                self.run(batch, None, is_async)
+                if batch.on_device and self.device.type != "cpu" and not is_capturing(self.device):
+                    self.timeouts.extend_until(mark_current_stream(self.device), limit)
+            return
         stream = current_stream_handle(self.device) if batch.on_device else 0
         number = next(self._numbers)
         blocks = batch.on_device and not is_async and batch.has_integers_on_device()
@@ -77,8 +90,15 @@ class Rank:
     def start(self, batch: Batch, limit: float | None, in_order: bool) -> Work:
         if batch.on_device and self.device.type != "cpu":
             return self._start_on_device(batch, limit)
+        is_longer = self.timeouts.admit(limit)
         try:
-            request = self.comm.start(batch.calls)
+            if is_longer:
+                with self.timeouts.extended(limit):
+                    request = self.comm.start(batch.calls)
+                    self.timeouts.extend_until(request.is_done, limit)
+                limit = None
+            else:
+                request = self.comm.start(batch.calls)
         except Error as error:
             raise self.report(self.in_global_terms(error)) from None
         work = HostWork(batch, self, request, limit, next(self._numbers) if in_order else None)

@@ -15,7 +15,7 @@ from ._rank import Rank
 from ._tensors import blank
 
 
-def add_sparse_sum(batch: Batch, rank: Rank, tensor: Tensor, op: Any) -> None:
+def add_sparse_sum(batch: Batch, rank: Rank, tensor: Tensor, op: Any, limit: float | None) -> None:
     """Gathers every rank's entries, and sums them in rank order. This waits for their numbers."""
     if getattr(op, "op", op).value != ReduceOp.SUM.value:
         raise refuse("op", "must be SUM for a sparse tensor")
@@ -24,7 +24,7 @@ def add_sparse_sum(batch: Batch, rank: Rank, tensor: Tensor, op: Any) -> None:
     mine = tensor.detach().coalesce()
     own_count, counting = torch.tensor([len(mine.values())], device="cpu"), Batch()
     counts = _gather(counting, own_count, [1] * rank.comm.size)
-    rank.run(counting, None)
+    rank.run(counting, limit)
     indices = _gather(batch, mine.indices().t(), counts.tolist())
     values = _gather(batch, mine.values(), counts.tolist())
 

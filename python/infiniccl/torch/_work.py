@@ -14,7 +14,6 @@ from torch.futures import Future
 
 from .._errors import Error, InvalidUsage
 from .._native import Request
-from .._time import await_end
 from ._batch import Batch
 from ._devices import module_of
 from ._versions import FORGETS_WORKS
@@ -105,7 +104,7 @@ class HostWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
-            await_end(self._request.is_done, timeout.total_seconds())
+            self._rank.timeouts.await_end(self._request.is_done, timeout.total_seconds())
         self._end_for_program()
         return super().wait()
 
@@ -160,7 +159,9 @@ class DeviceWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             # A stream that is held for an error ends only once the program has that.
-            await_end(lambda: self.is_completed() or not self.is_success(), timeout.total_seconds())
+            self._rank.timeouts.await_end(
+                lambda: self.is_completed() or not self.is_success(), timeout.total_seconds()
+            )
         device = self._rank.device
         module_of(device).current_stream(device).wait_event(self._end)
         error = self.exception()

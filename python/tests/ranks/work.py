@@ -1,15 +1,18 @@
 """Works, futures, timeouts and failures."""
 
 import threading
+import time
 from datetime import timedelta
 
 import infiniccl
 import pytest
 import torch
 import torch.distributed as dist
-from place import LEFT, RANK, RIGHT, SIZE, Skip, every, same, values, zeros
+from place import LEFT, RANK, RIGHT, SIZE, every, same, values, zeros
+from torch._C import _distributed_c10d as c10d
 
 MOMENT = timedelta(milliseconds=50)
+PATIENT = timedelta(seconds=100)
 
 
 def check_futures_complete_while_nobody_waits():
@@ -86,13 +89,72 @@ def check_a_calls_own_timeout_aborts_its_group():
     assert failure.value.culprit == 0
 
 
+def impatient_group():
+    """A group whose timeout is far shorter than `be_late` takes."""
+    group = dist.new_group()
+    set_timeout(2 * MOMENT, group)
+    return group
+
+
+def be_late():
+    dist.barrier()
+    time.sleep(0.6 * (RANK == 0))
+
+
+def set_timeout(timeout, group):
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def check_a_calls_own_timeout_may_be_longer_than_its_groups():
+    group, sparse = impatient_group(), torch.ones(2).to_sparse()
+    for kind, call in [
+        (c10d.BarrierOptions, group.barrier),
+        (c10d.AllreduceOptions, lambda it: group.allreduce([torch.ones(1)], it)),
+        (c10d.AllreduceOptions, lambda it: group.allreduce([sparse], it)),
+        (c10d.BroadcastOptions, lambda it: group.broadcast([torch.ones(1)], it)),
+    ]:
+        for is_async in True, False:
+            options = kind()
+            options.timeout = PATIENT
+            if hasattr(options, "asyncOp"):
+                options.asyncOp = is_async
+            be_late()
+            work = call(options)
+            # The call must outlast the group's timeout while nobody waits, too.
+            time.sleep(0.3 * is_async)
+            assert work is None or work.wait()
+    dist.barrier()
+    if RANK == 1:
+        with pytest.raises(infiniccl.Timeout, match="waited"):
+            dist.barrier(group)
+    dist.barrier()
+
+
+def check_a_waits_timeout_may_be_longer_than_its_groups():
+    group, tensor = dist.new_group(), torch.full([1], RANK)
+    dist.barrier()
+    if RANK == 0:
+        time.sleep(3)
+        dist.send(tensor, 1, group=group)
+    elif RANK == 1:
+        set_timeout(timedelta(seconds=1.5), group)
+        dist.irecv(tensor, 0, group=group).wait(PATIENT)
+        assert tensor.item() == 0
+    dist.barrier()
+
+
+def check_a_timeout_can_be_lengthened():
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    set_timeout(PATIENT, group)
+    time.sleep(6 * (RANK == 0))
+    dist.barrier(group)
+
+
 def check_a_timeout_can_be_shortened():
-    if not hasattr(dist, "set_timeout"):
-        raise Skip("needs a torch with set_timeout")
     group = dist.new_group()
     dist.barrier()
     if RANK == 0:
-        dist.set_timeout(MOMENT, group)
+        set_timeout(MOMENT, group)
         with pytest.raises(infiniccl.Timeout):
             dist.barrier(group)
     dist.barrier()

@@ -50,7 +50,7 @@ impl Stall {
 
 pub(crate) struct Watch {
     witness: Witness,
-    timeout: Duration,
+    pub timeout: Duration,
     last_patrol: Instant,
     /// The ranks that had gone at the last patrol.
     gone: BTreeMap<usize, Gone>,
