@@ -72,6 +72,48 @@ def test_the_interpreter_exits_with_calls_in_flight(unfinished):
     assert (outcome.returncode, outcome.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("ending", ["", "sys.exit()", "import ctypes; ctypes.CDLL(None).exit(0)"])
+def test_what_was_sent_outlives_the_interpreter(ending):
+    script = f"""
+import sys, numpy, infiniccl
+world, message = infiniccl.Communicator.world(), numpy.ones(2048)
+side = world.split(0)
+if world.rank == 1:
+    # Input that is never read makes a closed socket drop its output.
+    world.send(message, 0, tag=9)
+    world.barrier()
+    try:
+        side.barrier()
+    except infiniccl.PeerLost:
+        for number in range(40):
+            world.recv(message, 0)
+        print(message[0])
+else:
+    world.barrier()
+    for number in range(40):
+        world.send(message * number, 1)
+    {ending}
+"""
+    assert output_of(*icclrun(2), "-c", script, INFINICCL_TRANSPORT="tcp") == "39.0\n"
+
+
+def test_a_warning_is_printed_once_and_an_error_is_only_raised():
+    script = """
+import numpy, infiniccl
+worlds = [infiniccl.Communicator.world(timeout=0.1) for _ in range(3)]
+try:
+    worlds[0].recv(numpy.ones(1), 0)
+except infiniccl.Timeout:
+    print("raised")
+"""
+    outcome = run(sys.executable, "-c", script, INFINICCL_TIMOUT="1")
+    warning = "INFINICCL_TIMOUT is not a setting, and is ignored; did you mean INFINICCL_TIMEOUT?"
+    assert outcome.stdout == "raised\n", outcome.stderr
+    assert outcome.stderr == f"infiniccl: rank 0: warning: {warning}\n"
+    silenced = run(sys.executable, "-c", script, INFINICCL_TIMOUT="1", INFINICCL_LOG="off")
+    assert silenced.stderr == ""
+
+
 def test_a_forked_child_is_refused_and_its_exit_harms_nobody():
     script = """
 import os, sys, numpy, infiniccl

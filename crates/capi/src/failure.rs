@@ -78,7 +78,15 @@ impl Failure {
     #[cold]
     pub(crate) fn report(self) -> infinicclResult_t {
         let (code, message) = *self.0;
-        tracing::warn!("{message}");
+        // A program's first call may be the one that fails.
+        _ = init_logging();
+        // Two places, since lines are limited by place and refusals must not crowd out a failure.
+        match code == infinicclResult_t::INVALID_ARGUMENT
+            || code == infinicclResult_t::INVALID_USAGE
+        {
+            true => tracing::error!(target: "infiniccl::refusal", "{message}"),
+            false => tracing::error!("{message}"),
+        }
         let fits = |&end: &usize| message.is_char_boundary(end);
         let end = (0..MESSAGE_BYTES).rfind(fits).unwrap_or(0);
         let mut text = [0; MESSAGE_BYTES];
@@ -96,6 +104,11 @@ impl From<comm::Error> for Failure {
             None => Self::new(infinicclResult_t::of(error.kind()), error),
         }
     }
+}
+
+/// Starts the log, which by default shows each warning and failure once.
+pub(crate) fn init_logging() -> comm::Result<()> {
+    comm::init_logging_or(comm::ByDefault::WarningsAndFailures)
 }
 
 /// This thread's last error, at an address that is good for as long as the thread.

@@ -7,7 +7,7 @@ use comm::World;
 use iccl_core::lock;
 
 use crate::arguments::answer;
-use crate::failure::{Outcome, entry};
+use crate::failure::{Outcome, entry, init_logging};
 use crate::infinicclResult_t;
 
 /// Set from `infinicclInit` to `infinicclFinalize`.
@@ -20,7 +20,7 @@ fn joined() -> MutexGuard<'static, Option<World>> {
 // InfiniCCL lets a program that has initialised MPI itself skip `infinicclInit`, so every call
 // that needs the world joins it.
 pub(crate) fn join() -> Outcome<World> {
-    comm::init_logging()?;
+    init_logging()?;
     let mut joined = joined();
     let world = joined.clone().map_or_else(World::detect, Ok)?;
     Ok(joined.insert(world).clone())

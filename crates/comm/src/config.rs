@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use iccl_bootstrap::{Key, Launch, Meeting, Rendezvous};
+use iccl_bootstrap::{Key, Meeting, Rendezvous};
 use iccl_core::clock::Deadline;
 use iccl_core::link::Network;
 use iccl_core::settings::{DeviceChoice, MAX_TIMEOUT};
@@ -15,7 +15,7 @@ use iccl_native::Native;
 use crate::residence::Residence;
 use crate::trace::{Trace, Traced};
 use crate::validate::{Place, no_such_rank};
-use crate::{Communicator, Device, UniqueId, networks};
+use crate::{Communicator, Device, UniqueId, networks, process_notes};
 
 /// Options for a new [`Communicator`]. What is set here wins over the `INFINICCL_*` variables.
 ///
@@ -101,7 +101,7 @@ impl Config {
     /// [`Communicator::world`] with these options.
     pub fn world(&self) -> Result<Communicator> {
         let settings = self.settings()?;
-        let launch = Launch::detect()?;
+        let launch = process_notes::detect_launch()?;
         let claim = Claim::new(&settings.device);
         let joined = networks::offer(Some(&launch), &settings).and_then(|network| {
             connect(launch.meeting(&Deadline::after(settings.timeout))?, &settings, network, claim)
@@ -126,6 +126,7 @@ impl Config {
         if rank >= size {
             return Err(no_such_rank("rank", rank, size));
         }
+        process_notes::note_join(rank);
         let settings = self.settings()?;
         let claim = Claim::new(&settings.device).or_current();
         let network = networks::offer(None, &settings)?;
@@ -143,6 +144,7 @@ impl Config {
         let joined = thread::scope(|scope| {
             let joining = (0..size).map(|rank| {
                 let join = move || {
+                    process_notes::note_join(rank);
                     let claim = Claim::new(&settings.device);
                     rendezvous
                         .join(rank, size, &Deadline::after(settings.timeout))

@@ -55,6 +55,7 @@ mod networks;
 pub mod op;
 pub mod permute;
 mod pinned;
+mod process_notes;
 mod request;
 mod residence;
 pub mod rma;
@@ -76,6 +77,6 @@ pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
 pub use iccl_core::{Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor};
 #[cfg(feature = "logging")]
-pub use logging::init_logging;
+pub use logging::{ByDefault, init_logging, init_logging_or};
 pub use request::{Failed, Request};
 pub use world::{UniqueId, World};

@@ -33,6 +33,10 @@ pub(crate) fn offer(
         (Err(reason), Some(name)) => {
             Err(Fault::Unsupported(format!("{name} is mpi, but {reason}")).into())
         }
+        (Err(reason), None) if cfg!(feature = "mpi") && launch.is_some_and(is_mpis) => {
+            tracing::warn!("using TCP instead of MPI between hosts, since {reason}");
+            Ok(None)
+        }
         (offered, _) => {
             Ok(offered.inspect_err(|reason| tracing::debug!(reason, "no MPI link")).ok())
         }

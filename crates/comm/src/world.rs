@@ -6,6 +6,8 @@ use iccl_bootstrap::{Invitation, Launch};
 use iccl_core::settings::DEFAULT_TIMEOUT;
 use iccl_core::{Result, Settings};
 
+use crate::process_notes;
+
 /// This process's place among those that the launcher started.
 #[derive(Clone, Debug)]
 pub struct World(Launch);
@@ -20,7 +22,7 @@ impl World {
     ///
     /// If the launcher's variables are malformed or incomplete, or it is another MPI's.
     pub fn detect() -> Result<Self> {
-        Launch::detect().map(Self)
+        process_notes::detect_launch().map(Self)
     }
 
     /// The rank that this process has in [`Communicator::world`](crate::Communicator::world).

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use crate::variables::unknown_variables;
+pub use crate::variables::{similar_variable, unknown_variables};
 use crate::{Error, Fault, Memory, Result, Vendor};
 
 /// How long a wait lasts unless `INFINICCL_TIMEOUT` says otherwise.

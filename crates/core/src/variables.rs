@@ -50,6 +50,14 @@ pub fn unknown_variables() -> Vec<String> {
     unknown_among(env::vars_os())
 }
 
+/// The known variable that `name` looks like, if there is one.
+pub fn similar_variable(name: &str) -> Option<String> {
+    let rest = name.strip_prefix(PREFIX)?.to_uppercase();
+    let scored = KNOWN.iter().map(|known| (strsim::jaro_winkler(&rest, known), known));
+    let (score, known) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (score >= 0.83).then(|| format!("{PREFIX}{known}"))
+}
+
 fn unknown_among(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<String> {
     let set = variables.filter(|(_, value)| !value.to_string_lossy().trim().is_empty());
     let mut names = Vec::from_iter(set.map(|(name, _)| name.to_string_lossy().into_owned()));
@@ -61,6 +69,23 @@ fn unknown_among(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<S
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_near_miss_is_matched_and_another_word_is_not() {
+        for (typed, meant) in [
+            ("TIMOUT", Some("TIMEOUT")),
+            ("timeout", Some("TIMEOUT")),
+            ("TIMEOUT_SEC", Some("TIMEOUT")),
+            ("SOCKET_IF_NAME", Some("SOCKET_IFNAME")),
+            ("LOG_LEVEL", Some("LOG")),
+            ("DEBUG", None),
+            ("CHECK", None),
+            ("", None),
+        ] {
+            let meant = meant.map(|rest| format!("{PREFIX}{rest}"));
+            assert_eq!(similar_variable(&format!("{PREFIX}{typed}")), meant, "{typed}");
+        }
+    }
 
     #[test]
     fn only_set_variables_with_our_prefix_can_be_unknown() {

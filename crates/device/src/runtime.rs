@@ -1,5 +1,6 @@
 //! A vendor's libraries, once they are loaded.
 
+use std::env;
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -60,12 +61,17 @@ impl Runtime {
     }
 
     fn if_usable(vendor: Vendor) -> Option<&'static Self> {
+        // Hiding all cards is a way to ask for the CPU.
+        let is_hidden =
+            |runtime: &Self| runtime.kit.masks.iter().any(|it| env::var_os(it).is_some());
         let warn = |error: &_| {
-            if is_built(vendor) && has_card(vendor) {
-                tracing::warn!("a card is present but is not used: {error}");
+            if is_built(vendor) && has_card(vendor) && !Self::load(vendor).is_ok_and(is_hidden) {
+                tracing::warn!(
+                    "a card is present but is not used, so this rank may run on the CPU: {error}"
+                );
             }
         };
-        Self::load(vendor).inspect_err(warn).ok().filter(|runtime| !runtime.cards.is_empty())
+        Self::of(vendor).inspect_err(warn).ok()
     }
 
     fn load(vendor: Vendor) -> Result<&'static Self> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::link::Link;
-use iccl_core::{Error, Fault, MAX_CALLS, Op, Result, Senders, Ticket};
+use iccl_core::{Error, ErrorKind, Fault, MAX_CALLS, Op, Result, Senders, Ticket};
 
 use crate::batches::Batches;
 use crate::buffers::{Buffers, Held};
@@ -259,7 +259,12 @@ impl Engine {
         self.collectives.clear();
         self.messages.clear();
         self.batches.drop_abandoned();
-        tracing::error!(rank = self.roster.rank, "{failure}");
+        let rank = self.roster.rank;
+        // Programs abort as a way to leave, and need not be told that they have.
+        match (failure.kind(), failure.culprit()) == (ErrorKind::Aborted, Some(rank)) {
+            true => tracing::info!(rank, "{failure}"),
+            false => tracing::error!(rank, "{failure}"),
+        }
         failure
     }
 }

@@ -39,6 +39,7 @@ mod _native {
 
     #[pyfunction]
     fn unique_id() -> PyResult<[u8; comm::UniqueId::BYTES]> {
+        comm::init_logging_or(comm::ByDefault::Warnings).or_raise()?;
         Ok(comm::UniqueId::new().or_raise()?.to_bytes())
     }
 

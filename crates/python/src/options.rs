@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process;
 use std::time::Duration;
 
-use comm::{Config, Device, Vendor};
+use comm::{ByDefault, Config, Device, Vendor};
 use pyo3::prelude::*;
 
 use crate::error::{OrRaise, refuse};
@@ -22,7 +22,7 @@ impl Options {
         reproducible: Option<bool>,
         holds_integers: bool,
     ) -> PyResult<Self> {
-        comm::init_logging().or_raise()?;
+        comm::init_logging_or(ByDefault::Warnings).or_raise()?;
         let mut config = reproducible.into_iter().fold(Config::new(), Config::reproducible);
         if holds_integers {
             config = config.hold_poisoned_integers(end_process);

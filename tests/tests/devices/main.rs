@@ -5,6 +5,7 @@ mod conformance;
 mod environment;
 mod exits;
 mod experts;
+mod fallback;
 mod faults;
 mod libraries;
 mod mismatch;

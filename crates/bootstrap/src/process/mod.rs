@@ -4,11 +4,11 @@ mod delivery;
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, Once, Weak};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{io, ptr};
 
 use iccl_core::{Context, Result, idle, lock};
 
@@ -35,6 +35,26 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     outcome
+}
+
+/// Runs `write`, which then only fails where a closed pipe or `ulimit -f` would end the process.
+pub fn write_without_signals<T>(write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    without_signals(|| {
+        write().inspect_err(|error| {
+            let signal = match error.raw_os_error() {
+                Some(libc::EPIPE) => libc::SIGPIPE,
+                Some(libc::EFBIG) => libc::SIGXFSZ,
+                _ => return,
+            };
+            let mut raised = MaybeUninit::uninit();
+            // SAFETY: `sigemptyset` initialises the set, and zeros are a timeout of none.
+            unsafe {
+                libc::sigemptyset(raised.as_mut_ptr());
+                libc::sigaddset(raised.as_mut_ptr(), signal);
+                libc::sigtimedwait(raised.as_ptr(), ptr::null_mut(), &std::mem::zeroed());
+            }
+        })
+    })
 }
 
 /// Runs `load`, and undoes what the libraries that it loads do to the program's signal handlers.

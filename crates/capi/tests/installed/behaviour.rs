@@ -5,10 +5,10 @@ use std::fs;
 use iccl_standins::{Standin, Vendor};
 use iccl_tests::devices::Devices;
 
-use crate::prefix::{Program, RANKS, icclrun, plain_flags, source, succeed};
+use crate::prefix::{Program, RANKS, icclrun, plain_flags, source};
 
 /// Builds a program, and lists its cases.
-fn build(name: &str) -> (Program, Vec<String>) {
+pub(crate) fn build(name: &str) -> (Program, Vec<String>) {
     let text = fs::read_to_string(source(name)).unwrap();
     let case = |line: &str| Some(line.strip_prefix("CASE(")?.split_once(')')?.0.to_owned());
     let cases: Vec<_> = text.lines().filter_map(case).collect();
@@ -72,13 +72,4 @@ fn stand_in_devices() {
     let devices = Devices::of("nvidia nvidia");
     devices.run(&devices.job([program.path()])).assert_success().assert_printed(1, "passed");
     assert!(devices.counters(0).all_reduce.calls > 0 && devices.counters(0).send.calls > 0);
-}
-
-#[test]
-fn the_library_prints_only_when_asked_to() {
-    let (program, _) = build("refusals.c");
-    let mut job = icclrun(program.path());
-    assert_eq!(succeed(job.arg("buffers")), "passed\n".repeat(RANKS));
-    let log = succeed(job.env("INFINICCL_LOG", "warn"));
-    assert!(log.contains("infinicclBcast: `buff` is null"), "{log}");
 }

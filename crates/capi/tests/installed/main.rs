@@ -5,5 +5,6 @@
 mod abi;
 mod behaviour;
 mod cluster;
+mod log;
 mod packaging;
 mod prefix;

@@ -142,7 +142,13 @@ impl Venue<'_> {
             Some(terminal) => terminal.connect(&Vec::from_iter(all.iter().map(|it| it.terminal))),
             None => {
                 // An MPI that is for one thread only cannot be the steward's.
-                let network = network.filter(|_| all.iter().all(|it| it.allows_threads == 1));
+                let has_threads = all.iter().all(|it| it.allows_threads == 1);
+                if !has_threads {
+                    tracing::warn!(
+                        "one-sided operations use TCP, since MPI was initialised below MPI_THREAD_MULTIPLE"
+                    );
+                }
+                let network = network.filter(|_| has_threads);
                 let forced = if network.is_some() { *transport } else { Transport::Tcp };
                 let transport = self.connection.is_forced.then_some(forced);
                 let settings = Settings { backend: None, transport, ..self.settings.clone() };

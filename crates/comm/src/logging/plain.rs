@@ -1,0 +1,121 @@
+//! The log that nobody has asked for: a plain line for each warning or failure, and no flood.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::{self, Write as _};
+use std::io::Write as _;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use iccl_core::lock;
+use tracing::callsite::Identifier;
+use tracing::field::{Field, Visit};
+use tracing::level_filters::LevelFilter;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level, Metadata, Subscriber};
+
+use super::{ByDefault, Stderr};
+use crate::process_notes;
+
+/// The most lines from one place in the code, within a period.
+const MOST_LINES: usize = 10;
+const PERIOD: Duration = Duration::from_secs(60);
+
+/// How many of the latest messages are not printed again.
+const REMEMBERED: usize = 256;
+
+pub(super) struct Plain {
+    shown: ByDefault,
+    history: Mutex<History>,
+}
+
+#[derive(Default)]
+struct History {
+    printed: VecDeque<String>,
+    /// For each place, when its period began and its lines since.
+    counts: HashMap<Identifier, (Instant, usize)>,
+}
+
+#[derive(Default)]
+struct Fields {
+    message: String,
+    rank: Option<usize>,
+    others: String,
+}
+
+impl Plain {
+    pub(super) fn new(shown: ByDefault) -> Self {
+        Self { shown, history: Mutex::default() }
+    }
+}
+
+impl History {
+    /// How many more lines `place` may print after this one, unless this one is not to be printed.
+    fn admit(&mut self, place: Identifier, message: &str) -> Option<usize> {
+        // Later calls return a failure with their own names ahead of it.
+        if self.printed.iter().any(|printed| message.ends_with(printed)) {
+            return None;
+        }
+        self.counts.retain(|_, (since, _)| since.elapsed() < PERIOD);
+        let (_, lines) = self.counts.entry(place).or_insert_with(|| (Instant::now(), 0));
+        let left = MOST_LINES.checked_sub(*lines + 1)?;
+        *lines += 1;
+        self.printed.truncate(REMEMBERED - 1);
+        self.printed.push_front(message.into());
+        Some(left)
+    }
+}
+
+impl Visit for Fields {
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        match field.name() {
+            "rank" => self.rank = Some(value as usize),
+            _ => self.record_debug(field, &value),
+        }
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        _ = match field.name() {
+            "message" => write!(self.message, "{value:?}"),
+            name => write!(self.others, " ({name}: {value:?})"),
+        };
+    }
+}
+
+impl Subscriber for Plain {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        let shows_failures = self.shown == ByDefault::WarningsAndFailures;
+        let level = *metadata.level();
+        metadata.is_event() && (level == Level::WARN || (level == Level::ERROR && shows_failures))
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::WARN)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let (metadata, mut fields) = (event.metadata(), Fields::default());
+        event.record(&mut fields);
+        let message = (fields.message + &fields.others).replace('\n', " ");
+        let Some(left) = lock(&self.history).admit(metadata.callsite(), &message) else { return };
+        let who = process_notes::rank(fields.rank)
+            .map_or_else(|| format!("pid {}", std::process::id()), |rank| format!("rank {rank}"));
+        let kind = if *metadata.level() == Level::WARN { "warning" } else { "error" };
+        let end =
+            if left == 0 { " (more like this are shown with INFINICCL_LOG=warn)" } else { "" };
+        _ = Stderr.write_all(format!("infiniccl: {who}: {kind}: {message}{end}\n").as_bytes());
+    }
+
+    // No span is enabled.
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
+}

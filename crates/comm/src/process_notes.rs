@@ -1,0 +1,50 @@
+//! What the log says of this process: its rank, and its variables that nothing reads.
+
+use std::cell::Cell;
+use std::sync::{Once, OnceLock};
+
+use iccl_bootstrap::Launch;
+use iccl_core::Result;
+use iccl_core::settings::{similar_variable, unknown_variables};
+
+static LAUNCHED_AS: OnceLock<usize> = OnceLock::new();
+
+thread_local! {
+    static JOINED_AS: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// [`Launch::detect`], for a process that is about to use the answer.
+pub(crate) fn detect_launch() -> Result<Launch> {
+    let launch = Launch::detect();
+    match &launch {
+        Ok(launch) if launch.launcher().is_some() => _ = LAUNCHED_AS.set(launch.rank),
+        Ok(alone) => JOINED_AS.set(Some(alone.rank)),
+        Err(_) => {}
+    }
+    // A misspelt variable may be why it has failed.
+    warn_of_unknown_variables();
+    launch
+}
+
+/// Says that this thread is about to join a communicator as `rank`.
+pub(crate) fn note_join(rank: usize) {
+    JOINED_AS.set(Some(rank));
+    warn_of_unknown_variables();
+}
+
+/// The rank by which a user finds this process: the launcher's, else that in the communicator that a
+/// line is about, else that with which this thread last joined.
+#[cfg(feature = "logging")]
+pub(crate) fn rank(in_communicator: Option<usize>) -> Option<usize> {
+    LAUNCHED_AS.get().copied().or(in_communicator).or(JOINED_AS.get())
+}
+
+fn warn_of_unknown_variables() {
+    static WARN: Once = Once::new();
+    WARN.call_once(|| {
+        for name in unknown_variables() {
+            let hint = similar_variable(&name).map(|known| format!("; did you mean {known}?"));
+            tracing::warn!("{name} is not a setting, and is ignored{}", hint.unwrap_or_default());
+        }
+    });
+}
