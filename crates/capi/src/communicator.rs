@@ -90,7 +90,7 @@ fn refuse_infinicore(first_argument: usize) -> Outcome {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclGetUniqueId(id: *mut infinicclUniqueId) -> infinicclResult_t {
     let make = || {
-        comm::init_logging()?;
+        crate::failure::init_logging()?;
         Ok(infinicclUniqueId { internal: bytemuck::cast(UniqueId::new()?.to_bytes()) })
     };
     // SAFETY: the header's rule for pointers.
@@ -135,7 +135,7 @@ fn join(
     rank: c_int,
     config: Config,
 ) -> Outcome {
-    comm::init_logging()?;
+    crate::failure::init_logging()?;
     let (size, rank) = (unsigned("nranks", nranks)?, unsigned("rank", rank)?);
     // `comm` checks this too, but in a group that would be after the other ranks have set out.
     if rank >= size {

@@ -31,7 +31,9 @@ pub fn iccl_bench(words: &[OsString]) -> u8 {
     let mut options = Options::parse_from(words);
     options.words = words.into();
     run(&options).unwrap_or_else(|error| {
-        eprintln!("iccl-bench: {error}");
+        // In one write, since all ranks may share the stream.
+        let line = format!("iccl-bench: {error}\n");
+        eprint!("{line}");
         // Bad usage has the status that clap gives it.
         let is_usage = matches!(error.kind(), ErrorKind::InvalidUsage | ErrorKind::InvalidSetting);
         if is_usage { 2 } else { 1 }
@@ -39,7 +41,7 @@ pub fn iccl_bench(words: &[OsString]) -> u8 {
 }
 
 fn run(options: &Options) -> Result<u8> {
-    comm::init_logging()?;
+    comm::init_logging_or(comm::ByDefault::Warnings)?;
     let world = World::detect()?;
     let Some(launcher) = world.launcher() else { return start_ranks(options) };
     if let Some(ranks) = options.ranks.filter(|&ranks| ranks != world.size()) {

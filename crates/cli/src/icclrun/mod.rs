@@ -77,7 +77,7 @@ fn parse_ranks(text: &str) -> Result<usize, String> {
 
 fn run(icclrun: PathBuf, arguments: Arguments) -> Result<u8> {
     if !arguments.info {
-        comm::init_logging()?;
+        comm::init_logging_or(comm::ByDefault::Warnings)?;
     }
     let options = Options {
         pin: !arguments.no_pin,
