@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use comm::{Communicator, Config, ErrorKind, HostBuffer, ReduceOp, op};
-use iccl_tests::{Hosts, Job, Rig, as_rank, on_every_rig, probe};
+use comm::{ByDefault, Communicator, Config, ErrorKind, HostBuffer, ReduceOp, op};
+use iccl_tests::{Hosts, Job, Outcome, Rig, as_rank, on_every_rig, probe};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 on_every_rig! {
     a_late_peer_is_awaited_with_next_to_no_cpu,
@@ -269,6 +270,7 @@ fn a_hostname_identifies_nobody() {
     let outcome =
         hosts.start(&Job::new(3, program).env("INFINICCL_LOG", "info"), &[0, 1, 1]).wait();
     outcome.assert_success().assert_printed(0, "hosts=2");
+    outcome.assert_printed(0, "using TCP instead of shared memory, since ranks 0 and 1");
 }
 
 #[test]
@@ -320,4 +322,73 @@ fn the_trace_has_every_ranks_calls_in_the_order_of_their_arrival() {
     assert!(arrivals[0]["ts"].as_f64() < arrivals[1]["ts"].as_f64());
     assert_eq!(of("e", "all_reduce #1").len(), 2);
     assert_eq!(of("b", "all_reduce #1")[0]["args"]["call"], "all_reduce(1 x f32, max)");
+}
+
+/// Runs `job` with `ulimit -f` at `bytes`.
+fn with_files_limited_to(bytes: usize, job: &Job) -> Outcome {
+    let limit = Some(bytes as u64);
+    let limited = |_, program: &_| {
+        let mut command = Command::new(program);
+        let set =
+            move || Ok(setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit })?);
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { command.pre_exec(set) };
+        command
+    };
+    job.start_with(limited).wait()
+}
+
+#[test]
+fn a_limit_on_files_leads_to_tcp_and_copies_with_one_warning() {
+    let program = as_rank(|| {
+        comm::init_logging_or(ByDefault::Warnings).unwrap();
+        let [world, _other] = [(); 2].map(|()| Communicator::world().unwrap());
+        let _fills_the_heap = HostBuffer::<u8>::zeroed(15 << 20).unwrap();
+        move_long_buffers(&world, 0);
+        iccl_tests::rma::check_operations(&world);
+    });
+    // The trace has reached the limit, where a write raises SIGXFSZ.
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    trace.as_file().set_len(16 << 20).unwrap();
+    let job = Job::new(3, program).env("INFINICCL_TRACE", trace.path()).env("INFINICCL_LOG", "");
+    let outcome = with_files_limited_to(16 << 20, &job);
+    outcome.assert_success().assert_printed(0, "warning: using TCP instead of shared memory");
+    assert_eq!(outcome.to_string().matches("(ulimit -f)").count(), 1, "{outcome}");
+}
+
+#[test]
+fn a_limit_on_files_that_leaves_no_way_is_named() {
+    let job = Job::new(2, as_rank(|| println!("{}", Communicator::world().unwrap_err())));
+    for (bytes, transport) in [(1 << 20, "auto"), (16 << 20, "shm")] {
+        let outcome =
+            with_files_limited_to(bytes, &job.clone().env("INFINICCL_TRANSPORT", transport));
+        outcome.assert_success().assert_printed(1, &format!("{} KiB", bytes >> 10));
+        outcome.assert_printed(0, "ulimit -f");
+    }
+}
+
+#[test]
+fn a_rust_program_prints_nothing_unasked() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        let world = Communicator::world().unwrap();
+        world.all_reduce_in_place(&mut vec![0; 1 + world.rank()], ReduceOp::Sum).unwrap_err();
+    });
+    let job = Job::new(2, program).env("INFINICCL_TIMOUT", "1").env("INFINICCL_LOG", "");
+    let printed = job.run().assert_success().to_string();
+    assert!(!printed.contains("TIMOUT") && !printed.contains("disagree"), "{printed}");
+    let outcome = job.env("INFINICCL_LOG", "warn").run();
+    outcome.assert_printed(1, "TIMOUT").assert_printed(1, "disagree");
+}
+
+#[test]
+fn every_documented_variable_is_known() {
+    let program = as_rank(|| assert_eq!(iccl_core::settings::unknown_variables(), [""; 0]));
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md"));
+    let page = page.unwrap();
+    let names = page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let names = Vec::from_iter(names.filter(|it| *it == it.to_uppercase() && *it != "INFINICCL_"));
+    assert!(names.contains(&"TIMEOUT"));
+    let set = |job: Job, name| job.env(format!("INFINICCL_{name}"), "1");
+    names.iter().fold(Job::new(1, program), set).run().assert_success();
 }

@@ -43,7 +43,7 @@ impl Trace {
         let file = OpenOptions::new().append(true).create(true).open(path).context(&action)?;
         let is_locked = file.lock().is_ok();
         if file.metadata().context(&action)?.len() == 0 && (is_locked || rank == 0) {
-            (&file).write_all(b"[\n").context(action)?;
+            write_without_signals(|| (&file).write_all(b"[\n")).context(action)?;
         }
         _ = file.unlock();
         let trace = Self { file, rank };
@@ -61,7 +61,7 @@ impl Trace {
         let line =
             format!("{{{fields},\"pid\":{process},\"tid\":{track},\"ts\":{micros}.{nanos:03}}},\n");
         // A full disk is no reason to fail a call.
-        _ = (&self.file).write(line.as_bytes());
+        _ = write_without_signals(|| (&self.file).write(line.as_bytes()));
     }
 }
 

@@ -228,8 +228,13 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
 }
 
 fn explain(cause: &io::Error) -> String {
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if Errno::from_io_error(cause) == Some(Errno::MFILE) => format!(
+    let limit = |resource| getrlimit(resource).current;
+    match (Errno::from_io_error(cause), limit(Resource::Nofile), limit(Resource::Fsize)) {
+        (Some(Errno::FBIG), _, Some(limit)) => format!(
+            "this process has a limit of {} KiB for files, shared memory included (ulimit -f)",
+            limit >> 10
+        ),
+        (Some(Errno::MFILE), Some(limit), _) => format!(
             "this process is at its limit of {limit} open files (ulimit -n); a communicator needs \
              up to 12, and 2 for each rank over TCP, and while it is made 2 for each rank"
         ),

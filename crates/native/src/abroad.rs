@@ -42,6 +42,10 @@ impl Abroad {
         settings: &Settings,
     ) -> Result<Self> {
         let Some(carrier) = agreement.carrier else { return Ok(Self::default()) };
+        // All ranks have the same, so one speaks for them.
+        if let Some(fallback) = agreement.fallback.as_ref().filter(|_| roster.rank == 0) {
+            tracing::warn!("{fallback}");
+        }
         let mut open = || -> Result<_> {
             let reach = if site.spans_hosts { Reach::Network } else { Reach::Host };
             // On one host, another library's network is there only by force, and nobody would call.

@@ -96,7 +96,8 @@ pub(crate) fn connect(
     let carrier = agreement.carrier;
     let Abroad { link, delegate, service } =
         Abroad::reach(meeting, &roster, &agreement, &mut site, settings).map_err(report)?;
-    let shm = ShmLink::new(memory.file(), Arc::clone(&roster), settings).map_err(report)?;
+    let file = (!agreement.is_forced || carrier.is_none()).then(|| memory.file());
+    let shm = ShmLink::new(file, Arc::clone(&roster), settings).map_err(report)?;
 
     let masks: Vec<_> = roster.neighbours().map(|(_, seat)| seat.cpus()).collect();
     let (cores, kernels) = (cores_per_rank(&masks), Kernels::detect(settings.simd));

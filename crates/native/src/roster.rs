@@ -41,6 +41,10 @@ impl Card {
             .for_each(|(to, from)| *to = *from);
         card
     }
+
+    pub(crate) fn hostname(&self) -> String {
+        String::from_utf8_lossy(&self.hostname).trim_end_matches('\0').into()
+    }
 }
 
 pub(crate) struct Roster {
@@ -113,8 +117,7 @@ impl Roster {
 
     /// Where to find `rank`'s process.
     pub(crate) fn process(&self, rank: usize) -> String {
-        let Card { pid, hostname, .. } = &self.cards[rank];
-        format!("pid {pid} on {}", String::from_utf8_lossy(hostname).trim_end_matches('\0'))
+        format!("pid {} on {}", self.cards[rank].pid, self.cards[rank].hostname())
     }
 
     /// The first failure that a rank of this host has reported.

@@ -1,5 +1,7 @@
 //! The settings that shape the exchange, which all ranks must have alike.
 
+use std::collections::HashMap;
+
 use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::Key;
 use iccl_core::link::Network;
@@ -7,6 +9,7 @@ use iccl_core::settings::{BackendChoice, Transport, name_of};
 use iccl_core::{Fault, Result, Settings, Topology, Vendor};
 
 use crate::roster::Card;
+use crate::shm;
 
 /// One rank's settings. Each is a word, so that a disagreement can be shown as the user wrote it.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -17,6 +20,8 @@ pub(crate) struct Terms {
     network: u16,
     /// One more than the vendor whose device the rank takes, or 0.
     vendor: u16,
+    /// The rank's `ulimit -f`, which binds shared memory too, in KiB.
+    file_limit: u32,
 }
 
 /// The start of a text, padded with spaces.
@@ -58,6 +63,8 @@ pub(crate) struct Agreement<'a> {
     pub is_forced: bool,
     /// Whether the carrier's library runs the collectives.
     pub delegates: bool,
+    /// A warning, if the carrier stands in for a faster link.
+    pub fallback: Option<String>,
 }
 
 impl Terms {
@@ -77,6 +84,8 @@ impl Terms {
             words: words.map(Word::new),
             network: network.map_or(0, |network| network.transport() as u16 + 1),
             vendor: vendor.map_or(0, |vendor| vendor as u16 + 1),
+            file_limit: shm::file_limit()
+                .map_or(u32::MAX, |it| (it >> 10).try_into().unwrap_or(u32::MAX)),
         }
     }
 
@@ -108,7 +117,9 @@ pub(crate) fn agree<'a>(
     let refuse = |problem: String| Err(Fault::Unsupported(problem).into());
 
     let forced = if delegates { Some(Transport::Mpi) } else { settings.transport };
+    let shortage = forced.is_none().then(|| memory_shortage(cards, topology)).flatten();
     let carrier = match (forced, second_host) {
+        (None, _) if shortage.is_some() => Some(network.map_or(Carrier::Tcp, Carrier::Foreign)),
         (None | Some(Transport::Shm), None) => None,
         (None, Some(_)) => Some(network.map_or(Carrier::Tcp, Carrier::Foreign)),
         (Some(Transport::Shm), Some(rank)) => {
@@ -125,5 +136,42 @@ pub(crate) fn agree<'a>(
             }
         },
     };
-    Ok(Agreement { carrier, is_forced: forced.is_some(), delegates })
+    let is_forced = forced.is_some() || shortage.is_some();
+    let lacks_network = |card: &Card| card.terms.network == 0;
+    let fallback = match carrier.filter(|_| forced.is_none()) {
+        None => None,
+        Some(Carrier::Tcp) if shortage.is_none() && !cards.iter().all(lacks_network) => {
+            let rank = cards.iter().position(lacks_network).unwrap_or(0);
+            Some(format!("using TCP instead of MPI, which rank {rank} has no way to use"))
+        }
+        Some(carrier) => shortage.or_else(|| split_host(cards, topology)).map(|cause| {
+            let link = if matches!(carrier, Carrier::Tcp) { "TCP" } else { "MPI" };
+            format!("using {link} instead of shared memory, since {cause}")
+        }),
+    };
+    Ok(Agreement { carrier, is_forced, delegates, fallback })
+}
+
+/// Why some host's ranks cannot have the shared memory that they need, if they cannot.
+fn memory_shortage(cards: &[Card], topology: &Topology) -> Option<String> {
+    topology.hosts().iter().find_map(|ranks| {
+        let needed = shm::file_bytes(ranks.len()).div_ceil(1 << 10);
+        let limit_of = |rank: usize| cards[rank].terms.file_limit;
+        let rank = *ranks.iter().find(|&&rank| limit_of(rank) < needed as u32)?;
+        let limit = limit_of(rank);
+        Some(format!("that takes {needed} KiB, and rank {rank} has a limit of {limit} (ulimit -f)"))
+    })
+}
+
+/// Two ranks that seem to be on one machine but share no memory, if there are any.
+fn split_host(cards: &[Card], topology: &Topology) -> Option<String> {
+    let mut by_name = HashMap::new();
+    topology.hosts().iter().map(|ranks| ranks[0]).find_map(|rank| {
+        let name = cards[rank].hostname();
+        let other = by_name.insert(name.clone(), rank)?;
+        Some(format!(
+            "ranks {other} and {rank} are both on {name} but cannot share memory; if that is one \
+             machine, run them as one user in one network namespace"
+        ))
+    })
 }

@@ -150,7 +150,12 @@ impl Allocation {
             None => heap.insert(Heap::new().context(&action)?),
         };
         let pages = len.max(1).next_multiple_of(rustix::param::page_size());
-        Ok(Self { mapping: heap.allocate(pages).context(action)?, owner, forks_before })
+        let mapping = match heap.allocate(pages) {
+            // Beyond `ulimit -f`, peers get copies as they do of any other memory.
+            Err(rustix::io::Errno::FBIG) => Mapping::unnamed(pages),
+            mapping => mapping,
+        };
+        Ok(Self { mapping: mapping.context(action)?, owner, forks_before })
     }
 
     /// The first byte, which starts a page.
@@ -161,11 +166,7 @@ impl Allocation {
 
     /// Frees the pages, and keeps the addresses valid.
     pub(crate) fn discard(&self) {
-        if let Some(heap) = &*own_heap().read().unwrap_or_else(PoisonError::into_inner) {
-            heap.by_address
-                .get(&self.as_ptr().addr())
-                .map(|&(offset, len)| heap.empty(offset, len));
-        }
+        self.mapping.empty();
     }
 }
 

@@ -17,7 +17,7 @@ use std::{mem, ptr, slice};
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use iccl_algo::ONE_WAY_CHUNK_BYTES;
 use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
-use iccl_core::{Error, Fault, Result, Settings};
+use iccl_core::{Context, Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
 use super::filler::{self, Filler};
@@ -111,17 +111,26 @@ pub(crate) struct ShmLink {
     awaits_loans: Cell<bool>,
 }
 
+/// The length of the file that `ranks` on one host share.
+pub(crate) fn file_bytes(ranks: usize) -> usize {
+    Board::BYTES + ranks * Layout::new(ranks).region
+}
+
 impl ShmLink {
-    /// Maps the part of `file` that follows the board.
+    /// Maps the part of `file` that follows the board. With no file, the link leads only to this rank.
     pub(crate) fn new(
-        file: BorrowedFd<'_>,
+        file: Option<BorrowedFd<'_>>,
         roster: Arc<Roster>,
         settings: &Settings,
     ) -> Result<Self> {
         let (topology, first) = (&roster.topology, settings.first_call);
         let (ranks, me) = (topology.neighbours(roster.rank), topology.local_rank(roster.rank));
         let layout = Layout::new(ranks.len());
-        let mapping = Arc::new(Mapping::new(file, Board::BYTES, ranks.len() * layout.region)?);
+        let len = ranks.len() * layout.region;
+        let mapping = Arc::new(match file {
+            Some(file) => Mapping::new(file, Board::BYTES, len)?,
+            None => Mapping::unnamed(len).context("map address space")?.hidden(),
+        });
         let neighbour = |(peer, &rank)| Neighbour {
             channels: [Lane::Collective, Lane::PointToPoint].map(|lane| Channel {
                 outgoing: mapping.share(layout.ring(lane, me, peer)),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use iccl_core::{Context, Result};
 use rustix::io::Errno;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use super::ring::Ring;
@@ -82,6 +82,21 @@ impl Mapping {
         Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
     }
 
+    /// Memory with no file, which `ulimit -f` does not bind. Only forked children share it.
+    pub(super) fn unnamed(len: usize) -> Result<Self, Errno> {
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+        // SAFETY: a fresh mapping aliases nothing of this process's.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+    }
+
+    /// Gives the pages back, which then read as zeros.
+    pub(super) fn empty(&self) {
+        // SAFETY: the range stays mapped, and its users allow for other writers.
+        _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxRemove) };
+    }
+
     /// Keeps the mapping out of core dumps, which would touch and so allocate every page, and out of
     /// forked children, which would keep them all.
     pub(super) fn hidden(self) -> Self {
@@ -120,10 +135,15 @@ impl Mapping {
     }
 }
 
+/// The most bytes in a file that this process grows, even one in memory.
+pub(crate) fn file_limit() -> Option<u64> {
+    getrlimit(Resource::Fsize).current
+}
+
 /// Makes `file`, which is sealed against shrinking, at least `len` bytes long.
 pub(super) fn grow(file: BorrowedFd<'_>, len: usize) -> Result<(), Errno> {
     // Beyond this limit the kernel would raise a signal.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+    if file_limit().is_some_and(|limit| len as u64 > limit) {
         return Err(Errno::FBIG);
     }
     match rustix::fs::ftruncate(file, len as u64) {
