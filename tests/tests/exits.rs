@@ -30,11 +30,22 @@ const LEN: usize = 16 << 10;
 /// As many messages as the link takes with no receive. Over TCP, most stay in the sender's kernel.
 fn count() -> usize {
     match env::var("INFINICCL_TRANSPORT").as_deref() {
-        Ok("tcp") => 40,
         Ok("ofi") => 100,
-        _ if env::var_os("MASTER_ADDR").is_some() => 12,
-        _ => 20,
+        Err(_) if env::var_os("MASTER_ADDR").is_none() => 20,
+        _ => 40,
     }
+}
+
+/// Gives rank 0's sockets the room that loopback's have, or that a long job's would have gained.
+fn widen_send_buffers(hosts: &Hosts) {
+    hosts[0].shell("echo 4096 4194304 4194304 >/proc/sys/net/ipv4/tcp_wmem");
+}
+
+fn start(rig: &Rig, job: &Job) -> Running {
+    if let Rig::Hosts(hosts) = rig {
+        widen_send_buffers(hosts);
+    }
+    rig.start(job)
 }
 
 /// Rank 0 sends messages and a broadcast, and rank 1 sends one that is never received.
@@ -125,13 +136,14 @@ fn receives_after_every_exit(job: &Job, start: impl Fn(&Job) -> Running) {
 }
 
 fn what_was_sent_outlives_its_sender(rig: &Rig) {
-    receives_after_every_exit(&Job::new(2, send_and_end()), |job| rig.start(job));
+    receives_after_every_exit(&Job::new(2, send_and_end()), |job| start(rig, job));
 }
 
-/// Hosts whose network takes longer for 300 KiB than any fixed grace would give it.
+/// Hosts whose network takes seconds for the messages.
 fn slow_hosts() -> Hosts {
     let hosts = Hosts::new(2);
-    hosts[0].shell("tc qdisc add dev eth0 root tbf rate 3mbit burst 16kb latency 100ms");
+    widen_send_buffers(&hosts);
+    hosts[0].shell("tc qdisc add dev eth0 root tbf rate 2mbit burst 16kb latency 100ms");
     hosts
 }
 
@@ -182,7 +194,7 @@ fn what_was_sent_outlives_a_sender_that_is_killed(rig: &Rig) {
         assert_eq!((error.kind(), error.culprit()), (ErrorKind::PeerLost, Some(0)));
     });
     let (cue, job) = Cue::for_job(Job::new(2, program));
-    let mut running = rig.start(&job);
+    let mut running = start(rig, &job);
     running.wait_for_end(0);
     cue.give();
     running.wait().assert_success_but(&[0]);
@@ -205,7 +217,7 @@ fn send_to_a_stopped_rank() -> Vec<OsString> {
 
 fn a_stopped_receiver_holds_up_no_exit_and_loses_nothing(rig: &Rig) {
     let (cue, job) = Cue::for_job(Job::new(2, send_to_a_stopped_rank()));
-    let mut running = rig.start(&job);
+    let mut running = start(rig, &job);
     running.wait_for_output(1, "stopping");
     cue.give();
     running.wait_for_end(0);
@@ -245,7 +257,7 @@ fn a_dead_receiver_holds_up_no_exit(rig: &Rig) {
         mem::forget(world);
     });
     let (cue, job) = Cue::for_job(Job::new(2, program));
-    let mut running = rig.start(&job);
+    let mut running = start(rig, &job);
     running.wait_for_output(0, "awaiting the cue");
     running.signal(1, Signal::KILL);
     running.wait_for_end(1);
@@ -268,7 +280,7 @@ fn a_forked_childs_exit_touches_nothing(rig: &Rig) {
         mem::forget(world);
     });
     let (cue, job) = Cue::for_job(Job::new(2, program));
-    let mut running = rig.start(&job);
+    let mut running = start(rig, &job);
     running.wait_for_end(0);
     cue.give();
     running.wait().assert_success();
@@ -288,7 +300,7 @@ fn a_put_outlives_its_sender(rig: &Rig) {
         assert!(bytes.iter().all(|&byte| byte == 5));
     });
     let (cue, job) = Cue::for_job(Job::new(2, program));
-    let mut running = rig.start(&job);
+    let mut running = start(rig, &job);
     running.wait_for_end(0);
     cue.give();
     running.wait().assert_success();
