@@ -18,7 +18,8 @@ use crate::{Config, Device, Failed, Group, Request, UniqueId};
 ///
 /// Clones are the same rank, and threads may call through them at once; collectives then take the
 /// order in which they arrive. The rank leaves when its last handle is dropped. That waits only
-/// for the calls that its device's streams still hold, and troubles only calls that still need this rank.
+/// for the calls that its device's streams still hold and for what it has sent to arrive, and
+/// troubles only calls that still need this rank. What was sent arrives after an exit without a drop too.
 #[derive(Clone)]
 pub struct Communicator {
     pub(crate) backend: Arc<dyn Backend>,
