@@ -286,8 +286,8 @@ fn a_forked_childs_exit_touches_nothing(rig: &Rig) {
     running.wait().assert_success();
 }
 
-fn a_put_outlives_its_sender(rig: &Rig) {
-    let program = as_rank(|| {
+fn put_and_exit() -> Vec<OsString> {
+    as_rank(|| {
         let (world, mut bytes) = (Communicator::world().unwrap(), vec![5_u8; 16 << 20]);
         let window = Window::new(&world, bytes.len()).unwrap();
         if world.rank() == 0 {
@@ -298,10 +298,24 @@ fn a_put_outlives_its_sender(rig: &Rig) {
         await_cue();
         window.read(0, &mut bytes).unwrap();
         assert!(bytes.iter().all(|&byte| byte == 5));
-    });
-    let (cue, job) = Cue::for_job(Job::new(2, program));
-    let mut running = start(rig, &job);
+    })
+}
+
+fn reads_the_put(job: Job, start: impl Fn(&Job) -> Running) {
+    let (cue, job) = Cue::for_job(job);
+    let mut running = start(&job);
     running.wait_for_end(0);
     cue.give();
     running.wait().assert_success();
+}
+
+fn a_put_outlives_its_sender(rig: &Rig) {
+    reads_the_put(Job::new(2, put_and_exit()), |job| rig.start(job));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_put_outlives_its_sender_over_libfabric() {
+    let job = Job::new(2, put_and_exit());
+    PROVIDERS.iter().for_each(|provider| reads_the_put(forced(job.clone(), provider), Job::start));
 }
