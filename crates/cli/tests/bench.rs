@@ -92,3 +92,13 @@ fn a_mistake_is_named() {
         assert!(output.status.code() == Some(2) && error.contains(phrase), "{error}");
     }
 }
+
+#[test]
+fn each_rank_prints_a_failure_once_with_its_number() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_iccl-bench"));
+    command.args(["barrier", "--ranks", "2"]).env("INFINICCL_SIMD", "none");
+    let errors = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    let lines = Vec::from_iter(errors.lines().filter(|line| line.contains("INFINICCL_SIMD")));
+    assert_eq!(lines.len(), 2, "{errors}");
+    assert!(lines.iter().any(|line| line.starts_with("iccl-bench: rank 1: ")), "{errors}");
+}

@@ -30,9 +30,11 @@ use crate::job::Job;
 pub fn iccl_bench(words: &[OsString]) -> u8 {
     let mut options = Options::parse_from(words);
     options.words = words.into();
-    run(&options).unwrap_or_else(|error| {
+    let mut rank = None;
+    run(&options, &mut rank).unwrap_or_else(|error| {
         // In one write, since all ranks may share the stream.
-        let line = format!("iccl-bench: {error}\n");
+        let who = rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+        let line = format!("iccl-bench: {who}{error}\n");
         eprint!("{line}");
         // Bad usage has the status that clap gives it.
         let is_usage = matches!(error.kind(), ErrorKind::InvalidUsage | ErrorKind::InvalidSetting);
@@ -40,10 +42,12 @@ pub fn iccl_bench(words: &[OsString]) -> u8 {
     })
 }
 
-fn run(options: &Options) -> Result<u8> {
+/// Sets `rank` once this process is known to be one.
+fn run(options: &Options, rank: &mut Option<usize>) -> Result<u8> {
     comm::init_logging_or(comm::ByDefault::Warnings)?;
     let world = World::detect()?;
     let Some(launcher) = world.launcher() else { return start_ranks(options) };
+    *rank = Some(world.rank());
     if let Some(ranks) = options.ranks.filter(|&ranks| ranks != world.size()) {
         let problem = format!("--ranks is {ranks}, but {launcher} started {}", world.size());
         return Err(Fault::Usage(problem).into());
