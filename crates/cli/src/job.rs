@@ -1,6 +1,7 @@
 //! A job on this host, and the options that every job has.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use iccl_core::{Fault, MAX_RANKS, Result};
 
@@ -29,11 +30,13 @@ pub(crate) struct Options {
     /// Whether the other ranks go on when one fails. The job then succeeds if the last rank to end
     /// does. Off by default.
     pub keep_going: bool,
+    /// How long ranks are left alone after a signal that was passed on. 30 s by default.
+    pub grace: Duration,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { pin: true, label: false, keep_going: false }
+        Self { pin: true, label: false, keep_going: false, grace: Duration::from_secs(30) }
     }
 }
 

@@ -88,12 +88,14 @@ pub(crate) fn suspend() {
     block(&[Signal::TSTP]);
 }
 
-/// Copies this process. Returns the copy's id, or `None` in the copy, which ends with [`exit`].
+/// Copies this process, which must have started no thread. Returns the copy's id, or `None` in the
+/// copy, which ends with [`exit`].
 pub(crate) fn fork() -> io::Result<Option<Pid>> {
-    if fs::read_dir("/proc/self/task")?.count() > 1 {
+    if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
         return Err(io::Error::other("this process has already started threads"));
     }
-    // SAFETY: this is the only thread, so the copy inherits no lock that another one holds.
+    // SAFETY: this is the only thread, so the copy inherits no lock that another one holds. Our
+    // programs fork before they start any, which is checked above wherever there is a `/proc`.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok(Pid::from_raw(pid)),
@@ -106,9 +108,11 @@ pub(crate) fn exit() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-/// What a child does to itself before its program starts, besides unblocking all signals.
+/// What a child does to itself before its program starts.
 #[derive(Default)]
 pub(crate) struct Prelude {
+    /// All other signals are unblocked.
+    pub(crate) blocked: &'static [Signal],
     pub(crate) cpus: Option<CpuSet>,
     pub(crate) descriptor_limit: Option<Rlimit>,
     /// A descriptor for the program to inherit.
@@ -134,7 +138,7 @@ impl Prelude {
             if let Some(fd) = &self.inherit {
                 fcntl_setfd(fd, FdFlags::empty())?;
             }
-            mask(libc::SIG_SETMASK, &[]);
+            mask(libc::SIG_SETMASK, self.blocked);
             Ok(())
         };
         // SAFETY: `run` makes system calls only. It neither allocates nor takes a lock.

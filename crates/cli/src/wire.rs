@@ -35,8 +35,14 @@ pub(crate) enum Order {
     Input(Vec<u8>),
     /// So many more bytes of a stream have been printed.
     Shown { rank: usize, stream: usize, bytes: usize },
-    /// A signal to pass on.
+    /// A signal to pass on. What the ranks leave behind may then run until [`Order::GraceOver`].
     Signal(i32),
+    /// The grace period after the last signal has run out.
+    GraceOver,
+    /// Stop the ranks' process groups, as a terminal would.
+    Suspend,
+    /// Continue them.
+    Resume,
     /// End the ranks.
     End,
 }
@@ -54,6 +60,8 @@ pub(crate) enum Report {
     Output { rank: usize, stream: usize, bytes: Vec<u8> },
     /// A rank's process has ended, with the raw `status` of `wait`.
     Exited { rank: usize, pid: i32, status: i32 },
+    /// No process is left. Some output may be.
+    Idle,
     /// Always last: no process is left, and all output has been sent.
     Done,
 }

@@ -1,11 +1,15 @@
 //! Everything that descends from this process, including what has left its group or session.
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
+
+use super::processes::descendants;
+
+/// No process id is as high as this.
+const PID_LIMIT: i32 = 1 << 22;
 
 /// Makes this process the parent of any descendant that loses its own. It also takes `name`, so
 /// that killing every `icclrun` by name leaves it to clear up.
@@ -25,22 +29,16 @@ pub(super) fn reap() -> (Vec<(Pid, i32)>, bool) {
     }
 }
 
-/// Signals every descendant, and says whether any could be reached.
-pub(super) fn signal_all(signal: Signal) -> bool {
-    let mut children = HashMap::<_, Vec<_>>::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        if let Some((pid, parent)) = pid.and_then(|pid| Some((pid, parent_of(pid)?))) {
-            children.entry(parent).or_default().push(pid);
-        }
+fn has_child(which: WaitId<'_>) -> bool {
+    let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    process::waitid(which, only_look).is_ok()
+}
+
+/// Signals a process group if a child is in it. Otherwise its id may be somebody else's by now.
+pub(super) fn signal_group(group: Pid, signal: Signal) {
+    if has_child(WaitId::Pgid(Some(group))) {
+        let _ = process::kill_process_group(group, signal);
     }
-    let mut reached = false;
-    let mut family = children.remove(&process::getpid()).unwrap_or_default();
-    while let Some(pid) = family.pop() {
-        reached |= process::kill_process(pid, signal).is_ok();
-        family.extend(children.remove(&pid).unwrap_or_default());
-    }
-    reached
 }
 
 /// Kills descendants until none is left, or only some that belong to another user.
@@ -48,14 +46,34 @@ pub(super) fn kill_all() {
     // One that forks while we look can escape a pass, so a single miss proves nothing.
     let mut misses = 0;
     while reap().1 && misses < 3 {
-        misses = if signal_all(Signal::KILL) { 0 } else { misses + 1 };
+        let reached = match descendants() {
+            Some(all) => all.iter().filter(|process| kill(process.pid)).count() > 0,
+            None => kill_children(),
+        };
+        misses = if reached { 0 } else { misses + 1 };
         thread::sleep(Duration::from_millis(5));
     }
 }
 
-fn parent_of(pid: Pid) -> Option<Pid> {
-    // The line is "pid (name) state parent ...", and the name may hold any byte.
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    Pid::from_raw(fields.split_whitespace().nth(1)?.parse().ok()?)
+fn kill(pid: Pid) -> bool {
+    process::kill_process(pid, Signal::KILL).is_ok()
+}
+
+/// Without `/proc`, asks of each id whether it is a child's, and says whether any could be killed.
+/// Ids are handed out in ascending order, so the search mostly ends soon after our own.
+fn kill_children() -> bool {
+    let (own, own_group) = (process::getpid().as_raw_pid(), process::getpgrp());
+    let mut reached = false;
+    for (index, pid) in (own + 1..PID_LIMIT).chain(2..own).filter_map(Pid::from_raw).enumerate() {
+        if has_child(WaitId::Pid(pid)) {
+            if let Some(group) = process::getpgid(Some(pid)).ok().filter(|&it| it != own_group) {
+                signal_group(group, Signal::KILL);
+            }
+            reached |= kill(pid);
+        }
+        if index.is_multiple_of(1024) && !reap().1 {
+            break;
+        }
+    }
+    reached
 }

@@ -1,8 +1,10 @@
 //! The process that looks after one host's ranks.
 
+mod delivery;
 mod family;
 mod pin;
 mod ports;
+mod processes;
 mod ranks;
 mod streams;
 
@@ -12,8 +14,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use iccl_core::Context;
-use rustix::process::{self, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use self::delivery::Delivery;
 use self::ranks::Ranks;
 use crate::supervisor::PASSED_ON;
 use crate::sys::{self, Signals, Watch};
@@ -41,6 +44,8 @@ pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd) -> io::Result<()> {
     // Away from the terminal and the supervisor's process group, signals come only as orders. A
     // remote shell may have done this already.
     let _ = process::setsid();
+    // A scheduler signals every process of a job.
+    sys::block(&PASSED_ON);
     sys::keep_statuses();
     family::adopt_orphans(c"iccl-keeper")?;
     let (lifeline, held_by_keeper) = io::pipe()?;
@@ -85,7 +90,6 @@ impl From<Failure> for Report {
 fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(), Failure> {
     process::setsid().map_err(io::Error::from)?;
     family::adopt_orphans(c"iccl-agent")?;
-    sys::block(&PASSED_ON);
     let children = Signals::take(&[Signal::CHILD])?;
 
     let Order::Prepare(assignment) = channel.receive()? else { return Ok(()) };
@@ -100,7 +104,17 @@ fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(
 
     let Order::Start { root, store } = channel.receive()? else { return Ok(()) };
     let ranks = Ranks::start(&assignment, root.as_deref(), store, listener)?;
-    Ok(Agent { channel, lifeline, children, ranks, childless: false, next: None }.run()?)
+    let agent = Agent {
+        channel,
+        lifeline,
+        children,
+        groups: ranks.pids(),
+        ranks,
+        childless: false,
+        deliveries: Vec::new(),
+        next: None,
+    };
+    Ok(agent.run()?)
 }
 
 struct Agent<'a> {
@@ -109,10 +123,21 @@ struct Agent<'a> {
     lifeline: &'a PipeReader,
     children: Signals,
     ranks: Ranks,
+    /// The ranks' process groups, which may outlast them.
+    groups: Vec<Pid>,
     /// Whether the ranks and everything that they started are gone.
     childless: bool,
-    /// The next signal for all of those, and when it is due.
-    next: Option<(Signal, Instant)>,
+    /// The signals whose grace period has not run out.
+    deliveries: Vec<Delivery>,
+    /// The next step in ending all processes, and when it is due.
+    next: Option<(Step, Instant)>,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    /// Ask what has outlived the ranks to end.
+    EndLeftovers,
+    Kill,
 }
 
 enum Event {
@@ -145,11 +170,10 @@ impl Agent<'_> {
                     }
                 }
             }
-            if let Some((signal, _)) = self.next.filter(|&(_, due)| due <= Instant::now()) {
-                family::signal_all(signal);
-                // A stopped process acts on SIGTERM only once it runs.
-                family::signal_all(Signal::CONT);
-                self.next = Some((Signal::KILL, Instant::now() + KILL_AFTER));
+            match self.next.take_if(|&mut (_, due)| due <= Instant::now()) {
+                Some((Step::EndLeftovers, _)) => self.end(),
+                Some((Step::Kill, _)) => self.kill(),
+                None => {}
             }
         }
         Ok(())
@@ -181,16 +205,53 @@ impl Agent<'_> {
             Order::Shown { rank, stream, bytes } => self.ranks.shown(rank, stream, bytes),
             Order::Signal(number) => {
                 if let Some(signal) = Signal::from_named_raw(number) {
-                    self.ranks.signal(signal);
+                    self.next.take_if(|(step, _)| matches!(step, Step::EndLeftovers));
+                    self.pass_on(signal);
                 }
             }
-            Order::End => self.end_in(Duration::ZERO),
+            Order::GraceOver => {
+                self.deliveries.clear();
+                self.linger();
+            }
+            Order::Suspend => self.signal_groups(Signal::TSTP),
+            Order::Resume => self.signal_groups(Signal::CONT),
+            Order::End => self.end(),
             Order::Prepare(_) | Order::Start { .. } => {}
         }
     }
 
-    fn end_in(&mut self, delay: Duration) {
-        self.next.get_or_insert((Signal::TERM, Instant::now() + delay));
+    fn signal_groups(&self, signal: Signal) {
+        self.groups.iter().for_each(|&group| family::signal_group(group, signal));
+    }
+
+    fn pass_on(&mut self, signal: Signal) {
+        self.deliveries.retain(|delivery| delivery.signal != signal);
+        self.deliveries.push(Delivery::start(signal, &self.ranks.pids(), &self.groups));
+    }
+
+    /// Once the ranks have ended and no grace period runs, gives their leftovers a last moment.
+    fn linger(&mut self) {
+        if self.ranks.pids().is_empty() && self.deliveries.is_empty() && !self.childless {
+            self.next.get_or_insert((Step::EndLeftovers, Instant::now() + LINGER));
+        }
+    }
+
+    fn end(&mut self) {
+        if !matches!(self.next, Some((Step::Kill, _))) {
+            self.pass_on(Signal::TERM);
+            self.next = Some((Step::Kill, Instant::now() + KILL_AFTER));
+        }
+    }
+
+    fn kill(&mut self) {
+        self.signal_groups(Signal::KILL);
+        let ranks = self.ranks.pids();
+        // That takes the statuses of those that it kills, so it has to wait for the ranks'.
+        if ranks.is_empty() {
+            family::kill_all();
+        }
+        ranks.into_iter().for_each(|rank| _ = process::kill_process(rank, Signal::KILL));
+        self.next = Some((Step::Kill, Instant::now() + KILL_AFTER));
     }
 
     fn reap(&mut self) -> io::Result<()> {
@@ -202,9 +263,11 @@ impl Agent<'_> {
         self.childless = !any_left;
         if self.childless {
             self.next = None;
-        } else if self.ranks.all_exited() {
-            self.end_in(LINGER);
+            return self.channel.send(&Report::Idle);
         }
+        let ranks = self.ranks.pids();
+        self.deliveries.iter_mut().for_each(|delivery| delivery.advance(&ranks));
+        self.linger();
         Ok(())
     }
 }

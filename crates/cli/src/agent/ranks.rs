@@ -12,11 +12,10 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal};
+use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit};
 
 use super::streams::{Inlet, Outlet};
 use super::{Failure, pin};
-use crate::supervisor::ASK_TO_END;
 use crate::sys::Prelude;
 use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD, STORE};
 use crate::wire::{Assignment, Report};
@@ -77,7 +76,8 @@ impl Ranks {
                 };
             }
             let cpus = shares.as_ref().and_then(|shares| shares.get(local_rank).copied());
-            Prelude { cpus, descriptor_limit: Some(limit), inherit }.attach(&mut command);
+            Prelude { blocked: &[], cpus, descriptor_limit: Some(limit), inherit }
+                .attach(&mut command);
             let spawned = ranks.spawn(rank, command, assignment);
             spawned.map_err(|cause| explain(program, rank, placement.ranks.len(), &cause))?;
         }
@@ -105,25 +105,13 @@ impl Ranks {
         Ok(())
     }
 
-    pub(super) fn all_exited(&self) -> bool {
-        self.running.is_empty()
+    /// The ranks that are running. Each leads a process group.
+    pub(super) fn pids(&self) -> Vec<Pid> {
+        self.running.keys().copied().collect()
     }
 
     pub(super) fn shown(&mut self, rank: usize, stream: usize, bytes: usize) {
         self.outlets[(rank - self.first) * self.streams + stream].shown(bytes);
-    }
-
-    /// Passes `signal` on to each rank's process group, as a terminal would.
-    pub(super) fn signal(&self, signal: Signal) {
-        for &pid in self.running.keys() {
-            // These two mean something to the program alone, and would kill its helpers.
-            let private = [Signal::USR1, Signal::USR2].contains(&signal);
-            let send = if private { process::kill_process } else { process::kill_process_group };
-            let _ = send(pid, signal);
-            if ASK_TO_END.contains(&signal) {
-                let _ = send(pid, Signal::CONT);
-            }
-        }
     }
 
     /// Reports the ranks among `dead`, in the order in which they died.

@@ -7,6 +7,7 @@ mod info;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 use iccl_core::{Context, Fault, MAX_RANKS, Result};
@@ -56,6 +57,10 @@ struct Arguments {
     #[arg(long)]
     keep_going: bool,
 
+    /// How long ranks have after a signal, before they may be ended [default: 30]
+    #[arg(long, alias = "grace-period", value_name = "SECONDS", value_parser = parse_seconds)]
+    grace: Option<Duration>,
+
     /// Print what this build has and finds here, for a bug report
     #[arg(long, exclusive = true)]
     info: bool,
@@ -75,6 +80,12 @@ fn parse_ranks(text: &str) -> Result<usize, String> {
     ranks.ok_or_else(|| format!("a job has 1 to {MAX_RANKS} ranks"))
 }
 
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.trim().trim_end_matches('s').parse().ok();
+    let seconds = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
+    seconds.ok_or("it accepts a number of seconds, such as 120 or 0.5")
+}
+
 fn run(icclrun: PathBuf, arguments: Arguments) -> Result<u8> {
     if !arguments.info {
         comm::init_logging_or(comm::ByDefault::Warnings)?;
@@ -83,6 +94,7 @@ fn run(icclrun: PathBuf, arguments: Arguments) -> Result<u8> {
         pin: !arguments.no_pin,
         label: arguments.label,
         keep_going: arguments.keep_going,
+        grace: arguments.grace.unwrap_or(Options::default().grace),
     };
     if arguments.info {
         print(&info::report())

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use iccl_core::{Context, Result};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::PASSED_ON;
 use crate::agent;
 use crate::sys::{self, Prelude};
 use crate::wire::{Assignment, Channel, Order, Placement, Report};
@@ -45,6 +46,8 @@ pub(super) struct Host {
     /// Kept until the agent has greeted us.
     pub(super) assignment: Option<Assignment>,
     pub(super) ready: bool,
+    /// Whether its ranks and all that they started have ended.
+    pub(super) idle: bool,
     /// The keeper, or the remote shell.
     process: Pid,
 }
@@ -78,7 +81,8 @@ pub(super) fn connect(parts: &[Part]) -> Result<Vec<Host>> {
         let process = if let Some([shell, args @ ..]) = part.remote_agent() {
             let mut command = Command::new(shell);
             command.args(args).stdin(orders).stdout(reports);
-            Prelude::default().attach(&mut command);
+            // A scheduler signals every process of a job, and the node's ranks would end with `ssh`.
+            Prelude { blocked: &PASSED_ON, ..Prelude::default() }.attach(&mut command);
             let action = format!("run the remote shell {shell:?}");
             Pid::from_child(&command.spawn().context(action)?)
         } else if let Some(keeper) = sys::fork().context("start an agent")? {
@@ -97,6 +101,7 @@ pub(super) fn connect(parts: &[Part]) -> Result<Vec<Host>> {
             channel: Some(channel),
             assignment: None,
             ready: false,
+            idle: false,
             process,
         });
     }

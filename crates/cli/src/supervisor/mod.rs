@@ -4,11 +4,12 @@ mod failure;
 mod hosts;
 mod lines;
 mod output;
+mod timers;
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::mem;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iccl_core::{Context, RankList, Result, Settings};
 use rustix::io::Errno;
@@ -18,6 +19,7 @@ use self::failure::{Failure, status_after};
 use self::hosts::Host;
 pub(crate) use self::hosts::{Node, Part};
 use self::output::{Output, Progress};
+use self::timers::Timers;
 use crate::job::Options;
 use crate::sys::{self, Signals, Watch};
 use crate::wire::{Assignment, Order, Report};
@@ -37,7 +39,7 @@ pub(crate) const PASSED_ON: [Signal; 7] = [
 pub(crate) const ASK_TO_END: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// How long the other ranks have to report after one has failed.
-const GRACE: Duration = Duration::from_secs(2);
+const TIME_TO_REPORT: Duration = Duration::from_secs(2);
 
 /// How long a failure waits to be named. Peers can notice a crash and exit before the kernel has
 /// finished with its victim, or before the news has crossed the network.
@@ -56,7 +58,8 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     let wanted: Vec<_> = PASSED_ON.into_iter().filter(|&signal| !sys::is_ignored(signal)).collect();
     let signals = Signals::take(&wanted).context("take over signals")?;
     // Reading the terminal from the background then fails, instead of stopping us.
-    sys::block(&[Signal::TTIN]);
+    // Likewise writing beyond `ulimit -f`, which would otherwise kill us.
+    sys::block(&[Signal::TTIN, Signal::XFSZ]);
     sys::keep_statuses();
 
     let size = parts.iter().map(|part| part.placement.ranks.len()).sum();
@@ -80,6 +83,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         store: None,
         relay_input,
         keep_going: options.keep_going,
+        grace: options.grace,
         last_succeeded: false,
         wants_input: false,
         running: (0..size).collect(),
@@ -87,12 +91,18 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         status: None,
         asked_to_end: None,
         ending: false,
-        timers: Vec::from_iter(timeout.map(|wait| (Instant::now() + wait, Timer::GiveUpStart))),
+        postponed_end: None,
+        output_status: None,
+        timers: Timers::new(),
     };
+    if let Some(timeout) = timeout {
+        supervisor.timers.set(Timer::GiveUpStart, timeout);
+    }
     let outcome = supervisor.run().context("look after the job");
     hosts::disconnect(supervisor.hosts);
     let has_recovered = supervisor.keep_going && supervisor.last_succeeded && !supervisor.ending;
-    outcome.map(|()| supervisor.status.filter(|_| !has_recovered).unwrap_or(0))
+    let status = supervisor.status.filter(|_| !has_recovered).or(supervisor.output_status);
+    outcome.map(|()| status.unwrap_or(0))
 }
 
 struct Supervisor {
@@ -105,6 +115,8 @@ struct Supervisor {
     started: bool,
     relay_input: bool,
     keep_going: bool,
+    /// How long after a signal we leave the ranks alone.
+    grace: Duration,
     /// Whether the rank that ended last did so with success.
     last_succeeded: bool,
     wants_input: bool,
@@ -117,7 +129,11 @@ struct Supervisor {
     asked_to_end: Option<Signal>,
     /// Whether we have begun to end the ranks, whose deaths are then not news.
     ending: bool,
-    timers: Vec<(Instant, Timer)>,
+    /// The status with which the job is to end when the grace period is over.
+    postponed_end: Option<u8>,
+    /// The status of a job that has lost output, unless a rank fails.
+    output_status: Option<u8>,
+    timers: Timers<Timer>,
 }
 
 enum Event {
@@ -125,7 +141,6 @@ enum Event {
     Progress,
     Input,
     Report(usize),
-    Timer(Timer),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -133,6 +148,7 @@ enum Timer {
     GiveUpStart,
     NameFailure,
     EndRanks,
+    Grace,
     GiveUpHosts,
     GiveUpOutput,
     RetryInput,
@@ -150,20 +166,27 @@ impl Supervisor {
                     },
                     Event::Input => self.relay(),
                     Event::Report(host) => self.listen_to(host),
-                    Event::Timer(Timer::GiveUpStart) => self.give_up_start(),
-                    Event::Timer(Timer::NameFailure) => self.name_first_failure(),
-                    Event::Timer(Timer::EndRanks) => self.end_stragglers(),
-                    Event::Timer(Timer::GiveUpHosts) => self.give_up_hosts(),
-                    Event::Timer(Timer::RetryInput) => self.wants_input = true,
-                    Event::Timer(Timer::GiveUpOutput) => {
+                }
+            }
+            while let Some(timer) = self.timers.take_due() {
+                match timer {
+                    Timer::GiveUpStart => self.give_up_start(),
+                    Timer::NameFailure => self.name_first_failure(),
+                    Timer::EndRanks => self.end_stragglers(),
+                    Timer::Grace => self.end_grace(),
+                    Timer::GiveUpHosts => self.give_up_hosts(),
+                    Timer::RetryInput => self.wants_input = true,
+                    Timer::GiveUpOutput => {
                         let cause = self.asked_to_end.map(|signal| status_after(signal.as_raw()));
                         self.status = self.status.or(cause);
                         return Ok(());
                     }
                 }
             }
-            if self.asked_to_end.is_some() && self.running.is_empty() {
-                self.set(Timer::GiveUpOutput, PATIENCE);
+            let is_idle = |host: &Host| host.idle || host.channel.is_none();
+            let may_be_saving = self.is_in_grace() && !self.hosts.iter().all(is_idle);
+            if self.asked_to_end.is_some() && self.running.is_empty() && !may_be_saving {
+                self.timers.set(Timer::GiveUpOutput, PATIENCE);
             }
             if self.hosts.iter().all(|host| host.channel.is_none()) {
                 self.running.clear();
@@ -186,18 +209,7 @@ impl Supervisor {
             }
         }
         watch.readable(&self.output.bell, Event::Progress);
-        let mut events = watch.wait(self.timers.iter().map(|&(due, _)| due).min())?;
-        let now = Instant::now();
-        let due = self.timers.extract_if(.., |(due, _)| *due <= now);
-        events.extend(due.map(|(_, timer)| Event::Timer(timer)));
-        Ok(events)
-    }
-
-    /// Sets `timer`, unless it is running already.
-    fn set(&mut self, timer: Timer, delay: Duration) {
-        if self.timers.iter().all(|&(_, running)| running != timer) {
-            self.timers.push((Instant::now() + delay, timer));
-        }
+        watch.wait(self.timers.deadline())
     }
 
     fn tell_all(&mut self, order: &Order) {
@@ -208,16 +220,42 @@ impl Supervisor {
 
     fn on_signal(&mut self, signal: Signal) {
         tracing::debug!(?signal, "passing on a signal");
-        self.tell_all(&Order::Signal(signal.as_raw()));
         if signal == Signal::TSTP {
+            self.tell_all(&Order::Suspend);
             sys::suspend();
-            self.tell_all(&Order::Signal(Signal::CONT.as_raw()));
-        } else if ASK_TO_END.contains(&signal) {
+            return self.tell_all(&Order::Resume);
+        }
+        self.tell_all(&Order::Signal(signal.as_raw()));
+        // Once the job has been asked to end, further signals do not put that off.
+        if self.started && !self.ending && self.asked_to_end.is_none() {
+            self.timers.cancel(Timer::Grace);
+            self.timers.set(Timer::Grace, self.grace);
+        }
+        if ASK_TO_END.contains(&signal) {
             let again = self.asked_to_end.replace(signal) == Some(signal);
             if !self.started || (again && signal == Signal::INT) {
                 self.end(status_after(signal.as_raw()));
             }
         }
+    }
+
+    fn is_in_grace(&self) -> bool {
+        self.timers.is_running(Timer::Grace)
+    }
+
+    fn end_grace(&mut self) {
+        self.tell_all(&Order::GraceOver);
+        let asked = self.asked_to_end.map(|signal| status_after(signal.as_raw()));
+        if let Some(status) = asked.or(self.postponed_end).filter(|_| !self.running.is_empty()) {
+            self.name_later_failures();
+            let (grace, ranks) = (self.grace, self.running_ranks());
+            self.output.say(&format!("ending {ranks} after a grace period of {grace:?} (--grace)"));
+            self.end(status);
+        }
+    }
+
+    fn running_ranks(&self) -> RankList {
+        RankList(self.running.iter().copied().collect())
     }
 
     fn on_progress(&mut self, progress: Progress) {
@@ -228,13 +266,19 @@ impl Supervisor {
                 }
             }
             Progress::Broken(error) if error.kind() == ErrorKind::BrokenPipe => {
-                self.end(status_after(libc::SIGPIPE));
+                self.lose_output(status_after(libc::SIGPIPE));
             }
             Progress::Broken(error) => {
                 self.output.say(&format!("cannot write the ranks' output: {error}"));
-                self.end(1);
+                self.lose_output(1);
             }
         }
+    }
+
+    /// The Ctrl-C that we have passed on also ends a `tee` behind us.
+    fn lose_output(&mut self, status: u8) {
+        self.output_status = Some(status);
+        if self.is_in_grace() { self.postponed_end = Some(status) } else { self.end(status) }
     }
 
     /// Sends one piece of input to rank 0. The next waits until this one is taken.
@@ -243,7 +287,7 @@ impl Supervisor {
         // Less than a pipe holds, so that sending it never blocks.
         let mut buffer = [0; 32 << 10];
         match rustix::io::read(io::stdin(), &mut buffer) {
-            Err(Errno::IO | Errno::AGAIN) => self.set(Timer::RetryInput, INPUT_RETRY),
+            Err(Errno::IO | Errno::AGAIN) => self.timers.set(Timer::RetryInput, INPUT_RETRY),
             read => self.hosts[0].send(&Order::Input(buffer[..read.unwrap_or(0)].into())),
         }
     }
@@ -272,6 +316,9 @@ impl Supervisor {
                 self.started = self.hosts.iter().all(|host| host.ready);
                 self.tell_all(&Order::Start { root: self.root.clone(), store: self.store.clone() });
                 self.wants_input = self.relay_input && self.started;
+                if self.started {
+                    self.timers.cancel(Timer::GiveUpStart);
+                }
             }
             Report::Failed { message, status } => self.lose(index, &message, status),
             Report::InputTaken => self.wants_input = true,
@@ -286,6 +333,7 @@ impl Supervisor {
                     self.fail(failure);
                 }
             }
+            Report::Idle => self.hosts[index].idle = true,
             Report::Done => self.hosts[index].channel = None,
         }
     }
@@ -307,8 +355,8 @@ impl Supervisor {
             self.status = Some(failure.status);
         } else if !self.ending {
             self.failures.push(failure);
-            self.set(Timer::NameFailure, SETTLE);
-            self.set(Timer::EndRanks, GRACE);
+            self.timers.set(Timer::NameFailure, SETTLE);
+            self.timers.set(Timer::EndRanks, TIME_TO_REPORT);
         }
     }
 
@@ -337,10 +385,14 @@ impl Supervisor {
     }
 
     fn end_stragglers(&mut self) {
+        if self.is_in_grace() {
+            self.name_first_failure();
+            self.postponed_end = Some(1);
+            return;
+        }
         if !self.ending && !self.running.is_empty() {
             self.name_later_failures();
-            self.output
-                .say(&format!("ending {}", RankList(self.running.iter().copied().collect())));
+            self.output.say(&format!("ending {}", self.running_ranks()));
         }
         self.end(1);
     }
@@ -350,8 +402,9 @@ impl Supervisor {
         self.name_first_failure();
         self.status.get_or_insert(status);
         self.ending = true;
+        self.timers.cancel(Timer::Grace);
         self.tell_all(&Order::End);
-        self.set(Timer::GiveUpHosts, PATIENCE);
+        self.timers.set(Timer::GiveUpHosts, PATIENCE);
         if !self.started {
             self.hosts.iter_mut().for_each(|host| host.channel = None);
         }

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,6 +18,12 @@ pub(crate) fn icclrun(options: &str, script: &str) -> Command {
     command.args(options.split_whitespace()).args(["sh", "-c", script]).stdin(Stdio::null());
     command.env_remove("INFINICCL_SECRET").env_remove("INFINICCL_LOG");
     command
+}
+
+/// Writes a shell script that can be run.
+pub(crate) fn write_script(path: &Path, body: &str) {
+    fs::write(path, format!("#!/bin/sh\n{body}\n")).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 /// How a job ended.

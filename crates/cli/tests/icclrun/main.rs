@@ -9,7 +9,9 @@ mod clusters;
 #[cfg(feature = "all-devices")]
 mod devices;
 mod endings;
+mod grace;
 mod harness;
 mod pasted;
+mod locked_down;
 mod start;
 mod streams;

@@ -1,0 +1,128 @@
+//! Passes a signal on to the ranks first, and to what a rank has started once that rank has ended.
+//!
+//! A rank that saves a checkpoint still needs its workers. But if the rank is only a wrapper that
+//! dies of the signal, the program below it must get that too. A process that is started after the
+//! signal, perhaps to write the checkpoint, never gets it.
+
+use std::collections::{HashMap, HashSet};
+
+use rustix::process::{self, Pid, Signal};
+
+use super::family;
+use super::processes::{Process, descendants};
+use crate::supervisor::ASK_TO_END;
+
+/// A signal that some processes have yet to get.
+pub(super) struct Delivery {
+    pub(super) signal: Signal,
+    trees: Vec<Tree>,
+    /// Without `/proc`: the ranks whose process groups are waiting.
+    groups: Vec<Pid>,
+}
+
+/// A process's id and start time.
+type Identity = (Pid, u64);
+
+fn identity(process: &Process) -> Identity {
+    (process.pid, process.start_time)
+}
+
+/// The processes of one rank, or those that belong to none.
+#[derive(Default)]
+struct Tree {
+    /// The others wait until these have ended.
+    signalled: HashSet<Identity>,
+    waiting: HashSet<Identity>,
+}
+
+impl Delivery {
+    /// Signals `ranks`, which are running. `groups` are the process groups of these and the others.
+    pub(super) fn start(signal: Signal, ranks: &[Pid], groups: &[Pid]) -> Self {
+        let Some(all) = descendants() else {
+            ranks.iter().for_each(|&rank| send(rank, signal));
+            let mut delivery = Self { signal, trees: Vec::new(), groups: groups.into() };
+            delivery.advance(ranks);
+            return delivery;
+        };
+        let mut trees = Vec::from_iter(ranks.iter().map(|_| Tree::default()));
+        let mut owners: HashMap<_, _> = ranks.iter().copied().zip(0..).collect();
+        let mut daemons = Tree::default();
+        for process in &all {
+            let links = [process.pid, process.parent, process.group];
+            let owner = links.iter().find_map(|pid| owners.get(pid).copied());
+            owners.extend(owner.map(|owner| (process.pid, owner)));
+            // A `tee` ends with its input. If it ended sooner, the program's next line would fail.
+            if ranks.contains(&process.pid) || process.catches(signal) || !process.reads_own_pipe()
+            {
+                let tree = owner.map_or(&mut daemons, |owner: usize| &mut trees[owner]);
+                tree.waiting.insert(identity(process));
+            }
+        }
+        for (tree, &rank) in trees.iter_mut().zip(ranks) {
+            match all.iter().find(|process| process.pid == rank) {
+                Some(process) => tree.signal(process, signal, &all),
+                // `hidepid` hides a rank that cannot be dumped.
+                None => send(rank, signal),
+            }
+            daemons.signalled.extend(&tree.signalled);
+        }
+        trees.push(daemons);
+        let mut delivery = Self { signal, trees, groups: Vec::new() };
+        delivery.advance(ranks);
+        delivery
+    }
+
+    /// Signals those whose turn has come. `ranks` are still running.
+    pub(super) fn advance(&mut self, ranks: &[Pid]) {
+        let signal = self.signal;
+        for group in self.groups.extract_if(.., |rank| !ranks.contains(rank)) {
+            family::signal_group(group, signal);
+        }
+        self.trees.retain(|tree| !tree.waiting.is_empty());
+        let all = (!self.trees.is_empty()).then(descendants).flatten().unwrap_or_default();
+        let (alive, own): (HashSet<_>, _) = (all.iter().map(identity).collect(), process::getpid());
+        for tree in self.trees.iter_mut().filter(|tree| tree.signalled.is_disjoint(&alive)) {
+            for orphan in all.iter().filter(|process| process.parent == own) {
+                // A shell's background commands ignore SIGINT, and would hold up the job.
+                let is_deaf = ASK_TO_END.contains(&signal) && orphan.ignores(signal);
+                tree.signal(orphan, if is_deaf { Signal::TERM } else { signal }, &all);
+            }
+        }
+    }
+}
+
+impl Tree {
+    /// Signals `process` if it is waiting, and the commands that it only waits for.
+    fn signal(&mut self, process: &Process, signal: Signal, all: &[Process]) {
+        if !self.waiting.remove(&identity(process)) {
+            return;
+        }
+        self.signalled.insert(identity(process));
+        // A shell acts on a signal only after the command in its foreground has ended. And `time`
+        // leaves the terminal's signals to its command.
+        let is_from_terminal = TERMINAL.contains(&signal);
+        let is_wrapper = process.is_shell() || (is_from_terminal && ignores_terminal(process));
+        send(process.pid, signal);
+        for child in all.iter().filter(|child| is_wrapper && child.parent == process.pid) {
+            // The other signals mean something to the program alone, and would kill its helpers.
+            if !ignores_terminal(child) && (ASK_TO_END.contains(&signal) || child.catches(signal)) {
+                self.signal(child, signal, all);
+            }
+        }
+    }
+}
+
+const TERMINAL: [Signal; 2] = [Signal::INT, Signal::QUIT];
+
+/// This is how a script starts a command in the background.
+fn ignores_terminal(process: &Process) -> bool {
+    TERMINAL.into_iter().all(|signal| process.ignores(signal))
+}
+
+fn send(pid: Pid, signal: Signal) {
+    let _ = process::kill_process(pid, signal);
+    if ASK_TO_END.contains(&signal) {
+        // A stopped process acts on a signal only once it runs.
+        let _ = process::kill_process(pid, Signal::CONT);
+    }
+}
