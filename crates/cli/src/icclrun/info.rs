@@ -5,6 +5,7 @@ use std::{env, thread};
 
 use iccl_bootstrap::mpi::Library;
 use iccl_bootstrap::{Interface, Launch};
+use iccl_core::settings::unknown_variables;
 use iccl_core::{Result, Settings, Vendor};
 use iccl_device::{HAS_NCCL, Runtime, feature_of, has_card, is_built};
 use iccl_reduce::Kernels;
@@ -30,7 +31,10 @@ pub(crate) fn report() -> String {
         ("interfaces", or_error(interfaces.map(list))),
         ("settings", or_error(settings.clone().map(|_| list(variables())))),
     ];
-    let lines = lines.into_iter().chain(Vendor::ALL.iter().copied().filter_map(devices));
+    let unknown = Some(unknown_variables()).filter(|names| !names.is_empty());
+    let unknown = unknown.map(|names| ("unknown", format!("{} (ignored)", list(names))));
+    let lines =
+        lines.into_iter().chain(unknown).chain(Vendor::ALL.iter().copied().filter_map(devices));
     let paths = settings.ok().map(|settings| ("device path", or_error(device_paths(&settings))));
     lines.chain(paths).map(|(name, value)| format!("{name:12}{value}\n")).collect()
 }
@@ -87,10 +91,13 @@ fn device_paths(settings: &Settings) -> Result<String> {
 fn variables() -> Vec<String> {
     let all = env::vars_os()
         .map(|(name, value)| [name, value].map(|it| it.to_string_lossy().into_owned()));
-    let ours = all.filter(|[name, _]| name.starts_with("INFINICCL_"));
-    let show = |[name, value]: [String; 2]| match &*name {
-        "INFINICCL_SECRET" => format!("{name} is set"),
-        _ => format!("{name}={value}"),
+    let unknown = unknown_variables();
+    let ours = all.filter(|[name, value]| {
+        name.starts_with("INFINICCL_") && !value.trim().is_empty() && !unknown.contains(name)
+    });
+    let show = |[name, value]: [String; 2]| match name.ends_with("_SECRET") {
+        true => format!("{name} is set"),
+        false => format!("{name}={value}"),
     };
     ours.map(show).collect()
 }

@@ -126,3 +126,12 @@ fn info_shows_the_launcher_and_a_bad_setting_but_no_secret() {
     }
     assert!(info(&[("INFINICCL_TIMEOUT", "soon")]).contains("error: INFINICCL_TIMEOUT"));
 }
+
+#[test]
+fn info_keeps_an_unknown_variable_apart_from_the_settings() {
+    let variables = [("INFINICCL_TIMOUT", "5"), ("INFINICCL_TIMEOUT", "7")];
+    let outcome = run(Command::new(ICCLRUN).arg("--info").env_clear().envs(variables));
+    let lines = outcome.lines();
+    assert!(lines.contains(&"settings    INFINICCL_TIMEOUT=7"), "{lines:?}");
+    assert!(lines.contains(&"unknown     INFINICCL_TIMOUT (ignored)"), "{lines:?}");
+}
