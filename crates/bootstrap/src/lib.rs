@@ -10,6 +10,7 @@
 
 mod addresses;
 mod background;
+pub mod culprit;
 mod dial;
 mod fork;
 mod greeting;

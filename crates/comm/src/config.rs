@@ -196,8 +196,10 @@ fn connect(
     claim: Claim,
 ) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let host = Native::connect(meeting, settings, network, claim.vendor())?;
-    let (mut backend, device) = iccl_hetero::equip(host, claim, settings)?;
+    let blame =
+        |error: &Error| iccl_bootstrap::culprit::report_start(error, place.rank, place.size);
+    let host = Native::connect(meeting, settings, network, claim.vendor()).inspect_err(blame)?;
+    let (mut backend, device) = iccl_hetero::equip(host, claim, settings).inspect_err(blame)?;
     if let Some(path) = &settings.trace {
         backend = Traced::wrap(backend, Trace::open(path, place.rank)?);
     }

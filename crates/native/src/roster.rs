@@ -1,9 +1,10 @@
 //! Who the ranks are, and how to see and tell those on this host.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
+use iccl_bootstrap::culprit::{self, WorldRank};
 use iccl_core::link::Site;
 use iccl_core::{Error, Fault, Topology, Vendor};
 
@@ -19,6 +20,7 @@ pub(crate) struct Card {
     pub seat: u32,
     pub terms: Terms,
     pub core_cache: u32,
+    world_rank: WorldRank,
     /// These two are for people to read; neither identifies anybody.
     pid: u32,
     hostname: [u8; 64],
@@ -31,6 +33,7 @@ impl Card {
             seat: seat as u32,
             terms,
             core_cache: crate::core_cache() as u32,
+            world_rank: WorldRank::current(),
             pid: std::process::id(),
             hostname: [0; 64],
         };
@@ -56,10 +59,12 @@ pub(crate) struct Roster {
     /// Set once this rank has posted a failure, to whether that was the first on this host.
     posted: OnceLock<bool>,
     moves: AtomicU64,
+    told_launcher: Once,
 }
 
 impl Roster {
     pub(crate) fn new(rank: usize, cards: Vec<Card>, board: Arc<Board>) -> Self {
+        culprit::withdraw();
         let topology = Arc::new(Topology::from_labels(cards.iter().map(|card| card.token)));
         Self {
             rank,
@@ -69,6 +74,7 @@ impl Roster {
             board,
             posted: OnceLock::new(),
             moves: AtomicU64::new(0),
+            told_launcher: Once::new(),
         }
     }
 
@@ -126,7 +132,7 @@ impl Roster {
         self.board.failure()
     }
 
-    /// Tells this host's ranks of `error`, and returns whichever failure came first.
+    /// Tells this host's ranks and `icclrun` of `error`, and returns whichever failure came first.
     pub(crate) fn report(&self, error: Error) -> Error {
         let mut is_first = false;
         self.posted.get_or_init(|| {
@@ -137,7 +143,10 @@ impl Roster {
         self.neighbours()
             .flat_map(|(_, seat)| [&seat.bell, &seat.window_bell])
             .for_each(|it| it.ring());
-        if is_first { error } else { self.failure().unwrap_or(error) }
+        let first = if is_first { error } else { self.failure().unwrap_or(error) };
+        let member = |rank: usize| self.cards.get(rank).map(|card| card.world_rank);
+        self.told_launcher.call_once(|| culprit::report(&first, member));
+        first
     }
 
     /// Whether this rank posted its host's first failure, and so has to tell the other hosts.
