@@ -3,6 +3,7 @@
 //! The agent opens with a greeting line. After it, each message is a 32-bit length and that many
 //! bytes of postcard. Both ends are of the same version, so the format is free to change.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -54,12 +55,16 @@ pub(crate) enum Report {
     Ready { port: Option<u16>, store_port: Option<u16> },
     /// The agent gives up, and suggests `status` as the job's.
     Failed { message: String, status: u8 },
+    /// The ranks are running as these processes.
+    Started { pids: Vec<i32> },
     /// Rank 0 has room for more input.
     InputTaken,
     /// What a rank wrote to one of [`Assignment::streams`]. Empty at its end.
     Output { rank: usize, stream: usize, bytes: Vec<u8> },
+    /// A call of a rank's has failed. `error` is as [`Inbox`](iccl_bootstrap::culprit::Inbox) gives it.
+    Blame { rank: usize, error: Vec<u8> },
     /// A rank's process has ended, with the raw `status` of `wait`.
-    Exited { rank: usize, pid: i32, status: i32 },
+    Exited { rank: usize, status: i32 },
     /// No process is left. Some output may be.
     Idle,
     /// Always last: no process is left, and all output has been sent.
@@ -79,6 +84,14 @@ pub(crate) struct Assignment {
     pub(crate) relay_input: bool,
     /// Standard output and standard error, or one stream that serves as both.
     pub(crate) streams: Vec<Stream>,
+}
+
+impl Assignment {
+    /// The value that the ranks get for the variable `name`, unless that is empty.
+    pub(crate) fn variable(&self, name: &str) -> Option<OsString> {
+        let given = self.env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.clone());
+        given.or_else(|| env::var_os(name)).filter(|value| !value.is_empty())
+    }
 }
 
 /// Where some consecutive ranks stand in the world and on their host.

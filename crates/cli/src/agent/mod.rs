@@ -8,11 +8,13 @@ mod processes;
 mod ranks;
 mod streams;
 
+use std::ffi::OsString;
 use std::io::{self, PipeReader};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use iccl_bootstrap::culprit::Inbox;
 use iccl_core::Context;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
@@ -103,11 +105,17 @@ fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(
     channel.send(&Report::Ready { port: address.map(|address| address.port()), store_port })?;
 
     let Order::Start { root, store } = channel.receive()? else { return Ok(()) };
+    // Without it, the job still runs, and the first rank to fail is taken for the culprit.
+    let bind = |job: OsString| Inbox::bind(job.to_str()?, assignment.placement.ranks.start).ok();
+    let inbox = assignment.variable("INFINICCL_JOB").and_then(bind);
     let ranks = Ranks::start(&assignment, root.as_deref(), store, listener)?;
+    channel
+        .send(&Report::Started { pids: ranks.pids().into_iter().map(Pid::as_raw_pid).collect() })?;
     let agent = Agent {
         channel,
         lifeline,
         children,
+        inbox,
         groups: ranks.pids(),
         ranks,
         childless: false,
@@ -122,6 +130,7 @@ struct Agent<'a> {
     /// Closes if the keeper dies.
     lifeline: &'a PipeReader,
     children: Signals,
+    inbox: Option<Inbox>,
     ranks: Ranks,
     /// The ranks' process groups, which may outlast them.
     groups: Vec<Pid>,
@@ -143,6 +152,7 @@ enum Step {
 enum Event {
     Order,
     KeeperDied,
+    Blame,
     ChildDied,
     RoomForInput,
     Output(usize),
@@ -158,6 +168,7 @@ impl Agent<'_> {
                 match event {
                     Event::Order => self.channel.fill()?,
                     Event::KeeperDied => return Err(io::Error::other("iccl-keeper was killed")),
+                    Event::Blame => self.relay_blame()?,
                     Event::ChildDied => self.reap()?,
                     Event::RoomForInput if self.ranks.inlet.write() => {
                         self.channel.send(&Report::InputTaken)?;
@@ -191,6 +202,9 @@ impl Agent<'_> {
         watch.readable(self.lifeline, Event::KeeperDied);
         for (index, fd) in outlets {
             watch.readable(fd, Event::Output(index));
+        }
+        if let Some(inbox) = &self.inbox {
+            watch.readable(inbox, Event::Blame);
         }
         watch.readable(&self.children, Event::ChildDied);
         if let Some(fd) = self.ranks.inlet.fd() {
@@ -254,9 +268,16 @@ impl Agent<'_> {
         self.next = Some((Step::Kill, Instant::now() + KILL_AFTER));
     }
 
+    fn relay_blame(&mut self) -> io::Result<()> {
+        let mut reports = self.inbox.iter().flat_map(Inbox::take);
+        reports.try_for_each(|(rank, error)| self.channel.send(&Report::Blame { rank, error }))
+    }
+
     fn reap(&mut self) -> io::Result<()> {
         self.children.next()?;
         let (dead, any_left) = family::reap();
+        // What a rank has said goes ahead of the news that it has ended.
+        self.relay_blame()?;
         for report in self.ranks.bury(&dead) {
             self.channel.send(&report)?;
         }

@@ -105,9 +105,11 @@ impl Ranks {
         Ok(())
     }
 
-    /// The ranks that are running. Each leads a process group.
+    /// The ranks that are running, in order. Each leads a process group.
     pub(super) fn pids(&self) -> Vec<Pid> {
-        self.running.keys().copied().collect()
+        let mut pids = Vec::from_iter(self.running.keys().copied());
+        pids.sort_by_key(|pid| self.running[pid]);
+        pids
     }
 
     pub(super) fn shown(&mut self, rank: usize, stream: usize, bytes: usize) {
@@ -120,7 +122,7 @@ impl Ranks {
         self.deaths.sort(&mut dead);
         let report = |(pid, status): (Pid, i32)| {
             let rank = self.running.remove(&pid)?;
-            Some(Report::Exited { rank, pid: pid.as_raw_pid(), status })
+            Some(Report::Exited { rank, status })
         };
         dead.into_iter().filter_map(report).collect()
     }

@@ -13,8 +13,8 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    /// The failure of a rank whose process ended with the raw `status`, if that is one.
-    pub(super) fn of_rank(rank: usize, pid: i32, node: Option<&str>, status: i32) -> Option<Self> {
+    /// The failure of a rank whose `process` ended with the raw `status`, if that is one.
+    pub(super) fn of_rank(rank: usize, process: &str, status: i32) -> Option<Self> {
         let exit = ExitStatus::from_raw(status);
         let (fate, status) = match (exit.code(), exit.signal()) {
             (_, Some(signal)) => {
@@ -24,9 +24,8 @@ impl Failure {
             (Some(code @ 1..), _) => (format!("exited with status {code}"), code as u8),
             _ => return None,
         };
-        let place = node.map(|node| format!(" on {node}")).unwrap_or_default();
         Some(Self {
-            message: format!("rank {rank} (pid {pid}{place}) {fate}"),
+            message: format!("{process} {fate}"),
             status,
             rank: Some(rank),
             may_be_echo: matches!(exit.signal(), None | Some(libc::SIGABRT | libc::SIGPIPE)),

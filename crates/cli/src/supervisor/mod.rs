@@ -1,5 +1,6 @@
 //! The process that the user started: it takes signals and input, and decides when the job ends.
 
+mod culprit;
 mod failure;
 mod hosts;
 mod lines;
@@ -8,13 +9,13 @@ mod timers;
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal};
-use std::mem;
 use std::time::Duration;
 
-use iccl_core::{Context, RankList, Result, Settings};
+use iccl_core::{Context, Fault, RankList, Result, Settings};
 use rustix::io::Errno;
 use rustix::process::Signal;
 
+use self::culprit::Failures;
 use self::failure::{Failure, status_after};
 use self::hosts::Host;
 pub(crate) use self::hosts::{Node, Part};
@@ -87,7 +88,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
         last_succeeded: false,
         wants_input: false,
         running: (0..size).collect(),
-        failures: Vec::new(),
+        failures: Failures::default(),
         status: None,
         asked_to_end: None,
         ending: false,
@@ -121,8 +122,7 @@ struct Supervisor {
     last_succeeded: bool,
     wants_input: bool,
     running: BTreeSet<usize>,
-    /// The failures that have not been mentioned yet.
-    failures: Vec<Failure>,
+    failures: Failures,
     /// The job's status, once something has gone wrong.
     status: Option<u8>,
     /// The last signal of [`ASK_TO_END`] that came.
@@ -171,7 +171,7 @@ impl Supervisor {
             while let Some(timer) = self.timers.take_due() {
                 match timer {
                     Timer::GiveUpStart => self.give_up_start(),
-                    Timer::NameFailure => self.name_first_failure(),
+                    Timer::NameFailure => self.name_failure(&self.running.clone()),
                     Timer::EndRanks => self.end_stragglers(),
                     Timer::Grace => self.end_grace(),
                     Timer::GiveUpHosts => self.give_up_hosts(),
@@ -323,11 +323,19 @@ impl Supervisor {
             Report::Failed { message, status } => self.lose(index, &message, status),
             Report::InputTaken => self.wants_input = true,
             Report::Output { rank, stream, bytes } => self.output.print(rank, stream, bytes),
-            Report::Exited { rank, pid, status } => {
-                tracing::debug!(rank, pid, status, "a rank has ended");
+            Report::Started { pids } => {
+                let host = &self.hosts[index];
+                for (rank, pid) in host.ranks.clone().zip(pids) {
+                    self.failures.started(rank, pid, host.name.as_deref());
+                }
+            }
+            Report::Blame { rank, error } => {
+                self.failures.blamed(rank, (!error.is_empty()).then(|| Fault::decode(&error)));
+            }
+            Report::Exited { rank, status } => {
+                tracing::debug!(rank, status, "a rank has ended");
                 self.running.remove(&rank);
-                let node = self.hosts[index].name.as_deref();
-                let failure = Failure::of_rank(rank, pid, node, status);
+                let failure = self.failures.exited(rank, status);
                 self.last_succeeded = failure.is_none();
                 if let Some(failure) = failure {
                     self.fail(failure);
@@ -350,43 +358,40 @@ impl Supervisor {
     }
 
     fn fail(&mut self, failure: Failure) {
-        if self.keep_going && self.started && !self.ending {
-            self.output.say(&failure.message);
-            self.status = Some(failure.status);
-        } else if !self.ending {
+        if !self.ending {
+            if self.keep_going {
+                self.status = Some(failure.status);
+            }
             self.failures.push(failure);
             self.timers.set(Timer::NameFailure, SETTLE);
             self.timers.set(Timer::EndRanks, TIME_TO_REPORT);
         }
     }
 
-    fn name_first_failure(&mut self) {
-        if self.status.is_none() && !self.failures.is_empty() {
-            let first = self.failures.iter().position(|failure| !failure.may_be_echo);
-            let failure = self.failures.remove(first.unwrap_or(0));
-            self.output.say(&failure.message);
-            self.status = Some(failure.status);
+    /// Names the culprit, unless that is among `awaited`. A job that goes on names every failure.
+    fn name_failure(&mut self, awaited: &BTreeSet<usize>) {
+        while (self.keep_going || self.status.is_none())
+            && let Some((lines, status)) = self.failures.name_first(awaited)
+        {
+            lines.iter().for_each(|line| self.output.say(line));
+            self.status.get_or_insert(status);
         }
+    }
+
+    fn name_first_failure(&mut self) {
+        self.name_failure(&BTreeSet::new());
     }
 
     fn name_later_failures(&mut self) {
         self.name_first_failure();
-        let mut ranks = Vec::new();
-        for failure in mem::take(&mut self.failures) {
-            match failure.rank {
-                Some(rank) => ranks.push(rank),
-                None => self.output.say(&failure.message),
-            }
-        }
-        if !ranks.is_empty() {
-            ranks.sort_unstable();
-            self.output.say(&format!("{} failed too", RankList(ranks)));
-        }
+        self.failures.name_rest().iter().for_each(|line| self.output.say(line));
     }
 
     fn end_stragglers(&mut self) {
-        if self.is_in_grace() {
-            self.name_first_failure();
+        self.name_first_failure();
+        if self.keep_going {
+            return;
+        } else if self.is_in_grace() {
             self.postponed_end = Some(1);
             return;
         }

@@ -6,6 +6,7 @@ mod backend_env;
 mod building;
 mod cluster_file;
 mod clusters;
+mod culprit;
 #[cfg(feature = "all-devices")]
 mod devices;
 mod endings;
