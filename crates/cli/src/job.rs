@@ -1,6 +1,7 @@
 //! A job on this host, and the options that every job has.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use iccl_core::{Fault, MAX_RANKS, Result};
@@ -16,12 +17,14 @@ pub(crate) struct Job {
     pub ranks: usize,
     /// The program, then its arguments.
     pub command: Vec<OsString>,
+    /// Variables for the ranks, besides this process's.
+    pub env: Vec<(OsString, OsString)>,
     /// How to treat the ranks.
     pub options: Options,
 }
 
 /// How to treat the ranks of a job.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Options {
     /// Whether ranks are pinned, if the CPUs can be shared evenly. On by default.
     pub pin: bool,
@@ -32,11 +35,19 @@ pub(crate) struct Options {
     pub keep_going: bool,
     /// How long ranks are left alone after a signal that was passed on. 30 s by default.
     pub grace: Duration,
+    /// Where each rank's output is written too.
+    pub log_dir: Option<PathBuf>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { pin: true, label: false, keep_going: false, grace: Duration::from_secs(30) }
+        Self {
+            pin: true,
+            label: false,
+            keep_going: false,
+            grace: Duration::from_secs(30),
+            log_dir: None,
+        }
     }
 }
 
@@ -44,7 +55,7 @@ impl Job {
     /// `ranks` copies of `command`, which is a program and its arguments.
     pub(crate) fn new(ranks: usize, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
-        Self { ranks, command, options: Options::default() }
+        Self { ranks, command, env: Vec::new(), options: Options::default() }
     }
 
     /// Runs the job, and returns the status for `main` to return: success, or the first failure's.
@@ -67,8 +78,8 @@ impl Job {
             node: None,
             placement: Placement { ranks: 0..size, size, first_local: 0, local_size: size },
             command: self.command.clone(),
-            env: credentials(None)?,
+            env: [credentials(None)?, self.env.clone()].concat(),
         };
-        supervisor::run(vec![part], None, self.options)
+        supervisor::run(vec![part], None, self.options.clone())
     }
 }

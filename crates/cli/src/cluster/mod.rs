@@ -2,6 +2,7 @@
 
 pub(crate) mod env;
 mod pasted;
+mod overrides;
 mod schema;
 mod spelling;
 mod yaml;

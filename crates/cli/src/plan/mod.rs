@@ -5,6 +5,7 @@ mod build;
 mod env;
 mod features;
 mod forwarding;
+mod host_list;
 mod mpirun;
 mod rank;
 mod reach;
@@ -22,6 +23,7 @@ use iccl_core::{Context, Fault, RankList, Result};
 pub(crate) use self::build::Build;
 use self::env::Scripts;
 pub(crate) use self::env::{EXPAND_FLAG, expand};
+pub(crate) use self::host_list::ListedHost;
 use self::reach::RemoteShell;
 use self::shell::Invocation;
 use crate::cluster::Cluster;
@@ -120,7 +122,7 @@ impl ClusterJob {
             (site.node.ip.clone(), names.collect())
         });
         let (variables, secret) = (variables.collect(), env::secret(&self.cluster)?);
-        Ok(Plan { notes, builds, start, variables, secret, options: self.options })
+        Ok(Plan { notes, builds, start, variables, secret, options: self.options.clone() })
     }
 }
 

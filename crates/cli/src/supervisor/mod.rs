@@ -4,13 +4,16 @@ mod culprit;
 mod failure;
 mod hosts;
 mod lines;
+mod logs;
 mod output;
 mod timers;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::time::Duration;
 
+use iccl_core::settings::Env;
 use iccl_core::{Context, Fault, RankList, Result, Settings};
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -19,6 +22,7 @@ use self::culprit::Failures;
 use self::failure::{Failure, status_after};
 use self::hosts::Host;
 pub(crate) use self::hosts::{Node, Part};
+use self::logs::Logs;
 use self::output::{Output, Progress};
 use self::timers::Timers;
 use crate::job::Options;
@@ -67,10 +71,13 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     let rank_0_is_remote = parts.first().is_some_and(|part| part.remote_agent().is_some());
     // Ranks are outside the terminal's job control, and would take input meant for the shell.
     let relay_input = rank_0_is_remote || io::stdin().is_terminal();
+    let log_dir = options.log_dir.as_deref();
+    log_dir.map(|directory| Logs::create(directory, size)).transpose()?;
     let mut hosts = hosts::connect(&parts)?;
-    let output = Output::start(size, options.label).context("pass on output")?;
+    let output = Output::start(size, options.label, log_dir).context("pass on output")?;
     for (host, Part { placement, command, env, .. }) in hosts.iter_mut().zip(parts) {
         let listen = root.is_some() && placement.ranks.contains(&0);
+        let env = shared_variables().chain(env).collect();
         let (pin, streams) = (options.pin, output.streams.clone());
         host.assignment =
             Some(Assignment { placement, command, env, pin, listen, relay_input, streams });
@@ -104,6 +111,12 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     let has_recovered = supervisor.keep_going && supervisor.last_succeeded && !supervisor.ending;
     let status = supervisor.status.filter(|_| !has_recovered).or(supervisor.output_status);
     outcome.map(|()| status.unwrap_or(0))
+}
+
+/// The user's values of variables that agents would otherwise choose. Other hosts need them too.
+fn shared_variables() -> impl Iterator<Item = (OsString, OsString)> {
+    let value = |name: &str| Some((name.into(), Env::process().get(name)?.into()));
+    ["MASTER_PORT", "OMP_NUM_THREADS"].into_iter().filter_map(value)
 }
 
 struct Supervisor {
@@ -271,6 +284,10 @@ impl Supervisor {
             Progress::Broken(error) => {
                 self.output.say(&format!("cannot write the ranks' output: {error}"));
                 self.lose_output(1);
+            }
+            Progress::LogBroken(error) => {
+                self.output.say(&format!("{error}; the job goes on without its logs"));
+                self.output_status.get_or_insert(1);
             }
         }
     }

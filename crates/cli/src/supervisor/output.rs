@@ -5,13 +5,16 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use iccl_core::Error;
 use rustix::termios::tcgetwinsize;
 
 use super::lines::{Author, Lines, Step};
+use super::logs::Logs;
 use crate::sys::Watch;
 use crate::wire::{CHUNK, Stream};
 
@@ -24,6 +27,8 @@ pub(super) enum Progress {
     },
     /// A stream cannot be written. What follows for it is dropped.
     Broken(io::Error),
+    /// A rank's log cannot be written. The logs get no more of this stream.
+    LogBroken(Error),
 }
 
 pub(super) struct Output {
@@ -37,7 +42,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub(super) fn start(ranks: usize, label: bool) -> io::Result<Self> {
+    pub(super) fn start(ranks: usize, label: bool, log_dir: Option<&Path>) -> io::Result<Self> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let identity = |file: &File| file.metadata().map(|data| (data.dev(), data.ino()));
@@ -54,7 +59,8 @@ impl Output {
             });
             let (sender, receiver) = mpsc::channel();
             output.printers.push(sender);
-            let printer = Printer { stream, news: news.clone(), ring: ring.try_clone()? };
+            let logs = log_dir.map(Logs::new);
+            let printer = Printer { stream, logs, news: news.clone(), ring: ring.try_clone()? };
             thread::Builder::new()
                 .spawn(move || printer.run(file, Lines::new(ranks, label), &receiver))?;
         }
@@ -91,6 +97,7 @@ impl Output {
 
 struct Printer {
     stream: usize,
+    logs: Option<Logs>,
     news: Sender<Progress>,
     ring: PipeWriter,
 }
@@ -105,6 +112,7 @@ impl Printer {
             let received = input.recv_timeout(wait);
             let closed = received == Err(RecvTimeoutError::Disconnected);
             for (author, bytes) in received.into_iter().chain(input.try_iter()) {
+                self.log(author, &bytes);
                 lines.push(author, &bytes, Instant::now());
             }
             let now = Instant::now();
@@ -133,6 +141,15 @@ impl Printer {
                     Duration::ZERO
                 }
             };
+        }
+    }
+
+    fn log(&mut self, author: Author, bytes: &[u8]) {
+        if let (Some(logs), Some(rank)) = (&mut self.logs, author)
+            && let Err(error) = logs.append(rank, bytes)
+        {
+            self.logs = None;
+            self.tell(Progress::LogBroken(error));
         }
     }
 

@@ -11,6 +11,7 @@ mod culprit;
 mod devices;
 mod endings;
 mod grace;
+mod habits;
 mod harness;
 mod pasted;
 mod locked_down;

@@ -1,6 +1,6 @@
 //! Output and input.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::process::Stdio;
 
@@ -89,4 +89,34 @@ fn output_that_cannot_be_written_fails_the_job() {
     let output = icclrun("-n 1", "echo result").stdout(full).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write the ranks' output"));
+}
+
+#[test]
+fn each_rank_has_a_log_of_both_streams_which_the_next_job_replaces() {
+    let directory = tempfile::tempdir().unwrap();
+    for word in ["first", "second"] {
+        let script = format!("echo {word} $RANK; [ $RANK != 1 ] || echo error >&2");
+        let mut command = icclrun("-n 40 --label --log-dir new/logs", &script);
+        assert_eq!(run(command.current_dir(&directory)).lines().len(), 40);
+    }
+    for rank in 0..40 {
+        let log = fs::read_to_string(directory.path().join(format!("new/logs/rank-{rank}.log")));
+        let log = log.unwrap();
+        assert_eq!(log.replace("error\n", ""), format!("second {rank}\n"));
+        assert_eq!(log.contains("error"), rank == 1);
+    }
+}
+
+#[test]
+fn a_log_that_cannot_be_made_starts_nothing_and_one_that_fills_up_ends_nothing() {
+    let outcome = run(&mut icclrun("-n 1 --log-dir /dev/null/logs", "echo ran"));
+    outcome.assert_failed(1, &["cannot make the log directory /dev/null/logs"]);
+    assert_eq!(outcome.stdout, "");
+
+    let directory = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("/dev/full", directory.path().join("rank-0.log")).unwrap();
+    let mut command = icclrun("-n 1 --log-dir .", "echo one; sleep 2; echo two");
+    let outcome = run(command.current_dir(&directory));
+    outcome.assert_failed(1, &["cannot write ./rank-0.log"]);
+    assert_eq!(outcome.stdout, "one\ntwo\n");
 }

@@ -1,0 +1,238 @@
+//! The command line, also as people type it who are used to `mpirun` or to InfiniCCL.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{ArgGroup, CommandFactory, Parser, ValueEnum};
+use iccl_core::MAX_RANKS;
+
+use crate::plan::Launcher;
+
+/// The cluster file when no flag says where to run.
+const DEFAULT_CONFIG: &str = "cluster.yaml";
+
+/// Starts the ranks of a job, passes on their output and signals, and leaves nothing behind.
+#[derive(Parser)]
+#[command(name = "icclrun", version, arg_required_else_help = true)]
+#[command(group = ArgGroup::new("host_list").conflicts_with_all(["config", "build"]))]
+pub(super) struct Arguments {
+    /// Start N ranks, on this host unless hosts are given; also -np
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = parse_ranks)]
+    #[arg(conflicts_with_all = ["config", "build"])]
+    pub(super) ranks: Option<usize>,
+
+    /// Start ranks on these hosts, over SSH
+    #[arg(
+        short = 'H',
+        long,
+        alias = "hosts",
+        value_name = "HOST[:SLOTS],...",
+        group = "host_list"
+    )]
+    pub(super) host: Vec<String>,
+
+    /// Start ranks on the hosts of a file like Open MPI's or MPICH's, over SSH
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", group = "host_list")]
+    pub(super) hostfile: Option<PathBuf>,
+
+    /// Start ranks on the nodes of a cluster file [default: cluster.yaml]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// What starts the ranks on the nodes of a cluster file [default: ompi]
+    #[arg(long, value_enum, ignore_case = true)]
+    launcher: Option<Launcher>,
+
+    /// Build the library and the project on every node first
+    #[arg(long)]
+    pub(super) build: bool,
+
+    /// Print the commands for the nodes instead of running them
+    #[arg(long)]
+    pub(super) dry_run: bool,
+
+    /// Give every rank a variable, with this value or the one that it has here
+    #[arg(short = 'x', value_name = "NAME[=VALUE]")]
+    pub(super) exports: Vec<OsString>,
+
+    /// Start each line of output with its rank
+    #[arg(long)]
+    pub(super) label: bool,
+
+    /// Also write each rank's output to DIR/rank-N.log on this host
+    #[arg(long, alias = "output-filename", value_name = "DIR")]
+    pub(super) log_dir: Option<PathBuf>,
+
+    /// Let every rank use every CPU
+    #[arg(long)]
+    pub(super) no_pin: bool,
+
+    /// Let the other ranks go on when one fails; the job succeeds if the last rank to end does
+    #[arg(long)]
+    pub(super) keep_going: bool,
+
+    /// How long ranks have after a signal, before they may be ended [default: 30]
+    #[arg(long, alias = "grace-period", value_name = "SECONDS", value_parser = parse_seconds)]
+    pub(super) grace: Option<Duration>,
+
+    /// Print what this build has and finds here, for a bug report
+    #[arg(long, exclusive = true)]
+    pub(super) info: bool,
+
+    /// Look after one node's ranks for the icclrun at the other end of the standard streams
+    #[arg(long, hide = true, exclusive = true)]
+    pub(super) agent: bool,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["build", "agent", "info"])]
+    pub(super) command: Vec<OsString>,
+}
+
+fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("a job has 1 to {MAX_RANKS} ranks"))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.trim().trim_end_matches('s').parse().ok();
+    let seconds = number.and_then(|number| Duration::try_from_secs_f64(number).ok());
+    seconds.ok_or("it accepts a number of seconds, such as 120 or 0.5")
+}
+
+impl Arguments {
+    /// Reads `words`, or exits with the reason.
+    pub(super) fn read(words: &[OsString]) -> Self {
+        let (words, is_separated) = with_two_dashes(words);
+        let mut arguments = Self::parse_from(words);
+        if arguments.uses_cluster_file() && !is_separated {
+            arguments.take_trailing_flags();
+        }
+        if let Some(problem) = arguments.problem() {
+            Self::command().error(ErrorKind::ArgumentConflict, problem).exit();
+        }
+        arguments
+    }
+
+    pub(super) fn has_host_list(&self) -> bool {
+        !self.host.is_empty() || self.hostfile.is_some()
+    }
+
+    fn uses_cluster_file(&self) -> bool {
+        !(self.info || self.agent || self.ranks.is_some() || self.has_host_list())
+    }
+
+    pub(super) fn config(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))
+    }
+
+    /// The launcher for a cluster file.
+    pub(super) fn launcher(&self) -> Launcher {
+        self.launcher.unwrap_or(Launcher::Ompi)
+    }
+
+    fn problem(&self) -> Option<String> {
+        let is_ssh = self.launcher == Some(Launcher::Ssh);
+        let problem = if self.has_host_list() {
+            if is_ssh || self.launcher.is_none() {
+                return None;
+            }
+            "--host and --hostfile need --launcher ssh, their default; for mpirun, list the hosts \
+             in a cluster file"
+        } else if !self.uses_cluster_file() {
+            if self.launcher.is_none() && !self.dry_run {
+                return None;
+            }
+            "-n alone starts ranks on this host, and cannot be used with --launcher or --dry-run"
+        } else if self.config.is_none() && !self.config().exists() {
+            return Some(format!(
+                "give -n N or --config FILE, since there is no {DEFAULT_CONFIG} here"
+            ));
+        } else if self.grace.is_some() && !is_ssh {
+            "--grace needs --launcher ssh: otherwise icclrun becomes mpirun or the program, and \
+             no longer takes signals"
+        } else if self.log_dir.is_some() && !is_ssh {
+            "--log-dir needs --launcher ssh: otherwise icclrun becomes mpirun or the program, and \
+             never sees the output"
+        } else {
+            return None;
+        };
+        Some(problem.into())
+    }
+
+    /// InfiniCCL's `icclrun` finds its three flags behind the program too. So do we, unless the
+    /// same flag was given ahead, or its value shows that it is the program's.
+    fn take_trailing_flags(&mut self) {
+        let mut index = 1;
+        while let Some(word) = self.command.get(index).filter(|&word| word != "--") {
+            let word = word.to_string_lossy().into_owned();
+            let (flag, value, words) = match word.split_once('=') {
+                Some((flag, value)) => (flag, Some(value.into()), 1),
+                None => (&*word, self.command.get(index + 1).cloned(), 2),
+            };
+            let taken = match flag {
+                "--build" if word == flag && !self.build => {
+                    self.build = true;
+                    Some(1)
+                }
+                "--launcher" if self.launcher.is_none() => {
+                    let parse = |name: OsString| Launcher::from_str(name.to_str()?, false).ok();
+                    self.launcher = value.and_then(parse);
+                    self.launcher.map(|_| words)
+                }
+                "--config" | "-c" if self.config.is_none() => {
+                    self.config = value.map(PathBuf::from).filter(|path| is_cluster_file(path));
+                    self.config.as_ref().map(|_| words)
+                }
+                _ => None,
+            };
+            match taken {
+                Some(count) => {
+                    self.command.drain(index..index + count);
+                    eprintln!(
+                        "icclrun: taking {flag} as icclrun's own; if it is the program's, put -- \
+                         ahead of the program"
+                    );
+                }
+                None => index += 1,
+            }
+        }
+    }
+}
+
+/// Whether `path` is meant as the cluster file, even if it has mistakes.
+fn is_cluster_file(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = |file: File| file.take(1 << 20).read_to_end(&mut start);
+    let read: io::Result<_> = if path.is_file() { File::open(path).and_then(read) } else { Ok(0) };
+    read.is_ok() && String::from_utf8_lossy(&start).contains("common_dir")
+}
+
+/// Gives a second dash to the long flags ahead of the program that have one, as in `-np 4`. Also
+/// says whether `--` ends those flags.
+fn with_two_dashes(words: &[OsString]) -> (Vec<OsString>, bool) {
+    let (command, mut words, mut index) = (Arguments::command(), words.to_vec(), 1);
+    while let Some(word) = words.get(index).map(|word| word.to_string_lossy().into_owned()) {
+        if word == "--" || !word.starts_with('-') {
+            return (words, word == "--");
+        }
+        let text = word.trim_start_matches('-');
+        let name = text.split_once('=').map_or(text, |(name, _)| name);
+        let long = command.get_arguments().find(|flag| {
+            flag.get_long() == Some(name)
+                || flag.get_all_aliases().is_some_and(|it| it.contains(&name))
+        });
+        if long.is_some() && !word.starts_with("--") {
+            words[index] = [OsString::from("-"), words[index].clone()].join("".as_ref());
+        }
+        let short = || command.get_arguments().find(|flag| flag.get_short() == name.parse().ok());
+        let flag = long.or_else(|| short().filter(|_| name.len() == 1));
+        let has_value = name == text && flag.is_some_and(|flag| flag.get_action().takes_values());
+        index += 1 + usize::from(has_value);
+    }
+    (words, false)
+}

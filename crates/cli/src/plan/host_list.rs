@@ -1,0 +1,69 @@
+//! A job on hosts that the command line names: the launcher `ssh`, with no project to find.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use iccl_core::{Fault, Result};
+use serde_json::json;
+
+use super::reach::{self, RemoteShell};
+use super::shell::{self, path};
+use super::{ClusterJob, Launcher, Plan, Start, agents, rank};
+use crate::cluster::Cluster;
+use crate::job::Options;
+
+/// A host of `--host` or `--hostfile`.
+pub(crate) struct ListedHost {
+    pub name: String,
+    /// Without one, the remote shell chooses.
+    pub user: Option<String>,
+    pub ranks: usize,
+}
+
+impl Plan {
+    /// Runs `command` as it stands on `hosts`, with the variables `exports`.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is malformed.
+    pub(crate) fn on_hosts(
+        icclrun: PathBuf,
+        hosts: &[ListedHost],
+        command: &[OsString],
+        exports: &[(OsString, OsString)],
+        options: Options,
+    ) -> Result<Self> {
+        let nodes = hosts.iter().map(|it| json!({"ip": it.name, "type": "cpu", "slots": it.ranks}));
+        let file = json!({"common_dir": "/", "nodes": Vec::from_iter(nodes)}).to_string();
+        let cluster = Cluster::parse(file.as_bytes())
+            .map_err(|problem| Fault::Usage(format!("the hosts: {}", problem.message)))?;
+        let (launcher, build) = (Launcher::Ssh, false);
+        let job = ClusterJob { icclrun, cluster, launcher, build, command: Vec::new(), options };
+        let (sites, remote) = (reach::locate(&job.cluster), RemoteShell::from_env()?);
+        let mut start = agents::plan(&job, &sites, &remote, ("", &[]))?;
+        if let Start::Agents { parts, .. } = &mut start {
+            for ((part, host), site) in parts.iter_mut().zip(hosts).zip(&sites) {
+                part.command = command.into();
+                part.env.extend_from_slice(exports);
+                if let Some(words) = part.node.as_mut().and_then(|node| node.agent.as_mut()) {
+                    let mut line = remote.run(&job.cluster, site.node, &agent(&job, &host.name));
+                    // A cluster file's default user is root, and ours is the remote shell's.
+                    if let [.., login, _] = &mut line[..] {
+                        let user = host.user.as_ref().map(|user| format!("{user}@"));
+                        *login = user.unwrap_or_default() + &host.name;
+                    }
+                    *words = line.into_iter().map(OsString::from).collect();
+                }
+            }
+        }
+        Ok(Self { start: Some(start), ..job.plan()? })
+    }
+}
+
+/// Becomes the host's `icclrun`: one where ours is, or one in its `PATH`.
+fn agent(job: &ClusterJob, host: &str) -> Vec<String> {
+    let ours = job.icclrun.to_string_lossy();
+    let missing = format!("icclrun: host {host} has no {ours}, and no icclrun in PATH");
+    let run = rank::run_first_of(&path(&ours), "icclrun", "--agent", &missing);
+    shell::sh(format!("{}; {run}", shell::follow_us()))
+}
