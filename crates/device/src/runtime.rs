@@ -1,7 +1,7 @@
 //! A vendor's libraries, once they are loaded.
 
 use std::env;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -120,6 +120,12 @@ impl Runtime {
     /// The number of devices that this process sees.
     pub fn device_count(&self) -> usize {
         self.cards.len()
+    }
+
+    /// The PCI address of device `index`, such as `0000:3B:00.0`, if the runtime tells.
+    pub fn bus_id(&self, index: usize) -> Option<String> {
+        let id = self.cards.get(index).and_then(|_| self.particular.bus_id(index))?;
+        Some(CStr::from_bytes_until_nul(&id).ok()?.to_str().ok()?.into())
     }
 
     /// The number of this thread's current device.

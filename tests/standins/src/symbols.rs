@@ -84,7 +84,7 @@ const MOORE: &str = "
     StreamGetCaptureInfo_v2(wwwwww)capture_info";
 
 const CNRT: &str = "
-    SyncDevice()synchronize_device  GetErrorStr(i)error_text
+    SyncDevice()synchronize_device  GetErrorStr(i)error_text  DeviceGetPCIBusId(wii)bus_id
     HostMalloc(ww)allocate_pinned  FreeHost(w)free_pinned  PointerGetAttributes(ww)pointer_attributes
     MemcpyAsync_V2(wwwwi)copy_kind_last
     QueueCreate(w)create_queue  QueueDestroy(w)destroy_stream  QueueSync(w)synchronize_stream

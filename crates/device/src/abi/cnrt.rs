@@ -11,6 +11,7 @@ use crate::pointers::Report;
 
 struct Cnrt {
     basics: Basics,
+    bus_id: Option<function!(*mut [u8; 64], c_int, c_int)>,
     allocate_pinned: function!(*mut *mut u8, usize),
     create_queue: function!(*mut Handle),
     create_notifier: function!(*mut Handle),
@@ -42,6 +43,7 @@ pub(super) fn load(library: &'static Library) -> Result<(Common, Box<dyn Particu
         };
         let cnrt = Cnrt {
             basics: Basics::load(&symbols, "GetErrorStr")?,
+            bus_id: symbols.optional("DeviceGetPCIBusId"),
             allocate_pinned: symbols.required("HostMalloc")?,
             create_queue: symbols.required("QueueCreate")?,
             create_notifier: symbols.required("NotifierCreate")?,
@@ -64,6 +66,12 @@ impl Particular for Cnrt {
 
     unsafe fn set_current(&self, token: usize) -> Outcome {
         self.basics.set_current(token)
+    }
+
+    fn bus_id(&self, index: usize) -> Option<[u8; 64]> {
+        let bus_id = self.bus_id?;
+        // SAFETY: the length is the buffer's.
+        answer([0; 64], |id| unsafe { call!(bus_id, id, 64, index as c_int) }).ok()
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {

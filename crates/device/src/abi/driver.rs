@@ -52,6 +52,7 @@ struct Driver {
     set_context: function!(Handle),
     context_device: function!(*mut c_int),
     uuid: Option<function!(*mut [u8; 16], c_int)>,
+    bus_id: Option<function!(*mut [u8; 64], c_int, c_int)>,
     allocate_pinned: function!(*mut *mut u8, usize, c_uint),
     create_stream: function!(*mut Handle, c_uint),
     create_event: function!(*mut Handle, c_uint),
@@ -122,6 +123,7 @@ pub(super) fn load(
             set_context: symbols.required("CtxSetCurrent")?,
             context_device: symbols.required("CtxGetDevice")?,
             uuid: symbols.optional("DeviceGetUuid_v2"),
+            bus_id: symbols.optional("DeviceGetPCIBusId"),
             allocate_pinned: symbols.required("MemHostAlloc")?,
             create_stream: symbols.required("StreamCreate")?,
             create_event: symbols.required("EventCreate")?,
@@ -188,6 +190,12 @@ impl Particular for Driver {
         let (uuid, device) = (self.uuid?, self.device(index).ok()?);
         // SAFETY: the pointer is to 16 bytes.
         answer([0; 16], |id| unsafe { call!(uuid, id, device) }).ok().map(Into::into)
+    }
+
+    fn bus_id(&self, index: usize) -> Option<[u8; 64]> {
+        let (bus_id, device) = (self.bus_id?, self.device(index).ok()?);
+        // SAFETY: the length is the buffer's.
+        answer([0; 64], |id| unsafe { call!(bus_id, id, 64, device) }).ok()
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {

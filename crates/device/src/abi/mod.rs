@@ -176,6 +176,11 @@ pub(crate) trait Particular: Send + Sync {
         None
     }
 
+    /// The card's PCI address, as a C string.
+    fn bus_id(&self, _index: usize) -> Option<[u8; 64]> {
+        None
+    }
+
     fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8>;
 
     /// A stream that does not synchronise with the default one.

@@ -99,9 +99,13 @@ impl Particular for Runtime {
     }
 
     fn serial(&self, index: usize) -> Option<Vec<u8>> {
+        self.bus_id(index).map(Into::into)
+    }
+
+    fn bus_id(&self, index: usize) -> Option<[u8; 64]> {
         let bus_id = self.bus_id?;
         // SAFETY: the length is the buffer's.
-        answer([0; 64], |id| unsafe { call!(bus_id, id, 64, index as c_int) }).ok().map(Into::into)
+        answer([0; 64], |id| unsafe { call!(bus_id, id, 64, index as c_int) }).ok()
     }
 
     fn allocate_pinned(&self, len: usize) -> Outcome<*mut u8> {
