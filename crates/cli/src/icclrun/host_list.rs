@@ -78,6 +78,10 @@ impl HostList {
                 Some(("slots" | "cpu" | "count", value)) => count = Some(slots(value)?),
                 Some(("max_slots" | "max-slots", value)) => most = Some(slots(value)?),
                 Some(("user" | "username", value)) => user = Some(value),
+                Some(("ifhn" | "binding", _)) => eprintln!(
+                    "icclrun: warning: ignoring {option:?} for {name}; icclrun pins ranks itself, \
+                     and INFINICCL_SOCKET_IFNAME chooses the interface"
+                ),
                 _ => {
                     return Err(format!(
                         "{option:?} is not known; a host may be followed by slots=N, max_slots=N \
@@ -174,6 +178,7 @@ mod tests {
         let files = [
             &b"a slots=2\nb slots=1\n"[..],
             b"a:2\nb",
+            b"a:2 ifhn=a-ib\nb",
             b"a\nb\nA\n",
             b"# caf\xe9\n\n  a\tslots = 2 max_slots=8 # two\nb max-slots=1\nc slots=0\n",
             "\u{feff}a\u{a0}cpu=2\r\n\u{feff}b:1\r\n".as_bytes(),
