@@ -26,6 +26,8 @@ pub(crate) struct Job {
 /// How to treat the ranks of a job.
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
+    /// A path that starts this program again.
+    pub program: PathBuf,
     /// Whether ranks are pinned, if the CPUs can be shared evenly. On by default.
     pub pin: bool,
     /// Whether each line of output starts with its rank. Off by default.
@@ -39,9 +41,11 @@ pub(crate) struct Options {
     pub log_dir: Option<PathBuf>,
 }
 
-impl Default for Options {
-    fn default() -> Self {
+impl Options {
+    /// The defaults, for a program whose [`command_line`](crate::command_line) is `words`.
+    pub(crate) fn new(words: &[OsString]) -> Self {
         Self {
+            program: words.first().map(PathBuf::from).unwrap_or_default(),
             pin: true,
             label: false,
             keep_going: false,
@@ -52,10 +56,9 @@ impl Default for Options {
 }
 
 impl Job {
-    /// `ranks` copies of `command`, which is a program and its arguments.
-    pub(crate) fn new(ranks: usize, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
-        let command = command.into_iter().map(Into::into).collect();
-        Self { ranks, command, env: Vec::new(), options: Options::default() }
+    /// `ranks` copies of this program, whose [`command_line`](crate::command_line) is `words`.
+    pub(crate) fn of_this_program(ranks: usize, words: &[OsString]) -> Self {
+        Self { ranks, command: words.into(), env: Vec::new(), options: Options::new(words) }
     }
 
     /// Runs the job, and returns the status for `main` to return: success, or the first failure's.

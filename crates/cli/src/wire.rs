@@ -14,6 +14,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::env::Variable;
+
 /// How many bytes of one stream an agent may send before some are [`Order::Shown`]. Slow output
 /// then holds back the rank that writes it, and never a signal or the news of a failure.
 pub(crate) const WINDOW: usize = 4 * CHUNK;
@@ -77,6 +79,8 @@ pub(crate) struct Assignment {
     pub(crate) placement: Placement,
     pub(crate) command: Vec<OsString>,
     pub(crate) env: Vec<(OsString, OsString)>,
+    /// What `command` will add to `env`, as a cluster file writes it.
+    pub(crate) backend_env: Vec<Variable>,
     pub(crate) pin: bool,
     /// Whether to bind a port for rank 0.
     pub(crate) listen: bool,

@@ -12,6 +12,7 @@ use std::ffi::OsString;
 use std::io::{self, PipeReader};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use iccl_bootstrap::culprit::Inbox;
@@ -19,7 +20,9 @@ use iccl_core::Context;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use self::delivery::Delivery;
+pub(crate) use self::pin::{LIST_DEVICES_FLAG, list_devices};
 use self::ranks::Ranks;
+pub(crate) use self::ranks::THREADS;
 use crate::supervisor::PASSED_ON;
 use crate::sys::{self, Signals, Watch};
 use crate::wire::{Channel, Order, Report};
@@ -31,18 +34,19 @@ const LINGER: Duration = Duration::from_millis(500);
 const KILL_AFTER: Duration = Duration::from_secs(1);
 
 /// Serves the supervisor at the other end of the standard streams. Call it before any thread starts.
+/// `program` starts this one again.
 ///
 /// # Errors
 ///
 /// If the system refuses to start an agent.
-pub(crate) fn serve_as_agent() -> iccl_core::Result<()> {
+pub(crate) fn serve_as_agent(program: &Path) -> iccl_core::Result<()> {
     let reader = io::stdin().as_fd().try_clone_to_owned();
     let writer = io::stdout().as_fd().try_clone_to_owned();
-    reader.and_then(|reader| serve(reader, writer?)).context("start an agent")
+    reader.and_then(|reader| serve(reader, writer?, program)).context("start an agent")
 }
 
 /// Becomes a keeper, whose agent takes orders from `reader` and reports to `writer`.
-pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd) -> io::Result<()> {
+pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd, program: &Path) -> io::Result<()> {
     // Away from the terminal and the supervisor's process group, signals come only as orders. A
     // remote shell may have done this already.
     let _ = process::setsid();
@@ -54,7 +58,8 @@ pub(crate) fn serve(reader: OwnedFd, writer: OwnedFd) -> io::Result<()> {
     let Some(agent) = sys::fork()? else {
         drop(held_by_keeper);
         if let Ok(mut channel) = Channel::to_supervisor(reader, writer) {
-            let last = work(&mut channel, &lifeline).map_or_else(Report::from, |()| Report::Done);
+            let last =
+                work(&mut channel, &lifeline, program).map_or_else(Report::from, |()| Report::Done);
             family::kill_all();
             let _ = channel.send(&last);
         }
@@ -89,7 +94,11 @@ impl From<Failure> for Report {
     }
 }
 
-fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(), Failure> {
+fn work(
+    channel: &mut Channel<Order, Report>,
+    lifeline: &PipeReader,
+    program: &Path,
+) -> Result<(), Failure> {
     process::setsid().map_err(io::Error::from)?;
     family::adopt_orphans(c"iccl-agent")?;
     let children = Signals::take(&[Signal::CHILD])?;
@@ -105,10 +114,12 @@ fn work(channel: &mut Channel<Order, Report>, lifeline: &PipeReader) -> Result<(
     channel.send(&Report::Ready { port: address.map(|address| address.port()), store_port })?;
 
     let Order::Start { root, store } = channel.receive()? else { return Ok(()) };
+    let bindings = assignment.pin.then(|| pin::bindings(&assignment, program)).flatten();
     // Without it, the job still runs, and the first rank to fail is taken for the culprit.
     let bind = |job: OsString| Inbox::bind(job.to_str()?, assignment.placement.ranks.start).ok();
     let inbox = assignment.variable("INFINICCL_JOB").and_then(bind);
-    let ranks = Ranks::start(&assignment, root.as_deref(), store, listener)?;
+    let ranks =
+        Ranks::start(&assignment, root.as_deref(), store, listener, &bindings.unwrap_or_default())?;
     channel
         .send(&Report::Started { pids: ranks.pids().into_iter().map(Pid::as_raw_pid).collect() })?;
     let agent = Agent {

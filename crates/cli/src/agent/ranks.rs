@@ -14,11 +14,15 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit};
 
+use super::Failure;
+use super::pin::Binding;
 use super::streams::{Inlet, Outlet};
-use super::{Failure, pin};
 use crate::sys::Prelude;
 use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD, STORE};
 use crate::wire::{Assignment, Report};
+
+/// How many threads OpenMP, and with it PyTorch and most BLAS libraries, start.
+pub(crate) const THREADS: &str = "OMP_NUM_THREADS";
 
 pub(super) struct Ranks {
     first: usize,
@@ -31,16 +35,18 @@ pub(super) struct Ranks {
 }
 
 impl Ranks {
-    /// Starts the ranks. Rank 0 inherits `listener`, which the others reach at `root`.
+    /// Starts the ranks. Rank 0 inherits `listener`, which the others reach at `root`. `bindings` are
+    /// by local rank, and none if the ranks are not to be pinned.
     pub(super) fn start(
         assignment: &Assignment,
         root: Option<&str>,
         store: Option<(String, u16)>,
         listener: Option<TcpListener>,
+        bindings: &[Binding],
     ) -> Result<Self, Failure> {
         let Assignment { placement, command, env, .. } = assignment;
         let (program, args) = command.split_first().ok_or(io::Error::other("no program"))?;
-        let shares = if assignment.pin { pin::shares(placement.local_size) } else { None };
+        let sets_threads = assignment.variable(THREADS).is_none();
         // We hold three descriptors a rank. The ranks get the user's limit back.
         let limit = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -75,7 +81,10 @@ impl Ranks {
                     None => command.env_remove(name),
                 };
             }
-            let cpus = shares.as_ref().and_then(|shares| shares.get(local_rank).copied());
+            let binding = bindings.get(local_rank);
+            command
+                .envs(binding.filter(|_| sets_threads).map(|it| (THREADS, it.threads.to_string())));
+            let cpus = binding.and_then(|binding| binding.cpus);
             Prelude { blocked: &[], cpus, descriptor_limit: Some(limit), inherit }
                 .attach(&mut command);
             let spawned = ranks.spawn(rank, command, assignment);

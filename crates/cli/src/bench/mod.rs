@@ -22,12 +22,16 @@ use comm::{Config, ErrorKind, ReduceOp, Result, World};
 use iccl_core::{Context, Fault};
 
 use self::options::Options;
+use crate::agent::{LIST_DEVICES_FLAG, list_devices};
 use crate::job::Job;
 
 /// Runs `iccl-bench` as this process's program, and returns its exit status. `words` are a
 /// [`command_line`](crate::command_line).
 #[allow(clippy::print_stderr, reason = "this is the program's one way to fail")]
 pub fn iccl_bench(words: &[OsString]) -> u8 {
+    if matches!(words, [_, flag] if flag == LIST_DEVICES_FLAG) {
+        return list_devices();
+    }
     let mut options = Options::parse_from(words);
     options.words = words.into();
     let mut rank = None;
@@ -77,5 +81,5 @@ fn start_ranks(options: &Options) -> Result<u8> {
     let ranks = options.ranks.unwrap_or(cores.clamp(2, 8));
     // Refused here, a mistake is reported once instead of by every rank.
     options.check(ranks)?;
-    Job::new(ranks, &options.words).run()
+    Job::of_this_program(ranks, &options.words).run()
 }

@@ -15,25 +15,28 @@ use iccl_core::{Context, Fault, Result};
 
 use self::arguments::Arguments;
 use self::host_list::HostList;
-use crate::agent::serve_as_agent;
+use crate::agent::{LIST_DEVICES_FLAG, list_devices, serve_as_agent};
 use crate::cluster::Cluster;
 use crate::job::{Job, Options};
 use crate::plan::{ClusterJob, Plan};
 
-fn run(icclrun: PathBuf, arguments: Arguments) -> Result<u8> {
+fn run(words: &[OsString]) -> Result<u8> {
+    let (arguments, defaults) = (Arguments::read(words), Options::new(words));
+    let icclrun = defaults.program.clone();
     if arguments.info {
         return print(&info::report());
     }
     comm::init_logging_or(comm::ByDefault::Warnings)?;
     if arguments.agent {
-        return serve_as_agent().map(|()| 0);
+        return serve_as_agent(&icclrun).map(|()| 0);
     }
     let options = Options {
         pin: !arguments.no_pin,
         label: arguments.label,
         keep_going: arguments.keep_going,
-        grace: arguments.grace.unwrap_or(Options::default().grace),
+        grace: arguments.grace.unwrap_or(defaults.grace),
         log_dir: arguments.log_dir.clone(),
+        ..defaults
     };
     let exports = exports::read(&arguments.exports)?;
     let env = Vec::from_iter(exports.iter().map(|(name, value)| (name.into(), value.clone())));
@@ -93,8 +96,10 @@ fn print(text: &str) -> Result<u8> {
 /// Runs `icclrun` as this process's program, and returns its exit status. `words` are a
 /// [`command_line`](crate::command_line).
 pub(crate) fn icclrun(words: &[OsString]) -> u8 {
-    let program = words.first().map(PathBuf::from).unwrap_or_default();
-    run(program, Arguments::read(words)).unwrap_or_else(|error| {
+    if matches!(words, [_, flag] if flag == LIST_DEVICES_FLAG) {
+        return list_devices();
+    }
+    run(words).unwrap_or_else(|error| {
         eprintln!("icclrun: {error}");
         1
     })

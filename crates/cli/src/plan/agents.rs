@@ -41,8 +41,9 @@ pub(super) fn plan(
         let command = os(rank::command(cluster, node, scripts.load(0), program, args));
         let scripts =
             scripts.variables.into_iter().map(|(name, script)| (name.into(), script.into()));
+        let backend_env = rank::variables(cluster, node);
         parts.push(Part {
-            node: Some(Node { name: node.ip.clone(), agent: (!local).then(agent) }),
+            node: Some(Node { name: node.ip.clone(), agent: (!local).then(agent), backend_env }),
             placement,
             command,
             env: env.iter().cloned().chain(scripts).collect(),

@@ -45,7 +45,9 @@ impl Plan {
             for ((part, host), site) in parts.iter_mut().zip(hosts).zip(&sites) {
                 part.command = command.into();
                 part.env.extend_from_slice(exports);
-                if let Some(words) = part.node.as_mut().and_then(|node| node.agent.as_mut()) {
+                let Some(node) = &mut part.node else { continue };
+                node.backend_env.clear();
+                if let Some(words) = &mut node.agent {
                     let mut line = remote.run(&job.cluster, site.node, &agent(&job, &host.name));
                     // A cluster file's default user is root, and ours is the remote shell's.
                     if let [.., login, _] = &mut line[..] {

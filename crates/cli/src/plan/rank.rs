@@ -1,6 +1,9 @@
 //! The script that becomes a rank on a node, under any launcher.
 
+use iccl_core::settings::Env;
+
 use super::shell::{self, join, path, prepend, quote};
+use crate::cluster::env::Variable;
 use crate::cluster::{Cluster, Node, feature_of};
 
 /// Runs the commands in `first`, then finds `program` on `node`, and runs it.
@@ -44,6 +47,14 @@ pub(super) fn command(
         steps.push(run_first_of(&places, program, r#""$@""#, &missing));
     }
     shell::sh(steps.join("; "))
+}
+
+/// What [`command`] sets that can decide a rank's device, for the agent that pins the rank.
+pub(super) fn variables(cluster: &Cluster, node: &Node) -> Vec<Variable> {
+    let is_chosen = Env::process().get("INFINICCL_DEVICE").is_some();
+    let kind = feature_of(&node.kind).filter(|_| !is_chosen).map(|_| node.kind.clone());
+    let device = kind.map(|kind| ("INFINICCL_DEVICE".into(), kind));
+    device.into_iter().chain(cluster.env(node).into_iter().cloned()).collect()
 }
 
 /// Runs the first of `places` that is a program, or else `name` from `PATH`.

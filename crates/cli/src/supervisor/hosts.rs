@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::iter;
 use std::ops::Range;
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::PASSED_ON;
 use crate::agent;
+use crate::cluster::env::Variable;
 use crate::sys::{self, Prelude};
 use crate::wire::{Assignment, Channel, Order, Placement, Report};
 
@@ -30,6 +32,8 @@ pub(crate) struct Node {
     pub(crate) name: String,
     /// The command that starts an agent there, unless the node is this host.
     pub(crate) agent: Option<Vec<OsString>>,
+    /// What the ranks' command will add to their variables, as a cluster file writes it.
+    pub(crate) backend_env: Vec<Variable>,
 }
 
 impl Part {
@@ -71,8 +75,8 @@ impl Host {
     }
 }
 
-/// Starts an agent for each part.
-pub(super) fn connect(parts: &[Part]) -> Result<Vec<Host>> {
+/// Starts an agent for each part. `program` starts this one again.
+pub(super) fn connect(parts: &[Part], program: &Path) -> Result<Vec<Host>> {
     let mut hosts = Vec::new();
     for part in parts {
         let (orders, order_writer) = io::pipe().context("make a pipe")?;
@@ -90,7 +94,7 @@ pub(super) fn connect(parts: &[Part]) -> Result<Vec<Host>> {
         } else {
             // Agents notice the supervisor's death only if nobody else holds its ends open.
             drop((hosts, channel));
-            let _ = agent::serve(orders.into(), reports.into());
+            let _ = agent::serve(orders.into(), reports.into(), program);
             sys::exit()
         };
         let name = part.node.as_ref().map(|node| node.name.clone());

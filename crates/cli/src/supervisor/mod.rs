@@ -25,6 +25,7 @@ pub(crate) use self::hosts::{Node, Part};
 use self::logs::Logs;
 use self::output::{Output, Progress};
 use self::timers::Timers;
+use crate::agent::THREADS;
 use crate::job::Options;
 use crate::sys::{self, Signals, Watch};
 use crate::wire::{Assignment, Order, Report};
@@ -73,14 +74,23 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
     let relay_input = rank_0_is_remote || io::stdin().is_terminal();
     let log_dir = options.log_dir.as_deref();
     log_dir.map(|directory| Logs::create(directory, size)).transpose()?;
-    let mut hosts = hosts::connect(&parts)?;
+    let mut hosts = hosts::connect(&parts, &options.program)?;
     let output = Output::start(size, options.label, log_dir).context("pass on output")?;
-    for (host, Part { placement, command, env, .. }) in hosts.iter_mut().zip(parts) {
+    for (host, Part { node, placement, command, env }) in hosts.iter_mut().zip(parts) {
         let listen = root.is_some() && placement.ranks.contains(&0);
         let env = shared_variables().chain(env).collect();
+        let backend_env = node.map(|node| node.backend_env).unwrap_or_default();
         let (pin, streams) = (options.pin, output.streams.clone());
-        host.assignment =
-            Some(Assignment { placement, command, env, pin, listen, relay_input, streams });
+        host.assignment = Some(Assignment {
+            placement,
+            command,
+            env,
+            backend_env,
+            pin,
+            listen,
+            relay_input,
+            streams,
+        });
     }
     let mut supervisor = Supervisor {
         started: false,
@@ -116,7 +126,7 @@ pub(crate) fn run(parts: Vec<Part>, root: Option<String>, options: Options) -> R
 /// The user's values of variables that agents would otherwise choose. Other hosts need them too.
 fn shared_variables() -> impl Iterator<Item = (OsString, OsString)> {
     let value = |name: &str| Some((name.into(), Env::process().get(name)?.into()));
-    ["MASTER_PORT", "OMP_NUM_THREADS"].into_iter().filter_map(value)
+    ["MASTER_PORT", THREADS].into_iter().filter_map(value)
 }
 
 struct Supervisor {

@@ -15,5 +15,6 @@ mod habits;
 mod harness;
 mod pasted;
 mod locked_down;
+mod pinning;
 mod start;
 mod streams;

@@ -1,0 +1,284 @@
+//! Divides cores among ranks.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::topology::{Core, Topology};
+
+/// What a rank should not span, if it can be helped, from the outside in.
+const LEVELS: [fn(&Core) -> usize; 2] = [|core| core.socket, |core| core.node];
+
+/// The CPUs of each of `ranks` ranks, or `None` if they cannot be shared evenly. `device_nodes` has
+/// the NUMA node of each device, which the ranks take in turn.
+pub(super) fn divide(
+    topology: &Topology,
+    ranks: usize,
+    device_nodes: &[Option<usize>],
+) -> Option<Vec<Vec<usize>>> {
+    let cores = Vec::from_iter(&topology.cores);
+    let cpus = cpus_of(&cores);
+    if ranks > cpus.len() {
+        // The kernel lets ranks that wake each other pile up on one CPU. Neighbours, which talk the
+        // most, do best on different ones, where they run at the same time.
+        let dealt = cpus.iter().cycle().take(ranks).map(|&cpu| vec![cpu]);
+        return ranks.is_multiple_of(cpus.len()).then(|| dealt.collect());
+    }
+    let wanted = Vec::from_iter(device_nodes.iter().copied().cycle().take(ranks));
+    if wanted.iter().any(Option::is_some) {
+        return near_devices(topology, &wanted);
+    }
+    // Ranks on CPUs keep pace with each other, and with as many threads they round alike.
+    let mut shares = by_levels(&cores, ranks, &LEVELS);
+    let width = shares.iter().map(Vec::len).min()?;
+    shares.iter_mut().for_each(|share| share.truncate(width));
+    Some(shares)
+}
+
+fn cpus_of(cores: &[&Core]) -> Vec<usize> {
+    cores.iter().flat_map(|core| &core.cpus).copied().collect()
+}
+
+/// Some cores, and the ranks that they have been given so far.
+struct Domain<'a> {
+    cores: Vec<&'a Core>,
+    capacity: usize,
+    ranks: Vec<usize>,
+}
+
+impl<'a> Domain<'a> {
+    /// Sorts `cores` by `key`. Ranks share a core only if they outnumber all the cores.
+    fn all(cores: &[&'a Core], ranks: usize, key: fn(&Core) -> usize) -> Vec<Self> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        cores.iter().for_each(|&core| groups.entry(key(core)).or_default().push(core));
+        let domain = |group: Vec<_>| {
+            let capacity = if ranks <= cores.len() { group.len() } else { cpus_of(&group).len() };
+            Self { cores: group, capacity, ranks: Vec::new() }
+        };
+        groups.into_values().map(domain).collect()
+    }
+
+    /// Grows with what each rank here would have if one more came.
+    fn room(&self) -> usize {
+        (self.capacity << 16) / (self.ranks.len() + 1)
+    }
+
+    fn is_full(&self) -> bool {
+        self.ranks.len() == self.capacity
+    }
+}
+
+/// Gives each rank a part of its node, or of the nearest one that has CPUs left.
+fn near_devices(topology: &Topology, wanted: &[Option<usize>]) -> Option<Vec<Vec<usize>>> {
+    let mut nodes = Domain::all(&Vec::from_iter(&topology.cores), wanted.len(), |core| core.node);
+    let mut displaced = Vec::new();
+    for (rank, &own) in wanted.iter().enumerate() {
+        match nodes.iter_mut().find(|node| Some(node.cores[0].node) == own && !node.is_full()) {
+            Some(node) => node.ranks.push(rank),
+            None => displaced.push(rank),
+        }
+    }
+    for rank in displaced {
+        let distance = |to| wanted[rank].map(|from| topology.distance(from, to));
+        let free = nodes.iter_mut().filter(|node| !node.is_full());
+        free.min_by_key(|node| (distance(node.cores[0].node), Reverse(node.room())))?
+            .ranks
+            .push(rank);
+    }
+    let mut shares = vec![Vec::new(); wanted.len()];
+    for Domain { cores, ranks, .. } in nodes {
+        for (&rank, share) in ranks.iter().zip(by_levels(&cores, ranks.len(), &LEVELS)) {
+            shares[rank] = share;
+        }
+    }
+    Some(shares)
+}
+
+/// Divides `cores` at each of `levels` in turn. `ranks` are no more than their CPUs.
+fn by_levels(cores: &[&Core], ranks: usize, levels: &[fn(&Core) -> usize]) -> Vec<Vec<usize>> {
+    let [key, inner @ ..] = levels else { return by_cores(cores, ranks) };
+    if ranks <= 1 {
+        return vec![cpus_of(cores); ranks];
+    }
+    let mut domains = Domain::all(cores, ranks, *key);
+    if ranks < domains.len() && domains.iter().all(|it| it.capacity == domains[0].capacity) {
+        let runs = domains.chunks(domains.len() / ranks).take(ranks);
+        return runs.map(|run| run.iter().flat_map(|it| cpus_of(&it.cores)).collect()).collect();
+    }
+    for rank in 0..ranks {
+        if let Some(roomiest) = domains.iter_mut().min_by_key(|domain| Reverse(domain.room())) {
+            roomiest.ranks.push(rank);
+        }
+    }
+    // Only the numbers count, so that neighbouring ranks stay together.
+    domains.iter().flat_map(|domain| by_levels(&domain.cores, domain.ranks.len(), inner)).collect()
+}
+
+fn by_cores(cores: &[&Core], ranks: usize) -> Vec<Vec<usize>> {
+    if ranks <= cores.len() {
+        return cores.chunks(cores.len() / ranks.max(1)).take(ranks).map(cpus_of).collect();
+    }
+    // Ranks must share cores. Deal them out, so that no core gets a second before all have one.
+    let mut seats: Vec<_> = (0..cores.len())
+        .flat_map(|core| (0..cores[core].cpus.len()).map(move |round| (round, core)))
+        .collect();
+    seats.sort_unstable();
+    let mut tenants = vec![0; cores.len()];
+    seats.iter().take(ranks).for_each(|&(_, core)| tenants[core] += 1);
+    let cores = cores.iter().map(|core| &core.cpus).zip(tenants);
+    let width = cores.clone().map(|(cpus, tenants)| cpus.len() / tenants).min().unwrap_or(1);
+    let shares = cores.flat_map(|(cpus, tenants)| cpus.chunks(width).take(tenants));
+    shares.map(<[_]>::to_vec).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::fs;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    /// A sysfs tree. The CPUs are numbered as Linux does: every core's first thread, then its second.
+    struct Machine {
+        sysfs: TempDir,
+        cpus: usize,
+    }
+
+    impl Machine {
+        /// Each count is for one of the kind before it.
+        fn new(sockets: usize, nodes: usize, cores: usize, threads: usize) -> Self {
+            let (all_nodes, all_cores) = (sockets * nodes, sockets * nodes * cores);
+            let machine = Self { sysfs: TempDir::new().unwrap(), cpus: all_cores * threads };
+            let join = |words: Vec<String>, separator| words.join(separator);
+            let firsts = || (0..threads).map(|thread| thread * all_cores);
+            for cpu in 0..machine.cpus {
+                let (core, path) =
+                    (cpu % all_cores, format!("devices/system/cpu/cpu{cpu}/topology"));
+                let siblings = join(firsts().map(|it| (it + core).to_string()).collect(), ",");
+                machine.write(&format!("{path}/thread_siblings_list"), &siblings);
+                let socket = (core / cores / nodes).to_string();
+                machine.write(&format!("{path}/physical_package_id"), &socket);
+            }
+            for node in 0..all_nodes {
+                let path = format!("devices/system/node/node{node}");
+                let range = |it| format!("{}-{}", it + node * cores, it + (node + 1) * cores - 1);
+                machine
+                    .write(&format!("{path}/cpulist"), &join(firsts().map(range).collect(), ","));
+                let distance = |to| if to / nodes == node / nodes { "12" } else { "32" }.to_owned();
+                let distances = join((0..all_nodes).map(distance).collect(), " ");
+                machine.write(&format!("{path}/distance"), &distances);
+            }
+            machine
+        }
+
+        fn write(&self, path: &str, text: &str) {
+            let path = self.sysfs.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("{text}\n")).unwrap();
+        }
+
+        /// `devices` are the nodes of the devices.
+        fn within(
+            &self,
+            allowed: &[usize],
+            ranks: usize,
+            devices: &[i32],
+        ) -> Option<Vec<Vec<usize>>> {
+            let topology = Topology::read(self.sysfs.path(), allowed);
+            let nodes = devices.iter().zip(0xa0..).map(|(node, bus)| {
+                self.write(
+                    &format!("bus/pci/devices/0000:{bus:x}:00.0/numa_node"),
+                    &node.to_string(),
+                );
+                topology.node_of_device(&format!("00000000:{bus:X}:00.0"))
+            });
+            divide(&topology, ranks, &Vec::from_iter(nodes))
+        }
+
+        fn shares(&self, ranks: usize, devices: &[i32]) -> Vec<Vec<usize>> {
+            self.within(&Vec::from_iter(0..self.cpus), ranks, devices).unwrap()
+        }
+    }
+
+    #[test]
+    fn ranks_get_equal_runs_of_whole_cores() {
+        let machine = Machine::new(1, 1, 4, 2);
+        assert_eq!(machine.shares(1, &[]), [[0, 4, 1, 5, 2, 6, 3, 7]]);
+        assert_eq!(machine.shares(2, &[]), [[0, 4, 1, 5], [2, 6, 3, 7]]);
+        assert_eq!(machine.shares(3, &[]), [[0, 4], [1, 5], [2, 6]]);
+    }
+
+    #[test]
+    fn siblings_are_split_only_when_every_core_is_taken() {
+        assert_eq!(Machine::new(1, 1, 4, 2).shares(5, &[]), [[0], [4], [1], [2], [3]]);
+        assert_eq!(Machine::new(1, 1, 2, 2).within(&[0, 1, 3], 3, &[]).unwrap(), [[0], [1], [3]]);
+        assert_eq!(Machine::new(1, 1, 2, 4).shares(4, &[]), [[0, 2], [4, 6], [1, 3], [5, 7]]);
+    }
+
+    #[test]
+    fn more_ranks_than_cpus_are_pinned_only_if_each_cpu_gets_as_many() {
+        let machine = Machine::new(1, 1, 8, 1);
+        assert_eq!(machine.shares(8, &[]).len(), 8);
+        assert_eq!(machine.within(&Vec::from_iter(0..8), 9, &[]), None);
+        assert_eq!(machine.within(&[2, 5], 4, &[]).unwrap(), [[2], [5], [2], [5]]);
+    }
+
+    #[test]
+    fn no_rank_spans_sockets_and_the_sockets_get_their_share_of_ranks() {
+        let machine = Machine::new(2, 1, 6, 1);
+        assert_eq!(machine.shares(3, &[]), [[0, 1, 2], [3, 4, 5], [6, 7, 8]]);
+        assert_eq!(machine.shares(8, &[]).concat(), [0, 1, 2, 3, 6, 7, 8, 9]);
+        assert_eq!(machine.within(&[5, 6, 7, 8, 9], 2, &[]).unwrap(), [[6, 7], [8, 9]]);
+        assert_eq!(machine.shares(1, &[])[0].len(), 12);
+    }
+
+    #[test]
+    fn a_rank_spans_nodes_only_if_it_has_them_whole() {
+        let machine = Machine::new(2, 2, 2, 1);
+        assert_eq!(machine.shares(2, &[]), [[0, 1, 2, 3], [4, 5, 6, 7]]);
+        assert_eq!(Machine::new(1, 2, 3, 1).shares(3, &[]), [[0], [1], [3]]);
+    }
+
+    #[test]
+    fn ranks_divide_the_nodes_of_their_devices() {
+        let machine = Machine::new(2, 1, 2, 2);
+        assert_eq!(machine.shares(1, &[1, 0]), [[2, 6, 3, 7]]);
+        assert_eq!(machine.shares(2, &[1, 1]), [[2, 6], [3, 7]]);
+        assert_eq!(machine.shares(4, &[1, 0]), [[2, 6], [0, 4], [3, 7], [1, 5]]);
+        assert_eq!(machine.shares(2, &[-1, 0]), [[2, 6, 3, 7], [0, 4, 1, 5]]);
+        assert_eq!(machine.shares(2, &[-1, -1]), machine.shares(2, &[]));
+    }
+
+    #[test]
+    fn a_rank_whose_node_has_no_cpu_left_takes_the_nearest() {
+        let machine = Machine::new(2, 2, 2, 1);
+        assert_eq!(machine.within(&[0, 1, 2, 3, 4], 1, &[3]).unwrap(), [[4]]);
+        assert_eq!(machine.shares(3, &[3]), [&[6][..], &[7], &[4, 5]]);
+    }
+
+    #[test]
+    fn without_sysfs_every_cpu_is_a_core() {
+        let machine = Machine { sysfs: TempDir::new().unwrap(), cpus: 4 };
+        assert_eq!(machine.shares(2, &[]), [[0, 1], [2, 3]]);
+    }
+
+    #[test]
+    fn any_mask_is_shared_out_with_no_cpu_twice_and_no_rank_left_out() {
+        let (machine, mut random) = (Machine::new(2, 2, 3, 2), fastrand::Rng::with_seed(15));
+        for _ in 0..300 {
+            let count = random.usize(1..=machine.cpus);
+            let mut allowed = random.choose_multiple(0..machine.cpus, count);
+            allowed.sort_unstable();
+            let ranks = random.usize(1..=count);
+            let devices = Vec::from_iter((0..random.usize(..4)).map(|_| random.i32(-1..5)));
+            let shares = machine.within(&allowed, ranks, &devices).unwrap();
+            let cpus = shares.concat();
+            let is_sound = shares.len() == ranks
+                && shares.iter().all(|share| !share.is_empty())
+                && cpus.iter().all(|cpu| allowed.contains(cpu))
+                && HashSet::<_>::from_iter(&cpus).len() == cpus.len();
+            assert!(is_sound, "{allowed:?} for {ranks} near {devices:?}: {shares:?}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Cores, sockets and NUMA nodes, as sysfs shows them. What it does not show counts as one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Those hardware threads of one core that we may use.
+pub(super) struct Core {
+    pub(super) socket: usize,
+    pub(super) node: usize,
+    pub(super) cpus: Vec<usize>,
+}
+
+pub(super) struct Topology {
+    sysfs: PathBuf,
+    /// By socket, and then by node.
+    pub(super) cores: Vec<Core>,
+    /// Every node, also those where we have no CPU.
+    nodes: Vec<usize>,
+}
+
+impl Topology {
+    /// The cores that have any of the CPUs `allowed`.
+    pub(super) fn read(sysfs: &Path, allowed: &[usize]) -> Self {
+        let list = |path: String| read_list(&sysfs.join("devices/system").join(path));
+        let entries =
+            fs::read_dir(sysfs.join("devices/system/node")).into_iter().flatten().flatten();
+        let number =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
+        let mut nodes: Vec<usize> = entries.filter_map(number).collect();
+        nodes.sort_unstable();
+        let cpus_of = |&node: &usize| {
+            list(format!("node/node{node}/cpulist")).into_iter().map(move |cpu| (cpu, node))
+        };
+        let node_of: HashMap<_, _> = nodes.iter().flat_map(cpus_of).collect();
+
+        let mut cores = BTreeMap::<_, Vec<_>>::new();
+        for &cpu in allowed {
+            let first = |file| list(format!("cpu/cpu{cpu}/topology/{file}")).first().copied();
+            let socket = first("physical_package_id").unwrap_or(0);
+            let core = first("thread_siblings_list").unwrap_or(cpu);
+            cores
+                .entry((socket, node_of.get(&cpu).copied().unwrap_or(0), core))
+                .or_default()
+                .push(cpu);
+        }
+        let cores = cores.into_iter().map(|((socket, node, _), cpus)| Core { socket, node, cpus });
+        Self { sysfs: sysfs.into(), cores: cores.collect(), nodes }
+    }
+
+    /// Whether our CPUs are on more than one node.
+    pub(super) fn spans_nodes(&self) -> bool {
+        self.cores.windows(2).any(|pair| pair[0].node != pair[1].node)
+    }
+
+    /// The node of the device at `bus_id`, such as `0000:3B:00.0`, if the firmware tells.
+    pub(super) fn node_of_device(&self, bus_id: &str) -> Option<usize> {
+        let (domain, rest) = bus_id.split_once(':')?;
+        let name = format!("{:04x}:{}", u32::from_str_radix(domain, 16).ok()?, rest.to_lowercase());
+        read_list(&self.sysfs.join("bus/pci/devices").join(name).join("numa_node")).pop()
+    }
+
+    /// How slow the memory of node `to` is for node `from`, in the firmware's units.
+    pub(super) fn distance(&self, from: usize, to: usize) -> usize {
+        let path = self.sysfs.join(format!("devices/system/node/node{from}/distance"));
+        let given = || {
+            let column = self.nodes.binary_search(&to).ok()?;
+            fs::read_to_string(path).ok()?.split_whitespace().nth(column)?.parse().ok()
+        };
+        if from == to { 0 } else { given().unwrap_or(usize::MAX) }
+    }
+}
+
+/// The numbers of a list such as `0-7,16`. A file with -1, which means unknown, has none.
+fn read_list(path: &Path) -> Vec<usize> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(usize::from(first.parse::<u16>().ok()?)..=last.parse::<u16>().ok()?.into())
+    };
+    let text = fs::read_to_string(path).unwrap_or_default();
+    text.trim().split(',').filter_map(range).flatten().collect()
+}
