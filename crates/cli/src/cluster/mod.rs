@@ -1,8 +1,8 @@
 //! The cluster file: which nodes there are, and how to build and run on each.
 
 pub(crate) mod env;
-mod pasted;
 mod overrides;
+mod pasted;
 mod schema;
 mod spelling;
 mod yaml;
