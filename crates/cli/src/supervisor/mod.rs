@@ -206,8 +206,7 @@ impl Supervisor {
                     }
                 }
             }
-            let is_idle = |host: &Host| host.idle || host.channel.is_none();
-            let may_be_saving = self.is_in_grace() && !self.hosts.iter().all(is_idle);
+            let may_be_saving = self.is_in_grace() && !self.is_idle();
             if self.asked_to_end.is_some() && self.running.is_empty() && !may_be_saving {
                 self.timers.set(Timer::GiveUpOutput, PATIENCE);
             }
@@ -249,17 +248,27 @@ impl Supervisor {
             return self.tell_all(&Order::Resume);
         }
         self.tell_all(&Order::Signal(signal.as_raw()));
-        // Once the job has been asked to end, further signals do not put that off.
-        if self.started && !self.ending && self.asked_to_end.is_none() {
+        let was_final = self.final_signal().is_some();
+        if self.started && !self.ending && !was_final {
             self.timers.cancel(Timer::Grace);
             self.timers.set(Timer::Grace, self.grace);
         }
-        if ASK_TO_END.contains(&signal) {
+        if ASK_TO_END.contains(&signal) && !(was_final && signal == Signal::HUP) {
             let again = self.asked_to_end.replace(signal) == Some(signal);
             if !self.started || (again && signal == Signal::INT) {
                 self.end(status_after(signal.as_raw()));
             }
         }
+    }
+
+    /// The signal after whose grace period the job ends, which later ones do not put off. Ranks may
+    /// outlive their terminal, or take SIGHUP as a request to save.
+    fn final_signal(&self) -> Option<Signal> {
+        self.asked_to_end.filter(|&signal| signal != Signal::HUP)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.hosts.iter().all(|host| host.idle || host.channel.is_none())
     }
 
     fn is_in_grace(&self) -> bool {
@@ -268,11 +277,15 @@ impl Supervisor {
 
     fn end_grace(&mut self) {
         self.tell_all(&Order::GraceOver);
-        let asked = self.asked_to_end.map(|signal| status_after(signal.as_raw()));
-        if let Some(status) = asked.or(self.postponed_end).filter(|_| !self.running.is_empty()) {
+        let after = format!("after a grace period of {:?} (--grace)", self.grace);
+        let asked = self.final_signal().map(|signal| status_after(signal.as_raw()));
+        if self.running.is_empty() && !self.is_idle() {
+            self.output.say(&format!("ending what the ranks have left running, {after}"));
+        } else if let Some(status) = asked.or(self.postponed_end)
+            && !self.running.is_empty()
+        {
             self.name_later_failures();
-            let (grace, ranks) = (self.grace, self.running_ranks());
-            self.output.say(&format!("ending {ranks} after a grace period of {grace:?} (--grace)"));
+            self.output.say(&format!("ending {} {after}", self.running_ranks()));
             self.end(status);
         }
     }

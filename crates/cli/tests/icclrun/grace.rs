@@ -55,16 +55,27 @@ fn ranks_that_carry_on_are_ended_after_the_grace_period() {
 }
 
 #[test]
-fn after_a_user_signal_only_a_failure_ends_the_job() {
-    let finish = |options, handler| {
-        let script = format!("trap '{handler}' USR1; {IDLE}");
-        let mut job = Running::start(&mut icclrun(options, &script));
-        job.pids(2);
-        job.signal(Signal::USR1);
-        job.finish()
-    };
-    assert_eq!(finish("-n 2 --grace 0.1", "sleep 2; echo on; exit 0").lines(), ["on"; 2]);
-    finish("-n 2 --grace 3", "[ $RANK = 0 ] || exit 5").assert_failed(5, &["ending rank 0"]);
+fn what_ranks_leave_running_is_ended_after_the_grace_period() {
+    let script = format!("(trap '' TERM; {IDLE}) & trap 'exit 0' TERM; {IDLE}");
+    let mut job = Running::start(&mut icclrun("-n 1 --grace 3", &script));
+    job.pids(2);
+    job.signal(Signal::TERM);
+    job.finish().assert_failed(0, &["ending what the ranks have left running"]);
+}
+
+#[test]
+fn after_a_user_signal_or_a_hang_up_only_a_failure_ends_the_job() {
+    for signal in [Signal::USR1, Signal::HUP] {
+        let finish = |options, handler| {
+            let script = format!("trap '{handler}' USR1 HUP; {IDLE}");
+            let mut job = Running::start(&mut icclrun(options, &script));
+            job.pids(2);
+            job.signal(signal);
+            job.finish()
+        };
+        assert_eq!(finish("-n 2 --grace 0.1", "sleep 2; echo on; exit 0").lines(), ["on"; 2]);
+        finish("-n 2 --grace 3", "[ $RANK = 0 ] || exit 5").assert_failed(5, &["ending rank 0"]);
+    }
 }
 
 #[test]
