@@ -63,7 +63,7 @@ pub(crate) enum Report {
     InputTaken,
     /// What a rank wrote to one of [`Assignment::streams`]. Empty at its end.
     Output { rank: usize, stream: usize, bytes: Vec<u8> },
-    /// A call of a rank's has failed. `error` is as [`Inbox`](iccl_bootstrap::culprit::Inbox) gives it.
+    /// A call of a rank's has failed. `error` is as the agent's inbox gives it.
     Blame { rank: usize, error: Vec<u8> },
     /// A rank's process has ended, with the raw `status` of `wait`.
     Exited { rank: usize, status: i32 },
