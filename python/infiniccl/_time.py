@@ -10,6 +10,8 @@ from numbers import Real
 from ._errors import Timeout, refuse
 
 _LONGEST_NAP = 0.002
+# A longer gap between two looks at the clock means that the process was suspended.
+_LONGEST_GAP = 1.0
 
 
 def seconds(timeout: float | timedelta) -> float:
@@ -22,9 +24,10 @@ def seconds(timeout: float | timedelta) -> float:
 
 def await_end(is_done: Callable[[], bool], timeout: float) -> None:
     """Returns once `is_done`, or raises after `timeout`. Naps add a sixteenth to the wait."""
-    start = time.monotonic()
+    waited, last = 0.0, time.monotonic()
     while not is_done():
-        waited = time.monotonic() - start
+        now = time.monotonic()
+        waited, last = waited + min(now - last, _LONGEST_GAP), now
         if waited >= timeout:
             raise Timeout(f"the call has not ended within {timeout:g}s, and is still in flight")
         time.sleep(min(waited / 16, _LONGEST_NAP))

@@ -1,7 +1,6 @@
 //! Compares a batch with the calls of the host's other ranks, before any of it is launched.
 
-use std::time::Instant;
-
+use iccl_core::clock::Stopwatch;
 use iccl_core::{Backend, Result, Signature};
 use iccl_native::DeviceWait;
 
@@ -51,7 +50,7 @@ pub(crate) fn compare(
 /// Waits until some of `entries` have been published. Fails if a peer has gone, or at the deadline.
 #[cold]
 fn await_room(rank: &Rank, logs: &CallLogs, entries: &mut Vec<Entry>, calls: u64) -> Result<()> {
-    let (left, start) = (entries.len(), Instant::now());
+    let (left, start) = (entries.len(), Stopwatch::start());
     let (call, peer, members) = (entries[0].signature, entries[0].peer(), rank.island());
     until(|| {
         rank.host.status()?;

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use comm::{Communicator, ErrorKind};
+use iccl_core::clock::Stopwatch;
 use iccl_core::{Context, Fault, lock};
 use pyo3::prelude::*;
 
@@ -24,7 +25,7 @@ struct Wait {
     /// In seconds.
     limit: Option<f64>,
     /// The first nap and the latest look. A call that never naps reads no clock.
-    times: Option<(Instant, Instant)>,
+    times: Option<(Stopwatch, Instant)>,
     raised: Option<PyErr>,
 }
 
@@ -55,8 +56,8 @@ pub(crate) fn look_up() {
 impl Wait {
     fn check(&mut self) -> PyResult<()> {
         let now = Instant::now();
-        let (began, looked) = self.times.get_or_insert((now, now));
-        if let Some(limit) = self.limit.filter(|&limit| (now - *began).as_secs_f64() >= limit) {
+        let (began, looked) = self.times.get_or_insert_with(|| (Stopwatch::start(), now));
+        if let Some(limit) = self.limit.filter(|&limit| began.elapsed().as_secs_f64() >= limit) {
             let rank = self.comm.rank();
             let message =
                 format!("rank {rank} gave up a call at its limit of {limit}s, and aborted");

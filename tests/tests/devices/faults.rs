@@ -112,6 +112,29 @@ fn a_rank_that_is_stopped_after_it_has_queued_its_call_is_named() {
 }
 
 #[test]
+fn a_job_that_is_suspended_in_a_call_goes_on() {
+    let program = as_rank(|| {
+        let comm = world();
+        let mut buffer = DeviceBuffer::<f32>::zeroed(comm.device(), LONG).unwrap();
+        if comm.rank() == 1 {
+            println!("stopping");
+            kill_process(getpid(), Signal::STOP).unwrap();
+            thread::sleep(Duration::from_millis(200));
+        }
+        comm.all_reduce_in_place(&mut buffer, Sum).unwrap();
+        comm.synchronize().unwrap();
+    });
+    let devices = Devices::of("nvidia nvidia");
+    let mut running = devices.start(&devices.job(program).env("INFINICCL_TIMEOUT", "4"));
+    running.wait_for_output(1, "stopping");
+    thread::sleep(Duration::from_millis(300));
+    running.signal(0, Signal::STOP);
+    thread::sleep(Duration::from_secs(5));
+    (0..2).for_each(|rank| running.signal(rank, Signal::CONT));
+    running.wait().assert_success();
+}
+
+#[test]
 fn a_receive_that_nothing_matches_ends_with_its_peer() {
     let program = as_rank(|| {
         let comm = world();

@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use iccl_core::clock::Stopwatch;
 use iccl_core::{idle, lock};
 
 use super::{Owner, at_exit};
@@ -23,21 +24,22 @@ pub trait Outgoing: Send + Sync {
 
 /// Tells slow delivery from none. A stall is waited for once, however often the data is asked about.
 #[derive(Default)]
-pub struct Delivery(Mutex<Option<(u64, Instant)>>);
+pub struct Delivery(Mutex<Option<(u64, Stopwatch)>>);
 
 impl Delivery {
     /// Whether to go on waiting. `progress` changes when data moves, and is `None` if none is left.
     pub fn goes_on(&self, progress: Option<u64>) -> bool {
         let mut latest = lock(&self.0);
-        if latest.map(|(seen, _)| seen) != progress {
-            *latest = progress.map(|progress| (progress, Instant::now()));
+        if latest.as_ref().map(|(seen, _)| *seen) != progress {
+            *latest = progress.map(|progress| (progress, Stopwatch::start()));
         }
-        latest.is_some_and(|(_, since)| since.elapsed() < LONGEST_STALL)
+        latest.as_ref().is_some_and(|(_, since)| since.elapsed() < LONGEST_STALL)
     }
 
     /// [`Self::goes_on`], while a lock that somebody else holds hides the progress.
     pub fn goes_on_unseen(&self) -> bool {
-        lock(&self.0).get_or_insert_with(|| (u64::MAX, Instant::now())).1.elapsed() < LONGEST_STALL
+        lock(&self.0).get_or_insert_with(|| (u64::MAX, Stopwatch::start())).1.elapsed()
+            < LONGEST_STALL
     }
 }
 

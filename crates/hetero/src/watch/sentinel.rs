@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iccl_bootstrap::process;
+use iccl_core::clock::Stopwatch;
 use iccl_core::{Backend, Result};
 use iccl_native::DeviceWait;
 
@@ -71,7 +72,7 @@ fn patrol(closing: &AtomicBool, mut look: impl FnMut() -> Result<()>) -> Result<
 
 fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
     let Some(gear) = &rank.gear else { return };
-    let (alone, mut moved) = ([rank.number()], (None, Instant::now()));
+    let (alone, mut moved) = ([rank.number()], (None, Stopwatch::start()));
     let members = if rank.island().is_empty() { &alone } else { rank.island() };
     let verdict = patrol(closing, || {
         rank.host.tick();
@@ -82,7 +83,7 @@ fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
         let [begun, ended] = rank.exchanges.each_ref().map(|count| count.load(Relaxed));
         // A call on the host has its own deadline, and knows better whom to blame.
         if begun != ended || moved.0 != Some((number, ended)) {
-            moved = (Some((number, ended)), Instant::now());
+            moved = (Some((number, ended)), Stopwatch::start());
         }
         rank.host.patrol_device(&DeviceWait {
             call,
@@ -96,10 +97,10 @@ fn guard(Issuer { rank, .. }: &Issuer, closing: &AtomicBool) {
     let failure = rank.fail(error);
     rank.library().iter().for_each(|library| library.comms.abort());
     let Some(on_unreported) = rank.settings.device.on_unreported_error else { return };
-    let mut held = Instant::now();
+    let mut held = Stopwatch::start();
     _ = patrol(closing, || {
         if !rank.flags.is_holding() {
-            held = Instant::now();
+            held = Stopwatch::start();
         } else if held.elapsed() >= REPORT_WITHIN {
             on_unreported(&failure);
         }

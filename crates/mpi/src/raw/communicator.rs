@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::time::Instant;
 
 use iccl_core::Result;
+use iccl_core::clock::Deadline;
 use mpi::ffi;
 
 use super::{Mpi, call};
@@ -26,7 +26,7 @@ unsafe impl Sync for Communicator {}
 
 impl Communicator {
     /// A duplicate of `MPI_COMM_WORLD`. This is a collective on that.
-    pub(crate) fn duplicate_world(mpi: Mpi, deadline: Instant) -> Result<Self> {
+    pub(crate) fn duplicate_world(mpi: Mpi, deadline: &Deadline) -> Result<Self> {
         let handle = mpi.library.duplicate_world(deadline)?;
         // SAFETY: `Mpi::loaded` checked that the library's handles are of our type, and `handle`
         // holds one in its low bits.

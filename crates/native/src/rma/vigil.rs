@@ -3,11 +3,12 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use iccl_core::clock::LONGEST_GAP;
 use iccl_core::link::Naps;
 use iccl_core::{ErrorKind, Result};
 
 use super::Station;
-use crate::watch::{AccessWait, LAST_WORDS, LONGEST_GAP, PATROL_EVERY};
+use crate::watch::{AccessWait, LAST_WORDS, PATROL_EVERY};
 
 #[derive(Default)]
 pub(super) struct Vigil {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use iccl_core::clock::LONGEST_GAP;
 use iccl_core::link::{Header, LANES, Lane, Link};
 use iccl_core::{Error, OpKind, Result};
 
@@ -25,9 +26,6 @@ use crate::switchboard::Switchboard;
 
 /// The least time between two patrols.
 pub(crate) const PATROL_EVERY: Duration = Duration::from_millis(5);
-
-/// A longer gap between patrols means that this process was suspended, which is nobody's fault.
-pub(crate) const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// What a network gets to deliver a rank's last messages, and word of why it went.
 pub(crate) const LAST_WORDS: Duration = Duration::from_millis(200);
