@@ -38,6 +38,26 @@ fn conforms_over_sockets_between_hosts() {
 }
 
 #[test]
+#[ignore = "needs libfabric and root"]
+fn it_may_serve_between_hosts_only() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        probe::exercise(&world);
+        println!(
+            "<loaded {}>",
+            fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric")
+        );
+    });
+    let (hosts, both) =
+        (Hosts::new(2), |job| forced(job, "tcp").env("INFINICCL_TRANSPORT", "shm,ofi"));
+    for (placement, expected) in [([0, 0, 0], "<loaded false>"), ([0, 1, 1], "<loaded true>")] {
+        let outcome = hosts.start(&both(Job::new(3, &program)), &placement).wait();
+        outcome.assert_success().assert_printed(2, expected);
+    }
+    hosts.start(&both(suite(&[0, 1, 1], 420)), &[0, 1, 1]).wait().assert_success();
+}
+
+#[test]
 #[ignore = "needs libfabric"]
 fn conforms_under_the_rules_of_other_providers() {
     let job = forced(suite(&[0, 0], 410), "tcp").env("FABRIC_STRICT", "1");

@@ -16,7 +16,7 @@ pub(crate) fn offer(
         (Some(BackendChoice::Mpi), _) => Some("INFINICCL_BACKEND"),
         (_, Some(Transport::Mpi)) => Some("INFINICCL_TRANSPORT"),
         // Neither an adapter nor `FI_PROVIDER` asks for it: clusters have those for MPI and NCCL.
-        (_, Some(Transport::Ofi)) => return ofi(settings).map(Some),
+        (_, Some(Transport::Ofi | Transport::ShmAndOfi)) => return ofi(settings).map(Some),
         (_, Some(_)) => return Ok(None),
         (_, None) => None,
     };
@@ -50,7 +50,7 @@ fn ofi(settings: &Settings) -> Result<Arc<dyn Network>> {
 
 #[cfg(not(feature = "ofi"))]
 fn ofi(_: &Settings) -> Result<Arc<dyn Network>> {
-    let problem = "INFINICCL_TRANSPORT is ofi, but this build lacks the cargo feature `ofi`";
+    let problem = "INFINICCL_TRANSPORT names ofi, but this build lacks the cargo feature `ofi`";
     Err(Fault::Unsupported(problem.into()).into())
 }
 

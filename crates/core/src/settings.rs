@@ -28,7 +28,7 @@ impl BackendChoice {
         &[("auto", None), ("native", Some(Self::Native)), ("mpi", Some(Self::Mpi))];
 }
 
-/// The one link that the native backend must use, even inside a host.
+/// The links that the native backend must use. A single one serves inside a host too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
     /// Shared memory.
@@ -39,6 +39,8 @@ pub enum Transport {
     Mpi,
     /// libfabric.
     Ofi,
+    /// Shared memory within a host, and libfabric between hosts.
+    ShmAndOfi,
 }
 
 impl Transport {
@@ -49,6 +51,7 @@ impl Transport {
         ("tcp", Some(Self::Tcp)),
         ("mpi", Some(Self::Mpi)),
         ("ofi", Some(Self::Ofi)),
+        ("shm,ofi", Some(Self::ShmAndOfi)),
     ];
 }
 

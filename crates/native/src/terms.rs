@@ -116,7 +116,9 @@ pub(crate) fn agree<'a>(
     let second_host = topology.hosts().get(1).map(|ranks| ranks[0]);
     let refuse = |problem: String| Err(Fault::Unsupported(problem).into());
 
-    let forced = if delegates { Some(Transport::Mpi) } else { settings.transport };
+    // With both, the network that every rank offers leads to other hosts only, as MPI's does.
+    let only = settings.transport.filter(|&transport| transport != Transport::ShmAndOfi);
+    let forced = if delegates { Some(Transport::Mpi) } else { only };
     let shortage = forced.is_none().then(|| memory_shortage(cards, topology)).flatten();
     let carrier = match (forced, second_host) {
         (None, _) if shortage.is_some() => Some(network.map_or(Carrier::Tcp, Carrier::Foreign)),
@@ -145,7 +147,11 @@ pub(crate) fn agree<'a>(
             Some(format!("using TCP instead of MPI, which rank {rank} has no way to use"))
         }
         Some(carrier) => shortage.or_else(|| split_host(cards, topology)).map(|cause| {
-            let link = if matches!(carrier, Carrier::Tcp) { "TCP" } else { "MPI" };
+            let link = match carrier {
+                Carrier::Tcp => "TCP",
+                Carrier::Foreign(network) if network.transport() == Transport::Ofi => "libfabric",
+                Carrier::Foreign(_) => "MPI",
+            };
             format!("using {link} instead of shared memory, since {cause}")
         }),
     };
