@@ -9,7 +9,7 @@ use iccl_core::Result;
 pub(crate) const SECRET: &str = "INFINICCL_SECRET";
 
 /// Where rank 0 listens, in a job on several hosts.
-pub(crate) const RENDEZVOUS: &str = "INFINICCL_JOB_ADDRESS";
+pub(crate) const JOB_ADDRESS: &str = "INFINICCL_JOB_ADDRESS";
 
 /// The descriptor of rank 0's listener.
 pub(crate) const RENDEZVOUS_FD: &str = "INFINICCL_RENDEZVOUS_FD";
@@ -27,7 +27,7 @@ pub(crate) const PLACE: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_
 
 /// Whether `name` says which job a process belongs to, or where in it.
 pub(crate) fn is_placement(name: &str) -> bool {
-    [JOB, JOB_SECRET, RENDEZVOUS, RENDEZVOUS_FD].contains(&name)
+    [JOB, JOB_SECRET, JOB_ADDRESS, RENDEZVOUS_FD].contains(&name)
         || PLACE.contains(&name.strip_prefix("INFINICCL_").unwrap_or(name))
 }
 
@@ -52,6 +52,6 @@ pub(crate) fn credentials(secret: Option<String>) -> Result<Vec<(OsString, OsStr
     Ok(all.map(|(name, value)| (name.into(), value.into())).collect())
 }
 
-fn random_word() -> Result<String> {
+pub(crate) fn random_word() -> Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(iccl_bootstrap::random()?)))
 }

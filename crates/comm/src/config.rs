@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use iccl_bootstrap::culprit::report_start;
 use iccl_bootstrap::{Key, Meeting, Rendezvous};
 use iccl_core::clock::Deadline;
 use iccl_core::link::Network;
@@ -106,6 +107,7 @@ impl Config {
         let joined = networks::offer(Some(&launch), &settings).and_then(|network| {
             connect(launch.meeting(&Deadline::after(settings.timeout))?, &settings, network, claim)
         });
+        let joined = joined.inspect_err(|error| report_start(error, launch.rank, launch.size));
         joined.inspect_err(|_| iccl_bootstrap::mpi::note_failure()).map_err(|it| launch.explain(it))
     }
 
@@ -129,9 +131,11 @@ impl Config {
         process_notes::note_join(rank);
         let settings = self.settings()?;
         let claim = Claim::new(&settings.device).or_current();
-        let network = networks::offer(None, &settings)?;
-        let meeting = rendezvous.join(rank, size, &Deadline::after(settings.timeout))?;
-        connect(meeting, &settings, network, claim)
+        let joined = networks::offer(None, &settings).and_then(|network| {
+            let meeting = rendezvous.join(rank, size, &Deadline::after(settings.timeout))?;
+            connect(meeting, &settings, network, claim)
+        });
+        joined.inspect_err(|error| report_start(error, rank, size))
     }
 
     /// [`Communicator::threads`] with these options.
@@ -196,10 +200,8 @@ fn connect(
     claim: Claim,
 ) -> Result<Communicator> {
     let place = Place { rank: meeting.rank, size: meeting.size };
-    let blame =
-        |error: &Error| iccl_bootstrap::culprit::report_start(error, place.rank, place.size);
-    let host = Native::connect(meeting, settings, network, claim.vendor()).inspect_err(blame)?;
-    let (mut backend, device) = iccl_hetero::equip(host, claim, settings).inspect_err(blame)?;
+    let host = Native::connect(meeting, settings, network, claim.vendor())?;
+    let (mut backend, device) = iccl_hetero::equip(host, claim, settings)?;
     if let Some(path) = &settings.trace {
         backend = Traced::wrap(backend, Trace::open(path, place.rank)?);
     }

@@ -13,14 +13,15 @@ use crate::process_notes;
 pub struct World(Launch);
 
 impl World {
-    /// Asks the launcher. With none, this process is rank 0 of 1.
+    /// Asks the innermost launcher. With none, this process is rank 0 of 1.
     ///
     /// Under MPI's launcher, in a process that has an MPI library, this initialises MPI unless the
     /// program has.
     ///
     /// # Errors
     ///
-    /// If the launcher's variables are malformed or incomplete, or it is another MPI's.
+    /// If the launcher's variables are malformed or incomplete, it is another MPI's, or two
+    /// launchers' differ and nothing shows which is the inner.
     pub fn detect() -> Result<Self> {
         process_notes::detect_launch().map(Self)
     }
@@ -50,7 +51,7 @@ impl World {
 ///
 /// One process makes the id and sends its bytes to the others by any means. Each rank then calls
 /// [`Communicator::join`](crate::Communicator::join). The process that made the id must live until
-/// they all have.
+/// they all have, and have the same `INFINICCL_SECRET` as they, or none.
 #[derive(Clone)]
 pub struct UniqueId(pub(crate) Invitation);
 

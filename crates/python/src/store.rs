@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use iccl_bootstrap::culprit::report_start;
 use iccl_bootstrap::{KeyValueStore, Rendezvous};
 use iccl_core::Fault;
 use iccl_core::clock::Deadline;
@@ -59,5 +60,7 @@ pub(crate) fn rendezvous(
     let found = store.py().detach(|| {
         Rendezvous::through(&mut torch, rank, size, &Deadline::after(timeout.min(MAX_TIMEOUT)))
     });
-    torch.raised.map_or_else(|| found.or_raise(), Err)
+    torch
+        .raised
+        .map_or_else(|| found.inspect_err(|error| report_start(error, rank, size)).or_raise(), Err)
 }

@@ -18,7 +18,7 @@ use super::Failure;
 use super::pin::Binding;
 use super::streams::{Inlet, Outlet};
 use crate::sys::Prelude;
-use crate::variables::{PLACE, RENDEZVOUS, RENDEZVOUS_FD, STORE};
+use crate::variables::{JOB_ADDRESS, PLACE, RENDEZVOUS_FD, STORE};
 use crate::wire::{Assignment, Report};
 
 /// How many threads OpenMP, and with it PyTorch and most BLAS libraries, start.
@@ -75,7 +75,7 @@ impl Ranks {
             }
             let inherit = listener.take();
             let fd = inherit.as_ref().map(|fd| fd.as_raw_fd().to_string());
-            for (name, value) in [(RENDEZVOUS, root), (RENDEZVOUS_FD, fd.as_deref())] {
+            for (name, value) in [(JOB_ADDRESS, root), (RENDEZVOUS_FD, fd.as_deref())] {
                 match value {
                     Some(value) => command.env(name, value),
                     None => command.env_remove(name),

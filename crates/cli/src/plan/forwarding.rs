@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use super::env::{self, Scripts};
 use crate::cluster::Cluster;
 use crate::cluster::env::{PATH_LIKE, names, uses_itself};
-use crate::variables::SECRET;
+use crate::variables::{JOB_SECRET, SECRET};
 
 /// The parts of Open MPI that are in `mpirun` and its daemons, and not only in the ranks.
 const RUNTIME_FRAMEWORKS: &str = "dl errmgr ess event filem grpcomm hwloc if iof mca odls oob opal \
@@ -71,6 +71,12 @@ pub(super) fn for_hydra(
         let all = inherited.chain(added.iter().map(|(name, _)| name.clone()));
         all.filter(|name| !used.contains(&**name)).collect()
     });
-    list.extend(scripts.variables.iter().map(|(name, _)| name.clone()).chain([SECRET.into()]));
+    list.extend(
+        scripts
+            .variables
+            .iter()
+            .map(|(name, _)| name.clone())
+            .chain([SECRET, JOB_SECRET].map(String::from)),
+    );
     vec!["-genvlist".into(), Vec::from_iter(list).join(",")]
 }

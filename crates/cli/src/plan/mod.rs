@@ -142,9 +142,10 @@ impl Plan {
             Some(Start::Become(invocation)) => invocation,
         };
         let mut command = invocation.command();
-        // An outer job's variables would outrank the launcher's.
+        // `mpirun` may take an outer job's variables to other hosts, where they would look fresh.
         for (name, _) in std::env::vars_os() {
-            if name.to_str().is_some_and(variables::is_placement) {
+            let is_own = command.get_envs().any(|(own, _)| own == name);
+            if name.to_str().is_some_and(variables::is_placement) && !is_own {
                 command.env_remove(name);
             }
         }

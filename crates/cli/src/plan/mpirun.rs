@@ -8,7 +8,7 @@ use super::env::{Scripts, secret};
 use super::reach::{RemoteShell, Site};
 use super::shell::Invocation;
 use super::{ClusterJob, Launcher, forwarding, rank};
-use crate::variables::{self, SECRET};
+use crate::variables::{self, JOB_SECRET, SECRET};
 
 /// Flags that apply to one program of an `mpirun` command, and so are repeated for each.
 const PER_PROGRAM: [&str; 6] = ["x", "env", "envlist", "wd", "wdir", "path"];
@@ -57,6 +57,7 @@ pub(super) fn plan(
     if open_mpi {
         let settings = variables::settings().into_iter().map(|(name, _)| name);
         let names = settings.chain(secret(&job.cluster)?.map(|_| SECRET.into()));
+        let names = names.chain([JOB_SECRET.into()]);
         repeated.extend(names.flat_map(|name| ["-x".into(), name]));
     }
 
@@ -82,6 +83,8 @@ pub(super) fn plan(
         words.extend_from_slice(command);
     }
     private_env.extend(scripts.variables);
+    // For torch's groups, which do not meet through MPI.
+    private_env.push((JOB_SECRET.into(), variables::random_word()?));
     Ok(Invocation { env: remote_shell(job, remote), private_env, words })
 }
 

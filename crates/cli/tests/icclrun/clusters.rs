@@ -87,6 +87,21 @@ store.set('done', '') if rank == 1 else store.get('done')";
 }
 
 #[test]
+#[ignore = "needs root and both MPIs"]
+fn all_ranks_get_one_fresh_secret_and_the_users_rendezvous() {
+    let hosts = Hosts::new(2);
+    for launcher in LAUNCHERS {
+        let mut command = on_cluster(&hosts, ICCLRUN, 1, "common_dir: /");
+        command.envs([("INFINICCL_JOB_SECRET", "outer"), ("INFINICCL_RENDEZVOUS", "a:1")]);
+        let script = "echo ${#INFINICCL_JOB_SECRET} $INFINICCL_RENDEZVOUS $INFINICCL_JOB_SECRET";
+        command.args(["--launcher", launcher, "/bin/sh", "-c", script]);
+        let outcome = run([command]);
+        let lines = Vec::from_iter(outcome.assert_success().ranks[0].output.lines());
+        assert!(lines[0].starts_with("32 a:1 ") && lines == [lines[0]; 2], "{launcher}: {outcome}");
+    }
+}
+
+#[test]
 #[ignore = "needs root"]
 fn a_job_may_go_on_without_its_rank_0() {
     let arguments = ["--launcher", "ssh", "--keep-going", &example("recover"), "0"];
