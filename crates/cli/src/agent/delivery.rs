@@ -33,6 +33,8 @@ struct Tree {
     /// The others wait until these have ended.
     signalled: HashSet<Identity>,
     waiting: HashSet<Identity>,
+    /// The wrappers that only waited for such processes at the last look.
+    idle: HashSet<Identity>,
 }
 
 impl Delivery {
@@ -83,18 +85,60 @@ impl Delivery {
         let (alive, own): (HashSet<_>, _) = (all.iter().map(identity).collect(), process::getpid());
         for tree in self.trees.iter_mut().filter(|tree| tree.signalled.is_disjoint(&alive)) {
             for orphan in all.iter().filter(|process| process.parent == own) {
-                // A shell's background commands ignore SIGINT, and would hold up the job.
-                let is_deaf = ASK_TO_END.contains(&signal) && orphan.ignores(signal);
-                tree.signal(orphan, if is_deaf { Signal::TERM } else { signal }, &all);
+                tree.signal_late(orphan, signal, &all);
+            }
+        }
+    }
+
+    /// Whether [`Self::pass_idle_wrappers`] may have something to do.
+    pub(super) fn is_pending(&self) -> bool {
+        ASK_TO_END.contains(&self.signal) && !self.trees.is_empty()
+    }
+
+    /// Signals the children of a wrapper that has survived the signal, and has only waited for them
+    /// at this look and the last: it is not going to pass the signal on.
+    pub(super) fn pass_idle_wrappers(&mut self) {
+        let all = descendants().unwrap_or_default();
+        for tree in &mut self.trees {
+            let was_idle = std::mem::take(&mut tree.idle);
+            for wrapper in &all {
+                if !(tree.signalled.contains(&identity(wrapper)) && wrapper.only_runs_commands()) {
+                    continue;
+                }
+                let children = all.iter().filter(|child| child.parent == wrapper.pid);
+                if children
+                    .clone()
+                    .any(|it| !tree.waiting.contains(&identity(it)) && !it.reads_own_pipe())
+                {
+                    continue;
+                }
+                if was_idle.contains(&identity(wrapper)) {
+                    children.for_each(|child| tree.signal_late(child, self.signal, &all));
+                }
+                tree.idle.insert(identity(wrapper));
             }
         }
     }
 }
 
 impl Tree {
+    /// Signals `process`, from which its parent has kept the signal.
+    fn signal_late(&mut self, process: &Process, signal: Signal, all: &[Process]) {
+        // A shell's background commands ignore SIGINT, and would hold up the job.
+        let is_deaf = ASK_TO_END.contains(&signal) && process.ignores(signal);
+        self.signal(process, if is_deaf { Signal::TERM } else { signal }, all);
+    }
+
     /// Signals `process` if it is waiting, and the commands that it only waits for.
     fn signal(&mut self, process: &Process, signal: Signal, all: &[Process]) {
         if !self.waiting.remove(&identity(process)) {
+            // A shell in a pipeline is spared like a `tee`, but not the program that it runs.
+            let is_spared = process.is_shell() && !self.signalled.contains(&identity(process));
+            for child in all.iter().filter(|child| is_spared && child.parent == process.pid) {
+                if child.catches(signal) {
+                    self.signal(child, signal, all);
+                }
+            }
             return;
         }
         self.signalled.insert(identity(process));

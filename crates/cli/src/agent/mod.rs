@@ -33,6 +33,8 @@ const LINGER: Duration = Duration::from_millis(500);
 /// The time between SIGTERM and SIGKILL.
 const KILL_AFTER: Duration = Duration::from_secs(1);
 
+const CHECK_WRAPPERS_EVERY: Duration = Duration::from_secs(1);
+
 /// Serves the supervisor at the other end of the standard streams. Call it before any thread starts.
 /// `program` starts this one again.
 ///
@@ -131,6 +133,7 @@ fn work(
         ranks,
         childless: false,
         deliveries: Vec::new(),
+        wrappers_checked: Instant::now(),
         next: None,
     };
     Ok(agent.run()?)
@@ -149,6 +152,8 @@ struct Agent<'a> {
     childless: bool,
     /// The signals whose grace period has not run out.
     deliveries: Vec<Delivery>,
+    /// When they were last checked for wrappers that keep the signal to themselves.
+    wrappers_checked: Instant,
     /// The next step in ending all processes, and when it is due.
     next: Option<(Step, Instant)>,
 }
@@ -192,6 +197,11 @@ impl Agent<'_> {
                     }
                 }
             }
+            if self.next_wrapper_check().is_some_and(|due| due <= Instant::now()) {
+                self.wrappers_checked = Instant::now();
+                let pending = self.deliveries.iter_mut().filter(|it| it.is_pending());
+                pending.for_each(Delivery::pass_idle_wrappers);
+            }
             match self.next.take_if(|&mut (_, due)| due <= Instant::now()) {
                 Some((Step::EndLeftovers, _)) => self.end(),
                 Some((Step::Kill, _)) => self.kill(),
@@ -221,7 +231,12 @@ impl Agent<'_> {
         if let Some(fd) = self.ranks.inlet.fd() {
             watch.writable(fd, Event::RoomForInput);
         }
-        watch.wait(self.next.map(|(_, due)| due))
+        watch.wait(self.next.map(|(_, due)| due).into_iter().chain(self.next_wrapper_check()).min())
+    }
+
+    fn next_wrapper_check(&self) -> Option<Instant> {
+        let is_pending = self.deliveries.iter().any(Delivery::is_pending);
+        is_pending.then(|| self.wrappers_checked + CHECK_WRAPPERS_EVERY)
     }
 
     fn obey(&mut self, order: Order) {
@@ -250,6 +265,7 @@ impl Agent<'_> {
     }
 
     fn pass_on(&mut self, signal: Signal) {
+        self.wrappers_checked = Instant::now();
         self.deliveries.retain(|delivery| delivery.signal != signal);
         self.deliveries.push(Delivery::start(signal, &self.ranks.pids(), &self.groups));
     }

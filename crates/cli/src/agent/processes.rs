@@ -50,6 +50,10 @@ impl Process {
         link(self.pid, "exe").is_some_and(|path| SHELLS.iter().any(|name| path.ends_with(name)))
     }
 
+    pub(super) fn only_runs_commands(&self) -> bool {
+        self.is_shell() || link(self.pid, "exe").is_some_and(|path| path.ends_with("make"))
+    }
+
     /// Whether its input is a pipe that its parent does not read, as in a later stage of a pipeline.
     pub(super) fn reads_own_pipe(&self) -> bool {
         let input = link(self.pid, "fd/0");

@@ -100,6 +100,9 @@ fn a_program_saves_below_any_wrapper() {
         ("./train & wait", Signal::INT),
         ("trap : TERM; ./train; :", Signal::TERM),
         ("./train | cat", Signal::TERM),
+        ("yes | sh -c './train; :'", Signal::TERM),
+        ("trap : TERM; ./train & wait; wait", Signal::TERM),
+        ("echo 'all: ; @./train' >Makefile; exec make -s", Signal::INT),
     ];
     let jobs = cases.map(|(wrapper, signal)| {
         let mut command = icclrun("-n 1 --grace 600", wrapper);
