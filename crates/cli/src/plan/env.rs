@@ -83,6 +83,9 @@ fn script(job: &ClusterJob, node: &Node) -> String {
     steps.join("; ")
 }
 
+/// Goes round what [`expand`] prints. A preloaded library may print too, which is no command.
+const MARK: &str = "__icclrun_script__";
+
 /// Runs [`expand`] in the first `icclrun` that can. One may be for another CPU, or be InfiniCCL's.
 fn call_expand(job: &ClusterJob, node: &Node, variables: &[&Variable]) -> String {
     let (input, bin) =
@@ -98,7 +101,7 @@ fn call_expand(job: &ClusterJob, node: &Node, variables: &[&Variable]) -> String
         "for _p in {places} icclrun ''; do \
          [ -n \"$_p\" ] || {{ printf 'icclrun: node %s %s\\n' \"$(uname -n)\" {missing} >&2; exit 127; }}; \
          _e=$({CARRIER}={input} \"$_p\" {EXPAND_FLAG} 2>/dev/null </dev/null) && break; \
-         done; eval \"$_e\""
+         done; _e=${{_e#*{MARK}}}; eval \"${{_e%{MARK}*}}\""
     )
 }
 
@@ -120,7 +123,7 @@ pub(crate) fn expand() -> u8 {
             }
         }
     }
-    io::stdout().write_all(script.as_bytes()).is_err().into()
+    write!(io::stdout(), "{MARK}{script}{MARK}").is_err().into()
 }
 
 /// The file's own variables with the values that they have on this host. One that uses a name which

@@ -63,6 +63,27 @@ fn names_are_replaced_and_all_else_stays_text() {
 }
 
 #[test]
+fn what_a_preloaded_library_prints_is_not_run() {
+    let directory = TempDir::new().unwrap();
+    let (source, library) = (directory.path().join("banner.c"), directory.path().join("banner.so"));
+    let print = r#"void f(void) { if (getenv("INFINICCL_ENV")) write(1, "it's ", 5); }"#;
+    let code = format!(
+        "#include <stdlib.h>\n#include <unistd.h>\n__attribute__((constructor, destructor)) {print}"
+    );
+    fs::write(&source, code).unwrap();
+    let mut compiler = Command::new("cc");
+    assert!(
+        compiler
+            .args(["-shared", "-fPIC", "-o"])
+            .args([&library, &source])
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_means(&format!("LD_PRELOAD: {}, X: $A", library.display()), "", &["X=a"]);
+}
+
+#[test]
 fn an_unset_name_is_an_error_unless_it_is_the_variables_own() {
     assert_means("X: x$X, A: $A.b", "", &["X=x", "A=a.b"]);
     // The last three are set in a shell, and in no environment.
