@@ -47,10 +47,10 @@ class Timeouts:
     def await_end(self, is_done: Callable[[], bool], seconds: float) -> None:
         """Waits for a call in flight, which may have used up the group's timeout already."""
         if self.admit(seconds):
-            with self.extended(self._of_group + seconds):
-                await_end(is_done, seconds)
-        else:
-            await_end(is_done, seconds)
+            # It lasts as long as the call, which goes on if this wait raises.
+            self.extend_until(is_done, self._of_group + seconds)
+        await_end(is_done, seconds)
+        self.admit(None)
 
     def _update(self) -> None:
         with self._lock:

@@ -143,6 +143,24 @@ def check_a_waits_timeout_may_be_longer_than_its_groups():
     dist.barrier()
 
 
+def check_a_call_goes_on_after_a_longer_wait_has_raised():
+    group, tensor = dist.new_group(), torch.full([1], RANK)
+    dist.barrier()
+    if RANK == 1:
+        set_timeout(timedelta(seconds=2), group)
+        work = dist.irecv(tensor, 0, group=group)
+        with pytest.raises(infiniccl.Timeout, match="still in flight"):
+            work.wait(timedelta(seconds=2.5))
+        time.sleep(0.2)
+    dist.barrier()
+    if RANK == 0:
+        dist.send(tensor, 1, group=group)
+    elif RANK == 1:
+        work.wait()
+        assert tensor.item() == 0
+    dist.barrier()
+
+
 def check_a_timeout_can_be_lengthened():
     group = dist.new_group(timeout=timedelta(seconds=5))
     set_timeout(PATIENT, group)
