@@ -200,6 +200,25 @@ fn what_was_sent_outlives_a_sender_that_is_killed(rig: &Rig) {
     running.wait().assert_success_but(&[0]);
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_thread_that_goes_on_sending_does_not_hold_up_an_exit() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        if world.rank() == 1 {
+            return await_cue();
+        }
+        thread::spawn(move || while world.send(&[0_u8; LEN], 1, 0).is_ok() {});
+        thread::sleep(Duration::from_millis(300));
+    });
+    let ((cue, job), hosts) = (Cue::for_job(Job::new(2, program)), slow_hosts());
+    hosts[0].shell("echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_wmem");
+    let mut running = hosts.start(&job, &[0, 1]);
+    running.wait_for_end(0);
+    cue.give();
+    running.wait().assert_success();
+}
+
 /// Rank 0 sends after the cue and exits, by which time rank 1 has stopped itself.
 fn send_to_a_stopped_rank() -> Vec<OsString> {
     as_rank(|| {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, slice};
 
+use iccl_bootstrap::process::await_delivery;
 use iccl_core::settings::MAX_TIMEOUT;
 use iccl_core::{Backend, Fault, Op, Result};
 
@@ -102,6 +103,7 @@ impl Communicator {
     /// returns once the call is on its stream, unless that is a [`recv_any`](crate::op::recv_any).
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
+        await_delivery();
         // SAFETY: the operation is valid, and `call` holds its buffers until this returns. Those on
         // a device are freed only in the order of their streams, which the loan keeps.
         let run = |op: &Op| unsafe { self.backend.run(slice::from_ref(op)) };

@@ -2,6 +2,7 @@
 
 use std::{fmt, mem};
 
+use iccl_bootstrap::process::await_delivery;
 use iccl_core::{Fault, MAX_CALLS, Op, Result};
 
 use crate::call::{Call, Receipt};
@@ -83,6 +84,7 @@ impl<'a> Group<'a> {
     /// Runs the recorded calls. This blocks until those on host memory have finished, and those on
     /// device memory are on their streams.
     pub fn run(mut self) -> Result<Receipt> {
+        await_delivery();
         // SAFETY: `add` validated each operation, and `self` or `'a` keeps its buffers alive and out
         // of everybody else's reach until this returns. For devices, see `Communicator::run`.
         let senders = unsafe { self.communicator.backend.run(&self.ops) };

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use iccl_bootstrap::process::await_delivery;
 use iccl_core::{Backend, Error, Op, Ticket};
 
 use crate::call::Receipt;
@@ -37,6 +38,7 @@ impl<B: Send + 'static> Request<B> {
         ops: &[Op],
         buffers: Pinned<B>,
     ) -> Result<Self, Failed<B>> {
+        await_delivery();
         // SAFETY: the buffers stay pinned until `wait` has returned or the backend has taken them
         // over. If the request is forgotten they leak, and they borrow nothing.
         match unsafe { backend.start(ops) } {

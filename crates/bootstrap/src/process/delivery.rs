@@ -1,9 +1,10 @@
 //! Waits for the data of sends that have returned, before a communicator or the process ends.
 
 use std::any::type_name;
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -53,6 +54,16 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry { all: Vec::new(), kinds:
 /// The thread that is in `exit` and has waited for all data, or 0.
 static EXITING: AtomicUsize = AtomicUsize::new(0);
 
+/// Whether it has ever been so.
+static HAS_EXIT_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// The id of this process while it is in [`deliver_all`], so that a forked child does not wait.
+static DELIVERING: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static IS_DELIVERER: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Waits until `outgoing` has delivered its data, or has given up.
 pub fn deliver(outgoing: &dyn Outgoing) {
     idle::poll_without_hook(|_| (!outgoing.is_delivering()).then_some(()));
@@ -80,19 +91,38 @@ pub fn deliver_all() {
     let own = all.iter().filter(|(owner, _)| owner.is_current());
     let count =
         || own.clone().filter(|(_, it)| it.upgrade().is_some_and(|it| it.is_delivering())).count();
+    IS_DELIVERER.set(true);
+    DELIVERING.store(std::process::id(), Relaxed);
     // Twice, since a device may have handed its data to a link that was asked just before.
     idle::poll_without_hook(|_| (count() == 0 && count() == 0).then_some(()));
+    DELIVERING.store(0, Relaxed);
+    IS_DELIVERER.set(false);
+}
+
+/// Precedes each operation of the program's. While [`deliver_all`] runs this waits, since a thread
+/// that goes on sending would keep the process from ending.
+#[inline]
+pub fn await_delivery() {
+    #[cold]
+    fn wait() {
+        let is_over = || IS_DELIVERER.get() || DELIVERING.load(Relaxed) != std::process::id();
+        idle::poll_without_hook(|_| is_over().then_some(()));
+    }
+    if DELIVERING.load(Relaxed) != 0 {
+        wait();
+    }
 }
 
 extern "C" fn on_exit(_: *mut c_void) {
     EXITING.store(0, Relaxed);
     deliver_all();
     EXITING.store(this_thread(), Relaxed);
+    HAS_EXIT_BEGUN.store(true, Relaxed);
 }
 
 /// Whether `exit` has waited for all data, so that other libraries may be shutting down.
 pub fn is_exiting() -> bool {
-    EXITING.load(Relaxed) != 0
+    HAS_EXIT_BEGUN.load(Relaxed)
 }
 
 /// Precedes each call. If one of the program's exit handlers makes it, `exit` waits again afterwards.

@@ -3,7 +3,9 @@
 mod delivery;
 
 use std::ffi::{c_int, c_void};
+use std::fs::File;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, Once, Weak};
 use std::thread::{Builder, JoinHandle};
@@ -13,7 +15,8 @@ use std::{io, ptr};
 use iccl_core::{Context, Result, idle, lock};
 
 pub use self::delivery::{
-    Delivery, Outgoing, deliver, deliver_all, deliver_at_exit, is_exiting, note_call,
+    Delivery, Outgoing, await_delivery, deliver, deliver_all, deliver_at_exit, is_exiting,
+    note_call,
 };
 use crate::loader;
 
@@ -24,37 +27,56 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 
 /// Runs `work` with every signal blocked, which the threads that it starts inherit.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises `all`, and with valid arguments `pthread_sigmask` cannot
-    // fail, so it initialises `before`.
-    unsafe {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set.
+    let all = unsafe {
         libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
+        all.assume_init()
+    };
+    with_blocked(&all, work)
+}
+
+fn with_blocked<T>(signals: &libc::sigset_t, work: impl FnOnce() -> T) -> T {
+    let mut before = MaybeUninit::uninit();
+    // SAFETY: with valid arguments the call cannot fail, so it initialises `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, signals, before.as_mut_ptr()) };
     let outcome = work();
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     outcome
 }
 
+fn signal_set(signals: &[c_int]) -> libc::sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        signals.iter().for_each(|&signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
+        set.assume_init()
+    }
+}
+
 /// Runs `write`, which then only fails where a closed pipe or `ulimit -f` would end the process.
 pub fn write_without_signals<T>(write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    without_signals(|| {
+    // A write to a full pipe may last, and the other signals must still arrive.
+    with_blocked(&signal_set(&[libc::SIGPIPE, libc::SIGXFSZ]), || {
         write().inspect_err(|error| {
-            let signal = match error.raw_os_error() {
-                Some(libc::EPIPE) => libc::SIGPIPE,
-                Some(libc::EFBIG) => libc::SIGXFSZ,
+            let raised = match error.raw_os_error() {
+                Some(libc::EPIPE) => signal_set(&[libc::SIGPIPE]),
+                Some(libc::EFBIG) => signal_set(&[libc::SIGXFSZ]),
                 _ => return,
             };
-            let mut raised = MaybeUninit::uninit();
-            // SAFETY: `sigemptyset` initialises the set, and zeros are a timeout of none.
-            unsafe {
-                libc::sigemptyset(raised.as_mut_ptr());
-                libc::sigaddset(raised.as_mut_ptr(), signal);
-                libc::sigtimedwait(raised.as_ptr(), ptr::null_mut(), &std::mem::zeroed());
-            }
+            // SAFETY: zeros are a timeout of none.
+            unsafe { libc::sigtimedwait(&raised, ptr::null_mut(), &std::mem::zeroed()) };
         })
     })
+}
+
+/// Opens `/dev/null` in place of each standard stream that is closed. A socket of ours would get its
+/// number otherwise, and with that whatever is printed.
+pub fn fill_standard_streams() {
+    let open = || File::options().read(true).write(true).open("/dev/null").ok();
+    std::iter::from_fn(open).take_while(|file| file.as_raw_fd() <= 2).for_each(std::mem::forget);
 }
 
 /// Runs `load`, and undoes what the libraries that it loads do to the program's signal handlers.

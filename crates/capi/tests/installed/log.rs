@@ -66,3 +66,14 @@ fn a_closed_standard_error_does_not_end_the_program() {
     alone.arg("refusal").env("INFINICCL_DEVICE", "cpu").env_remove("LD_LIBRARY_PATH");
     assert_eq!(succeed(alone.stderr(writer)), "passed\n");
 }
+
+#[test]
+fn no_descriptor_of_ours_takes_the_place_of_standard_error() {
+    let (program, _) = build("log.c");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"exec "$0" closed_stream 2>&-"#]).arg(program.path());
+    assert_eq!(
+        succeed(shell.env("INFINICCL_DEVICE", "cpu").env_remove("LD_LIBRARY_PATH")),
+        "passed\n"
+    );
+}

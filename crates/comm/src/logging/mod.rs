@@ -52,6 +52,7 @@ pub fn init_logging() -> Result<()> {
 #[doc(hidden)]
 pub fn init_logging_or(shown: ByDefault) -> Result<()> {
     static DEFAULT: Once = Once::new();
+    process::fill_standard_streams();
     let asked = init_logging();
     // After a malformed level too, so that its error is seen.
     DEFAULT.call_once(|| _ = set_global_default(Plain::new(shown)));

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use iccl_bootstrap::process;
 use iccl_core::link::{Header, Lane, window};
 use iccl_core::{Error, Result};
 use iccl_reduce::copy_slice;
@@ -425,6 +426,12 @@ impl Port {
     /// Asks each peer to confirm what was sent to it. Call this until it returns `None`; meanwhile
     /// the number changes with each receipt.
     pub(super) fn say_farewell(&mut self) -> Option<u64> {
+        // A late exit handler may get here after libfabric's destructor, with nothing left to ask.
+        if process::is_exiting()
+            && self.correspondents.iter().flatten().all(|it| it.parting.is_over())
+        {
+            return None;
+        }
         self.poll();
         let mut unconfirmed = None;
         for peer in 0..self.directory.len() {

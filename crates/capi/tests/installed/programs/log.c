@@ -2,6 +2,8 @@
 
 #include "check.h"
 
+#include <unistd.h>
+
 static void disagree(void) {
   int values[RANKS] = {0};
   for (int call = 0; call < 50; call++)
@@ -14,6 +16,11 @@ CASE(success) {
     in_step(other);
     OK(infinicclCommDestroy(other));
   }
+}
+
+CASE(closed_stream) {
+  char path[64] = {0};
+  EXPECT(readlink("/proc/self/fd/2", path, sizeof path - 1) > 0 && !strcmp(path, "/dev/null"));
 }
 
 CASE(mismatch) { disagree(); }
