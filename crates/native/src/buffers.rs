@@ -4,9 +4,12 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use iccl_algo::{Area, Cut, Span};
-use iccl_core::link::{Lane, Link};
+use iccl_core::link::Lane;
 use iccl_core::{Extent, Op, ReduceOp, Result};
 use iccl_reduce::{CACHE_LINE, Form, Kernel, Kernels, copy_past_cache, copy_slice};
+
+use crate::racy::{Racy, opaquely};
+use crate::shm::Borrower;
 
 /// An operation in flight, whose buffers are ours to use.
 pub(crate) struct Held {
@@ -46,6 +49,7 @@ impl Reducer {
 pub(crate) enum Operand<'a> {
     Own(Span),
     Message(&'a [u8]),
+    Lent(Racy<'a>),
 }
 
 impl Held {
@@ -166,12 +170,12 @@ impl<'a> Buffers<'a> {
         self.store(to, unsafe { slice::from_raw_parts(from, len) });
     }
 
-    /// [`Link::receive`], into `span`.
+    /// [`Link::receive`](iccl_core::link::Link::receive), into `span`.
     #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         span: &Span,
-        link: &mut impl Link,
+        link: &mut impl Borrower,
         lane: Lane,
         peer: usize,
     ) -> Result<bool> {
@@ -184,7 +188,10 @@ impl<'a> Buffers<'a> {
         if !link.fetch(lane, peer)? {
             return Ok(false);
         }
-        self.store(span, link.payload(lane, peer));
+        match link.lent(lane, peer) {
+            Some(lent) => lent.copy_to(self.write(span.area, span.bytes.clone()), copy_past_cache),
+            None => self.store(span, link.payload(lane, peer)),
+        }
         link.release(lane, peer).map(|()| true)
     }
 
@@ -212,10 +219,15 @@ impl<'a> Buffers<'a> {
         let widths = (Cut::width(self.op, form), Cut::width(self.op, into.area.form()));
         assert!(output_len == into.count * widths.1 && !sources.is_empty());
         addresses.clear();
+        let mut may_race = false;
         for source in sources {
             let (start, len) = match operand(source) {
                 Operand::Own(Span { area, bytes, .. }) => (self.locate(area, &bytes), bytes.len()),
                 Operand::Message(bytes) => (bytes.as_ptr(), bytes.len()),
+                Operand::Lent(bytes) => {
+                    may_race = true;
+                    (bytes.as_ptr(), bytes.len())
+                }
             };
             let is_output = start == output && len == output_len;
             let is_apart =
@@ -225,14 +237,15 @@ impl<'a> Buffers<'a> {
         }
         let reduce = self.op.reduce.unwrap_or(ReduceOp::Sum);
         let kernel = kernels.get(self.op.dtype, reduce, form, into.area.form());
-        // SAFETY: every range is valid, as in `read` and `write` or as a slice, and the assertions
-        // above checked the lengths and that each operand is the output or apart from it.
-        unsafe {
+        // SAFETY: every range is valid, as in `read` and `write` or as an `Operand`, and the
+        // assertions above checked the lengths and that each operand is the output or apart from it.
+        let mut fold = || unsafe {
             match self.streams {
                 true => stream(kernel, output, addresses, into.count, widths, *ranks),
                 false => kernel.run(output, addresses, into.count, *ranks),
             }
-        }
+        };
+        if may_race { opaquely(fold) } else { fold() }
     }
 }
 

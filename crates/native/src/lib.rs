@@ -29,6 +29,7 @@ mod links;
 mod messages;
 mod patience;
 mod quota;
+mod racy;
 pub mod rma;
 mod roster;
 mod shm;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use iccl_core::Result;
 use iccl_core::link::{Header, Lane, Limits, Link};
 
+use crate::racy::Racy;
 use crate::roster::Roster;
-use crate::shm::ShmLink;
+use crate::shm::{Borrower, ShmLink};
 
 /// The links as one. Calls to shared memory are not dispatched dynamically, so that they inline.
 pub(crate) struct Links {
@@ -78,6 +79,13 @@ impl Links {
     #[inline]
     pub(crate) fn only_shm(&mut self) -> Option<&mut ShmLink> {
         self.network.is_none().then_some(&mut self.shm)
+    }
+}
+
+impl Borrower for Links {
+    #[inline(always)]
+    fn lent(&self, lane: Lane, peer: usize) -> Option<Racy<'_>> {
+        if self.is_remote[peer] { None } else { self.shm.lent(lane, peer) }
     }
 }
 

@@ -1,11 +1,11 @@
 //! The executor: runs one call's plan as far as the links allow.
 
 use iccl_algo::{Area, Cut, Piece, Plan, Rounds, Source, Step};
-use iccl_core::link::{Header, Lane::Collective as LANE, Link};
+use iccl_core::link::{Header, Lane::Collective as LANE};
 use iccl_core::{Op, OpKind, Progress, Result};
 
 use crate::buffers::{Buffers, Operand, Reducer};
-use crate::shm::{Call, LEAST_LOAN_BYTES};
+use crate::shm::{Borrower, Call, LEAST_LOAN_BYTES};
 use crate::watch::Watch;
 
 /// How far a plan has come.
@@ -37,7 +37,7 @@ pub(super) struct Executor<'a, R, L> {
     pub watch: &'a Watch,
 }
 
-impl<R: Rounds, L: Link> Executor<'_, R, L> {
+impl<R: Rounds, L: Borrower> Executor<'_, R, L> {
     /// Runs at most one stride, so that messages and other threads get their turn.
     #[inline(always)]
     pub(super) fn advance(&mut self) -> Result<Progress> {
@@ -133,7 +133,10 @@ impl<R: Rounds, L: Link> Executor<'_, R, L> {
                 let links = &*self.links;
                 let operand = |source: &Source| match source {
                     Source::Local(piece) => Operand::Own(rounds.locate(op, plan, piece, round)),
-                    Source::Peer(peer) => Operand::Message(links.payload(LANE, *peer)),
+                    &Source::Peer(peer) => match links.lent(LANE, peer) {
+                        Some(lent) => Operand::Lent(lent),
+                        None => Operand::Message(links.payload(LANE, peer)),
+                    },
                 };
                 self.buffers.reduce(&span, (sources, *form), operand, self.reducer);
                 for source in sources {

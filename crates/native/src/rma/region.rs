@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use iccl_core::rma::{Atomic, Operator};
 
+use crate::racy::opaquely;
+
 /// A range of a window. Whoever made it keeps it mapped.
 #[derive(Clone, Copy)]
 pub(super) struct Region(*mut [u8]);
@@ -109,38 +111,18 @@ impl Region {
     }
 }
 
-/// The ranges may overlap, since C may put from a window into itself.
-unsafe extern "C" fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: both ranges are valid, and the first copy gets only ones that lie apart.
-    unsafe {
-        match from.addr().abs_diff(to.addr()) >= len {
-            true => iccl_reduce::copy(from, to, len),
-            false => ptr::copy(from, to, len),
-        }
-    }
-}
-
-/// A copy that may race. To the compiler, assembly is free to be a relaxed atomic access of each
-/// byte, and that is all that the machine's copy amounts to.
+/// A copy that may race. The ranges may overlap, since C may put from a window into itself.
 ///
 /// # Safety
 ///
 /// Both ranges are valid.
 #[inline(always)]
 unsafe fn copy_opaquely(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: this calls `copy` as its ABI demands, with the caller's promise.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("call {}", sym copy, in("rdi") from, in("rsi") to, in("rdx") len, clobber_abi("C"));
-    }
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("bl {}", sym copy, in("x0") from, in("x1") to, in("x2") len, clobber_abi("C"));
-    }
-    // SAFETY: the caller's promise. The compiler cannot follow a function that is read as volatile.
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    unsafe {
-        ptr::read_volatile(&(copy as unsafe extern "C" fn(_, _, _)))(from, to, len);
-    }
+    // SAFETY: both ranges are valid, and the first copy gets only ones that lie apart.
+    opaquely(move || unsafe {
+        match from.addr().abs_diff(to.addr()) >= len {
+            true => iccl_reduce::copy(from, to, len),
+            false => ptr::copy(from, to, len),
+        }
+    });
 }

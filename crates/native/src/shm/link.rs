@@ -9,7 +9,7 @@
 //! A payload that is lent stays where it is. Its room in the arena is reserved all the same, and is
 //! filled only if a reader turns out to be unable to reach it.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{mem, ptr, slice};
@@ -22,10 +22,11 @@ use iccl_core::{Context, Error, Fault, Result, Settings};
 use super::arena::{Arena, Lease};
 use super::filler::{self, Filler};
 use super::layout::{Layout, OUTBOX_TIERS, Tier};
-use super::loan::{Lender, Source, View};
+use super::loan::{Borrower, Lender, Source, View};
 use super::mapping::{Mapped, Mapping};
 use super::ring::{INLINE_BYTES, Letter, Reader, Ring, Way, Writer};
 use super::{Board, Seat};
+use crate::racy::Racy;
 use crate::roster::Roster;
 
 const FRAGMENT_BYTES: usize = *ONE_WAY_CHUNK_BYTES.end();
@@ -64,7 +65,8 @@ enum Place {
     Shared,
     /// Likewise, and it is a trial that has been timed.
     Timed,
-    Mapped(Source),
+    /// In its sender's heap. There is a copy once [`Link::payload`] has needed one.
+    Mapped(Source, OnceCell<Vec<u8>>),
     /// The kernel has copied it to [`Neighbour::copies`].
     Copied,
 }
@@ -329,7 +331,9 @@ impl ShmLink {
         }
         let copy = &mut copies[lane as usize];
         let found = match way {
-            Way::Mapping => view.reach(&source, len).then_some(Place::Mapped(source)),
+            Way::Mapping => {
+                view.reach(&source, len).then(|| Place::Mapped(source, OnceCell::new()))
+            }
             Way::Kernel => {
                 let into = into.unwrap_or_else(|| {
                     copy.resize(len, 0);
@@ -507,7 +511,9 @@ impl Link for ShmLink {
                 // `self` unborrowed.
                 unsafe { slice::from_raw_parts(self.mapping.bytes(at as usize, len), len) }
             }
-            Place::Mapped(source) => view.bytes(source, len),
+            Place::Mapped(source, copy) => {
+                copy.get_or_init(|| view.bytes(source, len).map_or_else(Vec::new, Racy::to_vec))
+            }
             Place::Copied => &copies[lane as usize],
         }
     }
@@ -547,6 +553,10 @@ impl Link for ShmLink {
         if into.len() >= LEAST_LOAN_BYTES {
             let Channel { reader, incoming, .. } = self.channel(lane, peer);
             reader.look_past(incoming);
+            if let Some(lent) = self.lent(lane, peer) {
+                lent.copy_to(into, iccl_reduce::copy_between_cores);
+                return self.release(lane, peer).map(|()| true);
+            }
         }
         let payload = self.payload(lane, peer);
         let len = payload.len().min(into.len());
@@ -571,8 +581,21 @@ impl Link for ShmLink {
     }
 }
 
+impl Borrower for ShmLink {
+    #[inline(always)]
+    fn lent(&self, lane: Lane, peer: usize) -> Option<Racy<'_>> {
+        let Neighbour { channels, view, .. } = &self.neighbours[self.positions[peer] as usize];
+        let Channel { reader, incoming, place, .. } = &channels[lane as usize];
+        let Place::Mapped(source, _) = place else { return None };
+        view.bytes(source, reader.peek(incoming)?.header.len as usize)
+    }
+}
+
 impl Drop for ShmLink {
     fn drop(&mut self) {
         self.revoke();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,21 +5,30 @@
 
 use std::hint::black_box;
 use std::os::fd::AsFd;
+use std::ptr;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
-use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
+use iccl_core::link::{Lane, Link};
 use rustix::fs::OFlags;
 use rustix::mm::ProtFlags;
 
 use super::heap::{self, HeapName};
 use super::mapping::Mapping;
 use super::ring::Way;
+use crate::racy::Racy;
 
 /// About what it costs to write this much to lines that another core has cached, which is the copy
 /// that the kernel would save.
 const STAGING: (usize, Duration) = (64 << 10, Duration::from_micros(5));
+
+/// A link whose peers may lend their payloads.
+pub(crate) trait Borrower: Link {
+    /// The fetched payload, if it lies in its sender's own memory. [`Link::payload`] would have to
+    /// copy it, since a sender that fails takes that memory back at once.
+    fn lent(&self, lane: Lane, peer: usize) -> Option<Racy<'_>>;
+}
 
 /// Where a lent payload is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -128,11 +137,11 @@ impl View {
     /// The lender may change these bytes once it has revoked the loan. So ask about that after
     /// reading them, and before relying on them.
     #[inline]
-    pub(super) fn bytes(&self, source: &Source, len: usize) -> &[u8] {
-        let Some((_, mapping)) = &self.0 else { return &[] };
-        // SAFETY: `bytes` checks that the range is mapped, and the file cannot shrink. While the loan
-        // lasts nobody writes there; after it, only plain integers are misread, and then discarded.
-        unsafe { slice::from_raw_parts(mapping.bytes(source.start as usize, len), len) }
+    pub(super) fn bytes(&self, source: &Source, len: usize) -> Option<Racy<'_>> {
+        let start = self.0.as_ref()?.1.bytes(source.start as usize, len);
+        // SAFETY: `bytes` checks that the range is mapped, which it stays while `self` is borrowed.
+        // The mapping is read-only, and its file cannot shrink.
+        Some(unsafe { Racy::new(ptr::slice_from_raw_parts(start, len)) })
     }
 }
 

@@ -21,6 +21,7 @@ use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
 pub use heap::Allocation;
 pub(crate) use link::{LEAST_LOAN_BYTES, ShmLink, THRESHOLDS, file_bytes};
+pub(crate) use loan::Borrower;
 pub(crate) use mapping::{Mapped, file_limit};
 pub(crate) use pages::{HeapPlace, PeerPages};
 pub(crate) use presence::Presence;

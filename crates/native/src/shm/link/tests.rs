@@ -1,0 +1,43 @@
+//! A link from a rank to itself, with both ends in the test's hands.
+
+use std::os::fd::AsFd;
+
+use iccl_core::settings::Env;
+
+use super::*;
+use crate::Allocation;
+use crate::roster::Card;
+use crate::terms::Terms;
+
+const LANE: Lane = Lane::Collective;
+const LEN: usize = 4 * LEAST_LOAN_BYTES;
+
+fn link() -> ShmLink {
+    let settings = Settings::read(&Env::of(&[])).unwrap();
+    let (board, seat) = Board::join(tempfile::tempfile().unwrap().as_fd()).unwrap().unwrap();
+    let card = Card::new([0; 16], seat, Terms::new(&settings, None, None));
+    ShmLink::new(None, Arc::new(Roster::new(0, vec![card], Arc::new(board))), &settings).unwrap()
+}
+
+fn header() -> Header {
+    Header { len: LEN as u32, ..Header::zeroed() }
+}
+
+#[test]
+fn a_borrowed_slice_does_not_change_when_its_sender_takes_the_memory_back() {
+    let (mut link, memory) = (link(), Allocation::new(LEN).unwrap());
+    // SAFETY: the allocation has `LEN` bytes, which change only after the loan is revoked.
+    unsafe {
+        memory.as_ptr().write_bytes(1, LEN);
+        let payload = slice::from_raw_parts(memory.as_ptr(), LEN);
+        assert!(link.lend(LANE, &[0], &header(), payload).unwrap());
+    }
+    assert!(link.fetch(LANE, 0).unwrap() && link.lent(LANE, 0).is_some());
+    let payload = link.payload(LANE, 0);
+    link.neighbours[0].channels[LANE as usize].outgoing.revoke();
+    // SAFETY: as above.
+    unsafe { memory.as_ptr().write_bytes(2, LEN) };
+    assert!(std::hint::black_box(payload) == [1; LEN]);
+    assert!(link.lent(LANE, 0).unwrap().to_vec() == [2; LEN]);
+    assert!(link.release(LANE, 0).is_err());
+}
