@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use comm::{Communicator, ReduceOp, UniqueId};
+use comm::{Communicator, ReduceOp, UniqueId, op};
 use iccl_tests::{Hosts, Job, as_rank, is_full, probe};
 
 fn holds_little_memory(size: usize) {
@@ -32,6 +32,69 @@ fn eight_ranks_hold_under_16_mib_each() {
 #[ignore = "needs 5 GiB of memory"]
 fn sixty_four_ranks_hold_under_16_mib_each() {
     holds_little_memory(64);
+}
+
+fn split(world: &Communicator, count: usize) -> Vec<Communicator> {
+    (0..count).map(|_| world.split(Some(0), 0).unwrap().unwrap()).collect()
+}
+
+/// How often the threads whose name starts with `prefix` have gone to sleep.
+fn sleeps(prefix: &str) -> usize {
+    let of_thread = |task: fs::DirEntry| {
+        let status = fs::read_to_string(task.path().join("status")).ok()?;
+        let field = |name| Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim());
+        field("Name:").filter(|name| name.starts_with(prefix))?;
+        field("voluntary_ctxt_switches:")?.parse::<usize>().ok()
+    };
+    fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(of_thread).sum()
+}
+
+#[test]
+fn a_call_that_is_waited_for_wakes_few_threads() {
+    const GROUPS: usize = 100;
+    const STEPS: usize = 10;
+    let program = as_rank(|| {
+        let groups = split(&Communicator::world().unwrap(), GROUPS);
+        let step = || {
+            for group in &groups {
+                // The receive cannot finish as it is started, whatever the other rank does.
+                let receive = group.start(op::recv(vec![0_u8], group.rank(), 0)).unwrap();
+                group.send(&[7_u8], group.rank(), 0).unwrap();
+                assert_eq!(receive.wait().unwrap(), [7]);
+            }
+            thread::sleep(Duration::from_millis(40));
+        };
+        step();
+        let before = sleeps("iccl-");
+        (0..STEPS).for_each(|_| step());
+        let woken = sleeps("iccl-") - before;
+        assert!((1..2 * GROUPS * STEPS).contains(&woken), "{woken} wake-ups");
+    });
+    Job::new(2, program).run().assert_success();
+}
+
+#[test]
+fn a_call_goes_on_after_its_caller_has_waited_for_another() {
+    let program = as_rank(|| {
+        let groups = split(&Communicator::world().unwrap(), 2);
+        let (busy, side) = (&groups[0], &groups[1]);
+        for _ in 0..20 {
+            // Too long to be sent before its receive has been matched.
+            let long = vec![busy.rank() as u8; 1 << 20];
+            if busy.rank() == 0 {
+                let receive = busy.start(op::recv(long, 1, 0)).unwrap();
+                busy.barrier().unwrap();
+                side.barrier().unwrap();
+                assert!(receive.wait().unwrap().iter().all(|&byte| byte == 1));
+            } else {
+                thread::sleep(Duration::from_millis(10));
+                busy.barrier().unwrap();
+                busy.send(&long, 0, 0).unwrap();
+                side.barrier().unwrap();
+            }
+        }
+    });
+    Job::new(2, program).run().assert_success();
 }
 
 #[test]

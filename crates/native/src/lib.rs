@@ -28,6 +28,7 @@ mod engine;
 mod links;
 mod messages;
 mod patience;
+mod per_process;
 mod quota;
 mod racy;
 pub mod rma;

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{OnceLock, PoisonError, RwLock};
+use std::sync::{PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
 use iccl_bootstrap::process::{Owner, forks_begun};
@@ -13,29 +13,12 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, Stat
 use rustix::mm::ProtFlags;
 
 use super::mapping::{Mapping, grow};
+use crate::per_process::PerProcess;
 
-/// One process's heap. A forked child adds its own, since it shares its parent's file and may have
-/// been left with the lock taken.
-struct Generation {
-    owner: Owner,
-    heap: RwLock<Option<Heap>>,
-    next: OnceLock<Box<Generation>>,
-}
-
+/// A forked child has a heap of its own, since it would share its parent's file.
 fn own_heap() -> &'static RwLock<Option<Heap>> {
-    static FIRST: OnceLock<Box<Generation>> = OnceLock::new();
-    let new = || {
-        Box::new(Generation {
-            owner: Owner::current(),
-            heap: RwLock::default(),
-            next: OnceLock::new(),
-        })
-    };
-    let mut generation = FIRST.get_or_init(new);
-    while !generation.owner.is_current() {
-        generation = generation.next.get_or_init(new);
-    }
-    &generation.heap
+    static HEAP: PerProcess<RwLock<Option<Heap>>> = PerProcess::new();
+    HEAP.get()
 }
 
 struct Heap {

@@ -1,0 +1,28 @@
+//! A static that a forked child does not inherit.
+
+use std::sync::OnceLock;
+
+use iccl_bootstrap::process::Owner;
+
+/// A child makes a value of its own, since its parent's may have been left with a lock taken, and
+/// refers to threads and mappings that the child does not have.
+pub(crate) struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
+
+struct Generation<T> {
+    owner: Owner,
+    value: T,
+    next: PerProcess<T>,
+}
+
+impl<T: Default> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> &T {
+        let new = || Generation { owner: Owner::current(), value: T::default(), next: Self::new() };
+        let generation = self.0.get_or_init(|| Box::new(new()));
+        if generation.owner.is_current() { &generation.value } else { generation.next.get() }
+    }
+}
