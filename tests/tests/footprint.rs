@@ -38,6 +38,36 @@ fn split(world: &Communicator, count: usize) -> Vec<Communicator> {
     (0..count).map(|_| world.split(Some(0), 0).unwrap().unwrap()).collect()
 }
 
+#[test]
+fn two_hundred_communicators_hold_under_75_mib() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        let (rank, size) = (world.rank(), world.size());
+        let (mut sums, mut heard) = (vec![1_u32; (1 << 20) / 4], vec![1_u32; (1 << 20) / 4]);
+        let before = probe::pss();
+        let groups = split(&world, 200);
+        // In the second round, each has to take its pages again.
+        for (number, group) in (0..).zip(groups.iter().chain(&groups)) {
+            sums.fill(number);
+            group.all_reduce_in_place(&mut sums, ReduceOp::Sum).unwrap();
+            let mut ring = group.group();
+            ring.add(op::send(&sums, (rank + 1) % size, 0)).unwrap();
+            ring.add(op::recv(&mut heard, (rank + size - 1) % size, 0)).unwrap();
+            ring.run().unwrap();
+            assert!(heard.iter().all(|&sum| sum == number * size as u32));
+        }
+        let held = probe::pss().saturating_sub(before) >> 20;
+        println!("rank {rank} holds {held} MiB");
+        assert!(held < 75);
+        world.barrier().unwrap();
+    });
+    for (size, transport) in [(2, "shm"), (3, "shm"), (2, "tcp")] {
+        let job = Job::new(size, &program).env("INFINICCL_TRANSPORT", transport);
+        let outcome = job.env("INFINICCL_SOCKET_IFNAME", "lo").run();
+        print!("{transport}: {}", outcome.assert_success().ranks[0].output);
+    }
+}
+
 /// How often the threads whose name starts with `prefix` have gone to sleep.
 fn sleeps(prefix: &str) -> usize {
     let of_thread = |task: fs::DirEntry| {

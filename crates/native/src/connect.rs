@@ -19,7 +19,7 @@ use crate::engine::Engine;
 use crate::links::Links;
 use crate::messages::Messages;
 use crate::roster::{Card, Roster};
-use crate::shm::{Board, Presence, ShmLink};
+use crate::shm::{Board, Membership, Presence, ShmLink};
 use crate::switchboard::Service;
 use crate::terms::{Carrier, Terms, agree};
 use crate::watch::Watch;
@@ -30,6 +30,7 @@ pub(crate) const MOST_EXCHANGES: usize = 2;
 // Dropped in this order: nothing is sent after the rank shows as having left, and it shows that
 // before it stops answering.
 pub(crate) struct Connection {
+    _budget: Membership,
     pub driver: Arc<Driver>,
     _presence: Presence,
     pub service: Option<Service>,
@@ -117,14 +118,18 @@ pub(crate) fn connect(
     let stream_bytes = stream_bytes(settings, masks.len());
     let collectives = Collectives::new(plans, kernels, delegate, settings, stream_bytes);
     let messages = Messages::new(rank, size, settings, stream_bytes, allows_background);
+    let account = shm.account();
     let links = Links::new(shm, link, agreement.is_forced, has_own_core, &roster);
     let switchboard = service.as_ref().map(Service::switchboard);
     let watch = Watch::new(Arc::clone(&roster), switchboard, settings.timeout);
     let engine = Engine::new(Arc::clone(&roster), links, collectives, messages, watch);
     let driver = Arc::new(Driver::new(engine, roster));
+    let trimmed = Arc::clone(&driver);
+    let trim = move || _ = trimmed.try_lock().map(|mut engine| engine.links().trim());
     let route = meeting.exchange.route();
     let is_forced = agreement.is_forced && carrier.is_some();
     Ok(Connection {
+        _budget: account.join(trim),
         driver,
         _presence: presence,
         service,

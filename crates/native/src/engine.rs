@@ -189,7 +189,7 @@ impl Engine {
         self.watch.timeout = timeout;
     }
 
-    /// For the owner of an engine that is never given a call.
+    /// For the owner of an engine that is never given a call, and to free memory.
     pub(crate) fn links(&mut self) -> &mut Links {
         &mut self.links
     }

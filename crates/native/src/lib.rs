@@ -34,6 +34,7 @@ mod racy;
 pub mod rma;
 mod roster;
 mod shm;
+mod spares;
 mod split;
 mod survivors;
 mod switchboard;

@@ -75,6 +75,11 @@ impl Links {
         }
     }
 
+    /// See [`ShmLink::trim`].
+    pub(crate) fn trim(&mut self) {
+        self.shm.trim();
+    }
+
     /// Shared memory, if that is all there is.
     #[inline]
     pub(crate) fn only_shm(&mut self) -> Option<&mut ShmLink> {

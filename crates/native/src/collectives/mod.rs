@@ -20,6 +20,7 @@ use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, Held, Reducer};
 use crate::links::Links;
 use crate::shm::Call;
+use crate::spares::Scratch;
 use crate::watch::{Stall, Watch};
 
 /// The longest block that is sent before the calls ahead of it have finished. A window of these fits
@@ -42,7 +43,7 @@ pub(crate) struct Collectives {
     plans: Plans,
     reducer: Reducer,
     /// For the first in the queue.
-    scratch: Vec<u8>,
+    scratch: Scratch,
     stream_bytes: usize,
     delegate: Option<Box<dyn Delegate>>,
     /// Goes ahead of each of the delegate's calls with that call's signature. MPI does not compare
@@ -91,7 +92,7 @@ impl Collectives {
             history: 0,
             reducer: Reducer::new(kernels, plans.place().1),
             plans,
-            scratch: Vec::new(),
+            scratch: Scratch::default(),
             stream_bytes,
             delegate,
             // SAFETY: a barrier has no buffers.
@@ -123,7 +124,7 @@ impl Collectives {
             None => Stage::Cut(id, Cut::new(op, plan, chunk_bytes)),
         };
         if let Stage::Cut(_, cut) | Stage::Checking(_, cut) = stage {
-            self.scratch.resize(self.scratch.len().max(cut.scratch_bytes(op, plan)), 0);
+            self.scratch.grow(cut.scratch_bytes(op, plan));
         }
         self.queue.push_back(Run { held, batch, start, stage });
         Ok(())
@@ -161,6 +162,9 @@ impl Collectives {
                 batches.finish_one(batch);
                 self.begun -= 1;
             }
+            if self.queue.is_empty() {
+                self.scratch.release();
+            }
         }
         Ok(has_moved)
     }
@@ -170,7 +174,7 @@ impl Collectives {
         let Some(Run { held, start, stage, .. }) = self.queue.front_mut() else {
             return Ok(Progress::Stuck);
         };
-        let Self { plans, reducer, scratch, .. } = self;
+        let Self { plans, reducer, scratch: Scratch(scratch), .. } = self;
         match (*stage, &mut self.delegate) {
             (Stage::Whole(id, whole), ..) => {
                 let parts = (&plans.get(id).plan, whole, held.buffers(&mut []));

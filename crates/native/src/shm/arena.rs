@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 
 use iccl_core::link::window::GRAIN;
 
+/// Memory in use is counted in steps of this, so that the count seldom changes.
+const STEP: usize = 32 << 10;
+
 /// A payload that one reader may still be using.
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
@@ -21,6 +24,8 @@ pub(super) struct Arena {
     head: u64,
     /// Where `head` was at the last [`Self::mark`].
     mark: u64,
+    /// How far into the buffer payloads have reached since the last [`Self::reset`].
+    used: usize,
     leases: VecDeque<Lease>,
 }
 
@@ -30,6 +35,8 @@ pub(super) struct Spot {
     start: u64,
     /// From the start of the buffer.
     pub offset: usize,
+    /// How many more bytes of the buffer are in use because of it.
+    pub fresh: usize,
 }
 
 impl Arena {
@@ -39,6 +46,7 @@ impl Arena {
             size: size as u64,
             head: first.next_multiple_of(GRAIN as u64),
             mark: 0,
+            used: 0,
             leases: VecDeque::new(),
         }
     }
@@ -67,7 +75,20 @@ impl Arena {
             }
         }
         self.head = start + len;
-        Some(Spot { start, offset: (start & (self.size - 1)) as usize })
+        let (offset, before) = ((start & (self.size - 1)) as usize, self.used);
+        self.used = before.max((offset + len as usize).next_multiple_of(STEP));
+        Some(Spot { start, offset, fresh: self.used - before })
+    }
+
+    /// If every lease is over, starts again at the front. Returns how many bytes there were in use,
+    /// whose contents no longer matter.
+    pub(super) fn reset(&mut self, is_over: impl FnMut(Lease) -> bool) -> usize {
+        if !self.leases.iter().copied().all(is_over) {
+            return 0;
+        }
+        self.leases = VecDeque::new();
+        self.head = self.head.next_multiple_of(self.size);
+        std::mem::take(&mut self.used)
     }
 
     /// Sets what has been given out so far apart from what follows.

@@ -258,7 +258,8 @@ impl Seat {
     }
 }
 
-fn host_clock() -> u64 {
+/// In milliseconds.
+pub(super) fn host_clock() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }

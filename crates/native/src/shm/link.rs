@@ -20,6 +20,7 @@ use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use iccl_core::{Context, Error, Fault, Result, Settings};
 
 use super::arena::{Arena, Lease};
+use super::budget::Account;
 use super::filler::{self, Filler};
 use super::layout::{Layout, OUTBOX_TIERS, Tier};
 use super::loan::{Borrower, Lender, Source, View};
@@ -101,6 +102,8 @@ pub(crate) struct ShmLink {
     positions: Vec<u32>,
     neighbours: Vec<Neighbour>,
     outbox: [Arena; OUTBOX_TIERS.len()],
+    /// Counts the pages of all arenas that this rank writes.
+    account: Arc<Account>,
     /// The position of the reader that was last asked for room.
     obstacle: usize,
     limits: Limits,
@@ -153,6 +156,7 @@ impl ShmLink {
             positions: (0..roster.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             neighbours: ranks.iter().enumerate().map(neighbour).collect(),
             outbox: OUTBOX_TIERS.map(|tier| Arena::new(tier.size, first)),
+            account: Account::new(),
             obstacle: me,
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
             lender: Lender::new(
@@ -224,7 +228,7 @@ impl ShmLink {
     /// Finds room in the arena for a payload of the next letter to each of `to`.
     #[inline]
     fn reserve(&mut self, lane: Lane, to: &[usize], len: usize) -> Option<usize> {
-        let Self { neighbours, positions, outbox, obstacle, .. } = self;
+        let Self { neighbours, positions, outbox, obstacle, account, .. } = self;
         let first = positions[to[0]] as usize;
         if lane == Lane::PointToPoint {
             let Neighbour { channels, message_arena, .. } = &mut neighbours[first];
@@ -232,6 +236,7 @@ impl ShmLink {
             let spot =
                 message_arena.reserve(len, |lease, asks| channel.is_over(lease.letter, asks))?;
             message_arena.lease(spot, first, channel.writer.next());
+            account.charge(spot.fresh);
             return Some(channel.arena + spot.offset);
         }
         let mut start = neighbours[first].channels[lane as usize].arena;
@@ -248,6 +253,7 @@ impl ShmLink {
                         neighbours[reader].channels[lane as usize].writer.next(),
                     );
                 }
+                account.charge(spot.fresh);
                 return Some(start + spot.offset);
             }
             if limits_lead && len <= longest && arena.is_held_up_before_mark() {
@@ -256,6 +262,32 @@ impl ShmLink {
             start += size;
         }
         None
+    }
+
+    pub(crate) fn account(&self) -> Arc<Account> {
+        Arc::clone(&self.account)
+    }
+
+    /// Frees the pages of each arena that has no unread payload.
+    pub(crate) fn trim(&mut self) {
+        let Self { neighbours, outbox, mapping, account, .. } = self;
+        let mut freed = 0;
+        let mut free = |start, len| {
+            mapping.empty_part(start, len);
+            freed += len;
+        };
+        let mut start = neighbours[0].channels[Lane::Collective as usize].arena;
+        for (arena, Tier { size, .. }) in outbox.iter_mut().zip(OUTBOX_TIERS) {
+            let is_over = |Lease { reader, letter, .. }| {
+                neighbours[reader].channels[Lane::Collective as usize].is_over(letter, true)
+            };
+            free(start, arena.reset(is_over));
+            start += size;
+        }
+        for Neighbour { channels: [_, channel], message_arena, .. } in neighbours {
+            free(channel.arena, message_arena.reset(|lease| channel.is_over(lease.letter, true)));
+        }
+        account.refund(freed);
     }
 
     /// Returns whether the payload is a trial.

@@ -93,8 +93,18 @@ impl Mapping {
 
     /// Gives the pages back, which then read as zeros.
     pub(super) fn empty(&self) {
-        // SAFETY: the range stays mapped, and its users allow for other writers.
-        _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxRemove) };
+        self.empty_part(0, self.len);
+    }
+
+    /// Likewise for the pages that lie wholly within `len` bytes at `offset`.
+    pub(super) fn empty_part(&self, offset: usize, len: usize) {
+        let page = rustix::param::page_size();
+        let start = offset.next_multiple_of(page);
+        let len = ((offset + len) / page * page).saturating_sub(start);
+        if len > 0 {
+            // SAFETY: the range stays mapped, and its users allow for other writers.
+            _ = unsafe { madvise(self.bytes(start, len).cast(), len, Advice::LinuxRemove) };
+        }
     }
 
     /// Keeps the mapping out of core dumps, which would touch and so allocate every page, and out of

@@ -3,6 +3,7 @@
 mod arena;
 mod bell;
 mod board;
+mod budget;
 mod filler;
 mod heap;
 mod layout;
@@ -19,6 +20,7 @@ mod words;
 
 use bell::Bell;
 pub(crate) use board::{Board, Call, Fate, Seat};
+pub(crate) use budget::Membership;
 pub use heap::Allocation;
 pub(crate) use link::{LEAST_LOAN_BYTES, ShmLink, THRESHOLDS, file_bytes};
 pub(crate) use loan::Borrower;

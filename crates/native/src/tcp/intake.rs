@@ -1,8 +1,9 @@
 //! The receiving side of one connection.
 
-use iccl_core::link::{Chunk, Header, Pool};
+use iccl_core::link::{Chunk, Header};
 
 use super::{Stream, spacer};
+use crate::spares::Pool;
 
 /// One read takes this much, so that a short message costs one system call. A longer payload goes
 /// straight to where it is wanted.

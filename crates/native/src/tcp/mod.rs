@@ -16,13 +16,14 @@ use std::time::Duration;
 
 use iccl_bootstrap::process;
 use iccl_core::Result;
-use iccl_core::link::{Header, LANES, Lane, Limits, Link, Pool, window};
+use iccl_core::link::{Header, LANES, Lane, Limits, Link, window};
 use rustix::event::epoll::EventFlags;
 
 use self::backlog::Backlog;
 use self::intake::{Intake, READ_AHEAD};
 use self::parcel::Parcel;
 pub(crate) use self::stream::{Stream, Streams};
+use crate::spares::Pool;
 use crate::switchboard::Switchboard;
 
 /// Up to this length, joining the header and the payload is quicker than a vectored write.

@@ -1,8 +1,9 @@
 //! A message that waits for room in the kernel.
 
-use iccl_core::link::{Chunk, Header, Pool};
+use iccl_core::link::{Chunk, Header};
 
 use super::spacer;
+use crate::spares::Pool;
 
 pub(super) struct Parcel(Message);
 

@@ -28,9 +28,9 @@ mod tests {
 
     use bytemuck::Zeroable;
     use iccl_bootstrap::Socket;
-    use iccl_core::link::Pool;
 
     use super::*;
+    use crate::spares::Pool;
     use crate::tcp::{Backlog, Intake, Parcel, Stream, parcel};
 
     #[test]
@@ -41,7 +41,7 @@ mod tests {
         });
         let far = Stream::new(0, far);
         let (mut pool, mut intake, mut backlog) =
-            (<Pool>::default(), Intake::new(), Backlog::default());
+            (Pool::default(), Intake::new(), Backlog::default());
         let payload = Vec::from_iter((0..16 << 10).map(|at: usize| !at as u8));
         assert_eq!(before(payload.len()), SPACER);
         for (cut, is_lent) in (0..2 * SPACER.len()).flat_map(|cut| [(cut, false), (cut, true)]) {

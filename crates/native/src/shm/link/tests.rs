@@ -41,3 +41,18 @@ fn a_borrowed_slice_does_not_change_when_its_sender_takes_the_memory_back() {
     assert!(link.lent(LANE, 0).unwrap().to_vec() == [2; LEN]);
     assert!(link.release(LANE, 0).is_err());
 }
+
+#[test]
+fn trimming_frees_only_what_has_been_read() {
+    for lane in [Lane::Collective, Lane::PointToPoint] {
+        let mut link = link();
+        assert!(link.send(lane, &[0], &header(), &[1; LEN]).unwrap());
+        link.trim();
+        assert!(link.fetch(lane, 0).unwrap() && link.payload(lane, 0) == [1; LEN]);
+        let middle = link.payload(lane, 0)[LEN / 2..].as_ptr();
+        link.release(lane, 0).unwrap();
+        link.trim();
+        // SAFETY: the link keeps its arenas mapped, and nobody is writing them.
+        assert_eq!(unsafe { middle.read_volatile() }, 0);
+    }
+}
