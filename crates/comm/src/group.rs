@@ -4,6 +4,7 @@ use std::{fmt, mem};
 
 use iccl_bootstrap::process::await_delivery;
 use iccl_core::{Fault, MAX_CALLS, Op, Result};
+use iccl_native::check_headroom;
 
 use crate::call::{Call, Receipt};
 use crate::pinned::Pinned;
@@ -50,12 +51,14 @@ impl<'a> Group<'a> {
     ///
     /// # Errors
     ///
-    /// If an argument is wrong, or the group has 1,048,576 calls. The group is then as it was.
+    /// If an argument is wrong, the group has 1,048,576 calls, or the process lacks the memory to
+    /// run more. The group is then as it was.
     #[inline]
     pub fn add<B: Send + 'a>(&mut self, call: Call<B>) -> Result<()> {
         if self.ops.len() == MAX_CALLS {
             return Err(Fault::Usage(format!("a group can hold at most {MAX_CALLS} calls")).into());
         }
+        check_headroom(self.ops.len(), 1)?;
         let Call { mut buffers, locate, arguments } = call;
         let regions = locate(&mut buffers);
         let is_bare = !mem::needs_drop::<B>()
@@ -87,7 +90,8 @@ impl<'a> Group<'a> {
         await_delivery();
         // SAFETY: `add` validated each operation, and `self` or `'a` keeps its buffers alive and out
         // of everybody else's reach until this returns. For devices, see `Communicator::run`.
-        let senders = unsafe { self.communicator.backend.run(&self.ops) };
+        let run = |()| unsafe { self.communicator.backend.run(&self.ops) };
+        let senders = check_headroom(0, self.ops.len()).and_then(run);
         end(&mut self.loans);
         senders.map(Receipt)
     }

@@ -39,6 +39,9 @@ impl<B: Send + 'static> Request<B> {
         buffers: Pinned<B>,
     ) -> Result<Self, Failed<B>> {
         await_delivery();
+        if let Err(error) = iccl_native::check_headroom(0, ops.len()) {
+            return Err(Failed { error, buffers: buffers.into_inner() });
+        }
         // SAFETY: the buffers stay pinned until `wait` has returned or the backend has taken them
         // over. If the request is forgotten they leak, and they borrow nothing.
         match unsafe { backend.start(ops) } {

@@ -53,6 +53,9 @@ impl Engine {
             let limit = format!("at most {MAX_CALLS} calls can be in flight; wait for some first");
             return Err(Fault::Usage(limit).into());
         }
+        if self.failure.is_none() {
+            crate::check_headroom(self.batches.unfinished(), ops.len())?;
+        }
         self.guard(|engine| {
             engine.roster.failure().map_or(Ok(()), Err)?;
             // SAFETY: the caller's promise.

@@ -25,6 +25,7 @@ mod connect;
 mod cores;
 mod driver;
 mod engine;
+mod headroom;
 mod links;
 mod messages;
 mod patience;
@@ -44,6 +45,7 @@ mod watch;
 
 pub use backend::Native;
 pub use cores::core_cache;
+pub use headroom::check_headroom;
 pub use shm::{Allocation, SharedWords};
 pub use watch::DeviceWait;
 
