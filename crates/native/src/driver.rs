@@ -8,7 +8,7 @@ use std::{hint, thread};
 use iccl_core::{idle, lock};
 
 use crate::engine::Engine;
-use crate::patience::{Patience, Pause};
+use crate::patience::{Patience, Pause, SPINS_PER_LOOK, is_spinning_futile};
 use crate::roster::Roster;
 use crate::shm::Seat;
 
@@ -60,15 +60,20 @@ impl Driver {
         mut patience: Patience,
         is_over: impl Fn(&Engine) -> bool,
     ) -> Locked<'a> {
+        let mut spins = 0_u32;
         while !is_over(&engine) {
             let pause = if engine.poll() { patience.reset() } else { patience.next() };
             if is_over(&engine) {
                 break;
             }
+            spins = if matches!(pause, Pause::Spin) { spins + 1 } else { 0 };
             engine = match pause {
                 Pause::Sleep => self.sleep(engine, &mut patience, &is_over),
                 Pause::Yield => self.stand_aside(engine),
                 _ if self.contenders.load(Relaxed) > 0 => self.stand_aside(engine),
+                Pause::Spin if spins.is_multiple_of(SPINS_PER_LOOK) && self.holds_up_peers() => {
+                    self.stand_aside(engine)
+                }
                 Pause::Spin => {
                     hint::spin_loop();
                     engine
@@ -77,6 +82,11 @@ impl Driver {
             };
         }
         engine
+    }
+
+    fn holds_up_peers(&self) -> bool {
+        let roster = &self.roster;
+        is_spinning_futile(roster, roster.topology.neighbours(roster.rank).iter().copied())
     }
 
     fn stand_aside<'a>(&'a self, engine: Locked<'a>) -> Locked<'a> {

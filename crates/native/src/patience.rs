@@ -4,9 +4,10 @@ use std::hint;
 use std::time::{Duration, Instant};
 
 use crate::roster::Roster;
+use crate::shm::Seat;
 
-/// Polls between two looks at the clock, while spinning.
-const SPINS_PER_LOOK: u32 = 64;
+/// Polls between two looks at the clock and at the peers, while spinning.
+pub(crate) const SPINS_PER_LOOK: u32 = 64;
 
 /// A peer that is running answers well within this.
 const SPIN_FOR: Duration = Duration::from_micros(50);
@@ -27,8 +28,9 @@ pub(crate) enum Pause {
 /// How a short call waits for its peers before it joins the others in flight. It keeps the engine
 /// meanwhile, so other threads wait for that.
 pub(crate) struct Haste<'a> {
-    /// `None` if the ranks have a core each, and it only spins.
-    crowd: Option<&'a Roster>,
+    roster: &'a Roster,
+    /// Whether the ranks outnumber their cores.
+    is_crowded: bool,
     /// A yield may last a whole time slice, so a call has only a few in all.
     yields_left: u32,
     /// Since the last yield.
@@ -45,23 +47,47 @@ impl Haste<'_> {
     /// Waits a little for the `awaited` rank. Returns how, unless the call has waited enough.
     #[inline(always)]
     pub(crate) fn pause(&mut self, awaited: Option<usize>) -> Option<Pause> {
-        match self.crowd {
-            Some(roster) => self.pause_in_crowd(roster, awaited),
-            None => spin(),
+        if self.is_crowded {
+            return self.pause_in_crowd(awaited);
         }
+        self.spins += 1;
+        if self.spins.is_multiple_of(SPINS_PER_LOOK) && is_spinning_futile(self.roster, awaited) {
+            return self.yield_core();
+        }
+        spin()
     }
 
     /// Spins only for a rank that is running, which may answer before a switch would.
-    fn pause_in_crowd(&mut self, roster: &Roster, awaited: Option<usize>) -> Option<Pause> {
-        let seat = awaited.and_then(|rank| roster.seat(rank));
+    fn pause_in_crowd(&mut self, awaited: Option<usize>) -> Option<Pause> {
+        let seat = awaited.and_then(|rank| self.roster.seat(rank));
         if self.spins < SPINS_PER_SWITCH && seat.is_some_and(|it| it.whereabouts.is_running()) {
             self.spins += 1;
             return spin();
         }
+        self.yield_core()
+    }
+
+    fn yield_core(&mut self) -> Option<Pause> {
         (self.yields_left, self.spins) = (self.yields_left.checked_sub(1)?, 0);
-        roster.yield_core();
+        self.roster.yield_core();
         Some(Pause::Yield)
     }
+}
+
+/// Whether this rank would spin for `peers` that are not running: one of them needs this very CPU,
+/// or all have yielded theirs. That happens to ranks with a core each if another job has the same cores.
+#[cold]
+pub(crate) fn is_spinning_futile(roster: &Roster, peers: impl IntoIterator<Item = usize>) -> bool {
+    roster.own_seat().whereabouts.refresh();
+    let others = peers.into_iter().filter(|&rank| rank != roster.rank);
+    let mut all_yield = None;
+    for Seat { whereabouts, .. } in others.filter_map(|rank| roster.seat(rank)) {
+        if whereabouts.is_here() {
+            return true;
+        }
+        all_yield = Some(all_yield.unwrap_or(true) && whereabouts.is_yielding());
+    }
+    all_yield == Some(true)
 }
 
 #[inline(always)]
@@ -93,7 +119,7 @@ impl Patience {
 
     #[inline]
     pub(crate) fn haste<'a>(&self, roster: &'a Roster) -> Haste<'a> {
-        Haste { crowd: self.spin_for.is_zero().then_some(roster), yields_left: 8, spins: 0 }
+        Haste { roster, is_crowded: self.spin_for.is_zero(), yields_left: 8, spins: 0 }
     }
 
     /// After a poll that moved something.
@@ -120,5 +146,33 @@ impl Patience {
         } else {
             Pause::Sleep
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    use super::*;
+
+    /// How often rank 0, which has a core of its own, spins for rank 1 before it yields.
+    fn spins(roster: &Roster) -> u32 {
+        let mut haste = Patience::new(false).haste(roster);
+        let is_spin = |_: &u32| matches!(haste.pause(Some(1)), Some(Pause::Spin));
+        (0..Haste::looks(false)).take_while(is_spin).count() as u32
+    }
+
+    #[test]
+    fn a_rank_stops_spinning_for_a_peer_that_cannot_run() {
+        let mut cpu = CpuSet::new();
+        cpu.set(sched_getcpu());
+        sched_setaffinity(None, &cpu).unwrap();
+        let roster = Roster::of_one_host(2);
+        let peer = &roster.seat(1).unwrap().whereabouts;
+        assert_eq!(spins(&roster), Haste::looks(false));
+        peer.refresh();
+        assert!(spins(&roster) < SPINS_PER_LOOK);
+        peer.yielding(|| assert!(spins(&roster) < SPINS_PER_LOOK));
+        peer.away(|| assert_eq!(spins(&roster), Haste::looks(false)));
     }
 }

@@ -168,12 +168,24 @@ impl Roster {
     /// Lets other threads have this one's core.
     #[inline]
     pub(crate) fn yield_core(&self) {
-        self.own_seat.whereabouts.away(std::thread::yield_now);
+        self.own_seat.whereabouts.yielding(std::thread::yield_now);
     }
 
     /// Wakes this rank's own sleeping threads.
     #[inline]
     pub(crate) fn wake(&self) {
         self.own_seat.bell.ring();
+    }
+}
+
+#[cfg(test)]
+impl Roster {
+    /// Rank 0's roster, where the other ranks have only their seats.
+    pub(crate) fn of_one_host(size: usize) -> Self {
+        use std::os::fd::AsFd;
+        let settings = iccl_core::Settings::read(&iccl_core::settings::Env::of(&[])).unwrap();
+        let (board, _) = Board::join(tempfile::tempfile().unwrap().as_fd()).unwrap().unwrap();
+        let card = |seat| Card::new([0; 16], seat, Terms::new(&settings, None, None));
+        Self::new(0, (0..size).map(card).collect(), Arc::new(board))
     }
 }

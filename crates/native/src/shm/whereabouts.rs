@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::thread::sched_getcpu;
 
-/// One more than the CPU on which a rank came back from its last wait, or else 0.
+/// Set beside the CPU while a rank yields it.
+const YIELDING: u32 = 1 << 31;
+
+/// One more than the CPU on which a rank last waited, or 0 while it sleeps.
 ///
 /// It is only a hint: the rank may have been moved or stopped since.
 #[repr(C, align(128))]
@@ -19,11 +22,36 @@ impl Whereabouts {
         self.0.store(here(), Relaxed);
     }
 
+    /// Shows the rank as queued for its CPU while `wait` lasts.
+    #[inline]
+    pub(crate) fn yielding(&self, wait: impl FnOnce()) {
+        self.0.store(here() | YIELDING, Relaxed);
+        wait();
+        self.0.store(here(), Relaxed);
+    }
+
+    /// Shows the rank on the caller's CPU. Unless it has moved, that leaves the peers' caches alone.
+    pub(crate) fn refresh(&self) {
+        let cpu = here();
+        if self.0.load(Relaxed) != cpu {
+            self.0.store(cpu, Relaxed);
+        }
+    }
+
+    pub(crate) fn is_yielding(&self) -> bool {
+        self.0.load(Relaxed) & YIELDING != 0
+    }
+
+    /// Whether the rank seems to need the caller's CPU.
+    pub(crate) fn is_here(&self) -> bool {
+        self.0.load(Relaxed) & !YIELDING == here()
+    }
+
     /// Whether the rank seems to be running, on another CPU than the caller.
     #[inline]
     pub(crate) fn is_running(&self) -> bool {
         let cpu = self.0.load(Relaxed);
-        cpu != 0 && cpu != here()
+        cpu != 0 && cpu & YIELDING == 0 && cpu != here()
     }
 }
 

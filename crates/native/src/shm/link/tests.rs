@@ -1,22 +1,16 @@
 //! A link from a rank to itself, with both ends in the test's hands.
 
-use std::os::fd::AsFd;
-
 use iccl_core::settings::Env;
 
 use super::*;
 use crate::Allocation;
-use crate::roster::Card;
-use crate::terms::Terms;
 
 const LANE: Lane = Lane::Collective;
 const LEN: usize = 4 * LEAST_LOAN_BYTES;
 
 fn link() -> ShmLink {
     let settings = Settings::read(&Env::of(&[])).unwrap();
-    let (board, seat) = Board::join(tempfile::tempfile().unwrap().as_fd()).unwrap().unwrap();
-    let card = Card::new([0; 16], seat, Terms::new(&settings, None, None));
-    ShmLink::new(None, Arc::new(Roster::new(0, vec![card], Arc::new(board))), &settings).unwrap()
+    ShmLink::new(None, Arc::new(Roster::of_one_host(1)), &settings).unwrap()
 }
 
 fn header() -> Header {
