@@ -13,6 +13,9 @@ pub(crate) struct Argument<'a> {
     pub is_read: bool,
     pub(super) region: Region,
     count: usize,
+    /// Chosen beforehand. The compiler would otherwise test the count even of an absent argument,
+    /// which valgrind reports in users' programs.
+    address: *mut u8,
     wanted: DataType,
     holder: Holder<'a>,
 }
@@ -50,7 +53,8 @@ impl<'a> Argument<'a> {
 
     fn new(name: &'static str, region: Region, holder: Holder<'a>, count: usize) -> Self {
         let is_read = matches!(holder, Holder::Input(_));
-        Self { name, is_read, region, count, wanted: region.dtype, holder }
+        let address = if count == 0 { null_mut() } else { region.address };
+        Self { name, is_read, region, count, address, wanted: region.dtype, holder }
     }
 
     /// It is refused unless its elements are of `dtype`.
@@ -72,7 +76,7 @@ impl<'a> Argument<'a> {
 
     /// Null if nothing of it is used.
     pub(super) fn address(&self) -> *mut u8 {
-        if self.count == 0 { null_mut() } else { self.region.address }
+        self.address
     }
 
     /// What the call writes, if this is an output.
