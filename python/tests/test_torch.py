@@ -31,19 +31,28 @@ def checked(devices, *checks):
     return run(*icclrun(devices.count(",") + 1), RANKS / "checks.py", devices, *checks)
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
-def test_check(devices, check):
-    job = checked(devices, *CHECKS)
+def assert_passed(devices, check, checks):
+    job = checked(devices, *checks)
     if f"skipped {check}:" in job.stdout:
         pytest.skip(job.stdout.split(f"skipped {check}:")[1].splitlines()[0])
     assert job.stdout.count(f"passed {check}\n") == devices.count(",") + 1, job.stderr
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
+def test_check(devices, check):
+    assert_passed(devices, check, CHECKS)
 
 
 @pytest.mark.parametrize("devices", [CPUS, *ON_GPU])
 def test_ranks_exit_cleanly_with_futures_in_flight(devices):
     job = checked(devices, *CHECKS)
     assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.parametrize("check", checks_of("tracing") + checks_of("group"))
+def test_what_torch_asks_of_a_group(check):
+    assert_passed(CPUS, check, checks_of(check.split(".")[0]))
 
 
 @needs_gpu

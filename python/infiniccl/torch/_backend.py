@@ -17,10 +17,12 @@ from .._errors import refuse
 from .._native import Call
 from . import _devices
 from ._batch import Batch
+from ._monitored_barrier import monitored_barrier
 from ._rank import Rank
 from ._reductions import add_reduction
 from ._sparse import add_sparse_sum
 from ._tensors import plain
+from ._tracing import profiled, uncompiled
 from ._versions import IS_WHOLE_GROUP, Base
 from ._work import Work
 
@@ -31,20 +33,19 @@ class Backend(Base):  # type: ignore[misc]
     """Each call builds a `Batch` for the `Rank`. Refusals use torch's names for arguments."""
 
     supports_coalescing = True
-    supports_splitting = not IS_WHOLE_GROUP
+    supports_splitting = torch.__version__ >= "2.15"
 
     @staticmethod
-    def create(options: Any) -> Backend:
-        bound = getattr(getattr(options, "process_group", None), "bound_device_id", None)
+    def create(options: Any, bound: torch.device | None) -> Backend:
         device = _devices.choose(bound, options.group_rank)
         ranks = options.global_ranks_in_group or range(options.group_size)
         member = Rank(options.store, options.group_rank, ranks, options.timeout, *device)
-        return Backend(member, options.timeout, options.group_id)
+        return Backend(member, options.timeout)
 
-    def __init__(self, member: Rank, timeout: timedelta, name: str):
+    def __init__(self, member: Rank, timeout: timedelta):
         super().__init__(member.comm.rank, member.comm.size)
         self.member, self._own, self._ranks = member, member.comm.rank, member.comm.size
-        self._timeout, self._name, self._description = timeout, name, ""
+        self._timeout = timeout
         self._open: Batch | None = None
         self._issued = 0
 
@@ -98,11 +99,13 @@ class Backend(Base):  # type: ignore[misc]
 
     # Collectives
 
+    @uncompiled
     def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
         return self.allreduce_coalesced([_only(tensors)], opts)
 
     allreduce_sparse = allreduce
 
+    @profiled("all_reduce")
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
         batch, op = self._batch(), _reduce_op(opts)
         for tensor in tensors:
@@ -113,12 +116,14 @@ class Backend(Base):  # type: ignore[misc]
                 add_reduction(batch, "all_reduce", op, named, named, self._ranks)
         return self._issue(batch, opts)
 
+    @profiled("reduce")
     def reduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
         batch, named, root = self._batch(), (_only(tensors), "tensor"), _root(opts)
         target = named if root == self._own else None
         add_reduction(batch, "reduce", _reduce_op(opts), named, target, self._ranks, root)
         return self._issue(batch, opts)
 
+    @profiled("broadcast")
     def broadcast(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
         batch, tensor, root = self._batch(), _only(tensors), _root(opts)
         if root == self._own:
@@ -129,6 +134,7 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("broadcast", array, array, peer=root))
         return self._issue(batch, opts)
 
+    @profiled("all_gather", input=1)
     def allgather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -136,6 +142,7 @@ class Backend(Base):  # type: ignore[misc]
         self._add_all_gather(batch, outputs[0], _only(inputs))
         return self._issue(batch, opts)
 
+    @profiled("all_gather", input=1)
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -151,9 +158,11 @@ class Backend(Base):  # type: ignore[misc]
         arrays = batch.source(input, "tensor"), batch.targets(outputs, "tensor_list")
         batch.calls.append(Call("all_gather", *arrays, output_counts=counts))
 
+    @uncompiled
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @profiled("all_gather", input=1)
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -163,6 +172,7 @@ class Backend(Base):  # type: ignore[misc]
             batch.calls.append(Call("all_gather", *arrays))
         return self._issue(batch, opts)
 
+    @profiled("gather", input=1)
     def gather(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -173,12 +183,14 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("gather", batch.source(input, "tensor"), output, peer=root))
         return self._issue(batch, opts)
 
+    @profiled("gather", input=1)
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         batch, root = self._batch(), _root(opts)
         target = batch.target(output, "gather_tensor") if root == self._own else None
         batch.calls.append(Call("gather", batch.source(input, "tensor"), target, peer=root))
         return self._issue(batch, opts)
 
+    @profiled("scatter", input=1)
     def scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work | None:
@@ -189,6 +201,7 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("scatter", input, batch.target(output, "tensor"), peer=root))
         return self._issue(batch, opts)
 
+    @profiled("reduce_scatter", input=1)
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work | None:
@@ -198,9 +211,11 @@ class Backend(Base):  # type: ignore[misc]
         add_reduction(batch, "reduce_scatter", op, *sides, self._ranks, counts=counts)
         return self._issue(batch, opts)
 
+    @uncompiled
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @profiled("reduce_scatter", input=1)
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -210,6 +225,7 @@ class Backend(Base):  # type: ignore[misc]
             add_reduction(batch, "reduce_scatter", op, *sides, self._ranks)
         return self._issue(batch, opts)
 
+    @profiled("all_to_all", input=1)
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -222,6 +238,7 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("all_to_all", input, output, None, None, None, sent, received))
         return self._issue(batch, opts)
 
+    @profiled("all_to_all", input=1)
     def all_to_all_single(
         self,
         output: Tensor,
@@ -241,6 +258,7 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("all_to_all", *arrays, None, None, None, *counts))
         return self._issue(batch, opts)
 
+    @profiled("barrier")
     def barrier(self, opts: Any = None) -> Work | None:
         batch = self._batch()
         if self.member.device.type != "cpu":
@@ -248,6 +266,12 @@ class Backend(Base):  # type: ignore[misc]
             self.member.await_streams()
         batch.calls.append(Call("barrier"))
         return self._issue(batch, opts)
+
+    @profiled("monitored_barrier")
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        is_unset = opts.timeout is None or opts.timeout < _NO_TIMEOUT
+        seconds = self.member.timeouts.of_group if is_unset else opts.timeout.total_seconds()
+        monitored_barrier(self.member, seconds, wait_all_ranks)
 
     # Their names before torch 2.13.
     _allgather_base = all_gather_single
@@ -259,6 +283,7 @@ class Backend(Base):  # type: ignore[misc]
     # Messages. A device runs its calls in order, so two ranks that each send before they receive
     # would deadlock there. Hence a message goes through the host unless it is part of a batch.
 
+    @profiled("send")
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int = 0) -> Work | None:
         batch, tensor = self._batch(), _only(tensors)
         batch.results.append(tensor)
@@ -267,6 +292,7 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("send", batch.source(tensor, "tensor"), peer=peer, tag=tag))
         return self._issue(batch, None, in_order=False)
 
+    @profiled("recv")
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int = 0) -> Work | None:
         batch, tensor = self._batch(), _only(tensors)
         if self._goes_through_host(batch, tensor):
@@ -276,15 +302,18 @@ class Backend(Base):  # type: ignore[misc]
         batch.calls.append(Call("recv", None, output, peer=peer, tag=tag))
         return self._issue(batch, None, in_order=False)
 
+    @uncompiled
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int = 0) -> Work | None:
         return self.recv(tensors, None, tag)
 
     def _goes_through_host(self, batch: Batch, tensor: Tensor) -> bool:
         return not (batch.is_open or tensor.is_cpu) and tensor.device == self.member.device
 
+    @uncompiled
     def start_coalescing(self, device: torch.device | None = None) -> None:
         self._open = Batch(is_open=True)
 
+    @profiled("coalesced")
     def end_coalescing(self, device: torch.device | None = None) -> Work | None:
         batch = self._batch()
         batch.is_open = False
@@ -301,7 +330,7 @@ class Backend(Base):  # type: ignore[misc]
         parent, timeout = self.member, opts._timeout
         place = list(ranks).index(self._own), [parent.global_ranks[rank] for rank in ranks]
         member = Rank(store, *place, timeout, parent.device, parent.comm.device)
-        return Backend(member, timeout, opts.group_name)
+        return Backend(member, timeout)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """A new group needs nothing from the ranks that are not in it."""
@@ -322,36 +351,16 @@ class Backend(Base):  # type: ignore[misc]
 
     # What torch asks about it
 
+    @uncompiled
     def getBackendName(self) -> str:
         return NAME
 
+    @uncompiled
     def _get_sequence_number_for_group(self) -> int:
         return self._issued
 
     def _set_sequence_number_for_group(self) -> None:
         """The ranks count alike from 0."""
-
-    # What torch asks of a group's backends, where this is the whole group
-
-    def _get_backend(self, device: torch.device) -> Backend:
-        return self
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)
-    _set_group_name = setGroupName
-    _set_group_desc = setGroupDesc
 
 
 def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:

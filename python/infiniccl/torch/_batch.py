@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._errors import refuse
 from .._native import Array, Call
 from ._devices import module_of
 from ._tensors import blank, check_writable, copy, is_plain, lend, plain
+from ._tracing import has_dispatch_mode
 
 
 class Batch:
@@ -31,6 +33,14 @@ class Batch:
 
     def finish(self) -> None:
         """Makes the copies that follow the calls, once."""
+        if self.afterwards and has_dispatch_mode():
+            # A tracer would record them as copies of constants.
+            with _disable_current_modes():
+                self._copy()
+        else:
+            self._copy()
+
+    def _copy(self) -> None:
         while self.afterwards:
             self.afterwards.pop(0)()
 

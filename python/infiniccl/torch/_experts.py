@@ -262,8 +262,7 @@ def _pair(input: Tensor, output: Tensor, name: str) -> tuple[_native.Array, _nat
 
 def _rank_of(group: Any) -> Rank:
     group = dist.distributed_c10d._get_default_group() if group is None else group
-    backends = [group, *(group._get_backend(it) for it in getattr(group, "_device_types", ()))]
-    for backend in backends:
+    for backend in (group._get_backend(it) for it in getattr(group, "_device_types", ())):
         # TORCH_DISTRIBUTED_DEBUG wraps it.
         backend = getattr(backend, "wrapped_pg", backend)
         if isinstance(backend, Backend):

@@ -10,7 +10,7 @@ from .._errors import refuse
 from .._native import Array
 
 # A subclass may only wrap other tensors, and have no memory of its own.
-_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(tensor: Tensor, name: str) -> bool:
@@ -18,7 +18,7 @@ def is_plain(tensor: Tensor, name: str) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise refuse(name, "is sparse or nested, but must be dense")
     return (
-        type(tensor) in _PLAIN_CLASSES
+        type(tensor) in PLAIN_CLASSES
         and tensor.is_contiguous()
         and not (tensor.is_neg() or tensor.is_conj())
     )

@@ -14,20 +14,20 @@ class Timeouts:
     """A communicator has one timeout: the longest of the group's and those of calls in flight."""
 
     def __init__(self, comm: Communicator, seconds: float):
-        self._comm, self._of_group = comm, seconds
+        self._comm, self.of_group = comm, seconds
         self._lock = threading.Lock()
         # The timeouts that exceed the group's, by what tells that their calls have ended.
         self._longer: dict[Callable[[], bool], float] = {}
 
     def set_for_group(self, seconds: float) -> None:
-        self._of_group = max(seconds, 0)
+        self.of_group = max(seconds, 0)
         self._update()
 
     def admit(self, seconds: float | None) -> bool:
         """Precedes each call, and returns whether its own timeout is longer than the group's."""
         if self._longer:
             self._update()
-        return seconds is not None and seconds > self._of_group
+        return seconds is not None and seconds > self.of_group
 
     def extend_until(self, has_ended: Callable[[], bool], seconds: float | None) -> None:
         with self._lock:
@@ -48,11 +48,11 @@ class Timeouts:
         """Waits for a call in flight, which may have used up the group's timeout already."""
         if self.admit(seconds):
             # It lasts as long as the call, which goes on if this wait raises.
-            self.extend_until(is_done, self._of_group + seconds)
+            self.extend_until(is_done, self.of_group + seconds)
         await_end(is_done, seconds)
         self.admit(None)
 
     def _update(self) -> None:
         with self._lock:
             self._longer = {ended: it for ended, it in self._longer.items() if not ended()}
-            self._comm.set_timeout(max([self._of_group, *self._longer.values()]))
+            self._comm.set_timeout(max([self.of_group, *self._longer.values()]))

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from .._autoload import NAME
+
 FORGETS_WORKS = torch.__version__ < "2.7"
 """Whether C++ keeps only its own half of a work, which then waits for ever."""
 
@@ -28,6 +30,26 @@ def _has_python_backends() -> bool:
 
 
 IS_WHOLE_GROUP = not _has_python_backends()
-"""Whether the backend stands in for its process group, instead of serving one of torch's."""
+"""Whether the backend needs a process group of ours, instead of serving one of torch's."""
 
-Base: Any = dist.ProcessGroup if IS_WHOLE_GROUP else c10d.Backend
+
+class _Base:
+    """What programs ask of any backend, where torch's class cannot be derived from."""
+
+    def __init__(self, rank: int, size: int):
+        self._rank, self._size = rank, size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def name(self) -> str:
+        return NAME
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """It is connected from the start."""
+
+
+Base: Any = _Base if IS_WHOLE_GROUP else c10d.Backend

@@ -16,6 +16,7 @@ from .._errors import Error, InvalidUsage
 from .._native import Request
 from ._batch import Batch
 from ._devices import module_of
+from ._tracing import profiled, uncompiled
 from ._versions import FORGETS_WORKS
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Work(dist.Work):
                 _kept.popitem(last=False)
         return self
 
+    @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         _kept.pop(id(self), None)
         return True
@@ -60,6 +62,7 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         return self._batch.results
 
+    @uncompiled
     def get_future(self) -> Future[list[Tensor]]:
         _kept.pop(id(self), None)
         devices: list[Any] = [tensor.device for tensor in self._batch.on_device[:1]]
@@ -102,12 +105,14 @@ class HostWork(Work):
             self._batch.finish()
         return senders
 
+    @profiled("wait")
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             self._rank.timeouts.await_end(self._request.is_done, timeout.total_seconds())
         self._end_for_program()
         return super().wait()
 
+    @uncompiled
     def is_completed(self) -> bool:
         is_done = self._request.is_done()
         if is_done:
@@ -115,6 +120,7 @@ class HostWork(Work):
                 self._end()
         return is_done
 
+    @uncompiled
     def exception(self) -> Any:
         try:
             if self._request.is_done():
@@ -123,6 +129,7 @@ class HostWork(Work):
             return error
         return None
 
+    @uncompiled
     def source_rank(self) -> int:
         senders = self._end_for_program()
         if not senders:
@@ -131,6 +138,7 @@ class HostWork(Work):
 
     _source_rank = source_rank
 
+    @uncompiled
     def get_future(self) -> Future[list[Tensor]]:
         _kept.pop(id(self), None)
         if self._future is None:
@@ -156,6 +164,7 @@ class DeviceWork(Work):
         super().__init__(batch)
         self._rank, self._stream, self._end = rank, stream, stream.record_event()
 
+    @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             # A stream that is held for an error ends only once the program has that.
@@ -169,12 +178,15 @@ class DeviceWork(Work):
             raise error
         return super().wait()
 
+    @uncompiled
     def is_completed(self) -> bool:
         return bool(self._end.query())
 
+    @uncompiled
     def exception(self) -> Any:
         return self._rank.failure()
 
+    @uncompiled
     def get_future(self) -> Future[list[Tensor]]:
         with module_of(self._rank.device).stream(self._stream):
             return super().get_future()

@@ -243,8 +243,8 @@ def check_a_group_that_is_bound_to_a_device():
 
 
 def check_split_group():
-    if not dist.group.WORLD._device_types:
-        raise Skip("needs torch 2.16")
+    if torch.__version__ < "2.15":
+        raise Skip("needs torch 2.15")
     group = dist.split_group(split_ranks=[[0], list(range(1, SIZE))])
     dist.all_reduce(tensor := values(RANK), group=group)
     same(tensor, every()[1:].sum(0) if RANK else values(0))

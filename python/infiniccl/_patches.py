@@ -1,0 +1,85 @@
+"""Adapts the functions of torch.distributed that, before 2.16, overlook a group like ours."""
+
+from __future__ import annotations
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+
+def apply(dist: Any, name: str) -> None:
+    c10d = dist.distributed_c10d
+    if not hasattr(dist, "set_timeout") and hasattr(c10d, "_set_pg_timeout"):
+        _extend_set_timeout(c10d)
+    _extend_monitored_barrier(dist)
+    _create_last(c10d.BackendConfig, name)
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        _skip_flight_recorder(c10d)
+
+
+def _ours(c10d: Any, group: Any) -> Any:
+    """The group that a function's argument means, if it is of our class."""
+    group = c10d._get_default_group() if group is None else group
+    return group if type(group).__module__.startswith(f"{__package__}.") else None
+
+
+def _extend_set_timeout(c10d: Any) -> None:
+    original = c10d._set_pg_timeout
+
+    @functools.wraps(original)
+    def set_timeout(timeout: timedelta, group: Any = None) -> None:
+        ours = _ours(c10d, group)
+        if ours is not None:
+            ours.backend.set_timeout(timeout)
+        if ours is None or ours.other_devices:
+            original(timeout, group)
+
+    c10d._set_pg_timeout = set_timeout
+
+
+def _extend_monitored_barrier(dist: Any) -> None:
+    c10d = dist.distributed_c10d
+    original = c10d.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(
+        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        ours = _ours(c10d, group)
+        if ours is None:
+            original(group, timeout, wait_all_ranks)
+            return
+        if timeout is None:
+            timeout = c10d.default_pg_timeout
+        elif isinstance(timeout, float):
+            timeout = timedelta(seconds=timeout)
+        c10d._check_valid_timeout(timeout)
+        ours.monitored_barrier(timeout, wait_all_ranks)
+
+    c10d.monitored_barrier = dist.monitored_barrier = monitored_barrier
+
+
+def _skip_flight_recorder(c10d: Any) -> None:
+    """It needs a backend in C++, and takes a group's device types for a sign of one."""
+    original = c10d._maybe_attach_flight_recorder
+
+    @functools.wraps(original)
+    def attach(group: Any, *arguments: Any) -> None:
+        if _ours(c10d, group) is None:
+            original(group, *arguments)
+
+    c10d._maybe_attach_flight_recorder = attach
+
+
+def _create_last(config: Any, name: str) -> None:
+    """torch creates no further backend of a mixed string once it has our group."""
+    original = config.get_device_backend_map
+
+    @functools.wraps(original)
+    def get_device_backend_map(self: Any) -> Any:
+        backends = original(self)
+        if name not in backends.values():
+            return backends
+        return dict(sorted(backends.items(), key=lambda entry: entry[1] == name))
+
+    config.get_device_backend_map = get_device_backend_map

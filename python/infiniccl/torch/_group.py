@@ -1,0 +1,335 @@
+"""The process group around our backend before torch 2.16, whose own takes no backend in Python."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from .._autoload import NAME
+from .._errors import InvalidUsage
+from ._backend import Backend
+from ._boxed_ops import boxed_by_torch
+from ._devices import CPU
+from ._dynamo import recognise
+from ._operators import Operator
+from ._ownership import guard_functions_that_take_works
+from ._tensors import PLAIN_CLASSES
+from ._tracing import has_dispatch_mode, tensors_in, uncompiled
+
+_C: Any = torch._C
+_c10d: Any = c10d
+
+# Each operator, and the names that its method has had. The first is the backend's.
+_METHODS = {
+    "allreduce_": ["allreduce"],
+    "allreduce_coalesced_": ["allreduce_coalesced"],
+    "reduce_": ["reduce"],
+    "broadcast_": ["broadcast"],
+    "allgather_": ["allgather"],
+    "allgather_coalesced_": ["allgather_coalesced"],
+    "_allgather_base_": ["all_gather_single", "_allgather_base"],
+    "allgather_into_tensor_coalesced_": [
+        "all_gather_single_coalesced",
+        "allgather_into_tensor_coalesced",
+    ],
+    "gather_": ["gather"],
+    "gather_into_tensor_": ["gather_single", "gather_into_tensor"],
+    "scatter_": ["scatter"],
+    "reduce_scatter_": ["reduce_scatter"],
+    "_reduce_scatter_base_": ["reduce_scatter_single", "_reduce_scatter_base"],
+    "reduce_scatter_tensor_coalesced_": [
+        "reduce_scatter_single_coalesced",
+        "reduce_scatter_tensor_coalesced",
+    ],
+    "alltoall_": ["alltoall"],
+    "alltoall_base_": ["all_to_all_single", "alltoall_base"],
+    "barrier": ["barrier"],
+    "send": ["send"],
+    "recv_": ["recv"],
+    "recv_any_source_": ["recv_anysource"],
+}
+_OPERATORS = {
+    name: Operator(name, methods[0])
+    for name, methods in _METHODS.items()
+    if hasattr(torch.ops.c10d, name)
+}
+
+# Functional collectives reach these two from C++, past a group's methods in Python.
+_CALLED_BY_TORCH = "_allgather_base_", "_reduce_scatter_base_"
+
+
+class _Thread(threading.local):
+    works: list[Any] | None = None
+    """Collects our works while a call goes through torch, whose wrappers of them can only wait."""
+
+
+_thread = _Thread()
+
+
+class Group(dist.ProcessGroup):
+    """Calls go straight to the backend, unless something in torch's dispatcher has to see them."""
+
+    @staticmethod
+    def create(options: Any) -> Group:
+        _prepare_torch()
+        made = _locals_of("_new_process_group_helper")
+        rest, kinds = made["pg"], list(made["backend_config"].get_device_backend_map())
+        has_only_cpu = set(kinds) - {it.type for it in rest._device_types} == {"cpu"}
+        backend = Backend.create(options, CPU if has_only_cpu and len(kinds) > 1 else None)
+        return Group(backend, rest, kinds, made["prefix_store"], options.group_id)
+
+    def __init__(self, backend: Backend, rest: Any, kinds: Sequence[str], store: Any, name: str):
+        """`rest` is the group that torch has made, with the other backends of a mixed string."""
+        super().__init__(backend.rank(), backend.size())  # type: ignore[call-arg]
+        self.backend, self._rest, self._kinds, self._store = backend, rest, kinds, store
+        self.other_devices = {device.type for device in rest._device_types}
+        self._name, self._description = name, ""
+        self._splits = 0
+        # The dispatcher needs the other backends here too, and adding one gives it our binding.
+        self.bound_device_id = rest.bound_device_id
+        for device in rest._device_types:
+            other = rest._get_backend(device)
+            self._register_backend(device, _type_of(other), other)
+        # A bound group's meshes would be made by `split_group`, which older versions refuse us.
+        self.bound_device_id = None
+
+    def _run(self, method: str, arguments: Sequence[Any]) -> Any:
+        work = getattr(self.backend, method)(*arguments)
+        if _thread.works is not None:
+            _thread.works.append(work)
+        return work
+
+    def _is_for_other(self, arguments: Sequence[Any]) -> bool:
+        # A barrier has its device in its options.
+        first = next(tensors_in(arguments), arguments[-1])
+        return getattr(first, "device", CPU).type in self.other_devices
+
+    def boxed(self) -> Any:
+        """Kernels slow other backends' calls, so they wait until an operator can get this group."""
+        _register_kernels(list(_OPERATORS))
+        return super().boxed()
+
+    @uncompiled
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        if "cpu" in self.other_devices:
+            self._rest.monitored_barrier(timeout, wait_all_ranks)
+        else:
+            self.backend.monitored_barrier(SimpleNamespace(timeout=timeout), wait_all_ranks)
+
+    @uncompiled
+    def _start_coalescing(self, device: torch.device) -> None:
+        if device.type in self.other_devices:
+            self._rest._start_coalescing(device)
+        else:
+            self.backend.start_coalescing()
+
+    @uncompiled
+    def _end_coalescing(self, device: torch.device) -> Any:
+        if device.type in self.other_devices:
+            return self._rest._end_coalescing(device)
+        return self.backend.end_coalescing()
+
+    # The group's life
+
+    def split_group(  # type: ignore[override]
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[torch.device] | None = None,
+    ) -> Any:
+        kinds = self._kinds if device_types is None else [it.type for it in device_types]
+        self._splits += 1
+        name = group_name or f"{self._name}:split:{self._splits}:{ranks}"
+        timeout = timeout or timedelta(seconds=self.backend.member.timeouts.of_group)
+        others, rest = [torch.device(it) for it in kinds if it in self.other_devices], None
+        if others:
+            # torch wants a group's default backend among those that it splits.
+            self._rest._set_default_backend(_type_of(self._get_backend(others[0])))
+            rest = self._rest.split_group(ranks, timeout, opts, name, group_desc, others)
+        if len(others) == len(kinds):
+            return rest
+        store = dist.PrefixStore(f"{name}/", self._store)
+        backend = self.backend.split(store, ranks, SimpleNamespace(_timeout=timeout))
+        if backend is None:
+            return None
+        rest = rest or dist.ProcessGroup(store, backend.rank(), backend.size())
+        group = Group(backend, rest, kinds, store, name)
+        group.setGroupDesc(group_desc or f"{self._description}:split:{self._splits}")
+        return group
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.backend.set_timeout(timeout)
+        self._tell_others("set_timeout", timeout)
+
+    def abort(self) -> None:
+        self.backend.abort()
+        self._tell_others("abort")
+
+    def shutdown(self) -> None:
+        try:
+            self.backend.shutdown()
+        finally:
+            self._tell_others("shutdown")
+
+    def _tell_others(self, method: str, *arguments: Any) -> None:
+        if self.other_devices and hasattr(self._rest, method):
+            getattr(self._rest, method)(*arguments)
+
+    # What torch asks about it
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(kind) for kind in self._kinds]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return (
+            self._rest._get_backend(device) if device.type in self.other_devices else self.backend
+        )
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @uncompiled
+    def _get_sequence_number_for_group(self) -> int:
+        return self.backend._get_sequence_number_for_group()
+
+    def _set_sequence_number_for_group(self) -> None:
+        self.backend._set_sequence_number_for_group()
+
+    @uncompiled
+    def getBackendName(self) -> str:
+        return NAME
+
+    @uncompiled
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+        self._tell_others("_set_group_name", name)
+
+    @uncompiled
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, desc: str) -> None:
+        self._description = desc
+        self._tell_others("_set_group_desc", desc)
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
+
+
+def _type_of(backend: Any) -> Any:
+    return dist.Backend.backend_type_map.get(backend.name(), dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def _method(name: str, operator: Operator) -> Callable[..., Any]:
+    arity, has_options, method = operator.arity, operator.has_options, operator.method
+    binding = getattr(dist.ProcessGroup, name)
+
+    def call(self: Group, *arguments: Any, **keywords: Any) -> Any:
+        if "opts" in keywords and len(keywords) == 1:
+            arguments = *arguments, keywords.pop("opts")
+        is_full = len(arguments) == arity and (not has_options or hasattr(arguments[-1], "timeout"))
+        if keywords or not is_full:
+            # torch's binding knows the short forms, and comes back with the full one.
+            _register_kernels(list(_OPERATORS))
+            with boxed_by_torch([*arguments, *keywords.values()]):
+                return _through_torch(binding, self, *arguments, **keywords)
+        if self.other_devices and self._is_for_other(arguments):
+            return getattr(self._rest, name)(*arguments)
+        if _needs_dispatcher(arguments):
+            work = _through_torch(operator.call, self, arguments)
+        else:
+            work = self._run(method, arguments)
+        if _c10d._allow_inflight_collective_as_graph_input() and work is not None:
+            # A compiled graph then waits for the tensor instead of the work.
+            for tensor in tensors_in(arguments[0]):
+                _c10d._register_work(tensor, work)
+        return work
+
+    return uncompiled(call)
+
+
+for _key, _operator in _OPERATORS.items():
+    for _name in _METHODS[_key]:
+        if hasattr(dist.ProcessGroup, _name):
+            setattr(Group, _name, _method(_name, _operator))
+
+
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    return bool(
+        has_dispatch_mode()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _has_special_tensor(arguments)
+    )
+
+
+def _has_special_tensor(values: Sequence[Any]) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is list:
+            if _has_special_tensor(value):
+                return True
+        elif value.is_meta if kind in PLAIN_CLASSES else issubclass(kind, Tensor):
+            return True
+    return False
+
+
+def _through_torch(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Our own work if `function` comes to make one, and otherwise what it returns."""
+    outer, works = _thread.works, list[Any]()
+    _thread.works = works
+    try:
+        result = function(*arguments, **keywords)
+    finally:
+        _thread.works = outer
+    if outer is not None:
+        outer += works
+    return works[0] if len(works) == 1 else result
+
+
+@functools.cache
+def _prepare_torch() -> None:
+    guard_functions_that_take_works()
+    if torch.__version__ < "2.13":
+        recognise(Group)
+    _register_kernels(_CALLED_BY_TORCH)
+
+
+def _register_kernels(operators: Sequence[str]) -> None:
+    for name in operators:
+        _OPERATORS[name].register(_runner_for)
+
+
+def _runner_for(group: Any, tensor: Tensor | None) -> Any:
+    if not isinstance(group, Group):
+        return None
+    return None if tensor is not None and group._is_for_other([tensor]) else group._run
+
+
+def _locals_of(function: str) -> dict[str, Any]:
+    """These versions tell a backend nothing of the group that it is made for."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and "backend_config" in frame.f_locals:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    raise InvalidUsage("only torch's `init_process_group` and `new_group` can make this backend")

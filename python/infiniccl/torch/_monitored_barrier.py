@@ -1,0 +1,57 @@
+"""A barrier in which rank 0 names the ranks that have not come in time."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+
+import torch
+
+from .._errors import Timeout
+from .._native import Call
+from ._batch import Batch
+from ._rank import Rank
+from ._work import Work
+
+# torch's tags are signed, so none is this one.
+_TAG = 2**31
+# To `wait`, no time at all means no limit.
+_SHORTEST_WAIT = 0.001
+
+
+def monitored_barrier(rank: Rank, seconds: float, names_all: bool) -> None:
+    if rank.comm.rank != 0:
+        _start(rank, "send", 0).wait()
+        # Rank 0 may come late itself, and then wait so long for the others.
+        _await_ranks(rank, [0], seconds + rank.timeouts.of_group, names_all)
+        return
+    others = list(range(1, rank.comm.size))
+    _await_ranks(rank, others, seconds, names_all)
+    for work in [_start(rank, "send", peer) for peer in others]:
+        work.wait()
+
+
+def _start(rank: Rank, kind: str, peer: int) -> Work:
+    batch = Batch()
+    array = batch.lend(torch.zeros(1, device="cpu"), "tensor")
+    input, output = (array, None) if kind == "send" else (None, array)
+    batch.calls.append(Call(kind, input, output, peer=peer, tag=_TAG))
+    return rank.start(batch, None, in_order=False)
+
+
+def _await_ranks(rank: Rank, peers: list[int], seconds: float, names_all: bool) -> None:
+    """Receives from each of `peers`, or else aborts the group, which frees the ranks that came."""
+    deadline, late = time.monotonic() + seconds, []
+    for peer, work in [(peer, _start(rank, "recv", peer)) for peer in peers]:
+        try:
+            work.wait(timedelta(seconds=max(deadline - time.monotonic(), _SHORTEST_WAIT)))
+        except Timeout:
+            late.append(peer)
+            if not names_all:
+                break
+    if late:
+        rank.abort()
+        # The words are Gloo's, since programs look for them.
+        who = f"{'Ranks' if names_all else 'Rank'} {', '.join(map(str, late))}"
+        text = f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms, so it timed out"
+        raise rank.in_global_terms(Timeout(f"[Rank {rank.comm.rank}]: {text}", late[0]))
