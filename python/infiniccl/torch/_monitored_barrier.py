@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch
 
-from .._errors import Timeout
+from .._errors import Error, Timeout
 from .._native import Call
 from ._batch import Batch
 from ._rank import Rank
@@ -20,15 +20,23 @@ _SHORTEST_WAIT = 0.001
 
 
 def monitored_barrier(rank: Rank, seconds: float, names_all: bool) -> None:
-    if rank.comm.rank != 0:
+    """Its errors have Gloo's words, since programs look for them."""
+    if rank.comm.rank == 0:
+        others = list(range(1, rank.comm.size))
+        _await_ranks(rank, others, seconds, names_all)
+        for work in [_start(rank, "send", peer) for peer in others]:
+            work.wait()
+        return
+    try:
         _start(rank, "send", 0).wait()
         # Rank 0 may come late itself, and then wait so long for the others.
-        _await_ranks(rank, [0], seconds + rank.timeouts.of_group, names_all)
-        return
-    others = list(range(1, rank.comm.size))
-    _await_ranks(rank, others, seconds, names_all)
-    for work in [_start(rank, "send", peer) for peer in others]:
-        work.wait()
+        _await_ranks(rank, [0], seconds + rank.timeouts.of_group, names_all=False)
+    except Error as error:
+        text = (
+            f"Rank {rank.comm.rank} successfully reached monitoredBarrier, but received errors "
+            f"while waiting for send/recv from rank 0: {error}"
+        )
+        raise type(error)(text, error.culprit) from None
 
 
 def _start(rank: Rank, kind: str, peer: int) -> Work:
@@ -51,7 +59,9 @@ def _await_ranks(rank: Rank, peers: list[int], seconds: float, names_all: bool) 
                 break
     if late:
         rank.abort()
-        # The words are Gloo's, since programs look for them.
         who = f"{'Ranks' if names_all else 'Rank'} {', '.join(map(str, late))}"
-        text = f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms, so it timed out"
-        raise rank.in_global_terms(Timeout(f"[Rank {rank.comm.rank}]: {text}", late[0]))
+        text = (
+            f"Rank {rank.comm.rank} timed out in monitoredBarrier: "
+            f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
+        )
+        raise rank.in_global_terms(Timeout(text, late[0]))

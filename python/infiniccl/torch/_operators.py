@@ -82,7 +82,7 @@ class Operator:
             keys &= _BELOW_OURS
             group = dist.ProcessGroup.unbox(arguments[place])
             run = runner_for(group, next(tensors_in(arguments[:place]), None))
-            if run is None or keys.highestPriorityTypeId() == _C.DispatchKey.Meta:
+            if run is None or keys.has(_C.DispatchKey.Meta):
                 return self._op.redispatch(keys, *arguments)
             # A call between two coalescing marks has no work.
             work = run(self.method, self._for_method(arguments)) or Work(Batch())

@@ -106,7 +106,7 @@ def check_a_monitored_barrier_names_the_late_ranks():
             with pytest.raises(infiniccl.Timeout, match=f"{late} failed to pass monitoredBarrier"):
                 dist.monitored_barrier(group, timedelta(seconds=0.1), names_all)
         dist.barrier()
-        with pytest.raises(infiniccl.Aborted):
+        with pytest.raises(infiniccl.Aborted, match="reached monitoredBarrier" if RANK else None):
             dist.monitored_barrier(group, PATIENT)
 
 

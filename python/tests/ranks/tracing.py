@@ -99,8 +99,15 @@ def check_fake_tensors_send_nothing():
             dist.all_reduce(fake)
         dist.all_reduce(fake)
         dist.all_reduce(torch.ones(3, device="meta"))
-    dist.all_reduce(tensor := values(RANK))
-    same(tensor, every().sum(0))
+
+    def largest(x):
+        dist.all_reduce(y := x + 0, ReduceOp.MAX)
+        return y
+
+    for mode in "fake", "symbolic":
+        result = make_fx(largest, tracing_mode=mode)(zeros(6))(values(RANK))
+        dist.barrier()
+        same(result, every().amax(0))
 
 
 def check_a_compiled_model_trains_and_dynamo_stays_out_of_the_backend():
