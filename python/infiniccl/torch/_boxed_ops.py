@@ -34,7 +34,7 @@ class _Capture(TorchDispatchMode):
     """Takes the boxed operator out of an all-reduce, which then does not run."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.boxed: Any = None
 
     def __torch_dispatch__(

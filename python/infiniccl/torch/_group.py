@@ -141,7 +141,7 @@ class Group(dist.ProcessGroup):
 
     # The group's life
 
-    def split_group(  # type: ignore[override]
+    def split_group(
         self,
         ranks: list[int],
         timeout: timedelta | None = None,
@@ -161,7 +161,7 @@ class Group(dist.ProcessGroup):
             rest = self._rest.split_group(ranks, timeout, opts, name, group_desc, others)
         if len(others) == len(kinds):
             return rest
-        store = dist.PrefixStore(f"{name}/", self._store)
+        store = c10d.PrefixStore(f"{name}/", self._store)
         backend = self.backend.split(store, ranks, SimpleNamespace(_timeout=timeout))
         if backend is None:
             return None
