@@ -7,7 +7,7 @@ use iccl_algo::{Area, Span};
 use iccl_core::link::{Header, Link};
 use iccl_core::{Fault, Result};
 
-use super::{GO_AHEAD, LANE, OFFER, Transfer, unless_moved};
+use super::{ByTag, GO_AHEAD, LANE, OFFER, Transfer, unless_moved};
 use crate::batches::Batches;
 use crate::links::Links;
 
@@ -17,8 +17,8 @@ const MOST_SET_ASIDE: usize = 64 << 20;
 /// What the receives from all ranks share.
 pub(super) struct Inbox {
     rank: usize,
-    /// Receives from any rank that have no message yet, in order.
-    pub from_any: VecDeque<Transfer>,
+    /// Receives from any rank that have no message yet.
+    pub from_any: ByTag<Transfer>,
     pub has_matched_any: bool,
     pub last_sender: usize,
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
@@ -34,7 +34,7 @@ impl Inbox {
     pub(super) fn new(rank: usize, stream_bytes: usize, has_background: bool) -> Self {
         Self {
             rank,
-            from_any: VecDeque::new(),
+            from_any: ByTag::default(),
             has_matched_any: false,
             last_sender: rank,
             clock: 0,
@@ -62,11 +62,13 @@ struct SetAside {
 pub(super) struct Inbound {
     /// The number of the first message of which nothing has been seen.
     next_seq: u64,
-    /// Receives that have no message yet, in order.
-    posted: VecDeque<Transfer>,
-    /// Receives that have one.
-    filling: VecDeque<Transfer>,
-    set_aside: VecDeque<SetAside>,
+    /// Receives that have no message yet.
+    posted: ByTag<Transfer>,
+    /// Receives of offered messages, in the order of their go-aheads, which the sender keeps.
+    asked: VecDeque<Transfer>,
+    /// The receive of a message that comes unasked. A sender finishes one before it begins the next.
+    unasked: Option<Transfer>,
+    set_aside: ByTag<SetAside>,
     /// The messages whose senders are yet to be told to go ahead.
     owed: VecDeque<u64>,
     /// The last of those that the link has been told to expect.
@@ -89,20 +91,25 @@ impl Inbound {
         !self.set_aside.is_empty()
     }
 
+    fn has_match(&self) -> bool {
+        !self.asked.is_empty() || self.unasked.is_some()
+    }
+
+    fn has_receives(&self) -> bool {
+        !self.posted.is_empty() || self.has_match()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
-        self.posted.is_empty() && self.filling.is_empty() && self.owed.is_empty()
+        !self.has_receives()
     }
 
     pub(super) fn is_listening(&self, inbox: &Inbox) -> bool {
-        !(self.posted.is_empty() && self.filling.is_empty() && inbox.from_any.is_empty())
+        self.has_receives() || !inbox.from_any.is_empty()
     }
 
     /// When the oldest message with `tag` was set aside.
     pub(super) fn first_set_aside(&self, tag: u64) -> Option<u64> {
-        self.set_aside
-            .iter()
-            .find(|early| early.header.signature.tag() == tag)
-            .map(|early| early.arrival)
+        self.set_aside.oldest(tag).map(|early| early.arrival)
     }
 
     pub(super) fn post(
@@ -113,38 +120,36 @@ impl Inbound {
         batches: &mut Batches,
     ) -> Result<()> {
         let tag = receive.signature.tag();
-        let position = self.set_aside.iter().position(|early| early.header.signature.tag() == tag);
-        let Some(early) = position.and_then(|position| self.set_aside.remove(position)) else {
-            self.posted.push_back(receive);
+        let Some(early) = self.set_aside.take_oldest(tag) else {
+            self.posted.push(tag, receive);
             return Ok(());
         };
         inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
-        self.pair(&mut receive, &early.header, peer, inbox, batches)?;
+        Self::pair(&mut receive, &early.header, peer, inbox, batches)?;
         receive
             .held
             .buffers(&mut [])
             .write(Area::Output, 0..early.bytes.len())
             .copy_from_slice(&early.bytes);
         (receive.done, self.has_moved) = (early.bytes.len(), true);
-        if receive.done == receive.len() {
+        if early.header.note != OFFER && receive.done == receive.len() {
             batches.finish_one(receive.batch);
         } else {
-            self.filling.push_back(receive);
+            self.await_payload(receive, &early.header);
         }
         Ok(())
     }
 
     /// Takes on a receive that has had the first fragments of the next message.
     pub(super) fn resume(&mut self, receive: Transfer) {
-        self.filling.push_back(Transfer { seq: self.next_seq, ..receive });
+        self.unasked = Some(Transfer { seq: self.next_seq, ..receive });
         self.next_seq += 1;
     }
 
     /// Makes `receive` the one for a message.
     fn pair(
-        &mut self,
         receive: &mut Transfer,
-        &Header { seq, signature, note, .. }: &Header,
+        &Header { seq, signature, .. }: &Header,
         peer: usize,
         inbox: &mut Inbox,
         batches: &mut Batches,
@@ -160,23 +165,27 @@ impl Inbound {
             batches.set_sender(receive.batch, place, peer);
             (inbox.last_sender, inbox.has_matched_any) = (peer, true);
         }
-        if note == OFFER {
-            self.owed.push_back(seq);
-        }
         Ok(())
     }
 
+    /// Keeps `receive` for the rest of the message that began with `header`.
+    #[inline]
+    fn await_payload(&mut self, receive: Transfer, header: &Header) {
+        if header.note == OFFER {
+            self.owed.push_back(header.seq);
+            self.asked.push_back(receive);
+        } else {
+            self.unasked = Some(receive);
+        }
+    }
+
     /// Removes the oldest receive that takes a message with `tag` from this rank.
+    #[inline]
     fn oldest_receive(&mut self, tag: u64, inbox: &mut Inbox) -> Option<Transfer> {
-        let oldest = |queue: &VecDeque<Transfer>| {
-            let position = queue.iter().position(|receive| receive.signature.tag() == tag)?;
-            Some((queue[position].seq, position))
-        };
-        match (oldest(&self.posted), oldest(&inbox.from_any)) {
-            (Some(directed), any) if any.is_none_or(|any| directed < any) => {
-                self.posted.remove(directed.1)
-            }
-            (_, any) => inbox.from_any.remove(any?.1),
+        let is_older = |any: &Transfer| self.posted.oldest(tag).is_none_or(|it| any.seq < it.seq);
+        match !inbox.from_any.is_empty() && inbox.from_any.oldest(tag).is_some_and(is_older) {
+            true => inbox.from_any.take_oldest(tag),
+            false => self.posted.take_oldest(tag),
         }
     }
 
@@ -189,21 +198,22 @@ impl Inbound {
         inbox: &mut Inbox,
         batches: &mut Batches,
     ) -> Result<bool> {
-        let Header { seq, signature, .. } = *header;
+        let Header { seq, signature, note, .. } = *header;
         if seq == self.next_seq
             && let Some(mut receive) = self.oldest_receive(signature.tag(), inbox)
         {
-            self.pair(&mut receive, header, peer, inbox, batches)?;
+            Self::pair(&mut receive, header, peer, inbox, batches)?;
             if inbox.has_background && receive.len() > header.len as usize {
                 link.show_match(peer, seq);
             }
-            self.filling.push_back(receive);
+            self.await_payload(receive, header);
             self.next_seq += 1;
         }
-        let Some(position) = self.filling.iter().position(|receive| receive.seq == seq) else {
+        let is_it = |receive: &&mut Transfer| receive.seq == seq;
+        let asked = if note == OFFER { self.asked.back_mut() } else { self.asked.front_mut() };
+        let Some(receive) = self.unasked.as_mut().filter(is_it).or(asked.filter(is_it)) else {
             return self.set_fragment_aside(header, peer, link, inbox);
         };
-        let receive = &mut self.filling[position];
         let len = header.len as usize;
         let span = Span { area: Area::Output, bytes: receive.done..receive.done + len, count: len };
         let is_long = receive.len() >= inbox.stream_bytes;
@@ -213,9 +223,11 @@ impl Inbound {
             return Ok(false);
         }
         (receive.done, self.has_moved) = (receive.done + len, true);
-        if receive.done == receive.len() {
+        if note != OFFER && receive.done == receive.len() {
             batches.finish_one(receive.batch);
-            self.filling.remove(position);
+            if self.unasked.take_if(|receive| receive.seq == seq).is_none() {
+                self.asked.pop_front();
+            }
         }
         Ok(true)
     }
@@ -227,7 +239,7 @@ impl Inbound {
         link: &mut Links,
         inbox: &mut Inbox,
     ) -> Result<bool> {
-        let Header { seq, len, .. } = header;
+        let (Header { seq, len, .. }, tag) = (header, header.signature.tag());
         if (len > 0 && inbox.set_aside_bytes >= MOST_SET_ASIDE) || !link.fetch(LANE, peer)? {
             return Ok(false);
         }
@@ -235,10 +247,10 @@ impl Inbound {
             self.next_seq += 1;
             inbox.set_aside_bytes += size_of::<SetAside>();
             let arrival = inbox.tick();
-            self.set_aside.push_back(SetAside { header, arrival, bytes: Vec::new() });
+            self.set_aside.push(tag, SetAside { header, arrival, bytes: Vec::new() });
         }
         // A sender finishes one unasked message before it begins the next.
-        let early = self.set_aside.back_mut().filter(|early| early.header.seq == seq);
+        let early = self.set_aside.newest_mut(tag).filter(|early| early.header.seq == seq);
         let early =
             early.ok_or_else(|| Fault::Internal(format!("rank {peer} sent a stray fragment")))?;
         let payload = link.payload(LANE, peer);
@@ -251,7 +263,7 @@ impl Inbound {
     pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut Links) -> Result<bool> {
         let Some(&seq) = self.owed.front() else { return Ok(false) };
         // Behind another message that is being filled, the next payload might be that one's.
-        if let Some(receive) = self.filling.front_mut().filter(|it| it.seq == seq)
+        if let Some(receive) = self.asked.front_mut().filter(|it| it.seq == seq)
             && self.expected.replace(seq) != Some(seq)
         {
             let first = 0..receive.len().min(link.fragment(peer, receive.len()));
@@ -267,6 +279,7 @@ impl Inbound {
     }
 
     pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
-        unless_moved(&mut self.has_moved, self.filling.iter_mut().chain(&mut self.posted))
+        let matched = self.unasked.iter_mut().chain(&mut self.asked);
+        unless_moved(&mut self.has_moved, matched.chain(self.posted.iter_mut()))
     }
 }

@@ -6,6 +6,7 @@
 //! stays in the link, unless it is in the way of one that somebody has: then it is set aside.
 
 mod at_once;
+mod by_tag;
 mod inbound;
 mod outbound;
 
@@ -15,6 +16,7 @@ use std::mem;
 use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Settings, Signature};
 
+use self::by_tag::ByTag;
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
 use crate::batches::{BatchId, Batches};
@@ -111,7 +113,7 @@ impl Messages {
             stall: Stall::default(),
         };
         let Some(rank) = peer.or_else(|| self.earliest_sender(transfer.signature.tag())) else {
-            self.inbox.from_any.push_back(transfer);
+            self.inbox.from_any.push(transfer.signature.tag(), transfer);
             return Ok(());
         };
         let peer = activate(&mut self.peers, &mut self.active, (rank, self.first_seq));
@@ -193,7 +195,7 @@ impl Messages {
     pub(crate) fn clear(&mut self) {
         self.peers.fill_with(|| None);
         self.active.clear();
-        self.inbox.from_any.clear();
+        self.inbox.from_any = ByTag::default();
     }
 }
 

@@ -1,0 +1,91 @@
+//! A queue from which the oldest entry with a given tag is taken, in logarithmic time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
+
+/// Scanning this many entries is quicker than a tree, and allocates nothing.
+const MOST_SCANNED: usize = 8;
+
+pub(super) struct ByTag<T> {
+    /// In order, and all older than those in `indexed`.
+    scanned: VecDeque<(u64, T)>,
+    /// By tag and then by age.
+    indexed: BTreeMap<(u64, u64), Box<T>>,
+    next_age: u64,
+}
+
+impl<T> Default for ByTag<T> {
+    fn default() -> Self {
+        Self { scanned: VecDeque::new(), indexed: BTreeMap::new(), next_age: 0 }
+    }
+}
+
+fn keys_of(tag: u64) -> RangeInclusive<(u64, u64)> {
+    (tag, 0)..=(tag, u64::MAX)
+}
+
+impl<T> ByTag<T> {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.scanned.is_empty() && self.indexed.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, tag: u64, entry: T) {
+        if self.indexed.is_empty() && self.scanned.len() < MOST_SCANNED {
+            return self.scanned.push_back((tag, entry));
+        }
+        self.indexed.insert((tag, self.next_age), Box::new(entry));
+        self.next_age += 1;
+    }
+
+    #[inline]
+    pub(super) fn oldest(&self, tag: u64) -> Option<&T> {
+        let scanned = self.scanned.iter().find(|it| it.0 == tag).map(|it| &it.1);
+        scanned.or_else(|| self.indexed.range(keys_of(tag)).next().map(|it| &**it.1))
+    }
+
+    pub(super) fn newest_mut(&mut self, tag: u64) -> Option<&mut T> {
+        let indexed = self.indexed.range_mut(keys_of(tag)).next_back().map(|it| &mut **it.1);
+        indexed.or_else(|| self.scanned.iter_mut().rfind(|it| it.0 == tag).map(|it| &mut it.1))
+    }
+
+    #[inline]
+    pub(super) fn take_oldest(&mut self, tag: u64) -> Option<T> {
+        if let Some(position) = self.scanned.iter().position(|it| it.0 == tag) {
+            return self.scanned.remove(position).map(|it| it.1);
+        }
+        let (&key, _) = self.indexed.range(keys_of(tag)).next()?;
+        self.indexed.remove(&key).map(|entry| *entry)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        let indexed = self.indexed.values_mut().map(|entry| &mut **entry);
+        self.scanned.iter_mut().map(|it| &mut it.1).chain(indexed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_list_as_it_grows_and_shrinks() {
+        let (mut queue, mut list) = (ByTag::default(), Vec::new());
+        for step in 0..20_000_u64 {
+            let random = step.wrapping_mul(step).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40;
+            let (tag, is_growing) = (random % 5, step % 200 < 70);
+            if (random / 5 % 4 > 0) == is_growing {
+                queue.push(tag, step);
+                list.push((tag, step));
+            } else {
+                let oldest = list.iter().position(|it| it.0 == tag).map(|at| list.remove(at).1);
+                assert_eq!(queue.oldest(tag).copied(), oldest);
+                assert_eq!(queue.take_oldest(tag), oldest);
+            }
+            let newest = list.iter().rfind(|it| it.0 == tag).map(|it| it.1);
+            assert_eq!(queue.newest_mut(tag).copied(), newest);
+            assert_eq!(queue.is_empty(), list.is_empty());
+        }
+    }
+}
