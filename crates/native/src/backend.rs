@@ -277,7 +277,8 @@ impl Inner {
     }
 
     #[inline(never)]
-    fn finish(&self, engine: Locked<'_>, ticket: Ticket) -> Result<Senders> {
+    fn finish(&self, mut engine: Locked<'_>, ticket: Ticket) -> Result<Senders> {
+        engine.note_blocking(&ticket);
         let wait =
             || self.driver().drive(engine, self.patience, |engine| engine.has_outcome(&ticket));
         let mut engine = match self.background.get() {
@@ -328,6 +329,7 @@ impl Backend for Native {
         let Ok(inner) = self.inner() else { return true };
         let mut engine = inner.driver().lock();
         if !engine.has_outcome(ticket) {
+            engine.note_polling(ticket);
             engine.poll();
         }
         engine.has_outcome(ticket)

@@ -14,7 +14,7 @@ use crate::links::Links;
 use crate::messages::Messages;
 use crate::patience::Haste;
 use crate::roster::Roster;
-use crate::watch::{AccessWait, DeviceWait, Watch};
+use crate::watch::{AccessWait, DeviceWait, Wait, Watch, end_polling};
 
 /// Reading the clock at every poll would show in the time of a short call.
 const POLLS_PER_PATROL: u32 = 256;
@@ -49,6 +49,7 @@ impl Engine {
     ///
     /// As for `Backend::start`.
     pub(crate) unsafe fn start(&mut self, ops: &[Op]) -> Result<Ticket> {
+        end_polling();
         if self.failure.is_none() && self.batches.unfinished() + ops.len() > MAX_CALLS {
             let limit = format!("at most {MAX_CALLS} calls can be in flight; wait for some first");
             return Err(Fault::Usage(limit).into());
@@ -79,6 +80,7 @@ impl Engine {
             // SAFETY: the caller's promise.
             return unsafe { self.start(ops) }.map(Some);
         }
+        end_polling();
         // A number comes back in a register, and a ticket would not.
         let finished = self.guard(
             #[inline(always)]
@@ -134,7 +136,22 @@ impl Engine {
                 false => messages.push(held, batch, batches)?,
             }
         }
+        // What announces a call on a device has no caller to wait for it, and must end all the same.
+        if ops.iter().any(|op| op.announces.is_some()) {
+            self.note_blocking(&ticket);
+        }
         Ok(ticket)
+    }
+
+    /// Starts the deadline of a batch's messages, on which a thread is about to block.
+    #[inline]
+    pub(crate) fn note_blocking(&mut self, ticket: &Ticket) {
+        self.batches.await_messages(ticket).into_iter().for_each(Wait::block);
+    }
+
+    /// Notes that this thread asks whether a batch is done, which may be its way to wait.
+    pub(crate) fn note_polling(&mut self, ticket: &Ticket) {
+        self.batches.await_messages(ticket).into_iter().for_each(Wait::poll);
     }
 
     #[inline(always)]
@@ -199,7 +216,8 @@ impl Engine {
 
     #[inline(never)]
     fn look_for_trouble(&mut self) -> Result<()> {
-        self.watch.patrol(&mut self.collectives, &mut self.messages, &mut self.links)
+        let Self { watch, collectives, messages, batches, links, .. } = self;
+        watch.patrol(collectives, messages, batches, links)
     }
 
     /// Arranges for the bell to ring when a call can move, or else says how long to sleep.

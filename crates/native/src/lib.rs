@@ -47,7 +47,7 @@ pub use backend::Native;
 pub use cores::core_cache;
 pub use headroom::check_headroom;
 pub use shm::{Allocation, SharedWords};
-pub use watch::DeviceWait;
+pub use watch::{DeviceWait, end_polling};
 
 /// The lengths in bytes around which a link treats a message differently. Tests aim at them.
 pub fn thresholds() -> Vec<usize> {

@@ -59,9 +59,8 @@ impl<T> ByTag<T> {
         self.indexed.remove(&key).map(|entry| *entry)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        let indexed = self.indexed.values_mut().map(|entry| &mut **entry);
-        self.scanned.iter_mut().map(|it| &mut it.1).chain(indexed)
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.scanned.iter().map(|it| &it.1).chain(self.indexed.values().map(|entry| &**entry))
     }
 }
 

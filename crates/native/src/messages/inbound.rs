@@ -7,7 +7,7 @@ use iccl_algo::{Area, Span};
 use iccl_core::link::{Header, Link};
 use iccl_core::{Fault, Result};
 
-use super::{ByTag, GO_AHEAD, LANE, OFFER, Transfer, unless_moved};
+use super::{ByTag, GO_AHEAD, LANE, OFFER, Progress, Transfer};
 use crate::batches::Batches;
 use crate::links::Links;
 
@@ -19,7 +19,7 @@ pub(super) struct Inbox {
     rank: usize,
     /// Receives from any rank that have no message yet.
     pub from_any: ByTag<Transfer>,
-    pub has_matched_any: bool,
+    pub progress: Progress,
     pub last_sender: usize,
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
     clock: u64,
@@ -35,7 +35,7 @@ impl Inbox {
         Self {
             rank,
             from_any: ByTag::default(),
-            has_matched_any: false,
+            progress: Progress::default(),
             last_sender: rank,
             clock: 0,
             set_aside_bytes: 0,
@@ -73,7 +73,7 @@ pub(super) struct Inbound {
     owed: VecDeque<u64>,
     /// The last of those that the link has been told to expect.
     expected: Option<u64>,
-    has_moved: bool,
+    pub progress: Progress,
 }
 
 impl Inbound {
@@ -91,11 +91,11 @@ impl Inbound {
         !self.set_aside.is_empty()
     }
 
-    fn has_match(&self) -> bool {
+    pub(super) fn has_match(&self) -> bool {
         !self.asked.is_empty() || self.unasked.is_some()
     }
 
-    fn has_receives(&self) -> bool {
+    pub(super) fn has_receives(&self) -> bool {
         !self.posted.is_empty() || self.has_match()
     }
 
@@ -131,9 +131,10 @@ impl Inbound {
             .buffers(&mut [])
             .write(Area::Output, 0..early.bytes.len())
             .copy_from_slice(&early.bytes);
-        (receive.done, self.has_moved) = (early.bytes.len(), true);
+        receive.done = early.bytes.len();
+        self.progress.note_move();
         if early.header.note != OFFER && receive.done == receive.len() {
-            batches.finish_one(receive.batch);
+            batches.finish_message(receive.id);
         } else {
             self.await_payload(receive, &early.header);
         }
@@ -162,8 +163,9 @@ impl Inbound {
         }
         receive.seq = seq;
         if let Some(place) = receive.sender_place {
-            batches.set_sender(receive.batch, place, peer);
-            (inbox.last_sender, inbox.has_matched_any) = (peer, true);
+            batches.set_sender(receive.id.batch(), place, peer);
+            inbox.last_sender = peer;
+            inbox.progress.note_move();
         }
         Ok(())
     }
@@ -222,9 +224,13 @@ impl Inbound {
         if !buffers.receive(&span, link, LANE, peer)? {
             return Ok(false);
         }
-        (receive.done, self.has_moved) = (receive.done + len, true);
+        receive.done += len;
+        self.progress.note_move();
+        if receive.sender_place.is_some() {
+            inbox.progress.note_move();
+        }
         if note != OFFER && receive.done == receive.len() {
-            batches.finish_one(receive.batch);
+            batches.finish_message(receive.id);
             if self.unasked.take_if(|receive| receive.seq == seq).is_none() {
                 self.asked.pop_front();
             }
@@ -257,6 +263,8 @@ impl Inbound {
         early.bytes.extend_from_slice(payload);
         inbox.set_aside_bytes += payload.len();
         link.release(LANE, peer)?;
+        // A receive's message may be behind this one. But a wrong tag must still time out.
+        self.progress.end_stall();
         Ok(true)
     }
 
@@ -278,8 +286,7 @@ impl Inbound {
         Ok(sent)
     }
 
-    pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
-        let matched = self.unasked.iter_mut().chain(&mut self.asked);
-        unless_moved(&mut self.has_moved, matched.chain(self.posted.iter_mut()))
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.unasked.iter().chain(&self.asked).chain(self.posted.iter())
     }
 }

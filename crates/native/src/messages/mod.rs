@@ -9,6 +9,7 @@ mod at_once;
 mod by_tag;
 mod inbound;
 mod outbound;
+mod queues;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -19,10 +20,11 @@ use iccl_core::{OpKind, Result, Settings, Signature};
 use self::by_tag::ByTag;
 use self::inbound::{Inbound, Inbox};
 use self::outbound::Outbound;
-use crate::batches::{BatchId, Batches};
+use self::queues::Progress;
+pub(crate) use self::queues::{Queue, Waiting};
+use crate::batches::{BatchId, Batches, MessageId};
 use crate::buffers::Held;
 use crate::links::Links;
-use crate::watch::Stall;
 
 /// The [`Header::note`] of a fragment.
 const FRAGMENT: u32 = 0;
@@ -35,7 +37,7 @@ const GO_AHEAD: u32 = 2;
 struct Transfer {
     held: Held,
     signature: Signature,
-    batch: BatchId,
+    id: MessageId,
     /// A send's number among those to its peer. For a receive, its place in the order of posting
     /// until it is matched, and then its message's number.
     seq: u64,
@@ -43,7 +45,6 @@ struct Transfer {
     done: usize,
     /// Where a receive-from-any reports its sender.
     sender_place: Option<usize>,
-    stall: Stall,
 }
 
 impl Transfer {
@@ -73,15 +74,6 @@ pub(crate) struct Messages {
     begun: Option<usize>,
 }
 
-/// A send or a receive that has not finished.
-pub(crate) struct Waiting<'a> {
-    pub kind: OpKind,
-    pub signature: Signature,
-    /// `None` for a receive-from-any that has not been matched.
-    pub peer: Option<usize>,
-    pub stall: &'a mut Stall,
-}
-
 impl Messages {
     pub(crate) fn new(
         rank: usize,
@@ -102,15 +94,14 @@ impl Messages {
 
     pub(crate) fn push(&mut self, held: Held, batch: BatchId, batches: &mut Batches) -> Result<()> {
         let (kind, peer) = (held.op().kind, held.op().peer);
-        let begun = self.begun.take();
+        let (begun, id) = (self.begun.take(), self.join(kind, peer, batch, batches));
         let transfer = Transfer {
             signature: Signature::of(held.op()),
             held,
-            batch,
+            id,
             seq: self.inbox.tick(),
             done: begun.unwrap_or(0),
             sender_place: peer.is_none().then(|| batches.expect_sender(batch)),
-            stall: Stall::default(),
         };
         let Some(rank) = peer.or_else(|| self.earliest_sender(transfer.signature.tag())) else {
             self.inbox.from_any.push(transfer.signature.tag(), transfer);
@@ -126,6 +117,25 @@ impl Messages {
             return Ok(());
         }
         peer.inbound.post(transfer, rank, &mut self.inbox, batches)
+    }
+
+    /// Books a message in its batch and its queue.
+    #[inline]
+    fn join(
+        &mut self,
+        kind: OpKind,
+        peer: Option<usize>,
+        batch: BatchId,
+        batches: &mut Batches,
+    ) -> MessageId {
+        let queue = Queue { peer, is_send: kind == OpKind::Send };
+        let peer = peer.map(|it| activate(&mut self.peers, &mut self.active, (it, self.first_seq)));
+        let (is_empty, progress) = match peer {
+            Some(it) if queue.is_send => (it.outbound.is_idle(), &mut it.outbound.progress),
+            Some(it) => (!it.inbound.has_receives(), &mut it.inbound.progress),
+            None => (self.inbox.from_any.is_empty(), &mut self.inbox.progress),
+        };
+        progress.join(queue, is_empty, batch, batches)
     }
 
     /// Whose message with `tag` was set aside first.
@@ -174,42 +184,12 @@ impl Messages {
         Ok(moved)
     }
 
-    pub(crate) fn waiting(&mut self) -> impl Iterator<Item = Waiting<'_>> {
-        let peers = self.peers.iter_mut().enumerate();
-        let peers = peers.filter_map(|(rank, peer)| Some((Some(rank), &mut **peer.as_mut()?)));
-        let directed = peers.flat_map(|(rank, Peer { outbound, inbound, .. })| {
-            outbound.transfers().chain(inbound.transfers()).map(move |transfer| (rank, transfer))
-        });
-        let Inbox { from_any, has_matched_any, .. } = &mut self.inbox;
-        let from_any =
-            unless_moved(has_matched_any, from_any.iter_mut()).map(|transfer| (None, transfer));
-        directed.chain(from_any).map(|(peer, transfer)| Waiting {
-            kind: transfer.held.op().kind,
-            signature: transfer.signature,
-            peer,
-            stall: &mut transfer.stall,
-        })
-    }
-
     /// Forgets every call, so that no buffer is touched again.
     pub(crate) fn clear(&mut self) {
         self.peers.fill_with(|| None);
         self.active.clear();
         self.inbox.from_any = ByTag::default();
     }
-}
-
-/// A transfer has not stalled while those ahead of it move. This takes the flag that says they have.
-fn unless_moved<'a, I: Iterator<Item = &'a mut Transfer>>(
-    has_moved: &mut bool,
-    transfers: I,
-) -> impl Iterator<Item = &'a mut Transfer> + use<'a, I> {
-    let has_moved = mem::take(has_moved);
-    let reset = move |transfer: &'a mut Transfer| {
-        transfer.stall = if has_moved { Stall::default() } else { mem::take(&mut transfer.stall) };
-        transfer
-    };
-    transfers.map(reset)
 }
 
 fn activate<'a>(

@@ -6,7 +6,7 @@ use iccl_algo::Area;
 use iccl_core::Result;
 use iccl_core::link::{Header, Link};
 
-use super::{FRAGMENT, LANE, OFFER, Transfer, unless_moved};
+use super::{FRAGMENT, LANE, OFFER, Progress, Transfer};
 use crate::batches::Batches;
 use crate::links::Links;
 
@@ -24,7 +24,7 @@ pub(super) struct Outbound {
     streaming: VecDeque<Transfer>,
     /// A send whose last fragment is still in the link's backlog. No other follows meanwhile.
     draining: Option<Transfer>,
-    has_moved: bool,
+    pub progress: Progress,
 }
 
 impl Outbound {
@@ -93,7 +93,8 @@ impl Outbound {
         if !is_sent {
             return Ok(false);
         }
-        (transfer.done, self.has_moved) = (end, true);
+        transfer.done = end;
+        self.progress.note_move();
         if is_offer {
             self.offered.extend(queue.pop_front().map(|transfer| (seq, transfer)));
         } else if end == len {
@@ -106,14 +107,11 @@ impl Outbound {
 
     fn drain(&mut self, peer: usize, link: &Links, batches: &mut Batches) -> bool {
         let drained = self.draining.take_if(|_| link.backlog(LANE, Some(peer)).is_none());
-        drained.map(|transfer| batches.finish_one(transfer.batch)).is_some()
+        drained.map(|transfer| batches.finish_message(transfer.id)).is_some()
     }
 
-    pub(super) fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
-        let unsent = self.opening.iter_mut().chain(self.offered.values_mut());
-        unless_moved(
-            &mut self.has_moved,
-            unsent.chain(&mut self.streaming).chain(&mut self.draining),
-        )
+    pub(super) fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        let unsent = self.opening.iter().chain(self.offered.values());
+        unsent.chain(&self.streaming).chain(&self.draining)
     }
 }

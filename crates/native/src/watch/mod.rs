@@ -3,23 +3,28 @@
 mod access;
 mod blame;
 mod devices;
+mod wait;
 mod witness;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use iccl_core::clock::LONGEST_GAP;
 use iccl_core::link::{Header, LANES, Lane, Link};
-use iccl_core::{Error, OpKind, Result};
+use iccl_core::{Error, Result, Signature};
 
 pub(crate) use self::access::AccessWait;
 pub use self::devices::DeviceWait;
+pub(crate) use self::wait::Wait;
+pub use self::wait::end_polling;
 pub(crate) use self::witness::Departure;
 use self::witness::Witness;
+use crate::batches::{BatchId, Batches};
 use crate::collectives::Collectives;
 use crate::links::Links;
-use crate::messages::{Messages, Waiting};
+use crate::messages::{Messages, Queue, Waiting};
 use crate::roster::Roster;
 use crate::shm::{Call, Fate, Seat};
 use crate::switchboard::Switchboard;
@@ -100,6 +105,7 @@ impl Watch {
         &mut self,
         collectives: &mut Collectives,
         messages: &mut Messages,
+        batches: &mut Batches,
         links: &mut Links,
     ) -> Result<()> {
         let now = Instant::now();
@@ -114,6 +120,7 @@ impl Watch {
             && let Some(waited) = stall.extend(gap)
         {
             self.check_collective(call, peer, waited)?;
+            self.canvass_if_due(waited.saturating_sub(gap)..waited);
             waits.push((waited, peer));
         }
         let in_collective = !waits.is_empty();
@@ -125,23 +132,36 @@ impl Watch {
         {
             return Err(self.witness.lost(death.departure, ""));
         }
-        for message in messages.waiting() {
-            let stalled = message.stall.extend(gap);
-            if let Some(death) = death.filter(|_| stalled.is_some() && !self.is_arriving(&message))
-            {
+        // A peer's death must be found whether or not anybody waits, so every stall is asked about.
+        let (mut stalls, mut awaited) = (waits.clone(), BTreeSet::new());
+        let mut overdue = None;
+        for batch in batches.take_awaited() {
+            let (queues, wait) = batches.in_flight(batch);
+            let moves = queues.iter().map(|&queue| messages.moves(queue)).sum();
+            let waited = wait.measure((moves, queues.len()));
+            if !queues.is_empty() && waited.end >= self.timeout {
+                overdue = overdue.or(Some((batch, waited.end)));
+            }
+            waits.extend(queues.iter().map(|queue| (waited.end, queue.peer)));
+            self.canvass_if_due(waited);
+            awaited.extend(queues);
+        }
+        for waiting @ Waiting { queue, .. } in messages.waiting() {
+            let Some(stalled) = messages.stall(queue).extend(gap) else { continue };
+            if let Some(death) = death.filter(|_| !self.is_arriving(queue)) {
                 return Err(self.witness.lost(death.departure, ""));
             }
-            self.check_message(&message, stalled)?;
-            waits.extend(stalled.map(|waited| (waited, message.peer)));
+            self.check_peer(&waiting, awaited.contains(&queue), messages)?;
+            stalls.push((stalled, queue.peer));
         }
-        let (longest, awaited_longest) = waits.iter().copied().max().unwrap_or_default();
-        let awaited: Vec<_> = waits.into_iter().filter_map(|(_, peer)| peer).collect();
-        self.own_seat().beat(awaited_longest);
-        if (longest.saturating_sub(gap)..longest).contains(&(self.timeout - self.canvass_ahead())) {
-            self.witness.canvass();
+        if let Some((batch, waited)) = overdue {
+            self.time_out(batch, waited, messages)?;
         }
+        self.own_seat().beat(waits.into_iter().max().and_then(|(_, peer)| peer));
+        let longest = stalls.iter().map(|&(stalled, _)| stalled).max().unwrap_or_default();
+        let peers: Vec<_> = stalls.into_iter().filter_map(|(_, peer)| peer).collect();
         // Ranks that disagree may all be waiting, with no message to show it.
-        if self.witness.inquire(&awaited, longest) && in_collective {
+        if self.witness.inquire(&peers, longest) && in_collective {
             self.witness.compare_calls(0..self.witness.roster.size())?;
         }
         self.note_departures(links, now);
@@ -165,13 +185,20 @@ impl Watch {
         Ok(false)
     }
 
-    /// Whether `message` is a receive for which a dead rank's data may still be on the network.
-    fn is_arriving(&self, message: &Waiting<'_>) -> bool {
+    /// Whether `queue` has receives for which a dead rank's data may still be on the network.
+    fn is_arriving(&self, queue: Queue) -> bool {
         let may_send = |gone: &Gone| {
             !gone.is_drained[Lane::PointToPoint as usize]
-                && message.peer.is_none_or(|peer| peer == gone.departure.rank)
+                && queue.peer.is_none_or(|peer| peer == gone.departure.rank)
         };
-        message.kind != OpKind::Send && self.dead().any(may_send)
+        !queue.is_send && self.dead().any(may_send)
+    }
+
+    /// Asks all hosts if a wait has just come close to its deadline.
+    fn canvass_if_due(&self, waited: Range<Duration>) {
+        if waited.contains(&(self.timeout - self.canvass_ahead())) {
+            self.witness.canvass();
+        }
     }
 
     fn canvass_ahead(&self) -> Duration {
@@ -209,38 +236,46 @@ impl Watch {
         Err(self.witness.collective_timeout(call, awaited, waited, 2 * self.canvass_ahead()))
     }
 
-    fn check_message(&self, message: &Waiting<'_>, stalled: Option<Duration>) -> Result<()> {
-        let (&Waiting { kind, signature, peer, .. }, roster) = (message, &self.witness.roster);
-        let (call, advice) = match kind {
-            OpKind::Send => (
-                signature,
-                "check that it posts the matching receive; ranks that send to each other before \
-                 they receive must do so in a group",
-            ),
-            _ => (signature.as_receive(), "check that the matching send is made, with this tag"),
-        };
+    /// Fails if a queue that has stalled needs a rank that has gone.
+    fn check_peer(&self, waiting: &Waiting, is_awaited: bool, messages: &Messages) -> Result<()> {
+        let (&Waiting { queue, is_unmatched }, roster) = (waiting, &self.witness.roster);
         // What a rank sent before it went is still delivered.
-        let is_spent =
-            |gone: &Gone| stalled.is_some() && gone.is_drained[Lane::PointToPoint as usize];
-        let nobody_is_left =
-            self.gone.len() + 1 == roster.size() && self.gone.values().all(is_spent);
-        let is_fatal = |gone: &&Gone| match peer {
-            Some(peer) => peer == gone.departure.rank && is_spent(gone),
-            None => nobody_is_left,
+        let is_spent = |gone: &Gone| gone.is_drained[Lane::PointToPoint as usize];
+        let gone = match queue.peer {
+            Some(peer) => self.gone.get(&peer).filter(|gone| is_spent(gone)),
+            None if self.gone.len() + 1 == roster.size() && self.gone.values().all(is_spent) => {
+                self.gone.values().min_by_key(|gone| gone.departure.fate == Fate::Left)
+            }
+            None => None,
         };
-        if let Some(gone) = self.gone.values().find(is_fatal) {
-            let when = format!(" while rank {} was in {call}", roster.rank);
+        // A program may end without the message for which it has posted a receive.
+        let matters =
+            |gone: &&Gone| is_awaited || !is_unmatched || gone.departure.fate != Fate::Left;
+        if let Some(gone) = gone.filter(matters)
+            && let Some((queue, signature)) = messages.find(|it, _| it == queue)
+        {
+            let when = format!(" while rank {} was in {}", roster.rank, shown(queue, signature));
             return Err(self.witness.lost(gone.departure, &when));
         }
-        match stalled.filter(|&waited| waited >= self.timeout) {
-            Some(waited) => Err(self.witness.message_timeout(
-                call,
-                peer,
-                advice,
-                waited,
-                2 * self.canvass_ahead(),
-            )),
-            None => Ok(()),
-        }
+        Ok(())
     }
+
+    /// Fails with a message of `batch`, which has reached its deadline.
+    fn time_out(&self, batch: BatchId, waited: Duration, messages: &Messages) -> Result<()> {
+        let Some((queue, signature)) = messages.find(|_, it| it == batch) else { return Ok(()) };
+        let advice = match queue.is_send {
+            true => {
+                "check that it posts the matching receive; ranks that send to each other before \
+                 they receive must do so in a group"
+            }
+            false => "check that the matching send is made, with this tag",
+        };
+        let (call, oldest) = (shown(queue, signature), 2 * self.canvass_ahead());
+        Err(self.witness.message_timeout(call, queue.peer, advice, waited, oldest))
+    }
+}
+
+/// A message of `queue`, as this rank's call.
+fn shown(queue: Queue, signature: Signature) -> Signature {
+    if queue.is_send { signature } else { signature.as_receive() }
 }

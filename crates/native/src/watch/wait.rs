@@ -1,0 +1,81 @@
+//! How long somebody has waited for a batch of messages. Only that time counts towards its deadline.
+//!
+//! A thread waits by blocking, or by asking again and again with no other call in between. One that
+//! asks once in each step of its work does not.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::time::Duration;
+use std::{mem, ptr};
+
+use iccl_core::clock::Stopwatch;
+
+thread_local! {
+    /// The calls that this thread has made, on any communicator.
+    static CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Says that this thread does other work, so its questions so far were no wait for a message.
+#[inline]
+pub fn end_polling() {
+    CALLS.set(CALLS.get().wrapping_add(1));
+}
+
+/// A thread that has asked whether the batch is done.
+struct Poller {
+    /// The address of its [`CALLS`], and what that held.
+    thread: usize,
+    calls: u64,
+    polling: Stopwatch,
+    /// Up to its last question.
+    polled: Duration,
+}
+
+/// Numbers that change whenever a batch's messages, or those ahead of them, move.
+pub(super) type Moves = (u64, usize);
+
+#[derive(Default)]
+pub(crate) struct Wait {
+    is_blocked: bool,
+    pollers: Vec<Poller>,
+    /// The moves at the last patrol, and the time since they changed.
+    stall: Option<(Moves, Stopwatch)>,
+    /// At the last patrol.
+    waited: Duration,
+}
+
+impl Wait {
+    /// Begins a wait that lasts until the batch has finished.
+    #[inline]
+    pub(crate) fn block(&mut self) {
+        (self.is_blocked, self.stall) = (true, None);
+    }
+
+    pub(crate) fn poll(&mut self) {
+        let (thread, calls) = CALLS.with(|calls| (ptr::from_ref(calls).addr(), calls.get()));
+        let first =
+            || Poller { thread, calls, polling: Stopwatch::start(), polled: Duration::ZERO };
+        match self.pollers.iter_mut().find(|poller| poller.thread == thread) {
+            Some(poller) if poller.calls == calls => poller.polled = poller.polling.elapsed(),
+            Some(poller) => *poller = first(),
+            None => self.pollers.push(first()),
+        }
+    }
+
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        self.is_blocked || !self.pollers.is_empty()
+    }
+
+    /// How long the wait had lasted without a move at the last patrol, and has now.
+    pub(super) fn measure(&mut self, moves: Moves) -> Range<Duration> {
+        self.stall.take_if(|(before, _)| *before != moves);
+        let stalled = self.stall.get_or_insert_with(|| (moves, Stopwatch::start())).1.elapsed();
+        let polled = self.pollers.iter().map(|poller| poller.polled).max().unwrap_or_default();
+        let waited = if self.is_blocked { stalled } else { stalled.min(polled) };
+        mem::replace(&mut self.waited, waited)..waited
+    }
+}
