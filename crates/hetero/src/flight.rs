@@ -66,6 +66,7 @@ impl Issuer {
     /// Drops the buffers of the abandoned batches that have ended. That may wait for the whole
     /// device, so it happens under no lock.
     pub(crate) fn sweep(&self) {
+        iccl_native::end_polling();
         let oldest = self.rank.gear.as_ref().and_then(|gear| gear.ledger.oldest());
         let has_failed = self.rank.host.check().is_err();
         let has_ended = |(flight, _): &mut (Flight, _)| {
