@@ -1,9 +1,11 @@
 //! Long queues of sends and receives: their order, their cost, their deadlines and their memory.
 
+use std::ffi::OsString;
 use std::thread;
 use std::time::Duration;
 
 use comm::{Communicator, ErrorKind, op};
+use iccl_tests::fabric::{PROVIDERS, forced};
 use iccl_tests::{Job, Rig, as_rank, on_every_rig, probe};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -16,6 +18,10 @@ on_every_rig! {
     messages_with_another_tag_put_off_no_deadline,
     an_idle_receive_notices_a_death,
     an_idle_receive_lets_its_peer_leave,
+    more_is_sent_early_than_a_receiver_has_room_for,
+    ranks_that_are_both_out_of_room_go_on,
+    one_senders_early_messages_hold_up_no_others,
+    news_of_room_for_a_sender_that_has_left_loses_nothing,
 }
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -200,4 +206,148 @@ fn an_idle_receive_lets_its_peer_leave(rig: &Rig) {
         }
     });
     rig.start(&Job::new(4, program)).wait().assert_success();
+}
+
+/// Short enough to be sent before its receive on every link.
+const SHORT: usize = 100 << 10;
+
+/// Three times as many such messages as a receiver has room for.
+const FLOOD: usize = 2000;
+
+/// Message `number` of a flood. Some are empty.
+fn part(bytes: &[u8], number: usize) -> &[u8] {
+    &bytes[number..][..if number % 50 == 9 { 0 } else { SHORT }]
+}
+
+fn flood_bytes() -> Vec<u8> {
+    (0..SHORT + FLOOD).map(|at| (at % 251) as u8).collect()
+}
+
+/// Sends a flood with tag 0, and then one message with tag 1.
+fn flood(world: &Communicator, peer: usize) {
+    let (bytes, mut group) = (flood_bytes(), world.group());
+    (0..FLOOD).for_each(|number| group.add(op::send(part(&bytes, number), peer, 0)).unwrap());
+    group.add(op::send(&bytes[..1], peer, 1)).unwrap();
+    group.run().unwrap();
+}
+
+/// Receives the last message of a flood, and calls `meanwhile` before it receives the others.
+fn receive_last_first(world: &Communicator, peer: usize, meanwhile: impl FnOnce()) {
+    let (bytes, mut message, before) = (flood_bytes(), vec![0_u8; SHORT], probe::pss());
+    world.recv(&mut message[..1], peer, 1).unwrap();
+    assert!(probe::pss() < before + (110 << 20));
+    meanwhile();
+    for expected in (0..FLOOD).map(|number| part(&bytes, number)) {
+        world.recv(&mut message[..expected.len()], peer, 0).unwrap();
+        assert!(message[..expected.len()] == *expected);
+    }
+}
+
+/// This only ends if a short send returns before its receive is posted.
+fn send_across_a_barrier(world: &Communicator, sender: usize, receiver: usize) {
+    if world.rank() == sender {
+        world.send(&[7_u8; 1000], receiver, 2).unwrap();
+    }
+    world.barrier().unwrap();
+    if world.rank() == receiver {
+        world.recv(&mut [0_u8; 1000], sender, 2).unwrap();
+    }
+}
+
+fn flood_and_recover() -> Vec<OsString> {
+    as_rank(|| {
+        let world = Communicator::world().unwrap();
+        match world.rank() {
+            0 => flood(&world, 1),
+            _ => receive_last_first(&world, 0, || ()),
+        }
+        send_across_a_barrier(&world, 0, 1);
+    })
+}
+
+fn more_is_sent_early_than_a_receiver_has_room_for(rig: &Rig) {
+    rig.start(&Job::new(2, flood_and_recover())).wait().assert_success();
+}
+
+fn ranks_that_are_both_out_of_room_go_on(rig: &Rig) {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| flood(&world, 1 - world.rank()));
+            receive_last_first(&world, 1 - world.rank(), || ());
+        });
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success();
+}
+
+/// While rank 0's flood fills rank 1's room, rank 2's short sends still return at once.
+fn one_senders_early_messages_hold_up_no_others(rig: &Rig) {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        let pair = world.split((world.rank() > 0).then_some(0), 0).unwrap();
+        let meet = || pair.as_ref().unwrap().barrier().unwrap();
+        match world.rank() {
+            0 => flood(&world, 1),
+            1 => receive_last_first(&world, 0, || {
+                for _ in 0..100 {
+                    (0..2).for_each(|_| meet());
+                    [1, 0]
+                        .into_iter()
+                        .for_each(|tag| world.recv(&mut [0_u8; 16 << 10], 2, tag).unwrap());
+                }
+            }),
+            _ => (0..100).for_each(|_| {
+                meet();
+                (0..2).for_each(|tag| world.send(&[0_u8; 16 << 10], 1, tag).unwrap());
+                meet();
+            }),
+        }
+    });
+    rig.start(&Job::new(3, program)).wait().assert_success();
+}
+
+/// Rank 2 goes beyond its share of rank 1's full room, but sends too little to look for an answer.
+fn overfill_and_leave() -> Vec<OsString> {
+    as_rank(|| {
+        let (world, mut message) = (Communicator::world().unwrap(), [0_u8; 16 << 10]);
+        match world.rank() {
+            0 => flood(&world, 1),
+            1 => receive_last_first(&world, 0, || {
+                world.send(&[0_u8], 2, 0).unwrap();
+                for tag in (0..40).rev() {
+                    world.recv(&mut message, 2, tag.into()).unwrap();
+                    assert!(message == [tag; 16 << 10]);
+                    thread::sleep(Duration::from_millis(25));
+                }
+            }),
+            _ => {
+                world.recv(&mut [0_u8], 1, 0).unwrap();
+                let mut group = world.group();
+                for tag in 0..40_u8 {
+                    group.add(op::send(vec![tag; 16 << 10], 1, tag.into())).unwrap();
+                }
+                group.run().unwrap();
+            }
+        }
+    })
+}
+
+fn news_of_room_for_a_sender_that_has_left_loses_nothing(rig: &Rig) {
+    rig.start(&Job::new(3, overfill_and_leave())).wait().assert_success();
+}
+
+fn passes_over_libfabric(job: &Job) {
+    PROVIDERS.iter().for_each(|provider| _ = forced(job.clone(), provider).run().assert_success());
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn more_is_sent_early_than_a_receiver_has_room_for_over_libfabric() {
+    passes_over_libfabric(&Job::new(2, flood_and_recover()));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn news_of_room_for_a_sender_that_has_left_loses_nothing_over_libfabric() {
+    passes_over_libfabric(&Job::new(3, overfill_and_leave()));
 }

@@ -43,7 +43,7 @@ impl Engine {
         Self { roster, links, collectives, messages, batches, watch, polls: 0, failure: None }
     }
 
-    /// Takes on `ops` without moving any data yet.
+    /// Takes on `ops`, which move when the engine is polled.
     ///
     /// # Safety
     ///
@@ -139,6 +139,10 @@ impl Engine {
         // What announces a call on a device has no caller to wait for it, and must end all the same.
         if ops.iter().any(|op| op.announces.is_some()) {
             self.note_blocking(&ticket);
+        }
+        // These calls may have finished already, and then nobody else would poll.
+        if self.messages.has_made_room() {
+            self.poll();
         }
         Ok(ticket)
     }

@@ -7,7 +7,7 @@ use iccl_algo::Area;
 use iccl_core::link::{Header, Link};
 use iccl_core::{OpKind, Result, Signature};
 
-use super::{FRAGMENT, LANE, Messages};
+use super::{FRAGMENT, LANE, Messages, Peer};
 use crate::buffers::Buffers;
 use crate::links::Links;
 use crate::patience::Haste;
@@ -36,14 +36,24 @@ impl Messages {
         let Some(peer) = op.peer.filter(|&peer| len <= links.limits(peer).eager) else {
             return Ok(false);
         };
-        let next_seq = self.peers[peer].as_mut().and_then(|it| match op.kind {
-            OpKind::Send => Some(&mut it.outbound.next_seq),
-            _ => it.inbound.next_in_link(),
-        });
+        let Some(Peer { outbound, inbound, .. }) = self.peers[peer].as_deref_mut() else {
+            return Ok(false);
+        };
+        let (allowance, is_send) = (&mut outbound.allowance, op.kind == OpKind::Send);
+        let next_seq = match is_send {
+            _ if inbound.room.news().is_some() => None,
+            true if allowance.is_refused || allowance.must_read() => None,
+            true => Some(&mut outbound.next_seq),
+            false => inbound.next_in_link(),
+        };
         let Some(next_seq) = next_seq else { return Ok(false) };
         let mut attempt = Attempt { buffers, links, peer, seq: *next_seq, len, done: None };
-        let is_finished =
-            if op.kind == OpKind::Send { attempt.send()? } else { attempt.receive(haste)? };
+        let is_finished = if is_send { attempt.send()? } else { attempt.receive(haste)? };
+        match is_send {
+            true if attempt.done.is_some() => allowance.note_sent(len),
+            false if is_finished => allowance.note_read(len),
+            _ => {}
+        }
         match is_finished {
             true => *next_seq += 1,
             false => self.begun = attempt.done,

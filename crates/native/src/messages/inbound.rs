@@ -7,12 +7,10 @@ use iccl_algo::{Area, Span};
 use iccl_core::link::{Header, Link};
 use iccl_core::{Fault, Result};
 
-use super::{ByTag, GO_AHEAD, LANE, OFFER, Progress, Transfer};
+use super::room::{self, Room, Total};
+use super::{ByTag, GO_AHEAD, LANE, NO_ROOM, OFFER, Progress, ROOM, Transfer};
 use crate::batches::Batches;
 use crate::links::Links;
-
-/// The most bytes that a rank sets aside. Beyond this, senders have to wait.
-const MOST_SET_ASIDE: usize = 64 << 20;
 
 /// What the receives from all ranks share.
 pub(super) struct Inbox {
@@ -23,7 +21,7 @@ pub(super) struct Inbox {
     pub last_sender: usize,
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
     clock: u64,
-    set_aside_bytes: usize,
+    pub total: Total,
     /// Receives of at least this many bytes are written past the cache.
     stream_bytes: usize,
     /// Whether a receive goes on while its caller is away. If not, no short send may depend on it.
@@ -38,7 +36,7 @@ impl Inbox {
             progress: Progress::default(),
             last_sender: rank,
             clock: 0,
-            set_aside_bytes: 0,
+            total: Total::default(),
             stream_bytes,
             has_background,
         }
@@ -69,6 +67,7 @@ pub(super) struct Inbound {
     /// The receive of a message that comes unasked. A sender finishes one before it begins the next.
     unasked: Option<Transfer>,
     set_aside: ByTag<SetAside>,
+    pub room: Room,
     /// The messages whose senders are yet to be told to go ahead.
     owed: VecDeque<u64>,
     /// The last of those that the link has been told to expect.
@@ -100,7 +99,7 @@ impl Inbound {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        !self.has_receives()
+        !self.has_receives() && self.room.news().is_none()
     }
 
     pub(super) fn is_listening(&self, inbox: &Inbox) -> bool {
@@ -124,7 +123,9 @@ impl Inbound {
             self.posted.push(tag, receive);
             return Ok(());
         };
-        inbox.set_aside_bytes -= size_of::<SetAside>() + early.bytes.len();
+        if early.header.note != OFFER {
+            self.room.free(room::cost(early.bytes.len()), &mut inbox.total);
+        }
         Self::pair(&mut receive, &early.header, peer, inbox, batches)?;
         receive
             .held
@@ -245,13 +246,13 @@ impl Inbound {
         link: &mut Links,
         inbox: &mut Inbox,
     ) -> Result<bool> {
-        let (Header { seq, len, .. }, tag) = (header, header.signature.tag());
-        if (len > 0 && inbox.set_aside_bytes >= MOST_SET_ASIDE) || !link.fetch(LANE, peer)? {
+        let (Header { seq, note, .. }, tag) = (header, header.signature.tag());
+        if !link.fetch(LANE, peer)? {
             return Ok(false);
         }
-        if seq == self.next_seq {
+        let is_first = seq == self.next_seq;
+        if is_first {
             self.next_seq += 1;
-            inbox.set_aside_bytes += size_of::<SetAside>();
             let arrival = inbox.tick();
             self.set_aside.push(tag, SetAside { header, arrival, bytes: Vec::new() });
         }
@@ -261,11 +262,26 @@ impl Inbound {
             early.ok_or_else(|| Fault::Internal(format!("rank {peer} sent a stray fragment")))?;
         let payload = link.payload(LANE, peer);
         early.bytes.extend_from_slice(payload);
-        inbox.set_aside_bytes += payload.len();
+        // An offer cannot be refused. Each is a call in flight, of which its sender has only so many.
+        if note != OFFER {
+            let bytes = if is_first { room::cost(payload.len()) } else { payload.len() };
+            self.room.take(bytes, peer, &mut inbox.total);
+        }
         link.release(LANE, peer)?;
         // A receive's message may be behind this one. But a wrong tag must still time out.
         self.progress.end_stall();
         Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn send_news_of_room(&mut self, peer: usize, link: &mut Links) -> Result<bool> {
+        let Some(is_full) = self.room.news() else { return Ok(false) };
+        let header = Header { note: if is_full { NO_ROOM } else { ROOM }, ..Header::zeroed() };
+        let sent = link.send(LANE, &[peer], &header, &[])?;
+        if sent {
+            self.room.note_told();
+        }
+        Ok(sent)
     }
 
     pub(super) fn send_go_ahead(&mut self, peer: usize, link: &mut Links) -> Result<bool> {

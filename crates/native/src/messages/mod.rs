@@ -4,17 +4,19 @@
 //! [`eager`](iccl_core::link::Limits::eager) bytes goes out at once. A longer one is only offered,
 //! and follows when the receiver has matched it and says so. A message that nobody has asked for
 //! stays in the link, unless it is in the way of one that somebody has: then it is set aside.
+//! A receiver that has no [`room`] for more has short messages offered too.
 
 mod at_once;
 mod by_tag;
 mod inbound;
 mod outbound;
 mod queues;
+mod room;
 
 use std::collections::VecDeque;
 use std::mem;
 
-use iccl_core::link::{Header, Lane::PointToPoint as LANE, Link};
+use iccl_core::link::{Lane::PointToPoint as LANE, Link};
 use iccl_core::{OpKind, Result, Settings, Signature};
 
 use self::by_tag::ByTag;
@@ -26,12 +28,16 @@ use crate::batches::{BatchId, Batches, MessageId};
 use crate::buffers::Held;
 use crate::links::Links;
 
-/// The [`Header::note`] of a fragment.
+/// The [note](iccl_core::link::Header::note) of a fragment.
 const FRAGMENT: u32 = 0;
-/// The [`Header::note`] by which a sender announces a message without any of its payload.
+/// The [note](iccl_core::link::Header::note) by which a sender announces a message without any of its payload.
 const OFFER: u32 = 1;
-/// The [`Header::note`] by which a receiver asks for an offered message.
+/// The [note](iccl_core::link::Header::note) by which a receiver asks for an offered message.
 const GO_AHEAD: u32 = 2;
+/// The [note](iccl_core::link::Header::note) by which a receiver asks that every message be offered.
+const NO_ROOM: u32 = 3;
+/// The [note](iccl_core::link::Header::note) by which it takes that back.
+const ROOM: u32 = 4;
 
 /// A send or a receive in flight.
 struct Transfer {
@@ -72,6 +78,8 @@ pub(crate) struct Messages {
     first_seq: u64,
     /// The bytes that have moved of a message that was begun at once. It is the next to be pushed.
     begun: Option<usize>,
+    /// Whether a push has made room that some sender should hear of.
+    has_made_room: bool,
 }
 
 impl Messages {
@@ -89,6 +97,7 @@ impl Messages {
             inbox: Inbox::new(rank, stream_bytes, has_background),
             first_seq: settings.first_call,
             begun: None,
+            has_made_room: false,
         }
     }
 
@@ -116,7 +125,22 @@ impl Messages {
             peer.inbound.resume(transfer);
             return Ok(());
         }
-        peer.inbound.post(transfer, rank, &mut self.inbox, batches)
+        peer.inbound.post(transfer, rank, &mut self.inbox, batches)?;
+        self.has_made_room |= peer.inbound.room.news().is_some();
+        while let Some(rank) = self.inbox.total.next_to_admit() {
+            activate(&mut self.peers, &mut self.active, (rank, self.first_seq))
+                .inbound
+                .room
+                .admit();
+            self.has_made_room = true;
+        }
+        Ok(())
+    }
+
+    /// Whether the last pushes have made room. The senders hear of it only by [`Self::advance`].
+    #[inline]
+    pub(crate) fn has_made_room(&mut self) -> bool {
+        mem::take(&mut self.has_made_room)
     }
 
     /// Books a message in its batch and its queue.
@@ -219,22 +243,46 @@ impl Peer {
         const TURN: usize = 32;
         let mut moved = false;
         for _ in 0..TURN {
-            let mut stepped = self.inbound.send_go_ahead(rank, link)?;
+            let mut stepped = self.inbound.send_news_of_room(rank, link)?;
+            stepped |= self.inbound.send_go_ahead(rank, link)?;
             stepped |= self.outbound.send_fragment(rank, link, batches)?;
-            let listening = self.inbound.is_listening(inbox) || self.outbound.is_listening();
-            stepped |= match if listening { link.peek(LANE, rank)? } else { None } {
-                Some(Header { note: GO_AHEAD, seq, .. }) => {
-                    self.outbound.go_ahead(seq);
-                    link.receive(LANE, rank, &mut [])?
-                }
-                Some(header) => self.inbound.take_fragment(&header, rank, link, inbox, batches)?,
-                None => false,
-            };
+            if self.inbound.is_listening(inbox) || self.outbound.is_listening() {
+                stepped |= self.read(rank, link, inbox, batches)?;
+            }
             if !stepped {
                 break;
             }
             moved = true;
         }
         Ok(moved)
+    }
+
+    /// Takes the next fragment or notice out of the link, and returns whether anything changed.
+    #[inline]
+    fn read(
+        &mut self,
+        rank: usize,
+        link: &mut Links,
+        inbox: &mut Inbox,
+        batches: &mut Batches,
+    ) -> Result<bool> {
+        let Some(header) = link.peek(LANE, rank)? else {
+            return Ok(self.outbound.allowance.note_all_read());
+        };
+        let is_taken = match header.note {
+            GO_AHEAD => {
+                self.outbound.go_ahead(header.seq);
+                link.receive(LANE, rank, &mut [])?
+            }
+            NO_ROOM | ROOM => {
+                self.outbound.allowance.is_refused = header.note == NO_ROOM;
+                link.receive(LANE, rank, &mut [])?
+            }
+            _ => self.inbound.take_fragment(&header, rank, link, inbox, batches)?,
+        };
+        if is_taken {
+            self.outbound.allowance.note_read(header.len as usize);
+        }
+        Ok(is_taken)
     }
 }

@@ -6,6 +6,7 @@ use iccl_algo::Area;
 use iccl_core::Result;
 use iccl_core::link::{Header, Link};
 
+use super::room::Allowance;
 use super::{FRAGMENT, LANE, OFFER, Progress, Transfer};
 use crate::batches::Batches;
 use crate::links::Links;
@@ -24,6 +25,7 @@ pub(super) struct Outbound {
     streaming: VecDeque<Transfer>,
     /// A send whose last fragment is still in the link's backlog. No other follows meanwhile.
     draining: Option<Transfer>,
+    pub allowance: Allowance,
     pub progress: Progress,
 }
 
@@ -36,6 +38,9 @@ impl Outbound {
     pub(super) fn push(&mut self, transfer: Transfer, has_begun: bool) {
         let transfer = Transfer { seq: self.next_seq, ..transfer };
         self.next_seq += 1;
+        if self.opening.is_empty() {
+            self.allowance.doubt_refusal();
+        }
         match has_begun && transfer.done == transfer.len() {
             true => self.draining = Some(transfer),
             false => self.opening.push_back(transfer),
@@ -48,7 +53,9 @@ impl Outbound {
 
     /// Whether a send needs the peer to read or to answer, which may first need us to read.
     pub(super) fn is_listening(&self) -> bool {
-        !self.offered.is_empty() || self.draining.is_some()
+        !self.offered.is_empty()
+            || self.draining.is_some()
+            || (self.allowance.must_read() && !self.opening.is_empty())
     }
 
     pub(super) fn go_ahead(&mut self, seq: u64) {
@@ -75,8 +82,12 @@ impl Outbound {
         let (limits, Transfer { seq, signature, done, .. }) = (link.limits(peer), &*transfer);
         let (seq, signature, done, len) = (*seq, *signature, *done, transfer.len());
 
-        let is_offer =
-            !is_asked_for && done == 0 && len > limits.eager.saturating_sub(self.overtaking);
+        let is_new = !is_asked_for && done == 0;
+        let is_short = len <= limits.eager.saturating_sub(self.overtaking);
+        if is_new && is_short && self.allowance.must_read() {
+            return Ok(false);
+        }
+        let is_offer = is_new && (!is_short || self.allowance.is_refused);
         let end = if is_offer { 0 } else { len.min(done + link.fragment(peer, len)) };
         let note = if is_offer { OFFER } else { FRAGMENT };
         let header = Header { seq, signature, note, len: (end - done) as u32 };
@@ -95,6 +106,9 @@ impl Outbound {
         }
         transfer.done = end;
         self.progress.note_move();
+        if is_new && !is_offer {
+            self.allowance.note_sent(len);
+        }
         if is_offer {
             self.offered.extend(queue.pop_front().map(|transfer| (seq, transfer)));
         } else if end == len {
