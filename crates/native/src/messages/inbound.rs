@@ -90,18 +90,22 @@ impl Inbound {
         !self.set_aside.is_empty()
     }
 
+    #[inline]
     pub(super) fn has_match(&self) -> bool {
         !self.asked.is_empty() || self.unasked.is_some()
     }
 
+    #[inline]
     pub(super) fn has_receives(&self) -> bool {
         !self.posted.is_empty() || self.has_match()
     }
 
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         !self.has_receives() && self.room.news().is_none()
     }
 
+    #[inline]
     pub(super) fn is_listening(&self, inbox: &Inbox) -> bool {
         self.has_receives() || !inbox.from_any.is_empty()
     }
@@ -149,6 +153,7 @@ impl Inbound {
     }
 
     /// Makes `receive` the one for a message.
+    #[inline]
     fn pair(
         receive: &mut Transfer,
         &Header { seq, signature, .. }: &Header,

@@ -216,6 +216,7 @@ impl Messages {
     }
 }
 
+#[inline]
 fn activate<'a>(
     peers: &'a mut [Option<Box<Peer>>],
     active: &mut VecDeque<usize>,

@@ -47,11 +47,13 @@ impl Outbound {
         }
     }
 
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.opening.is_empty() && self.streaming.is_empty() && !self.is_listening()
     }
 
     /// Whether a send needs the peer to read or to answer, which may first need us to read.
+    #[inline]
     pub(super) fn is_listening(&self) -> bool {
         !self.offered.is_empty()
             || self.draining.is_some()

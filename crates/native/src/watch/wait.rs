@@ -16,9 +16,9 @@ thread_local! {
 }
 
 /// Says that this thread does other work, so its questions so far were no wait for a message.
-#[inline]
+#[inline(always)]
 pub fn end_polling() {
-    CALLS.set(CALLS.get().wrapping_add(1));
+    _ = CALLS.try_with(|calls| calls.set(calls.get().wrapping_add(1)));
 }
 
 /// A thread that has asked whether the batch is done.
