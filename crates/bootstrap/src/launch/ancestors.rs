@@ -38,17 +38,17 @@ impl Process {
 
     /// Whether it is a shell with neither a script nor a command.
     pub(super) fn is_interactive_shell(&self) -> bool {
-        let is_plain_option = |word: &String| {
-            word.starts_with("--") || (word.starts_with('-') && !word.contains('c'))
-        };
         let mut words = self.arguments.iter().skip(1);
-        // The value of these is no script.
-        let words = std::iter::from_fn(|| {
-            let word = words.next()?;
-            _ = ["--rcfile", "--init-file"].contains(&&**word).then(|| words.next());
-            Some(word)
-        });
-        SHELLS.contains(&&*self.name) && { words }.all(is_plain_option)
+        while let Some(word) = words.next() {
+            match word.as_str() {
+                // The value of these is no script.
+                "--rcfile" | "--init-file" => _ = words.next(),
+                long if long.starts_with("--") => {}
+                short if short.starts_with('-') && !short.contains('c') => {}
+                _ => return false,
+            }
+        }
+        SHELLS.contains(&&*self.name)
     }
 
     pub(super) fn value(&self, name: &str) -> Option<&str> {

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-/// How often a running timer is looked at. Of a longer gap, no more than twice this counts.
+use iccl_core::clock::LONGEST_GAP;
+
+/// How often a running timer is looked at. This is well within [`LONGEST_GAP`].
 const TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct Timers<T> {
@@ -46,7 +48,7 @@ impl<T: Copy + PartialEq> Timers<T> {
 
     fn update(&mut self) {
         let now = Instant::now();
-        let passed = (now - self.updated).min(2 * TICK);
+        let passed = (now - self.updated).min(LONGEST_GAP);
         self.running.iter_mut().for_each(|(_, left)| *left = left.saturating_sub(passed));
         self.updated = now;
     }
