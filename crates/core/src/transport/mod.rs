@@ -63,7 +63,7 @@ pub struct Limits {
 /// The flow-control credits of one collective: how much every transport accepts on
 /// [`Lane::Collective`] before the peers have received any of it. A transport may first wait until
 /// the messages of earlier collectives have been received. Collectives are chunked to fit these
-/// limits, which keeps them free of deadlock.
+/// limits, which keeps them free of deadlock. On a long path, [`Credits`] raises them.
 pub mod credits {
     /// The payload bytes to all peers together. One message may have at most half as many. A
     /// message to several peers counts once.
@@ -74,6 +74,46 @@ pub mod credits {
     pub const MESSAGES: usize = 32;
 }
 
+/// The [`credits`] of an inter-node transport, which are a multiple of those that every transport
+/// has. They bound what is in flight, so a longer path needs more. The largest message stays the
+/// same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Credits {
+    multiple: usize,
+}
+
+impl Credits {
+    /// What every transport has.
+    pub const MIN: Self = Self { multiple: 1 };
+    /// The cap, which bounds the memory for queued messages and for partial results.
+    pub const MAX: Self = Self { multiple: 32 };
+
+    /// The smallest power of two that holds `bytes`, from [`Self::MIN`] to [`Self::MAX`].
+    pub fn holding(bytes: usize) -> Self {
+        Self {
+            multiple: bytes.div_ceil(credits::BYTES).min(Self::MAX.multiple).next_power_of_two(),
+        }
+    }
+
+    /// How many times [`Self::MIN`] these are.
+    #[inline]
+    pub const fn multiple(self) -> usize {
+        self.multiple
+    }
+
+    /// What takes the place of [`credits::BYTES`].
+    #[inline]
+    pub const fn bytes(self) -> usize {
+        self.multiple * credits::BYTES
+    }
+
+    /// What takes the place of [`credits::MESSAGES`].
+    #[inline]
+    pub const fn messages(self) -> usize {
+        self.multiple * credits::MESSAGES
+    }
+}
+
 /// Carries messages between this rank and some of its peers, and never blocks.
 ///
 /// Peers are identified by their rank in the communicator. No method keeps a reference to the
@@ -81,6 +121,15 @@ pub mod credits {
 pub trait Transport: Send {
     /// The message sizes to use with `peer`.
     fn limits(&self, peer: usize) -> Limits;
+
+    /// Raises the credits towards `wanted`, and returns those that the transport now has. It should
+    /// also keep that much in flight on [`Lane::PointToPoint`].
+    ///
+    /// Every rank calls this at most once, before its first message and with the same value, and
+    /// must get the same answer. A peer's messages may arrive before the call.
+    fn raise_credits(&mut self, _wanted: Credits) -> Credits {
+        Credits::MIN
+    }
 
     /// Sends one message to all of `peers`, or returns `false` if there is no room for it yet. The
     /// caller may reuse `payload` as soon as this returns.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::Result;
-use iccl_core::transport::{Header, Lane, Limits, Transport, ZcopyTransport};
+use iccl_core::transport::{Credits, Header, Lane, Limits, Transport, ZcopyTransport};
 
 pub(crate) use self::engine_transport::EngineTransport;
 pub(crate) use self::inter_node::InterNode;
@@ -213,6 +213,10 @@ impl Transport for Transports {
     #[inline]
     fn limits(&self, peer: usize) -> Limits {
         route!([&] self, peer, limits(peer))
+    }
+
+    fn raise_credits(&mut self, wanted: Credits) -> Credits {
+        self.net_transport.as_mut().map_or(Credits::MIN, |net| net.raise_credits(wanted))
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::Result;
-use iccl_core::transport::{Header, LANES, Lane, Limits, Transport, ZcopyTransport, credits};
+use iccl_core::transport::{Credits, Header, LANES, Lane, Limits, Transport, ZcopyTransport};
 use iccl_os::process;
 use rustix::event::epoll::EventFlags;
 
@@ -68,6 +68,7 @@ pub(crate) struct TcpTransport {
     pending: Vec<(usize, Lane)>,
     /// The bytes in the send queues of [`Lane::Collective`].
     queued_bytes: usize,
+    credits: Credits,
     pool: Pool,
     joined: Vec<u8>,
     /// Whether messages go to the send queues, to be written together.
@@ -83,6 +84,7 @@ impl TcpTransport {
             open: Vec::new(),
             pending: Vec::new(),
             queued_bytes: 0,
+            credits: Credits::MIN,
             pool: Pool::default(),
             joined: Vec::new(),
             is_corked: false,
@@ -95,7 +97,9 @@ impl TcpTransport {
     fn has_space(&mut self, lane: Lane, peer: usize) -> bool {
         match &mut self.routes[peer][lane as usize] {
             Route::Open(connection) if connection.send_queue.is_empty() => true,
-            Route::Open(_) => lane == Lane::Collective && self.queued_bytes < 2 * credits::BYTES,
+            Route::Open(_) => {
+                lane == Lane::Collective && self.queued_bytes < 2 * self.credits.bytes()
+            }
             Route::Connecting => false,
             unused @ Route::Unused => {
                 *unused = Route::Connecting;
@@ -177,6 +181,11 @@ impl TcpTransport {
 impl Transport for TcpTransport {
     fn limits(&self, _: usize) -> Limits {
         Limits { fragment: FRAGMENT_BYTES, eager: FRAGMENT_BYTES }
+    }
+
+    fn raise_credits(&mut self, wanted: Credits) -> Credits {
+        self.credits = wanted;
+        wanted
     }
 
     fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
