@@ -69,6 +69,10 @@ def summary(ratios: dict[Cell, float]) -> str:
     return f"geometric mean {geometric_mean(ratios.values()):.2f}, worst {worst}"
 
 
+def is_open_mpi(version: str) -> bool:
+    return "Open MPI" in version or "OpenRTE" in version
+
+
 @dataclass
 class Mpi:
     mpirun: Path
@@ -87,7 +91,7 @@ class Mpi:
         """Pins the ranks if there are enough cores, and otherwise makes them yield."""
         oversubscribed, version = ranks > len(os.sched_getaffinity(0)), self.version()
         variables, flags = [], ["-n", str(ranks)]
-        if "Open MPI" in version or "OpenRTE" in version:
+        if is_open_mpi(version):
             # Open MPI 5 still accepts version 4's name for its shared-memory transport.
             flags += ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp" if tcp else "self,vader"]
             flags += ["--allow-run-as-root"]
@@ -117,8 +121,8 @@ def compiler_for(prefix: Path) -> list[str]:
     return ["cc", *search_paths, "-Wl,--no-as-needed"]
 
 
-def build(compiler: list[str], program: Path, flags: list[str]) -> str:
-    source = ROOT / "benchmarks/timing.c"
+def build(compiler: list[str], program: Path, flags: list[str], file: str = "timing.c") -> str:
+    source = ROOT / "benchmarks" / file
     subprocess.run([*compiler, "-O2", source, "-o", program, *flags], check=True)
     return str(program)
 
