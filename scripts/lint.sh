@@ -16,7 +16,7 @@ cargo clippy --locked --workspace --all-targets --features $features -- -D warni
 # Only this crate has code that a feature turns off.
 cargo clippy --locked -p comm -- -D warnings
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps
-shellcheck .ci/* scripts/*.sh crates/cli/src/plan/*.sh tests/src/hosts/ssh
+shellcheck .ci/* scripts/*.sh crates/cli/src/plan/*.sh tests/src/hosts/ssh tests/src/guests/{boot,init,run,serve}
 ruff format --check
 ruff check
 mypy

@@ -87,6 +87,28 @@ impl Job {
     }
 }
 
+/// `command` as `rank` of a job with rank `r` on host `placement[r]`, as torchrun would start it.
+pub(crate) fn with_torchrun_variables(
+    mut command: Command,
+    placement: &[usize],
+    rank: usize,
+    (master, port): (&str, u16),
+) -> Command {
+    let count = |ranks: &[usize]| ranks.iter().filter(|&&host| host == placement[rank]).count();
+    for (name, value) in [
+        ("RANK", rank),
+        ("WORLD_SIZE", placement.len()),
+        ("LOCAL_RANK", count(&placement[..rank])),
+        ("LOCAL_WORLD_SIZE", count(placement)),
+        ("MASTER_PORT", port.into()),
+    ] {
+        command.env(name, value.to_string());
+    }
+    command.env("MASTER_ADDR", master);
+    command.env_remove("INFINICCL_RANK").env_remove("INFINICCL_WORLD_SIZE");
+    command
+}
+
 fn sets(command: &Command, name: &OsStr) -> bool {
     command.get_envs().any(|(set, _)| set == name)
 }

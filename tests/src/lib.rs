@@ -19,6 +19,7 @@ pub mod devices;
 pub mod experts;
 pub mod fabric;
 mod floats;
+mod guests;
 mod hosts;
 mod job;
 pub mod launchers;
@@ -30,6 +31,7 @@ pub mod reproducible;
 mod rig;
 pub mod rma;
 
+pub use guests::{Guests, Libfabric};
 pub use hosts::{Connection, Host, Hosts, Traffic};
 pub use job::{Job, Running};
 pub use outcome::{Ending, Outcome};

@@ -1,8 +1,11 @@
 //! The transports that can connect a job's ranks, for tests that must pass on all of them.
 
+use std::ffi::OsStr;
 use std::process::Command;
 
-use crate::{Hosts, Job, Running};
+use rustix::process::Signal;
+
+use crate::{Guests, Hosts, Job, Running};
 
 /// Where a job runs.
 #[derive(Debug)]
@@ -13,6 +16,8 @@ pub enum Rig {
     Tcp,
     /// On several hosts, with ranks placed round-robin and started with plain `RANK` variables.
     Hosts(Hosts),
+    /// Likewise, in two virtual machines with Soft-RoCE.
+    Guests(Guests),
 }
 
 impl Rig {
@@ -23,17 +28,28 @@ impl Rig {
 
     /// Starts `job`, after `change` has modified each rank's command.
     pub fn start_with(&self, job: &Job, change: impl Fn(usize, Command) -> Command) -> Running {
-        let Self::Hosts(hosts) = self else {
-            let job = if matches!(self, Self::Tcp) {
-                &job.clone().env("INFINICCL_TRANSPORT", "tcp")
-            } else {
-                job
-            };
-            return job.start_with(|rank, program| change(rank, Command::new(program)));
-        };
-        let (placement, port) =
-            (Vec::from_iter((0..job.size()).map(|rank| rank % hosts.len())), hosts.port());
-        job.start_with(|rank, program| change(rank, hosts.rank(&placement, rank, port, program)))
+        let placement = |hosts: usize| Vec::from_iter((0..job.size()).map(|rank| rank % hosts));
+        let here = |rank, program: &OsStr| change(rank, Command::new(program));
+        match self {
+            Self::Shm => job.start_with(here),
+            Self::Tcp => job.clone().env("INFINICCL_TRANSPORT", "tcp").start_with(here),
+            Self::Hosts(hosts) => {
+                let (placement, port) = (placement(hosts.len()), hosts.port());
+                job.start_with(|rank, it| change(rank, hosts.rank(&placement, rank, port, it)))
+            }
+            Self::Guests(guests) => {
+                let (placement, port) = (placement(Guests::COUNT), guests.port());
+                job.start_with(|rank, it| change(rank, guests.rank(&placement, rank, port, it)))
+            }
+        }
+    }
+
+    /// Sends `signal` to `rank` of a job that this rig has started.
+    pub fn signal(&self, running: &Running, rank: usize, signal: Signal) {
+        match self {
+            Self::Guests(guests) => guests.signal(rank % Guests::COUNT, running.pid(rank), signal),
+            _ => running.signal(rank, signal),
+        }
     }
 }
 

@@ -27,7 +27,8 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use tempfile::TempDir;
 
 pub use self::firewall::Connection;
-use self::namespace::Namespace;
+pub(crate) use self::namespace::Namespace;
+use crate::job::with_torchrun_variables;
 use crate::{Job, Running};
 
 /// Hosts on one network, usable as a slice of [`Host`]. Dropping it kills every process on them.
@@ -145,20 +146,8 @@ impl Hosts {
 
     /// Returns the command with which [`Self::start`] runs `rank`, with the rendezvous at `port`.
     pub fn rank(&self, placement: &[usize], rank: usize, port: u16, program: &OsStr) -> Command {
-        let count = |ranks: &[usize]| ranks.iter().filter(|&&host| host == placement[rank]).count();
-        let mut command = self[placement[rank]].command(program);
-        for (name, value) in [
-            ("RANK", rank),
-            ("WORLD_SIZE", placement.len()),
-            ("LOCAL_RANK", count(&placement[..rank])),
-            ("LOCAL_WORLD_SIZE", count(placement)),
-            ("MASTER_PORT", port.into()),
-        ] {
-            command.env(name, value.to_string());
-        }
-        command.env("MASTER_ADDR", &self[placement[0]].name);
-        command.env_remove("INFINICCL_RANK").env_remove("INFINICCL_WORLD_SIZE");
-        command
+        let command = self[placement[rank]].command(program);
+        with_torchrun_variables(command, placement, rank, (&self[placement[0]].name, port))
     }
 
     /// Makes the switch silently drop every packet to and from `host`.

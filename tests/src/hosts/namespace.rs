@@ -12,12 +12,12 @@ use crate::command::{TimedReader, output_of};
 /// The namespace is anonymous, so it cannot clash with another or be left behind. A holder process
 /// keeps it alive until the pipe from this process closes.
 #[derive(Debug)]
-pub(super) struct Namespace {
+pub(crate) struct Namespace {
     holder: Child,
 }
 
 impl Namespace {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let mut unshare = Command::new("unshare");
         unshare.args(["--net", "--uts", "--mount", "sh", "-c", "echo && read -r _"]);
         unshare.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -42,7 +42,7 @@ impl Namespace {
         words.into_iter().chain([directory]).collect()
     }
 
-    pub(super) fn command(&self, program: impl AsRef<OsStr>) -> Command {
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let prefix = self.prefix();
         let mut command = Command::new(&prefix[0]);
         command.args(&prefix[1..]).arg(program);
@@ -50,7 +50,7 @@ impl Namespace {
     }
 
     #[track_caller]
-    pub(super) fn shell(&self, script: &str, arguments: &[&OsStr]) -> String {
+    pub(crate) fn shell(&self, script: &str, arguments: &[&OsStr]) -> String {
         let mut shell = self.command("sh");
         let ended = output_of(shell.args(["-euc", script, "sh"]).args(arguments));
         assert!(ended.status.success(), "{script}\n{}", String::from_utf8_lossy(&ended.stderr));
