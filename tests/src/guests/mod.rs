@@ -98,7 +98,9 @@ impl Guests {
     /// kills the program.
     pub fn command(&self, guest: usize, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.machines.namespace.command(Path::new(SCRIPTS).join("run"));
-        command.arg(guest.to_string()).arg(program).env_clear();
+        command.arg(guest.to_string()).arg(program);
+        // After `env_clear`, a job could not tell which of its variables have been removed.
+        env::vars_os().for_each(|(name, _)| _ = command.env_remove(name));
         command.env("PATH", "/usr/sbin:/usr/bin").env("TMPDIR", "/dev/shm");
         command.envs(env::var_os("INFINICCL_LOG").map(|level| ("INFINICCL_LOG", level)));
         if self.libfabric == Libfabric::Conda {
