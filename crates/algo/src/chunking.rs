@@ -151,6 +151,12 @@ impl Chunking {
         Self { chunk, largest_block, rounds, stride }
     }
 
+    /// The number of rounds.
+    #[inline]
+    pub fn rounds(&self) -> usize {
+        self.rounds
+    }
+
     /// The size in bytes of one of `op`'s values in `form`.
     #[inline]
     pub fn width(op: &Op, form: Form) -> usize {

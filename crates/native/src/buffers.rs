@@ -138,6 +138,12 @@ impl<'a> Buffers<'a> {
         self.op.output.address.addr()..self.op.output.address.addr() + self.lengths.output
     }
 
+    /// The addresses of the input.
+    #[inline]
+    pub(crate) fn read_range(&self) -> Range<usize> {
+        self.op.input.address.addr()..self.op.input.address.addr() + self.lengths.input
+    }
+
     /// Whether the input overlaps any of `addresses`.
     #[inline]
     pub(crate) fn reads_any(&self, addresses: &[Range<usize>]) -> bool {

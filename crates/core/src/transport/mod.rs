@@ -28,12 +28,13 @@ pub enum Lane {
 /// The number of [`Lane`]s.
 pub const LANES: usize = 2;
 
-/// The header that precedes every payload. A transport may interpret only `len` and
-/// [`Self::ADVISORY`].
+/// The header that precedes every payload. A transport may interpret only `len`,
+/// [`Self::ADVISORY`] and [`Self::collective`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// The sequence number of the collective, or of the send between these two ranks.
+    /// The sequence number of the collective, or of the send between these two ranks. On
+    /// [`Lane::Collective`], the top byte is set by [`Self::overtaking`].
     pub seq: u64,
     /// The call that the payload belongs to.
     pub signature: Signature,
@@ -48,6 +49,27 @@ impl Header {
     /// On [`Lane::PointToPoint`], this bit of `imm` marks a control message that no call waits for.
     /// Its receiver may have left, so a transport that cannot deliver it must not fail.
     pub const ADVISORY: u32 = 1 << 31;
+
+    const OVERTAKEN_SHIFT: u32 = u64::BITS - u8::BITS;
+
+    /// On [`Lane::Collective`], the sequence number of the message's call.
+    #[inline(always)]
+    pub fn collective(&self) -> u64 {
+        self.seq & ((1 << Self::OVERTAKEN_SHIFT) - 1)
+    }
+
+    /// This header, for a message that may be followed by those of the previous `calls` collectives.
+    #[inline(always)]
+    pub fn overtaking(self, calls: u8) -> Self {
+        Self { seq: self.collective() | u64::from(calls) << Self::OVERTAKEN_SHIFT, ..self }
+    }
+
+    /// Whether this message belongs to a later collective than `seq`, and may be followed by
+    /// messages of `seq`.
+    #[inline(always)]
+    pub fn overtakes(&self, seq: u64) -> bool {
+        seq < self.collective() && self.collective() - seq <= self.seq >> Self::OVERTAKEN_SHIFT
+    }
 }
 
 /// The message sizes that the engine must respect on a transport. Both ends have the same limits.
@@ -174,6 +196,15 @@ pub trait Transport: Send {
     /// given, only that rank is considered. A call is not complete while it has such pending data.
     fn pending_peer(&self, _lane: Lane, _peer: Option<usize>) -> Option<usize> {
         None
+    }
+
+    /// Like [`Self::pending_peer`] on [`Lane::Collective`], but ignores the messages of the
+    /// collectives after `seq`, which the peers may not call before this rank has finished `seq`.
+    ///
+    /// Those messages are never zero-copy sends. So the default suits a transport whose other sends
+    /// stop being pending even if their receivers make no call.
+    fn pending_peer_up_to(&self, _seq: u64) -> Option<usize> {
+        self.pending_peer(Lane::Collective, None)
     }
 
     /// Arms a wake-up for the event that this rank last had to wait for. A transport that cannot

@@ -97,6 +97,10 @@ impl Transport for MpiTransport {
         self.send_queue.pending_peer(lane, peer)
     }
 
+    fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        self.send_queue.pending_peer_up_to(seq)
+    }
+
     fn before_sleep(&mut self) -> Option<Duration> {
         Some(self.backoff.next())
     }

@@ -167,6 +167,16 @@ impl SendQueue {
             Some(_) => peer.filter(is_behind),
         }
     }
+
+    /// A rank with an incomplete send of collective `seq` or an earlier one.
+    #[inline]
+    pub(super) fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        let is_due = |send: &PendingSend| {
+            send.lane == Lane::Collective && send.buffer.header().collective() <= seq
+        };
+        let send = self.sends.iter().find(|(_, key)| self.pending.get(*key).is_some_and(is_due));
+        send.map(|&(peer, _)| peer)
+    }
 }
 
 impl Drop for SendQueue {

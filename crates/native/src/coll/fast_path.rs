@@ -51,7 +51,7 @@ impl Collectives {
         Ok(is_finished)
     }
 
-    /// Returns how many of `ops` have finished. They send in bursts, as in [`Self::send_ahead`].
+    /// Returns how many of `ops` have finished. They send in bursts, as queued calls do.
     ///
     /// # Safety
     ///

@@ -1,10 +1,16 @@
 //! Collectives. They are queued, and finish in the order in which they were started.
 //!
 //! `plans` caches the plan for each kind, algorithm and root, `executor` runs a plan, and
-//! `fast_path` bypasses the queue for small blocking calls.
+//! `fast_path` bypasses the queue for small blocking calls. `overlap` runs the first few queued calls
+//! at once, as far as their `footprint`s allow. Each reaches the transports through a
+//! `call_transport`, and the `inbox` holds the messages that are in another call's way.
 
+mod call_transport;
 mod executor;
 mod fast_path;
+mod footprint;
+mod inbox;
+mod overlap;
 mod plans;
 
 use std::collections::VecDeque;
@@ -18,29 +24,32 @@ use iccl_core::{
 };
 use iccl_reduce::Kernels;
 
+use self::call_transport::{CallTransport, Wait};
 use self::executor::{Cursor, Executor};
 use self::fast_path::FastPathCall;
+use self::footprint::Footprint;
+use self::inbox::Inbox;
+use self::overlap::RunningCalls;
 pub(crate) use self::plans::PlanCache;
 use self::plans::PlanId;
 use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, PendingOp, Reducer};
-use crate::memory::pool::Scratch;
 use crate::monitor::PeerMonitor;
 use crate::status::Call;
 use crate::timers::StallTimer;
 use crate::transport::Transports;
 use crate::workers::Workers;
 
-/// The largest block that is sent before the calls ahead of it have finished. A lane's credits'
-/// worth of these fits any transport's buffers, so earlier calls never wait for later ones.
+/// With shared memory as the only transport, the largest block that is sent before the calls ahead
+/// of it have finished.
 pub(crate) const MAX_SEND_AHEAD_BYTES: usize = 2 << 10;
 
 pub(crate) struct Collectives {
     queue: VecDeque<QueuedCall>,
-    /// How many of the queued calls have begun. All but the last of them have nothing left to send.
-    begun: usize,
-    /// The output ranges of the calls that have begun. A later call that reads one is not sent
-    /// ahead.
+    /// More state for the first few calls of the queue, which have begun.
+    running: RunningCalls,
+    inbox: Inbox,
+    /// The output ranges of a burst on the fast path. A later call that reads one is not sent ahead.
     written: Vec<Range<usize>>,
     /// The calls that began on the fast path, and have neither finished nor joined the queue.
     fast_path: VecDeque<FastPathCall>,
@@ -51,8 +60,6 @@ pub(crate) struct Collectives {
     history: u32,
     plans: PlanCache,
     reducer: Reducer,
-    /// Scratch memory for the first call in the queue.
-    scratch: Scratch,
     non_temporal_bytes: usize,
     workers: Workers,
     offload: Option<Box<dyn CollOffload>>,
@@ -91,6 +98,7 @@ struct QueuedCall {
     batch: BatchId,
     state: CallState,
     stage: Stage,
+    footprint: Footprint,
 }
 
 /// A call's sequence number and how far it has come.
@@ -120,7 +128,8 @@ impl Collectives {
     ) -> Self {
         Self {
             queue: VecDeque::new(),
-            begun: 0,
+            running: RunningCalls::default(),
+            inbox: Inbox::new(plans.rank_and_size().1),
             fast_path: VecDeque::new(),
             written: Vec::new(),
             stall: StallTimer::default(),
@@ -128,7 +137,6 @@ impl Collectives {
             history: 0,
             reducer: Reducer::new(kernels, plans.rank_and_size().1),
             plans,
-            scratch: Scratch::default(),
             non_temporal_bytes,
             workers,
             offload: None,
@@ -157,9 +165,10 @@ impl Collectives {
         pending: PendingOp,
         batch: BatchId,
         runner: Runner,
+        transports: &Transports,
     ) -> Result<()> {
         let state = self.fast_path.pop_front().map(|call| call.state);
-        self.begun += usize::from(state.is_some());
+        let has_begun = state.is_some();
         let state = state.unwrap_or_else(|| self.assign_seq(pending.op()));
         let is_offloaded = runner.offloads(pending.op());
         let op = if is_offloaded { self.barrier.op() } else { pending.op() };
@@ -171,10 +180,11 @@ impl Collectives {
             Some(single_chunk) => Stage::SingleChunk(id, single_chunk),
             None => Stage::Chunking(id, Chunking::new(op, plan, chunk_bytes)),
         };
-        if let Stage::Chunking(_, chunking) | Stage::Checking(_, chunking) = stage {
-            self.scratch.grow(chunking.scratch_bytes(op, plan));
+        let footprint = Footprint::of(op, stage, &self.plans, transports);
+        self.queue.push_back(QueuedCall { pending, batch, state, stage, footprint });
+        if has_begun {
+            self.adopt_next();
         }
-        self.queue.push_back(QueuedCall { pending, batch, state, stage });
         Ok(())
     }
 
@@ -186,23 +196,21 @@ impl Collectives {
         batches: &mut Batches,
         monitor: &PeerMonitor,
     ) -> Result<bool> {
+        if self.queue.is_empty() {
+            return Ok(false);
+        }
+        self.inbox.begin_poll();
         let mut has_progressed = false;
         for _ in 0..credits::MESSAGES {
-            let Some(first) = self.queue.front() else { break };
-            if self.begun == 0 {
-                monitor.own_status().enter(first.state.call);
-                transports.begin_collective();
-                self.begun = 1;
+            if self.running.is_empty() {
+                self.begin_next(transports, monitor);
             }
-            // Sending ahead once per poll, and only when half the credits are free, batches the
-            // sends.
-            if self.queue.len() > self.begun
-                && self.begun <= credits::MESSAGES / 2
-                && !has_progressed
+            let mut progress = self.resume(0, transports, monitor)?;
+            if progress == OpProgress::Blocked
+                && self.clear_way(0, transports, monitor, &mut has_progressed)?
             {
-                has_progressed |= self.send_ahead(transports, monitor)?;
+                progress = self.resume(0, transports, monitor)?;
             }
-            let progress = self.advance_first(transports, monitor)?;
             if progress != OpProgress::Blocked {
                 has_progressed = true;
                 self.stall = StallTimer::default();
@@ -210,36 +218,56 @@ impl Collectives {
             if progress != OpProgress::Finished {
                 break;
             }
-            if let Some(QueuedCall { batch, state, .. }) = self.queue.pop_front() {
-                monitor.own_status().finish(state.call.seq);
-                batches.finish_one(batch);
-                self.begun -= 1;
-            }
+            self.finish_first(batches, monitor)?;
             if self.queue.is_empty() {
-                self.scratch.release();
+                return Ok(true);
             }
+        }
+        if self.queue.len() > 1 {
+            has_progressed |= self.advance_later(transports, monitor)?;
         }
         Ok(has_progressed)
     }
 
-    #[inline]
-    fn advance_first(
+    /// Continues the running call at `index` in the queue. Only the first call waits for its
+    /// pending sends before it reports that it has finished.
+    fn resume(
         &mut self,
+        index: usize,
         transports: &mut Transports,
         monitor: &PeerMonitor,
     ) -> Result<OpProgress> {
-        let Some(QueuedCall { pending, state, stage, .. }) = self.queue.front_mut() else {
-            return Ok(OpProgress::Blocked);
+        let is_alone = self.queue.len() == 1;
+        let Self { queue, running, inbox, plans, reducer, .. } = self;
+        let QueuedCall { pending, state, stage, .. } = &mut queue[index];
+        let (CallState { call, history, .. }, overtaken) = (*state, running.overtaken_by(index));
+        let first_seq = call.seq - index as u64;
+        let running_call = &mut running[index];
+        let hold = |id| running_call.hold(first_seq, &plans.get(id).outline);
+        let hold = match *stage {
+            Stage::SingleChunk(id, _) | Stage::Chunking(id, _) if index > 0 => hold(id),
+            _ => None,
         };
-        let Self { plans, reducer, scratch: Scratch(scratch), .. } = self;
-        match (*stage, &mut self.offload) {
+        let scratch = &mut running_call.scratch.0;
+        let mut transport = CallTransport {
+            transports,
+            inbox,
+            seq: call.seq,
+            history,
+            is_first: index == 0,
+            is_alone,
+            overtaken,
+            sent: 0,
+            wait: Wait::Nothing,
+        };
+        let progress = match (*stage, &mut self.offload) {
             (Stage::SingleChunk(id, single_chunk), ..) => {
                 let args = PlanArgs {
                     plan: &plans.get(id).plan,
                     rounds: single_chunk,
                     buffers: pending.buffers(&mut []),
                 };
-                state.resume(args, reducer, transports, monitor, Executor::advance)
+                state.resume(args, reducer, &mut transport, monitor, |it| it.advance_to(hold))?
             }
             (Stage::Chunking(id, chunking), ..) => {
                 let is_large = pending.output_len() >= self.non_temporal_bytes;
@@ -250,14 +278,14 @@ impl Collectives {
                 state.resume(
                     PlanArgs { plan: &cached.plan, rounds: chunking, buffers },
                     reducer,
-                    transports,
+                    &mut transport,
                     monitor,
                     |executor| {
                         executor.non_temporal_steps =
                             if non_temporal { &cached.final_steps } else { &[] };
-                        executor.advance()
+                        executor.advance_to(hold)
                     },
-                )
+                )?
             }
             (Stage::Checking(id, chunking), _) => {
                 let args = PlanArgs {
@@ -265,70 +293,33 @@ impl Collectives {
                     rounds: chunking,
                     buffers: self.barrier.buffers(scratch),
                 };
-                let progress =
-                    state.resume(args, reducer, transports, monitor, Executor::advance)?;
-                if progress != OpProgress::Finished {
-                    return Ok(progress);
+                match state.resume(args, reducer, &mut transport, monitor, Executor::advance)? {
+                    OpProgress::Finished => {
+                        *stage = Stage::Offloaded;
+                        OpProgress::Advanced
+                    }
+                    progress => progress,
                 }
-                *stage = Stage::Offloaded;
-                Ok(OpProgress::Advanced)
             }
             // SAFETY: a `PendingOp`'s buffers are valid while it exists, and it stays at the head
             // of the queue until the offload has finished it.
-            (Stage::Offloaded, Some(offload)) => unsafe { offload.advance(pending.op()) },
+            (Stage::Offloaded, Some(offload)) => unsafe { offload.advance(pending.op()) }?,
             (Stage::Offloaded, None) => {
-                Err(ErrorDetail::Internal("no library is installed".into()).into())
+                return Err(ErrorDetail::Internal("no library is installed".into()).into());
             }
-        }
-    }
-
-    /// Posts the leading sends of small calls that are still queued, so that a group waits for its
-    /// peers once and not once for each call. The peers need not have grouped theirs.
-    fn send_ahead(&mut self, transports: &mut Transports, monitor: &PeerMonitor) -> Result<bool> {
-        let mut has_progressed = false;
-        self.written.clear();
-        self.written.extend(
-            self.queue
-                .iter_mut()
-                .take(self.begun)
-                .map(|call| call.pending.buffers(&mut []).written()),
-        );
-        loop {
-            let QueuedCall { pending, state, stage, .. } = &mut self.queue[self.begun - 1];
-            let Some((id, single_chunk)) = stage.if_small(pending) else {
-                return Ok(has_progressed);
-            };
-            let cached = self.plans.get(id);
-            let before = state.cursor.step;
-            if state.cursor.tick == 0 && before < cached.leading_sends {
-                transports.cork();
-                let args = PlanArgs {
-                    plan: &cached.plan,
-                    rounds: single_chunk,
-                    buffers: pending.buffers(&mut []),
-                };
-                let send = |it: &mut Executor<'_, _, _>| it.run_up_to(cached.leading_sends);
-                state.resume(args, &mut self.reducer, transports, monitor, send)?;
-                has_progressed |= state.cursor.step > before;
-            }
-            let has_sent_all = state.cursor.tick > 0 || state.cursor.step >= cached.end_of_sends;
-            let has_space = has_sent_all && self.begun < credits::MESSAGES;
-            let Some(next) = self.queue.get_mut(self.begun).filter(|_| has_space) else {
-                return Ok(has_progressed);
-            };
-            if next.stage.if_small(&next.pending).is_none()
-                || next.pending.buffers(&mut []).reads_any(&self.written)
-            {
-                return Ok(has_progressed);
-            }
-            monitor.own_status().enter(next.state.call);
-            self.written.push(next.pending.buffers(&mut []).written());
-            self.begun += 1;
-        }
+        };
+        let wait = match (transport.wait, hold) {
+            _ if progress == OpProgress::Finished => Wait::Turn,
+            (Wait::Nothing, Some(hold)) => Wait::Buffers(hold.until),
+            (wait, _) => wait,
+        };
+        running.record(index, transport.sent, wait);
+        Ok(progress)
     }
 
     pub(crate) fn oldest(&mut self) -> Option<OldestCollective<'_>> {
-        let QueuedCall { state, pending, .. } = self.queue.front().filter(|_| self.begun > 0)?;
+        let first = self.queue.front().filter(|_| !self.running.is_empty());
+        let QueuedCall { state, pending, .. } = first?;
         Some(OldestCollective {
             call: state.call,
             awaited: state.cursor.awaited,
@@ -347,26 +338,14 @@ impl Collectives {
     pub(crate) fn clear(&mut self) {
         self.queue.clear();
         self.fast_path.clear();
-        self.begun = 0;
+        self.running = RunningCalls::default();
+        self.inbox.clear();
     }
 }
 
 #[inline(always)]
 fn is_small(op: &Op) -> bool {
     op.count * op.dtype.size() <= MAX_SEND_AHEAD_BYTES
-}
-
-impl Stage {
-    #[inline]
-    fn if_small(self, pending: &PendingOp) -> Option<(PlanId, SingleChunk)> {
-        if let Self::SingleChunk(id, single_chunk) = self
-            && is_small(pending.op())
-        {
-            Some((id, single_chunk))
-        } else {
-            None
-        }
-    }
 }
 
 /// A plan, with the chunk schedule and the buffers that it runs on.

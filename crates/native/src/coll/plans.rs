@@ -8,6 +8,8 @@ use iccl_algo::{
 };
 use iccl_core::{ErrorDetail, Op, OpKind, Result, Topology};
 
+use super::footprint::Outline;
+
 pub(crate) struct PlanCache {
     rank: usize,
     topology: Arc<Topology>,
@@ -31,6 +33,7 @@ pub(super) struct CachedPlan {
     /// See [`Plan::sends`].
     pub leading_sends: usize,
     pub end_of_sends: usize,
+    pub outline: Outline,
 }
 
 impl CachedPlan {
@@ -107,6 +110,7 @@ impl PlanCache {
         let final_steps = plan.final_steps();
         let (leading_sends, end_of_sends) = plan.sends();
         self.plans.push(CachedPlan {
+            outline: Outline::of(&plan),
             plan,
             max_chunk_bytes: chunk_bytes,
             is_one_way: kind.is_rooted() && self.cache.is_some(),

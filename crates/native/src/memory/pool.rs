@@ -56,21 +56,18 @@ impl PoolBuffer for Scratch {
 }
 
 impl Scratch {
-    /// Grows the memory to at least `len` bytes. The contents are kept, since a call may be using
-    /// them.
+    /// Grows the memory to at least `len` bytes. No call may be using it.
     #[inline]
     pub(crate) fn grow(&mut self, len: usize) {
         if len <= self.capacity() {
             return;
         }
-        let mut longer = if len > MIN_SHARED_BYTES {
+        self.release();
+        *self = if len > MIN_SHARED_BYTES {
             lock(shared_scratch()).take(len)
         } else {
             Self::with_capacity(len.next_power_of_two())
         };
-        longer.0[..self.capacity()].copy_from_slice(&self.0);
-        self.release();
-        *self = longer;
     }
 
     /// Returns large memory to the shared pool. No call may be using it.

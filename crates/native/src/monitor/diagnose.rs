@@ -1,15 +1,20 @@
 //! Diagnosis: finds the culprit of a failure, and builds the error message.
 
 use std::cmp::Reverse;
-use std::iter;
 use std::time::Duration;
+use std::{iter, thread};
 
 use iccl_bootstrap::FIREWALL_ADVICE;
+use iccl_core::clock::Deadline;
 use iccl_core::transport::Header;
 use iccl_core::{Error, ErrorDetail, RankList, Result, Signature};
 
 use super::PeerMonitor;
 use crate::status::{Call, PeerExit, PeerState, Position, StatusSnapshot, group_ranks};
+
+/// How long the error for a mismatch waits for the peer to record its side, and how often it looks.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const CATCH_UP_INTERVAL: Duration = Duration::from_millis(5);
 
 impl PeerMonitor {
     fn own_snapshot(&self) -> StatusSnapshot {
@@ -27,10 +32,7 @@ impl PeerMonitor {
         if !is_this_call {
             // The ranks diverged at an earlier call, and only the peer's status has its side of
             // that.
-            if let Some(control_plane) = &self.control_plane {
-                control_plane.await_snapshot(peer);
-            }
-            if let Err(error) = self.compare_calls([peer]) {
+            if let Err(error) = self.compare_calls_up_to(peer, found.seq) {
                 return error;
             }
         }
@@ -45,6 +47,25 @@ impl PeerMonitor {
                 theirs: format!("{} as #{}", theirs.signature, theirs.seq),
             }
             .into(),
+        }
+    }
+
+    /// [`Self::compare_calls`] with the current status of `peer`, which has sent a message of call
+    /// `seq`. It may run more calls at once than it records, and then first has to finish the earliest.
+    fn compare_calls_up_to(&self, peer: usize, seq: u64) -> Result<()> {
+        let deadline = Deadline::after(CATCH_UP_TIMEOUT);
+        loop {
+            if let Some(control_plane) = &self.control_plane {
+                control_plane.await_snapshot(peer);
+            }
+            let is_behind =
+                |it: StatusSnapshot| it.entered <= seq && it.state() == PeerState::Alive;
+            let is_behind = self.snapshot(peer, Duration::MAX).is_some_and(is_behind);
+            self.compare_calls([peer])?;
+            if !is_behind || deadline.has_passed() || self.peers.failure().is_some() {
+                return Ok(());
+            }
+            thread::sleep(CATCH_UP_INTERVAL);
         }
     }
 

@@ -143,7 +143,7 @@ impl Engine {
     /// As for `Service::start`.
     #[inline(never)]
     unsafe fn enqueue(&mut self, all: &[Op], finished: usize, runner: Runner) -> Result<RequestId> {
-        let Self { peers, collectives, p2p, batches, .. } = self;
+        let Self { peers, transports, collectives, p2p, batches, .. } = self;
         let ops = &all[finished..];
         let (request_id, batch) = batches.open(ops.len());
         for op in ops {
@@ -151,7 +151,7 @@ impl Engine {
             // none before the engine drops `pending`, when the operation finishes or in `fail`.
             let pending = unsafe { PendingOp::new(op, peers.rank, peers.size()) };
             if op.kind.is_collective() {
-                collectives.push(pending, batch, runner)?;
+                collectives.push(pending, batch, runner, transports)?;
             } else {
                 p2p.push(pending, batch, batches)?;
             }

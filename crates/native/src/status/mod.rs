@@ -23,6 +23,8 @@ pub use position::Position;
 pub(crate) use position::group_ranks;
 pub(crate) use process_tag::{ProcessId, ProcessTag};
 pub(crate) use snapshot::StatusSnapshot;
-pub(crate) use table::{Call, PeerExit, PeerState, RankStatus, StatusTable, node_clock_ms};
+pub(crate) use table::{
+    Call, PeerExit, PeerState, RECORDS, RankStatus, StatusTable, node_clock_ms,
+};
 pub use waits::WaitKind;
 pub(crate) use waits::{RECORD_INTERVAL, RankRanges, WaitRecord, Waiter, Waits};

@@ -19,7 +19,7 @@ use crate::memory::mapping::{ALIGN, Mapped, Mapping, Shared};
 const MAX_SLOTS: usize = 2048;
 
 /// How many of its latest collectives a rank publishes.
-pub(super) const RECORDS: u64 = 64;
+pub(crate) const RECORDS: u64 = 64;
 
 /// Set in [`Header::slots_taken`] once all ranks have joined.
 const CLOSED: u32 = 1 << 31;

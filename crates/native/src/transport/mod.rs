@@ -31,6 +31,8 @@ pub(crate) struct Transports {
     /// Dropped first, because dropping TCP marks the rank as having left.
     shm: ShmTransport,
     net_transport: Option<InterNode>,
+    /// Those of `net_transport`.
+    credits: Credits,
     /// By rank, whether it is reached through `net_transport`.
     is_remote: Vec<bool>,
     /// Whether the ranks of this node run at the same time, so that their copies can overlap.
@@ -63,7 +65,8 @@ impl Transports {
                 peers.status(rank).is_none()
             }
         };
-        Self { is_remote: (0..peers.size()).map(is_remote).collect(), shm, net_transport, overlaps }
+        let is_remote = (0..peers.size()).map(is_remote).collect();
+        Self { is_remote, shm, net_transport, credits: Credits::MIN, overlaps }
     }
 
     /// Whether `peer` is reached through the inter-node transport, where a message takes time to
@@ -76,6 +79,31 @@ impl Transports {
     #[inline]
     pub(crate) fn begin_collective(&mut self) {
         self.shm.begin_collective();
+    }
+
+    /// The payload bytes and the messages to each peer that the inter-node transport, if there is
+    /// one, accepts on [`Lane::Collective`] before any has been received.
+    pub(crate) fn network_credits(&self) -> Option<(usize, usize)> {
+        Some(match self.net_transport.as_ref()? {
+            // A stream of bytes does not count messages.
+            InterNode::Tcp(_) => (self.credits.bytes(), usize::MAX),
+            InterNode::Provider(_) => (self.credits.bytes(), self.credits.messages()),
+        })
+    }
+
+    /// Sends a collective's message while an earlier collective has yet to send. See
+    /// [`ShmTransport::send_overtaking`].
+    pub(crate) fn send_overtaking(
+        &mut self,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+        workers: &Workers,
+    ) -> Result<bool> {
+        match self.net_transport.as_mut().filter(|_| self.is_remote[to[0]]) {
+            Some(transport) => transport.send(Lane::Collective, to, header, payload),
+            None => Ok(self.shm.send_overtaking(to, header, payload, workers)),
+        }
     }
 
     /// Announces that more small messages are about to follow, so that they may be coalesced.
@@ -216,7 +244,9 @@ impl Transport for Transports {
     }
 
     fn raise_credits(&mut self, wanted: Credits) -> Credits {
-        self.net_transport.as_mut().map_or(Credits::MIN, |net| net.raise_credits(wanted))
+        let net_transport = self.net_transport.as_mut();
+        self.credits = net_transport.map_or(Credits::MIN, |net| net.raise_credits(wanted));
+        self.credits
     }
 
     #[inline(always)]
@@ -260,6 +290,13 @@ impl Transport for Transports {
         self.shm
             .pending_peer(lane, peer)
             .or_else(|| self.net_transport.as_ref()?.pending_peer(lane, peer))
+    }
+
+    #[inline]
+    fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        self.shm
+            .pending_peer_up_to(seq)
+            .or_else(|| self.net_transport.as_ref()?.pending_peer_up_to(seq))
     }
 
     fn before_sleep(&mut self) -> Option<Duration> {

@@ -12,6 +12,9 @@ pub(super) struct Tier {
     /// Whether a call waits, instead of trying the next tier, while earlier calls fill this one. A
     /// rank that ran further ahead of its readers would push their data out of the cache.
     pub limits_lead: bool,
+    /// Whether it takes messages that overtake an earlier collective. No call may have to wait for
+    /// room in such a tier.
+    pub takes_overtaking: bool,
 }
 
 /// The tiers are tried in order, so that traffic which its readers keep up with stays in a few
@@ -19,10 +22,15 @@ pub(super) struct Tier {
 pub(super) const SEND_BUFFER_TIERS: [Tier; 4] = [
     // Lines of a larger payload would still be in their reader's private cache, from where they are
     // slowest to take back.
-    Tier { size: 64 << 10, max_len: 4 << 10, limits_lead: false },
-    Tier { size: 512 << 10, max_len: 256 << 10, limits_lead: true },
-    Tier { size: 512 << 10, max_len: 256 << 10, limits_lead: false },
-    Tier { size: 2 * credits::BYTES, max_len: credits::BYTES, limits_lead: false },
+    Tier { size: 64 << 10, max_len: 4 << 10, limits_lead: false, takes_overtaking: true },
+    Tier { size: 512 << 10, max_len: 256 << 10, limits_lead: true, takes_overtaking: false },
+    Tier { size: 512 << 10, max_len: 256 << 10, limits_lead: false, takes_overtaking: true },
+    Tier {
+        size: 2 * credits::BYTES,
+        max_len: credits::BYTES,
+        limits_lead: false,
+        takes_overtaking: false,
+    },
 ];
 
 const SEND_BUFFER_BYTES: usize = {

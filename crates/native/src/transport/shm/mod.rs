@@ -52,6 +52,9 @@ const EAGER_BYTES: usize = 256 << 10;
 /// A smaller payload is copied in less time than its reader needs to acknowledge a zero-copy send.
 pub(crate) const MIN_ZCOPY_BYTES: usize = 8 << 10;
 
+/// How many cells of a ring [`ShmTransport::send_overtaking`] leaves free.
+pub(crate) const RESERVED_MESSAGES: usize = credits::MESSAGES / 2;
+
 pub(crate) const THRESHOLDS: &[usize] =
     &[INLINE_BYTES, MIN_ZCOPY_BYTES, *ONE_WAY_CHUNK_BYTES.start(), FRAGMENT_BYTES, EAGER_BYTES];
 

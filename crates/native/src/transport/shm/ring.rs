@@ -164,7 +164,14 @@ impl Writer {
 
     #[inline]
     pub(super) fn has_space(&mut self, ring: &Ring) -> bool {
-        self.posted.checked_sub(CELLS).is_none_or(|previous| self.is_released(ring, previous))
+        self.has_space_besides(ring, 0)
+    }
+
+    /// Whether `reserved` cells would still be free after the next entry.
+    #[inline]
+    pub(super) fn has_space_besides(&mut self, ring: &Ring, reserved: u64) -> bool {
+        let previous = self.posted.checked_sub(CELLS - reserved);
+        previous.is_none_or(|previous| self.is_released(ring, previous))
     }
 
     /// Publishes an entry, and all that this thread wrote before. There must be space.

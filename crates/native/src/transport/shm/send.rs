@@ -9,7 +9,9 @@ use iccl_core::transport::{Header, Lane};
 use super::arena::Reservation;
 use super::layout::{SEND_BUFFER_TIERS, Tier};
 use super::ring::INLINE_BYTES;
-use super::{Account, Channel, LocalPeer, MIN_ZCOPY_BYTES, PayloadDesc, ShmTransport};
+use super::{
+    Account, Channel, LocalPeer, MIN_ZCOPY_BYTES, PayloadDesc, RESERVED_MESSAGES, ShmTransport,
+};
 use crate::workers::Workers;
 
 impl ShmTransport {
@@ -23,14 +25,41 @@ impl ShmTransport {
         payload: &[u8],
         workers: &Workers,
     ) -> Result<bool> {
-        if !self.has_space(lane, to) {
-            return Ok(false);
-        }
+        Ok(self.has_space(lane, to) && self.post_copy::<false>(lane, to, header, payload, workers))
+    }
+
+    /// Sends a collective's message while an earlier collective has yet to send. Its readers may
+    /// leave it unread until that one has finished. So it leaves [`RESERVED_MESSAGES`] cells of
+    /// their rings free, and stays out of the arenas in which a collective may wait for room.
+    pub(crate) fn send_overtaking(
+        &mut self,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+        workers: &Workers,
+    ) -> bool {
+        let has_space = to.iter().all(|&rank| {
+            let Channel { writer, outgoing, .. } = self.channel(Lane::Collective, rank);
+            writer.has_space_besides(outgoing, RESERVED_MESSAGES as u64)
+        });
+        has_space && self.post_copy::<true>(Lane::Collective, to, header, payload, workers)
+    }
+
+    /// Posts a copy of `payload`, unless no arena has room for it. The rings must have space.
+    #[inline(always)]
+    fn post_copy<const OVERTAKES: bool>(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+        workers: &Workers,
+    ) -> bool {
         if payload.len() <= INLINE_BYTES {
             self.post(lane, to, header, payload);
-            return Ok(true);
+            return true;
         }
-        let Some(at) = self.reserve(lane, to, payload.len()) else { return Ok(false) };
+        let Some(at) = self.reserve::<OVERTAKES>(lane, to, payload.len()) else { return false };
         if payload.len() >= MIN_ZCOPY_BYTES {
             let Channel { writer, outgoing, .. } = self.channel(lane, to[0]);
             writer.prefetch_for_write(outgoing);
@@ -43,7 +72,7 @@ impl ShmTransport {
             header,
             bytes_of(&PayloadDesc { at: at as u64, is_zcopy: 0, is_sample }),
         );
-        Ok(true)
+        true
     }
 
     #[inline(always)]
@@ -72,7 +101,12 @@ impl ShmTransport {
     /// Reserves arena space for the payload of the next entry to each of `to`, and returns its
     /// offset.
     #[inline]
-    pub(super) fn reserve(&mut self, lane: Lane, to: &[usize], len: usize) -> Option<usize> {
+    pub(super) fn reserve<const OVERTAKES: bool>(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        len: usize,
+    ) -> Option<usize> {
         let Self { local_peers, local_ranks, send_buffer, blocking_peer, account, .. } = self;
         let first = local_ranks[to[0]] as usize;
         if lane == Lane::PointToPoint {
@@ -86,17 +120,16 @@ impl ShmTransport {
             return Some(channel.arena + extent.offset);
         }
         let mut start = local_peers[first].channels[lane as usize].arena;
-        for (arena, Tier { size, max_len, limits_lead }) in
+        for (arena, Tier { size, max_len, limits_lead, takes_overtaking }) in
             send_buffer.iter_mut().zip(SEND_BUFFER_TIERS)
         {
+            let is_suitable = len <= max_len && (takes_overtaking || !OVERTAKES);
             let is_released = |reservation: Reservation, refresh| {
                 *blocking_peer = reservation.reader;
                 local_peers[reservation.reader].channels[lane as usize]
                     .is_released(reservation.entry, refresh)
             };
-            if let Some(extent) =
-                (len <= max_len).then(|| arena.reserve(len, is_released)).flatten()
-            {
+            if let Some(extent) = is_suitable.then(|| arena.reserve(len, is_released)).flatten() {
                 for reader in to.iter().map(|&rank| local_ranks[rank] as usize) {
                     arena.add_reservation(
                         extent,
@@ -107,7 +140,7 @@ impl ShmTransport {
                 account.charge(extent.new_bytes);
                 return Some(start + extent.offset);
             }
-            if limits_lead && len <= max_len && arena.is_held_up_before_mark() {
+            if limits_lead && is_suitable && arena.is_held_up_before_mark() {
                 return None;
             }
             start += size;

@@ -51,3 +51,22 @@ fn trimming_frees_only_what_has_been_read() {
         assert_eq!(unsafe { middle.read_volatile() }, 0);
     }
 }
+
+#[test]
+fn overtaking_messages_leave_a_collective_its_room() {
+    for len in [0, 4 << 10, 64 << 10, 256 << 10] {
+        let mut transport = transport();
+        let payload = vec![0; credits::BYTES];
+        let header = |len| Header { len: len as u32, ..Header::zeroed() };
+        transport.begin_collective();
+        let overtake = |_: &usize| {
+            transport.send_overtaking(&[0], &header(len), &payload[..len], Workers::NONE)
+        };
+        assert!((0..credits::MESSAGES).take_while(overtake).count() > 0);
+        transport.begin_collective();
+        let len = credits::BYTES / RESERVED_MESSAGES;
+        for _ in 0..RESERVED_MESSAGES {
+            assert!(transport.send(LANE, &[0], &header(len), &payload[..len]).unwrap());
+        }
+    }
+}

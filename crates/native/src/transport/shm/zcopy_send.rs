@@ -67,8 +67,10 @@ impl ShmTransport {
         let Some(source) = source.filter(is_accepted) else {
             return self.send_copy(lane, to, header, payload, workers);
         };
-        let space =
-            self.has_space(lane, to).then(|| self.reserve(lane, to, payload.len())).flatten();
+        let space = self
+            .has_space(lane, to)
+            .then(|| self.reserve::<false>(lane, to, payload.len()))
+            .flatten();
         let Some(at) = space else { return Ok(false) };
         for &reader in to {
             let entry = self.channel(lane, reader).writer.next();

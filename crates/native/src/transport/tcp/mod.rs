@@ -258,6 +258,14 @@ impl Transport for TcpTransport {
         self.pending.iter().find(is_match).map(|&(to, _)| to)
     }
 
+    fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        let is_match = |&&(to, on): &&(usize, Lane)| {
+            let connection = self.routes[to][on as usize].connection();
+            on == Lane::Collective && connection.is_some_and(|it| it.send_queue.holds_up_to(seq))
+        };
+        self.pending.iter().find(is_match).map(|&(to, _)| to)
+    }
+
     fn before_sleep(&mut self) -> Option<Duration> {
         let mut will_wake = true;
         for &(peer, lane) in &self.open {

@@ -31,6 +31,13 @@ impl PendingSend {
         Self(Message::Zcopy(*header, payload))
     }
 
+    pub(super) fn header(&self) -> Header {
+        match &self.0 {
+            Message::Copied(buffer) => buffer.header(),
+            Message::Zcopy(header, _) => *header,
+        }
+    }
+
     pub(super) fn parts(&self) -> [&[u8]; 3] {
         match &self.0 {
             Message::Copied(buffer) => {

@@ -26,6 +26,11 @@ impl SendQueue {
         self.sends.is_empty()
     }
 
+    /// Whether a message of collective `seq` or an earlier one is queued.
+    pub(super) fn holds_up_to(&self, seq: u64) -> bool {
+        self.sends.iter().any(|send| send.header().collective() <= seq)
+    }
+
     /// Only the first message can have bytes that are `sent` already.
     pub(super) fn push(&mut self, pending_send: Arc<PendingSend>, sent: usize) {
         self.sends.push_back(pending_send);

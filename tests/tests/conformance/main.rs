@@ -1,5 +1,7 @@
 //! The conformance suite on the native backend.
 
+mod overlap;
+
 use std::thread;
 use std::time::Duration;
 
