@@ -6,6 +6,10 @@ use iccl_core::{OpKind, Topology};
 
 use crate::{Plan, all_to_all, direct, hierarchical, sliced};
 
+/// The most chunks that a plan packs into the messages of a tick. That many chunks of 128 bytes fit
+/// the credits.
+const MAX_PACKED_CHUNKS: usize = 4096;
+
 /// A family of plans. Its name in lower case is the one that settings use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
@@ -24,6 +28,11 @@ pub enum Algorithm {
     Paced,
     /// Bruck's all-to-all, which forwards blocks and takes a logarithmic number of messages.
     Bruck,
+    /// Between nodes, direct exchanges among a few nodes at a time, in which each message is one
+    /// chunk of the caller's buffer.
+    Pairwise,
+    /// A pipelined broadcast along two binary trees of nodes, each of which carries half the data.
+    Binary,
 }
 
 impl fmt::Display for Algorithm {
@@ -36,12 +45,25 @@ impl Algorithm {
     /// Every family.
     pub const ALL: &[Self] = {
         use Algorithm::*;
-        &[Direct, Sliced, Tree, Halving, Chain, Paced, Bruck]
+        &[Direct, Sliced, Tree, Halving, Chain, Paced, Bruck, Pairwise, Binary]
     };
 
     /// The plan of `rank` for a collective, if this algorithm has one. `root` is 0 for a collective
     /// without a root.
     pub fn plan(self, kind: OpKind, root: usize, rank: usize, topology: &Topology) -> Option<Plan> {
+        self.plan_packing(MAX_PACKED_CHUNKS, kind, root, rank, topology)
+    }
+
+    /// [`Self::plan`] with another limit on the chunks that are packed together, which is a power
+    /// of two. A low one lets tests see, on a few ranks, the plans that many ranks get.
+    pub fn plan_packing(
+        self,
+        max_chunks: usize,
+        kind: OpKind,
+        root: usize,
+        rank: usize,
+        topology: &Topology,
+    ) -> Option<Plan> {
         use OpKind::*;
         let (size, one_node) = (topology.size(), topology.nodes().len() == 1);
         let ranks = &Vec::from_iter(0..size);
@@ -59,17 +81,25 @@ impl Algorithm {
                 hierarchical::single_block::binomial(kind, root, rank, topology)
             }
             (Self::Halving, AllReduce | Reduce | Broadcast, false) => {
-                hierarchical::single_block::halving(kind, root, rank, topology)
+                hierarchical::single_block::halving(kind, root, rank, topology, max_chunks)
             }
             (Self::Tree, Gather | Scatter, false)
             | (Self::Halving, AllGather | ReduceScatter, false) => {
-                hierarchical::blocks::plan(kind, root, rank, topology)
+                hierarchical::blocks::plan(kind, root, rank, topology, max_chunks)
             }
-            (Self::Chain, Broadcast, false) => {
-                hierarchical::single_block::chain(root, rank, topology)
+            (Self::Pairwise, AllGather, false) => hierarchical::all_gather::plan(rank, topology),
+            (Self::Pairwise, ReduceScatter, false) => {
+                hierarchical::pairwise::reduce_scatter(rank, topology)
+            }
+            (Self::Pairwise, AllReduce, false) => {
+                return hierarchical::pairwise::all_reduce(rank, topology);
+            }
+            (Self::Chain, Broadcast, false) => hierarchical::pipeline::chain(root, rank, topology),
+            (Self::Binary, Broadcast, false) => {
+                hierarchical::pipeline::double_binary_tree(root, rank, topology)
             }
             (Self::Paced, AllToAll, _) => all_to_all::paced(rank, size),
-            (Self::Bruck, AllToAll, _) => all_to_all::bruck(rank, size),
+            (Self::Bruck, AllToAll, _) => all_to_all::bruck(rank, size, max_chunks),
             _ => return None,
         })
     }

@@ -31,30 +31,35 @@ pub(crate) fn paced(rank: usize, size: usize) -> Plan {
 
 /// The algorithm of Bruck, Ho, Kipnis, Upfal and Weathersby, for blocks of equal size.
 ///
-/// It takes log n messages of n / 2 blocks. A block that has to travel `d` ranks onward is kept at
-/// index `d`, and makes a hop for each set bit of `d`.
-pub(crate) fn bruck(rank: usize, size: usize) -> Plan {
+/// It takes log n hops of n / 2 blocks, in messages of at most `max_blocks`. A block
+/// that has to travel `d` ranks onward is kept at index `d`, and makes a hop for each set bit of
+/// `d`.
+pub(crate) fn bruck(rank: usize, size: usize, max_blocks: usize) -> Plan {
     let mut plan = PlanBuilder::new(rank);
     for distance in 0..size {
         plan.copy(0, Results.block(distance), Input.block((rank + distance) % size));
     }
     for hop in (0..).map(|bit| 1 << bit).take_while(|&hop| hop < size) {
-        let runs = (hop..size).step_by(2 * hop).enumerate().map(|(run, start)| {
-            let len = hop.min(size - start);
-            (Results.blocks(start..start + len), Packed.blocks(run * hop..run * hop + len))
-        });
-        let message = Packed.blocks(0..runs.clone().map(|(run, _)| run.blocks.len()).sum());
-        for (run, packed) in runs.clone() {
-            plan.copy(0, packed, run);
-        }
-        plan.send(0, message.clone(), [(rank + hop) % size]);
-        plan.recv(0, message, (rank + size - hop) % size);
-        for (run, packed) in runs {
-            plan.copy(0, run, packed);
+        let max_run = hop.min(max_blocks);
+        let starts = Vec::from_iter((0..size).step_by(max_run).filter(|start| start & hop != 0));
+        for starts in starts.chunks(max_blocks / max_run) {
+            let runs = starts.iter().enumerate().map(|(run, &start)| {
+                let (at, len) = (run * max_run, max_run.min(size - start));
+                (Results.blocks(start..start + len), Packed.blocks(at..at + len))
+            });
+            let message = Packed.blocks(0..runs.clone().map(|(run, _)| run.blocks.len()).sum());
+            for (run, packed) in runs.clone() {
+                plan.copy(0, packed, run);
+            }
+            plan.send(0, message.clone(), [(rank + hop) % size]);
+            plan.recv(0, message, (rank + size - hop) % size);
+            for (run, packed) in runs {
+                plan.copy(0, run, packed);
+            }
         }
     }
     for distance in 0..size {
         plan.copy(0, Output.block((rank + size - distance) % size), Results.block(distance));
     }
-    plan.finish(size / 2)
+    plan.finish(max_blocks.min(size / 2))
 }

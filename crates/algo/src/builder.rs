@@ -1,5 +1,7 @@
 //! The builder with which algorithms write a plan.
 
+use iccl_reduce::Form;
+
 use crate::{BufferKind, ChunkRef, Plan, ScratchUsage, Source, Step};
 
 /// A chunk of some rank, which need not be the one whose plan is being built.
@@ -19,12 +21,18 @@ impl ChunkRef {
 /// Collects the steps of `rank`. Within a stage they run in the order in which they were added.
 pub(crate) struct PlanBuilder {
     pub rank: usize,
+    /// The pass of the steps that are added next.
+    pub pass: usize,
     steps: Vec<(usize, Step)>,
 }
 
 impl PlanBuilder {
     pub(crate) fn new(rank: usize) -> Self {
-        Self { rank, steps: Vec::new() }
+        Self { rank, pass: 0, steps: Vec::new() }
+    }
+
+    fn in_pass(&self, chunk: ChunkRef) -> ChunkRef {
+        ChunkRef { pass: self.pass as u32, ..chunk }
     }
 
     pub(crate) fn send(
@@ -35,17 +43,17 @@ impl PlanBuilder {
     ) {
         let to: Vec<_> = to.into_iter().collect();
         if !to.is_empty() {
-            self.steps.push((stage, Step::Send { chunk, to }));
+            self.steps.push((stage, Step::Send { chunk: self.in_pass(chunk), to }));
         }
     }
 
     pub(crate) fn recv(&mut self, stage: usize, chunk: ChunkRef, from: usize) {
-        self.steps.push((stage, Step::Recv { chunk, from }));
+        self.steps.push((stage, Step::Recv { chunk: self.in_pass(chunk), from }));
     }
 
     pub(crate) fn copy(&mut self, stage: usize, chunk: ChunkRef, from: ChunkRef) {
         if chunk != from {
-            self.steps.push((stage, Step::Copy { chunk, from }));
+            self.steps.push((stage, Step::Copy { chunk: self.in_pass(chunk), from }));
         }
     }
 
@@ -88,13 +96,24 @@ impl PlanBuilder {
     ) {
         let source =
             |&rank| if rank == self.rank { Source::Local(own.clone()) } else { Source::Peer(rank) };
-        let (sources, form) = (ranks.iter().map(source).collect(), own.buffer.form());
-        self.steps.push((stage, Step::Reduce { chunk, sources, form }));
+        self.reduce_sources(stage, chunk, ranks.iter().map(source).collect(), own.buffer.form());
     }
 
-    /// Returns a plan without slices or partial results, whose [`Plan::load`] is `load`.
+    /// Reduces `sources`, which all have `form`, into `chunk`.
+    pub(crate) fn reduce_sources(
+        &mut self,
+        stage: usize,
+        chunk: ChunkRef,
+        sources: Vec<Source>,
+        form: Form,
+    ) {
+        self.steps.push((stage, Step::Reduce { chunk: self.in_pass(chunk), sources, form }));
+    }
+
+    /// Returns a plan with one pass and without slices or partial results, whose [`Plan::load`] is
+    /// `load`.
     pub(crate) fn finish(mut self, load: usize) -> Plan {
-        self.steps.sort_by_key(|(stage, _)| *stage);
+        self.steps.sort_by_key(|(stage, step)| (*stage, step.chunk().pass));
         let scratch_usage = BufferKind::SCRATCH.map(|buffer| self.scratch_usage(buffer));
         Plan {
             scratch_usage: scratch_usage
@@ -102,6 +121,7 @@ impl PlanBuilder {
                 .any(|usage| usage.depth > 0)
                 .then_some(scratch_usage),
             steps: self.steps,
+            passes: 1,
             slices: None,
             order: Vec::new(),
             load: load.max(1),

@@ -6,7 +6,7 @@ use iccl_core::transport::credits;
 use iccl_core::{Op, ReduceOp};
 use iccl_reduce::{Form, MAX_PARTIAL_SIZE, partial_size};
 
-use crate::{BufferKind, ChunkRef, Plan, ScratchUsage};
+use crate::{BufferKind, ChunkRef, Plan, ScratchUsage, Step};
 
 /// The largest chunk between nodes, where each message costs a system call or the like.
 pub const NETWORK_CHUNK_BYTES: usize = 256 << 10;
@@ -30,6 +30,16 @@ pub fn one_way_chunk_bytes(bytes: usize) -> usize {
     mean.clamp(*ONE_WAY_CHUNK_BYTES.start(), *ONE_WAY_CHUNK_BYTES.end())
 }
 
+/// The number of elements in the largest of `op`'s blocks.
+#[inline]
+pub(crate) fn largest_block(op: &Op) -> usize {
+    if !op.vector {
+        return op.count;
+    }
+    let blocks = op.input.blocks.iter().chain(&op.output.blocks);
+    blocks.flat_map(|blocks| blocks.ranges()).map(Range::len).fold(op.count, usize::max)
+}
+
 /// Slices start at multiples of this many elements, so that most start on a cache line.
 const SLICE_ALIGN: usize = 16;
 
@@ -47,6 +57,8 @@ pub struct Chunking {
     largest_block: usize,
     /// At least 1: an empty call still exchanges its signature.
     rounds: usize,
+    /// See [`Plan::passes`].
+    passes: usize,
     /// See [`ChunkSchedule::stride`].
     stride: usize,
 }
@@ -74,6 +86,12 @@ pub trait ChunkSchedule: Copy {
     /// The round for which `stage` runs in `tick`, if it runs.
     fn round(&self, tick: usize, stage: usize) -> Option<usize>;
 
+    /// The index of the first step from `index` on that is not ruled out in `tick` by its pass.
+    #[inline]
+    fn next_step(&self, _plan: &Plan, _tick: usize, index: usize) -> usize {
+        index
+    }
+
     /// Where `chunk` lies in `round`.
     fn locate(&self, op: &Op, plan: &Plan, chunk: &ChunkRef, round: usize) -> Span;
 }
@@ -92,7 +110,8 @@ impl SingleChunk {
     pub fn new(op: &Op, plan: &Plan, chunk_bytes: usize) -> Option<Self> {
         let single = Self { bytes: op.count * op.dtype.size(), count: op.count };
         let is_plain = plan.slices.is_none() && plan.scratch_usage.is_none() && !plan.widens;
-        (is_plain && !op.vector && single.bytes <= chunk_bytes).then_some(single)
+        (is_plain && plan.passes == 1 && !op.vector && single.bytes <= chunk_bytes)
+            .then_some(single)
     }
 }
 
@@ -136,25 +155,24 @@ impl Chunking {
     pub fn new(op: &Op, plan: &Plan, chunk_bytes: usize) -> Self {
         let widest = if plan.widens { Form::Partial } else { Form::Element };
         let chunk = chunk_bytes >> Self::width(op, widest).ilog2();
-        let mut largest_block = op.count;
-        if op.vector {
-            let blocks = op.input.blocks.iter().chain(&op.output.blocks);
-            largest_block = blocks
-                .flat_map(|blocks| blocks.ranges())
-                .map(Range::len)
-                .fold(largest_block, usize::max);
-        }
+        let largest_block = largest_block(op);
         let per_round = chunk * plan.slices.unwrap_or(1);
         // Most calls are small, and a division would show in their time.
         let rounds = if largest_block <= per_round { 1 } else { largest_block.div_ceil(per_round) };
         let stride = (NETWORK_CHUNK_BYTES >> (chunk_bytes * plan.load).ilog2()).max(1);
-        Self { chunk, largest_block, rounds, stride }
+        Self { chunk, largest_block, rounds: rounds * plan.passes, passes: plan.passes, stride }
     }
 
     /// The number of rounds.
     #[inline]
     pub fn rounds(&self) -> usize {
         self.rounds
+    }
+
+    /// How many times each step runs, which is the number of rounds of each pass.
+    #[inline]
+    pub fn runs_per_step(&self) -> usize {
+        if self.passes == 1 { self.rounds } else { self.rounds / self.passes }
     }
 
     /// The size in bytes of one of `op`'s values in `form`.
@@ -183,8 +201,24 @@ impl Chunking {
 
     #[inline]
     fn chunk_of(&self, block: Range<usize>, round: usize) -> Range<usize> {
-        let edge = |round: usize| block.start + (round * self.chunk).min(block.len());
-        edge(round)..edge(round + 1)
+        let index = if self.passes == 1 { round } else { round / self.passes };
+        let edge = |index: usize| block.start + (index * self.chunk).min(block.len());
+        edge(index)..edge(index + 1)
+    }
+
+    /// [`ChunkSchedule::next_step`] for several passes. It bisects, since a tick runs only a few of
+    /// the plan's many steps.
+    fn next_step_in_pass(&self, plan: &Plan, tick: usize, mut index: usize) -> usize {
+        let position = |(stage, step): &(usize, Step)| (*stage, step.chunk().pass as usize);
+        while let Some((stage, pass)) = plan.steps.get(index).map(position) {
+            let next = match self.round(tick, stage).map(|round| round % self.passes) {
+                Some(due) if due == pass => break,
+                Some(due) if due > pass => (stage, due),
+                _ => (stage + 1, 0),
+            };
+            index += plan.steps[index..].partition_point(|step| position(step) < next);
+        }
+        index
     }
 
     #[inline]
@@ -199,16 +233,22 @@ impl Chunking {
     /// Locates a chunk in scratch memory. Each scratch buffer holds its rounds one after the other,
     /// and each round its chunks without gaps.
     fn locate_scratch(&self, op: &Op, plan: &Plan, chunk: &ChunkRef, round: usize) -> Span {
-        let ChunkRef { buffer, ref blocks } = *chunk;
+        let ChunkRef { buffer, ref blocks, .. } = *chunk;
         let Some(scratch_usage) = &plan.scratch_usage else {
             return Span { buffer, bytes: 0..0, count: 0 };
         };
         let vector = op.input.blocks.as_ref().or(op.output.blocks.as_ref());
+        let in_order = |blocks: Range<usize>| plan.order[round % self.passes][blocks].iter();
         let count = |blocks: Range<usize>| match (plan.slices, vector) {
-            (Some(slices), _) => self.slices(op, slices, blocks, round).len(),
+            (Some(slices), _) if plan.order.is_empty() => {
+                self.slices(op, slices, blocks, round).len()
+            }
+            (Some(slices), _) => {
+                in_order(blocks).map(|&at| self.slices(op, slices, at..at + 1, round).len()).sum()
+            }
             (None, None) => blocks.len() * self.chunk_of(0..op.count, round).len(),
             (None, Some(vector)) => {
-                let blocks = plan.order[blocks].iter().map(|&rank| &vector.ranges()[rank]);
+                let blocks = in_order(blocks).map(|&rank| &vector.ranges()[rank]);
                 blocks.map(|block| self.chunk_of(block.clone(), round).len()).sum()
             }
         };
@@ -255,8 +295,13 @@ impl ChunkSchedule for Chunking {
     }
 
     #[inline]
+    fn next_step(&self, plan: &Plan, tick: usize, index: usize) -> usize {
+        if self.passes == 1 { index } else { self.next_step_in_pass(plan, tick, index) }
+    }
+
+    #[inline]
     fn locate(&self, op: &Op, plan: &Plan, chunk: &ChunkRef, round: usize) -> Span {
-        let ChunkRef { buffer, ref blocks } = *chunk;
+        let ChunkRef { buffer, ref blocks, .. } = *chunk;
         if !matches!(buffer, BufferKind::Input | BufferKind::Output) {
             return self.locate_scratch(op, plan, chunk, round);
         }

@@ -10,6 +10,9 @@
 //! `t - s`. What is sent in one tick is received by the next, so ranks rarely wait for each other,
 //! and a transport that can buffer the messages of two ticks cannot deadlock.
 //!
+//! With many ranks, a chunk of every block would be too much for one round. Such a plan has several
+//! *passes*, each with steps for some of the blocks, and the rounds run them in turn.
+//!
 //! Every reduction combines a node's ranks in rank order, and then the nodes as the tree `((0 + 1)
 //! + (2 + 3)) + 4`. So results are deterministic, and do not depend on the algorithm.
 //!

@@ -35,7 +35,7 @@ impl BufferKind {
     }
 
     pub(crate) fn blocks(self, blocks: Range<usize>) -> ChunkRef {
-        ChunkRef { buffer: self, blocks }
+        ChunkRef { buffer: self, blocks, pass: 0 }
     }
 }
 
@@ -46,6 +46,8 @@ pub struct ChunkRef {
     pub buffer: BufferKind,
     /// The blocks. In the caller's buffers there is only one, unless they are slices.
     pub blocks: Range<usize>,
+    /// For the [`Step::chunk`] of a step, the pass to which the step belongs.
+    pub pass: u32,
 }
 
 /// An operand of a reduction.
@@ -109,13 +111,18 @@ pub struct ScratchUsage {
 /// One rank's part in one round of a collective.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// Each step with its stage, in the order of execution. Stages ascend.
+    /// Each step with its stage, in the order of execution. Stages ascend, and so do the passes
+    /// within a stage.
     pub steps: Vec<(usize, Step)>,
+    /// Round `r` runs only the steps of pass `r % passes`, on chunk `r / passes` of their blocks. A
+    /// plan with slices has one pass.
+    pub passes: usize,
     /// If set, the buffers have no blocks of their own. Each round takes their next range of
     /// elements and divides it into this many *slices*, which serve as blocks.
     pub slices: Option<usize>,
-    /// The rank whose block each scratch block holds, in a plan that supports vector collectives.
-    pub order: Vec<usize>,
+    /// For each pass, the caller's block or slice whose length each scratch block has. It may be
+    /// empty if scratch blocks are numbered like the slices, or if all blocks have the same length.
+    pub order: Vec<Vec<usize>>,
     /// The use of each of [`BufferKind::SCRATCH`], if there is any.
     pub scratch_usage: Option<[ScratchUsage; 3]>,
     /// The most chunks that any rank gives to one transport in a tick.
@@ -136,7 +143,7 @@ impl Plan {
         let sources = self.steps.iter().filter_map(|(_, step)| step.local_source());
         let sources = sources.filter(|chunk| chunk.buffer == BufferKind::Output);
         let read: HashSet<_> = sources.flat_map(|chunk| chunk.blocks.clone()).collect();
-        let is_final = |ChunkRef { buffer, blocks }: &ChunkRef| {
+        let is_final = |ChunkRef { buffer, blocks, .. }: &ChunkRef| {
             *buffer == BufferKind::Output && !blocks.clone().any(|block| read.contains(&block))
         };
         self.steps.iter().map(|(_, step)| is_final(step.chunk())).collect()

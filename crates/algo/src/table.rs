@@ -6,7 +6,8 @@ use iccl_core::settings::parse_bytes;
 use iccl_core::{Op, OpKind, Topology};
 
 use crate::all_to_all::MAX_EXCHANGES;
-use crate::chunking::{NETWORK_CHUNK_BYTES, ONE_WAY_CHUNK_BYTES, local_chunk_bytes};
+use crate::chunking::{NETWORK_CHUNK_BYTES, ONE_WAY_CHUNK_BYTES, largest_block, local_chunk_bytes};
+use crate::hierarchical::{pairwise, pipeline};
 use crate::{Algorithm, Chunking};
 
 /// A reduction within one node is sliced once that saves a rank from reading this many bytes, which
@@ -24,6 +25,14 @@ const NETWORK_STEP_BYTES: usize = 32 << 10;
 /// The delay that each node adds while a broadcast's pipeline fills, as bytes moved.
 const CHAIN_FILL_BYTES: usize = 512 << 10;
 
+/// From this size, a chunk is worth a message of its own between nodes, which costs about as much as
+/// packing and unpacking it.
+const OWN_MESSAGE_BYTES: usize = 16 << 10;
+
+/// The more blocks are packed, the smaller and the costlier are their chunks. So blocks of at least
+/// an eighth of [`OWN_MESSAGE_BYTES`] are packed only up to this total.
+const MAX_PACKED_BYTES: usize = 8 << 20;
+
 /// The algorithms for one collective, each with the smallest block size in bytes for which it is
 /// chosen. The first row that fits is used.
 type Rows = Vec<(usize, Algorithm)>;
@@ -35,16 +44,20 @@ type Rows = Vec<(usize, Algorithm)>;
 #[derive(Clone, Debug)]
 pub struct AlgorithmTable {
     by_size: Vec<Rows>,
-    /// The ranks of a vector collective know different counts, so the choice cannot depend on them.
-    vector: Vec<Algorithm>,
+    /// The rows for vector collectives, by their largest block. There is only one where the ranks
+    /// know different counts, since the choice cannot depend on those.
+    vector: Vec<Rows>,
 }
 
 impl AlgorithmTable {
     /// The library's choices for `topology`.
     pub fn new(topology: &Topology) -> Self {
         let by_size: Vec<_> = OpKind::ALL.iter().map(|&kind| rows(kind, topology)).collect();
-        let for_largest = |rows: &Rows| rows.first().map_or(Algorithm::Direct, |row| row.1);
-        Self { vector: by_size.iter().map(for_largest).collect(), by_size }
+        let for_vector = |(kind, rows): (&OpKind, &Rows)| match kind {
+            OpKind::AllGather | OpKind::ReduceScatter => rows.clone(),
+            _ => Vec::from_iter(rows.first().map(|&(_, for_largest)| (0, for_largest))),
+        };
+        Self { vector: OpKind::ALL.iter().zip(&by_size).map(for_vector).collect(), by_size }
     }
 
     /// Replaces the choices for the collectives that `text` names, in the printed form, separated
@@ -91,12 +104,19 @@ impl AlgorithmTable {
     #[inline]
     pub fn choose(&self, op: &Op) -> Algorithm {
         if op.vector {
-            return self.vector[op.kind as usize];
+            return match &self.vector[op.kind as usize][..] {
+                &[(_, only)] => only,
+                rows => first_fit(rows, largest_block(op) * op.dtype.size()),
+            };
         }
-        let bytes = op.count * op.dtype.size();
-        let row = self.rows(op.kind).iter().find(|(min_bytes, _)| bytes >= *min_bytes);
-        row.map_or(Algorithm::Direct, |(_, algorithm)| *algorithm)
+        first_fit(self.rows(op.kind), op.count * op.dtype.size())
     }
+}
+
+#[inline]
+fn first_fit(rows: &[(usize, Algorithm)], bytes: usize) -> Algorithm {
+    let row = rows.iter().find(|(min_bytes, _)| bytes >= *min_bytes);
+    row.map_or(Algorithm::Direct, |(_, algorithm)| *algorithm)
 }
 
 fn named<'a, T: Copy + fmt::Display + 'a>(
@@ -129,7 +149,7 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
     let (size, nodes) = (topology.size(), topology.nodes().len());
     // Forwarding a block adds its bytes to each of a logarithmic number of steps.
     let worth_forwarding = NETWORK_STEP_BYTES / 8 / (size.ilog2() as usize).max(1);
-    match kind {
+    let mut rows = match kind {
         Send | Recv => vec![],
         AllReduce | Reduce if nodes == 1 && size > 2 => {
             vec![(MIN_SLICING_GAIN_BYTES / (size - 2), Sliced), (0, Direct)]
@@ -137,16 +157,32 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
         AllReduce if nodes == 1 && size == 2 => vec![(PAIR_SLICING_BYTES, Sliced), (0, Direct)],
         _ if nodes == 1 => vec![(0, Direct)],
         Barrier => vec![(0, Tree)],
-        AllReduce | Reduce => vec![(NETWORK_STEP_BYTES, Halving), (0, Tree)],
-        Broadcast if nodes == 2 => vec![(NETWORK_STEP_BYTES, Chain), (0, Tree)],
-        Broadcast => {
-            vec![((nodes - 2) * CHAIN_FILL_BYTES, Chain), (NETWORK_STEP_BYTES, Halving), (0, Tree)]
+        AllReduce | Reduce => {
+            let mut rows = vec![(NETWORK_STEP_BYTES, Halving), (0, Tree)];
+            if let Some(slices) = pairwise::slices(topology).filter(|_| kind == AllReduce) {
+                // Up to three nodes, it sends no more messages than halving does.
+                let own_messages = if nodes > 3 { slices * OWN_MESSAGE_BYTES } else { 0 };
+                rows.insert(0, (own_messages.max(NETWORK_STEP_BYTES), Pairwise));
+            }
+            rows
         }
-        AllGather | ReduceScatter => vec![(0, Halving)],
+        Broadcast => {
+            // A chain has the larger chunks, so it is better wherever it has no more steps.
+            let steps = pipeline::tree_depth(nodes);
+            let pipeline = if nodes - 1 <= steps { Chain } else { Binary };
+            let filled = ((steps - 1) * CHAIN_FILL_BYTES).max(NETWORK_STEP_BYTES);
+            vec![(filled, pipeline), (NETWORK_STEP_BYTES, Halving), (0, Tree)]
+        }
+        AllGather | ReduceScatter => {
+            let packed = (MAX_PACKED_BYTES / size).clamp(OWN_MESSAGE_BYTES / 8, OWN_MESSAGE_BYTES);
+            vec![(packed, Pairwise), (0, Halving)]
+        }
         Gather | Scatter => vec![(worth_forwarding, Direct), (0, Tree)],
         AllToAll if size > MAX_EXCHANGES => vec![(worth_forwarding, Paced), (0, Bruck)],
         AllToAll => vec![(0, Paced)],
-    }
+    };
+    rows.dedup_by_key(|(min_bytes, _)| *min_bytes);
+    rows
 }
 
 /// The block sizes in bytes at which a collective changes its algorithm or needs another round, for

@@ -116,6 +116,19 @@ fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
     passes_on_hosts(&[0, 2, 1, 0, 2]);
 }
 
+/// Nine nodes are the fewest on which the plans for large calls forward blocks between groups.
+#[test]
+#[ignore = "needs root"]
+fn on_9_hosts_with_the_algorithms_for_large_calls() {
+    let placement = [0, 1, 2, 3, 4, 5, 6, 7, 8, 1];
+    let cases = (!is_full()).then_some(30);
+    let flags = Options { hosts: placement.into(), cases, ..options(9) }.to_string();
+    let algorithms = "all_reduce=tree,pairwise@64 all_gather=pairwise reduce_scatter=pairwise \
+                      broadcast=binary";
+    let job = job(placement.len(), &flags).env("INFINICCL_ALGORITHMS", algorithms);
+    Hosts::new(9).start(&job, &placement).wait().assert_success();
+}
+
 #[test]
 fn with_cma_and_non_temporal_stores() {
     for (size, kernel_copy) in [(2, "0"), (3, "1")] {

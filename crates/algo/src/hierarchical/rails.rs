@@ -10,7 +10,6 @@ use iccl_core::Topology;
 
 use super::tree::{self, Edge};
 use crate::BufferKind::{self, Partials};
-use crate::Plan;
 use crate::builder::PlanBuilder;
 
 /// One rank's view of the rails, and its plan so far.
@@ -24,56 +23,61 @@ pub(super) struct Rails<'a> {
     own: Option<usize>,
     /// The edges of that rail which end on this node.
     edges: Vec<Edge>,
-    load: usize,
 }
+
+/// More rails than this would only make chunks smaller, since a node's rails share the credits of
+/// shared memory.
+const MAX_RAILS: usize = 64;
 
 /// The largest possible number of rails: the node with the fewest ranks has one member for each.
 pub(super) fn max_rails(topology: &Topology) -> usize {
-    topology.nodes().iter().map(Vec::len).min().unwrap_or(1)
+    topology.nodes().iter().map(Vec::len).fold(MAX_RAILS, usize::min)
+}
+
+/// The most ranks that any node has.
+pub(super) fn max_local_ranks(topology: &Topology) -> usize {
+    topology.nodes().iter().map(Vec::len).fold(1, usize::max)
+}
+
+/// The most items that a rank sends within its node, if there are `rails` with `items` each. It
+/// sends each item at most once, and then the items of its own rail.
+pub(super) fn local_load(topology: &Topology, rails: usize, items: usize) -> usize {
+    if topology.size() > topology.nodes().len() { (rails + 1) * items } else { 0 }
+}
+
+/// The member of `rail` on `node`. `root` is a member of the first rail.
+pub(super) fn member(topology: &Topology, root: usize, rail: usize, node: usize) -> usize {
+    let ranks = &topology.nodes()[node];
+    let first = if node == topology.node_of(root) { topology.local_rank(root) } else { 0 };
+    ranks[(first + rail) % ranks.len()]
 }
 
 impl<'a> Rails<'a> {
     /// Creates a rail for each entry of `homes`, which lists the homes of that rail's items in the
-    /// order of [`tree::sort_key`]. `root` is a member of the first rail.
+    /// order of [`tree::sort_key`]. The phases add their steps to `plan`.
     pub(super) fn new(
-        rank: usize,
+        plan: PlanBuilder,
         root: usize,
         topology: &'a Topology,
         homes: &[Vec<usize>],
     ) -> Self {
-        let (plan, node) = (PlanBuilder::new(rank), topology.node_of(rank));
+        let (rank, node) = (plan.rank, topology.node_of(plan.rank));
         let mut rails =
-            Self { plan, topology, root, spans: Vec::new(), own: None, edges: Vec::new(), load: 0 };
-        let (mut items, mut largest) = (0, 0);
+            Self { plan, topology, root, spans: Vec::new(), own: None, edges: Vec::new() };
+        let mut items = 0;
         for (rail, homes) in homes.iter().enumerate() {
-            let mut edges = tree::edges(topology.nodes().len(), items, homes);
-            let mut traffic = vec![0; topology.nodes().len()];
-            for edge in &edges {
-                traffic[edge.near] += edge.items.len();
-                traffic[edge.far] += edge.items.len();
-            }
-            rails.load = traffic.into_iter().fold(rails.load, usize::max);
             if rails.member(rail, node) == rank {
-                edges.retain(|edge| edge.near == node || edge.far == node);
                 rails.own = Some(rail);
-                rails.edges = edges;
+                rails.edges = tree::edges(topology.nodes().len(), items, homes, Some(node));
             }
             rails.spans.push(items..items + homes.len());
             items += homes.len();
-            largest = largest.max(homes.len());
-        }
-        // Within a node, a rank sends each item at most once, and then the items of its own rail.
-        if topology.size() > topology.nodes().len() {
-            rails.load = rails.load.max(items + largest);
         }
         rails
     }
 
     pub(super) fn member(&self, rail: usize, node: usize) -> usize {
-        let ranks = &self.topology.nodes()[node];
-        let is_root_node = node == self.topology.node_of(self.root);
-        let first = if is_root_node { self.topology.local_rank(self.root) } else { 0 };
-        ranks[(first + rail) % ranks.len()]
+        member(self.topology, self.root, rail, node)
     }
 
     /// Each rail's member on this node, with its items.
@@ -136,10 +140,6 @@ impl<'a> Rails<'a> {
             self.plan.transfer(end - 1 - edge.level, items.clone().on(near), items.on(far));
         }
         end
-    }
-
-    pub(super) fn finish(self) -> Plan {
-        self.plan.finish(self.load)
     }
 
     fn levels(&self) -> usize {

@@ -36,25 +36,46 @@ pub(super) fn sort_key(home: usize) -> usize {
     home.reverse_bits()
 }
 
-/// The edges of items numbered from `first` whose homes are `homes`, lowest level first.
-pub(super) fn edges(nodes: usize, first: usize, homes: &[usize]) -> Vec<Edge> {
+/// The node that represents `home` in the subtree of up to 2^`level` nodes that begins with
+/// `first`. It is `first` or lies below `nodes`.
+pub(super) fn representative(nodes: usize, first: usize, level: usize, home: usize) -> usize {
+    let bits = (0..level).rev().map(|bit| home & (1 << bit));
+    bits.fold(first, |node, bit| if node + bit < nodes { node + bit } else { node })
+}
+
+/// The edges of items numbered from `first` whose homes are `homes`, lowest level first. With a
+/// `node`, only those that end on it.
+pub(super) fn edges(nodes: usize, first: usize, homes: &[usize], node: Option<usize>) -> Vec<Edge> {
     let mut edges = Vec::new();
     for level in 0..levels(nodes) {
         let half = 1 << level;
+        let right_halves = match node.map(|node| (node >> level | 1) << level) {
+            Some(right) => right..nodes.min(right + 1),
+            None => half..nodes,
+        };
         let mut start = first;
         for run in homes.chunk_by(|a, b| (a ^ b) % (2 * half) == 0) {
             let (home, items) = (run[0], start..start + run.len());
             start = items.end;
-            let descend = |subtree| {
-                let bits = (0..level).rev().map(|bit| home & (1 << bit));
-                bits.fold(subtree, |node, bit| if node + bit < nodes { node + bit } else { node })
-            };
-            for right in (half..nodes).step_by(2 * half) {
-                let (left, right) = (descend(right - half), descend(right));
+            for right in right_halves.clone().step_by(2 * half) {
+                let [left, right] =
+                    [right - half, right].map(|first| representative(nodes, first, level, home));
                 let (near, far) = if home & half == 0 { (left, right) } else { (right, left) };
-                edges.push(Edge { level, items: items.clone(), near, far });
+                if node.is_none_or(|node| node == near || node == far) {
+                    edges.push(Edge { level, items: items.clone(), near, far });
+                }
             }
         }
     }
     edges
+}
+
+/// The most items that cross the edges of any one node.
+pub(super) fn max_traffic(nodes: usize, homes: &[usize]) -> usize {
+    let mut traffic = vec![0; nodes];
+    for edge in edges(nodes, 0, homes, None) {
+        traffic[edge.near] += edge.items.len();
+        traffic[edge.far] += edge.items.len();
+    }
+    traffic.into_iter().max().unwrap_or(0)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use iccl_algo::{Algorithm, BufferKind, ChunkRef, ChunkSchedule, Chunking, Plan, Source, Step};
 use iccl_core::transport::credits;
@@ -19,7 +19,7 @@ pub(crate) fn check(call: &Call, algorithm: Algorithm, topology: &Topology, chun
 }
 
 pub(crate) fn check_plans(call: &Call, plans: &[Plan], topology: &Topology, chunk: usize) {
-    let parameters = |plan: &Plan| (plan.slices, plan.load, plan.widens);
+    let parameters = |plan: &Plan| (plan.slices, plan.passes, plan.load, plan.widens);
     assert!(
         plans.iter().all(|plan| parameters(plan) == parameters(&plans[0])),
         "ranks cut differently"
@@ -67,7 +67,8 @@ struct Transports<'a> {
 }
 
 impl Transports<'_> {
-    fn send(&mut self, from: usize, to: &[usize], message: Message) -> bool {
+    /// Returns the message if there is room for it. It has several owners until all have received it.
+    fn send(&mut self, from: usize, to: &[usize], message: Message) -> Option<Weak<Message>> {
         let is_local = |peer| self.topology.node_of(peer) == self.topology.node_of(from);
         assert!(to.iter().all(|&peer| peer != from && is_local(peer) == is_local(to[0])));
         assert!(message.bytes <= self.credit_bytes / 2, "a message is too long");
@@ -80,14 +81,14 @@ impl Transports<'_> {
         if held + message.bytes > self.credit_bytes
             || to.iter().any(|p| queued(p) == credits::MESSAGES)
         {
-            return false;
+            return None;
         }
         let message = Rc::new(message);
         for &peer in to {
             self.queues.entry((from, peer)).or_default().push_back(Rc::clone(&message));
         }
-        sent.push_back(message);
-        true
+        sent.push_back(Rc::clone(&message));
+        Some(Rc::downgrade(&message))
     }
 
     fn queue(&mut self, from: usize, to: usize) -> &mut VecDeque<Rc<Message>> {
@@ -106,6 +107,8 @@ struct Rank<'a> {
     output: Range<usize>,
     scratch: Range<usize>,
     heard_of: Vec<bool>,
+    /// The messages that the plan allows to be sent with zero copy, and where they lie.
+    zero_copy: Vec<(Weak<Message>, Range<usize>)>,
     tick: usize,
     step: usize,
 }
@@ -131,6 +134,7 @@ impl<'a> Rank<'a> {
             output,
             scratch,
             heard_of,
+            zero_copy: Vec::new(),
             tick: 0,
             step: 0,
         }
@@ -143,6 +147,7 @@ impl<'a> Rank<'a> {
     fn run(&mut self, transports: &mut Transports<'_>) -> bool {
         let before = (self.tick, self.step);
         while !self.is_done() {
+            self.step = self.chunking.next_step(self.plan, self.tick, self.step);
             let Some((stage, step)) = self.plan.steps.get(self.step) else {
                 self.tick += 1;
                 self.step = 0;
@@ -167,7 +172,12 @@ impl<'a> Rank<'a> {
             Step::Send { to, .. } => {
                 let (values, heard_of) = (self.read(chunk, round), self.heard_of.clone());
                 let message = Message { values, form, bytes: range.len(), heard_of };
-                return transports.send(self.rank, to, message);
+                let Some(sent) = transports.send(self.rank, to, message) else { return false };
+                let is_callers = matches!(chunk.buffer, BufferKind::Input | BufferKind::Output);
+                if is_callers && self.plan.keeps_what_it_sends {
+                    self.zero_copy.push((sent, range));
+                }
+                return true;
             }
             Step::Recv { from, .. } if transports.queue(*from, self.rank).is_empty() => {
                 return false;
@@ -192,6 +202,14 @@ impl<'a> Rank<'a> {
             }
         };
         assert_ne!(chunk.buffer, BufferKind::Input);
+        self.zero_copy.retain(|(message, _)| message.strong_count() > 1);
+        let is_overwritten = |sent: &Range<usize>| sent.start < range.end && range.start < sent.end;
+        // A copy of a chunk to itself, in place, writes nothing.
+        let writes = !matches!(step, Step::Copy { from, .. } if self.range(from, round) == range);
+        assert!(
+            !(writes && self.zero_copy.iter().any(|(_, sent)| is_overwritten(sent))),
+            "{step:?} overwrites an unread message"
+        );
         let width = Chunking::width(self.op, form);
         let bytes = values.into_iter().flat_map(|value| std::iter::repeat_n(value, width));
         self.memory[range].copy_from_slice(&Vec::from_iter(bytes));

@@ -60,6 +60,63 @@ fn interleaved_and_unequal_nodes_of_3_to_33_ranks() {
     }
 }
 
+/// These have several digits in an all-gather, and incomplete groups and subtrees in reductions.
+#[test]
+fn many_nodes_of_unequal_size() {
+    use {Algorithm::*, OpKind::*};
+    for (nodes, size) in [(11, 30), (27, 40), (43, 43), (53, 53), (67, 70)] {
+        let topology = Topology::from_labels((0..size).map(|rank| rank % nodes));
+        for (kind, algorithm, count) in [
+            (AllGather, Pairwise, 3),
+            (ReduceScatter, Pairwise, 3),
+            (AllReduce, Tree, 21),
+            (Broadcast, Binary, 75),
+        ] {
+            for in_place in [false, true] {
+                let call = Call::uniform(kind, size / 3, size, count, in_place);
+                check(&call, algorithm, &topology, 2);
+            }
+        }
+    }
+}
+
+/// With a low limit on packing, a few ranks get the plans of tens of thousands.
+#[test]
+fn plans_that_cannot_pack_every_block() {
+    use {Algorithm::*, OpKind::*};
+    let (even, uneven) = ((0..22).map(|rank| rank / 2), (0..23_usize).map(usize::isqrt));
+    for topology in
+        [Topology::from_labels(0..15), Topology::from_labels(even), Topology::from_labels(uneven)]
+    {
+        let size = topology.size();
+        for (max_chunks, in_place) in [(1, false), (4, true), (16, false), (32, true)] {
+            let check = |call: Call, algorithm: Algorithm| {
+                println!("{algorithm:?}, {max_chunks} chunks, {call:?}, {:?}", topology.nodes());
+                let plan = |rank| {
+                    algorithm.plan_packing(max_chunks, call.kind, call.root, rank, &topology)
+                };
+                let plans = Vec::from_iter((0..size).filter_map(plan));
+                machine::check_plans(&call, &plans, &topology, 2);
+            };
+            for (kind, algorithm, count) in [
+                (AllGather, Halving, 7),
+                (ReduceScatter, Halving, 7),
+                (Gather, Tree, 7),
+                (Scatter, Tree, 7),
+                (AllToAll, Bruck, 3),
+                (AllReduce, Halving, 99),
+                (Reduce, Halving, 99),
+                (Broadcast, Halving, 99),
+            ] {
+                check(Call::uniform(kind, size - 2, size, count, in_place), algorithm);
+            }
+            for kind in [AllGather, ReduceScatter] {
+                check(Call::vector(kind, 0, size, &[5, 0, 1, 8, 2], in_place), Halving);
+            }
+        }
+    }
+}
+
 #[test]
 fn the_table_has_a_plan_for_every_length() {
     for (size, nodes) in (1..=33).flat_map(|size| (1..=size).map(move |nodes| (size, nodes))) {
@@ -89,6 +146,29 @@ fn the_checker_notices_an_understated_load() {
     let plans = (0..8).map(|rank| Algorithm::Direct.plan(OpKind::AllToAll, 0, rank, &topology));
     let plans: Vec<_> = plans.flatten().map(|plan| iccl_algo::Plan { load: 6, ..plan }).collect();
     machine::check_plans(&Call::uniform(OpKind::AllToAll, 0, 8, 9, false), &plans, &topology, 2);
+}
+
+#[test]
+#[should_panic(expected = "overwrites an unread message")]
+fn the_checker_notices_an_unsafe_zero_copy_send() {
+    let topology = Topology::from_labels([0; 2]);
+    let plans =
+        (0..2).filter_map(|rank| Algorithm::Direct.plan(OpKind::AllReduce, 0, rank, &topology));
+    let plans =
+        Vec::from_iter(plans.map(|plan| iccl_algo::Plan { keeps_what_it_sends: true, ..plan }));
+    machine::check_plans(&Call::uniform(OpKind::AllReduce, 0, 2, 9, true), &plans, &topology, 2);
+}
+
+/// The ranks have different counts of their own, but must choose the same algorithm.
+#[test]
+fn a_vector_call_is_chosen_by_its_largest_block() {
+    let table = AlgorithmTable::new(&Topology::from_labels(0..3));
+    for kind in [OpKind::AllGather, OpKind::ReduceScatter] {
+        for (largest, algorithm) in [(9, Algorithm::Halving), (1 << 20, Algorithm::Pairwise)] {
+            let call = Call::vector(kind, 0, 3, &[0, largest, 5], false);
+            assert_eq!([0, 1, 2].map(|rank| table.choose(&call.op(rank))), [algorithm; 3]);
+        }
+    }
 }
 
 fn topologies() -> impl Strategy<Value = Topology> {
@@ -131,7 +211,11 @@ proptest! {
         let (size, table) = (topology.size(), AlgorithmTable::new(&topology));
         for kind in [AllGather, Gather, Scatter, ReduceScatter, AllToAll] {
             let call = Call::vector(kind, root.index(size), size, &counts, in_place);
-            check(&call, table.choose(&call.op(0)), &topology, chunk);
+            match kind {
+                AllGather | ReduceScatter => algorithms(kind, &topology)
+                    .for_each(|algorithm| check(&call, algorithm, &topology, chunk)),
+                _ => check(&call, table.choose(&call.op(0)), &topology, chunk),
+            }
         }
     }
 }

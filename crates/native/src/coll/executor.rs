@@ -79,6 +79,7 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
     /// Returns whether the first `steps` of the current tick are done.
     #[inline(always)]
     pub(super) fn run_up_to(&mut self, steps: usize) -> Result<bool> {
+        self.cursor.step = self.rounds.next_step(self.plan, self.cursor.tick, self.cursor.step);
         while let Some((stage, _)) = self.plan.steps[..steps].get(self.cursor.step) {
             if let Some(round) = self.rounds.round(self.cursor.tick, *stage)
                 && self.deferred_copy() != Some(self.cursor.step)
@@ -86,7 +87,8 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
             {
                 return Ok(false);
             }
-            self.cursor.step += 1;
+            self.cursor.step =
+                self.rounds.next_step(self.plan, self.cursor.tick, self.cursor.step + 1);
         }
         Ok(true)
     }

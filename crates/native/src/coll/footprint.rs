@@ -10,7 +10,7 @@ use super::{PlanCache, Stage};
 use crate::transport::Transports;
 use crate::transport::shm::RESERVED_MESSAGES;
 
-/// What one round of a plan does, whatever its size.
+/// What a plan does in one round of each pass, whatever its size.
 pub(super) struct Outline {
     pub sends: usize,
     /// The most messages that go to any one peer.
@@ -71,7 +71,7 @@ impl Footprint {
                 let scratch_bytes = schedule.scratch_bytes(op, &cached.plan);
                 Self::of_round(op, &cached.plan, &cached.outline, schedule, transports).for_call(
                     op,
-                    schedule.rounds(),
+                    schedule.runs_per_step(),
                     scratch_bytes,
                     plans,
                 )
@@ -79,7 +79,7 @@ impl Footprint {
         }
     }
 
-    /// The sends of the first round. No other round has larger chunks.
+    /// The sends of the first round of each pass. No other round has larger chunks.
     fn of_round(
         op: &Op,
         plan: &Plan,
@@ -88,7 +88,8 @@ impl Footprint {
         transports: &Transports,
     ) -> Self {
         let remote = sends(&plan.steps).filter(|(_, to)| transports.is_remote(to[0]));
-        let lens = remote.map(|(step, _)| schedule.locate(op, plan, step.chunk(), 0).bytes.len());
+        let chunks = remote.map(|(step, _)| step.chunk());
+        let lens = chunks.map(|it| schedule.locate(op, plan, it, it.pass as usize).bytes.len());
         let bytes: usize = lens.map(|len| len.max(1).next_multiple_of(credits::GRAIN)).sum();
         Self { bytes: bytes as u64, messages: outline.messages as u64 }
     }

@@ -208,7 +208,7 @@ impl Collectives {
             Stage::Chunking(id, chunking) => {
                 let cached = plans.get(id);
                 let scratch_bytes = chunking.scratch_bytes(pending.op(), &cached.plan);
-                (cached.outline.sends * chunking.rounds(), scratch_bytes)
+                (cached.outline.sends * chunking.runs_per_step(), scratch_bytes)
             }
             // No call begins while the library has one. The barrier has no data, and so no scratch.
             Stage::Checking(..) | Stage::Offloaded => (usize::MAX, 0),
