@@ -114,25 +114,25 @@ impl PlanBuilder {
     /// `load`.
     pub(crate) fn finish(mut self, load: usize) -> Plan {
         self.steps.sort_by_key(|(stage, step)| (*stage, step.chunk().pass));
-        let scratch_usage = BufferKind::SCRATCH.map(|buffer| self.scratch_usage(buffer));
         Plan {
-            scratch_usage: scratch_usage
-                .iter()
-                .any(|usage| usage.depth > 0)
-                .then_some(scratch_usage),
+            scratch_usage: scratch_usage(&self.steps),
             steps: self.steps,
             passes: 1,
             slices: None,
             order: Vec::new(),
             load: load.max(1),
+            network_stages: 0..usize::MAX,
             widens: false,
             keeps_what_it_sends: false,
             deferred_copy: None,
         }
     }
+}
 
-    fn scratch_usage(&self, buffer: BufferKind) -> ScratchUsage {
-        let uses = self.steps.iter().flat_map(|(stage, step)| {
+/// See [`Plan::scratch_usage`].
+pub(crate) fn scratch_usage(steps: &[(usize, Step)]) -> Option<[ScratchUsage; 3]> {
+    let usage = BufferKind::SCRATCH.map(|buffer| {
+        let uses = steps.iter().flat_map(|(stage, step)| {
             let chunks = step
                 .local_source()
                 .into_iter()
@@ -147,7 +147,8 @@ impl PlanBuilder {
             blocks,
             depth: stages.len(),
         })
-    }
+    });
+    usage.iter().any(|usage| usage.depth > 0).then_some(usage)
 }
 
 /// The other ranks of `ranks` with their positions, starting after `me`, so that not all ranks send

@@ -8,7 +8,8 @@
 //!
 //! Rounds are pipelined. Each step of a plan has a *stage*, and *tick* `t` runs stage `s` of round
 //! `t - s`. What is sent in one tick is received by the next, so ranks rarely wait for each other,
-//! and a transport that can buffer the messages of two ticks cannot deadlock.
+//! and a transport that can buffer the messages of two ticks cannot deadlock. On a long path,
+//! [`Plan::stretched`] puts more ticks between the stages.
 //!
 //! With many ranks, a chunk of every block would be too much for one round. Such a plan has several
 //! *passes*, each with steps for some of the blocks, and the rounds run them in turn.
@@ -24,6 +25,7 @@ mod builder;
 mod chunking;
 mod direct;
 mod hierarchical;
+mod lag;
 mod plan;
 mod sliced;
 mod table;

@@ -127,6 +127,9 @@ pub struct Plan {
     pub scratch_usage: Option<[ScratchUsage; 3]>,
     /// The most chunks that any rank gives to one transport in a tick.
     pub load: usize,
+    /// A range that includes every stage in which any rank sends to another node. The narrower it
+    /// is, the less scratch memory a [stretched](Self::stretched) plan needs.
+    pub network_stages: Range<usize>,
     /// Whether any rank sends partial results, which may be wider than elements.
     pub widens: bool,
     /// Whether nothing that is sent from the caller's buffers is overwritten, even in place, before

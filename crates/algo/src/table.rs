@@ -3,7 +3,7 @@
 use std::fmt;
 
 use iccl_core::settings::parse_bytes;
-use iccl_core::{Op, OpKind, Topology};
+use iccl_core::{NetworkPath, Op, OpKind, Topology};
 
 use crate::all_to_all::MAX_EXCHANGES;
 use crate::chunking::{NETWORK_CHUNK_BYTES, ONE_WAY_CHUNK_BYTES, largest_block, local_chunk_bytes};
@@ -18,11 +18,12 @@ const MIN_SLICING_GAIN_BYTES: usize = 16 << 10;
 /// zero-copy sends even in place. From this size on, that makes up for the second step.
 const PAIR_SLICING_BYTES: usize = 512 << 10;
 
-/// The bytes that a network moves within the latency of one message. This is an estimate from 10 µs
-/// and 25 Gbit/s, and the choices between nodes follow from it.
-const NETWORK_STEP_BYTES: usize = 32 << 10;
+/// The most bytes that a network moves while a rank posts one message. Unlike the latency, that time
+/// does not grow with the path.
+const MESSAGE_COST_BYTES: usize = 32 << 10;
 
-/// The delay that each node adds while a broadcast's pipeline fills, as bytes moved.
+/// The delay that each node adds while a broadcast's pipeline fills, as bytes moved. On a long path
+/// it is the latency instead.
 const CHAIN_FILL_BYTES: usize = 512 << 10;
 
 /// From this size, a chunk is worth a message of its own between nodes, which costs about as much as
@@ -50,9 +51,14 @@ pub struct AlgorithmTable {
 }
 
 impl AlgorithmTable {
-    /// The library's choices for `topology`.
+    /// The library's choices for `topology`, on a network that has not been measured.
     pub fn new(topology: &Topology) -> Self {
-        let by_size: Vec<_> = OpKind::ALL.iter().map(|&kind| rows(kind, topology)).collect();
+        Self::on_path(topology, NetworkPath::ASSUMED)
+    }
+
+    /// The library's choices for `topology`, whose nodes are `path` apart.
+    pub fn on_path(topology: &Topology, path: NetworkPath) -> Self {
+        let by_size: Vec<_> = OpKind::ALL.iter().map(|&kind| rows(kind, topology, path)).collect();
         let for_vector = |(kind, rows): (&OpKind, &Rows)| match kind {
             OpKind::AllGather | OpKind::ReduceScatter => rows.clone(),
             _ => Vec::from_iter(rows.first().map(|&(_, for_largest)| (0, for_largest))),
@@ -144,11 +150,14 @@ impl fmt::Display for AlgorithmTable {
     }
 }
 
-fn rows(kind: OpKind, topology: &Topology) -> Rows {
+fn rows(kind: OpKind, topology: &Topology, path: NetworkPath) -> Rows {
     use {Algorithm::*, OpKind::*};
     let (size, nodes) = (topology.size(), topology.nodes().len());
-    // Forwarding a block adds its bytes to each of a logarithmic number of steps.
-    let worth_forwarding = NETWORK_STEP_BYTES / 8 / (size.ilog2() as usize).max(1);
+    let step_bytes = path.step_bytes();
+    let message_bytes = step_bytes.min(MESSAGE_COST_BYTES);
+    let fill_bytes = CHAIN_FILL_BYTES.max(2 * step_bytes);
+    // Forwarding a block saves messages, and adds its bytes to each of a logarithmic number of steps.
+    let worth_forwarding = message_bytes / 8 / (size.ilog2() as usize).max(1);
     let mut rows = match kind {
         Send | Recv => vec![],
         AllReduce | Reduce if nodes == 1 && size > 2 => {
@@ -158,11 +167,15 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
         _ if nodes == 1 => vec![(0, Direct)],
         Barrier => vec![(0, Tree)],
         AllReduce | Reduce => {
-            let mut rows = vec![(NETWORK_STEP_BYTES, Halving), (0, Tree)];
+            let mut rows = vec![(step_bytes, Halving), (0, Tree)];
             if let Some(slices) = pairwise::slices(topology).filter(|_| kind == AllReduce) {
                 // Up to three nodes, it sends no more messages than halving does.
                 let own_messages = if nodes > 3 { slices * OWN_MESSAGE_BYTES } else { 0 };
-                rows.insert(0, (own_messages.max(NETWORK_STEP_BYTES), Pairwise));
+                // From three nodes on, it takes no more steps than the tree.
+                let min_bytes =
+                    own_messages.max(if nodes > 2 { message_bytes } else { step_bytes });
+                rows.retain(|row| row.0 < min_bytes);
+                rows.insert(0, (min_bytes, Pairwise));
             }
             rows
         }
@@ -170,8 +183,8 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
             // A chain has the larger chunks, so it is better wherever it has no more steps.
             let steps = pipeline::tree_depth(nodes);
             let pipeline = if nodes - 1 <= steps { Chain } else { Binary };
-            let filled = ((steps - 1) * CHAIN_FILL_BYTES).max(NETWORK_STEP_BYTES);
-            vec![(filled, pipeline), (NETWORK_STEP_BYTES, Halving), (0, Tree)]
+            let filled = ((steps - 1) * fill_bytes).max(step_bytes);
+            vec![(filled, pipeline), (step_bytes, Halving), (0, Tree)]
         }
         AllGather | ReduceScatter => {
             let packed = (MAX_PACKED_BYTES / size).clamp(OWN_MESSAGE_BYTES / 8, OWN_MESSAGE_BYTES);
@@ -187,9 +200,14 @@ fn rows(kind: OpKind, topology: &Topology) -> Rows {
 
 /// The block sizes in bytes at which a collective changes its algorithm or needs another round, for
 /// tests to aim at. `cache` is as for [`local_chunk_bytes`].
-pub fn thresholds(kind: OpKind, topology: &Topology, cache: usize) -> Vec<usize> {
+pub fn thresholds(
+    kind: OpKind,
+    topology: &Topology,
+    path: NetworkPath,
+    cache: usize,
+) -> Vec<usize> {
     let mut thresholds = Vec::new();
-    for (min_bytes, algorithm) in rows(kind, topology) {
+    for (min_bytes, algorithm) in rows(kind, topology, path) {
         if min_bytes > 0 {
             thresholds.push(min_bytes);
         }

@@ -280,6 +280,13 @@ impl Communicator {
         self.backend.service().algorithms()
     }
 
+    /// Returns the round-trip time and the bandwidth between nodes that the ranks agreed on at
+    /// start-up, in the form that `INFINICCL_NETWORK_PATH` accepts, such as `20ms,1Gbit`. The sizes in
+    /// [`Self::algorithms`] follow from them. Returns `None` if all ranks are on one node.
+    pub fn network_path(&self) -> Option<String> {
+        self.backend.service().network_path().map(|path| path.to_string())
+    }
+
     /// Returns how long this rank's calls may wait without progress before they fail.
     /// [`Duration::MAX`] means that there is no timeout.
     pub fn timeout(&self) -> Duration {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use crate::variables::{similar_variable, unknown_variables};
-use crate::{Error, ErrorDetail, Memory, Result, Vendor};
+use crate::{Error, ErrorDetail, Memory, NetworkPath, Result, Vendor};
 
 /// How long a wait lasts unless `INFINICCL_TIMEOUT` says otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -209,6 +209,8 @@ pub struct Settings {
     pub simd: Option<Simd>,
     /// `INFINICCL_ALGORITHMS`, which only the table of algorithms can read.
     pub algorithms: Option<String>,
+    /// `INFINICCL_NETWORK_PATH`, which takes the place of a measurement.
+    pub network_path: Option<NetworkPath>,
     /// `INFINICCL_KERNEL_COPY`: whether large messages use CMA (`process_vm_readv`).
     pub kernel_copy: Option<bool>,
     /// `INFINICCL_STREAM_BYTES`: the smallest output that is written with non-temporal stores.
@@ -268,6 +270,11 @@ impl Settings {
             transport: env.choice("INFINICCL_TRANSPORT", TransportChoice::NAMES)?.flatten(),
             simd: env.choice("INFINICCL_SIMD", &levels)?.flatten(),
             algorithms: env.get("INFINICCL_ALGORITHMS"),
+            network_path: env.parse(
+                "INFINICCL_NETWORK_PATH",
+                "a round-trip time and a bandwidth in whole numbers, as in 20ms,1Gbit or 50us,2500Mbit",
+                NetworkPath::parse,
+            )?,
             kernel_copy: env.switch("INFINICCL_KERNEL_COPY")?,
             stream_bytes: env.parse(
                 "INFINICCL_STREAM_BYTES",

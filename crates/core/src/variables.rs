@@ -25,6 +25,7 @@ const KNOWN: &[&str] = &[
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
     "LOG",
+    "NETWORK_PATH",
     "OFI_STX_MAX",
     "OFI_TX_MUX_ENDPOINTS",
     "POINTERS",

@@ -13,15 +13,15 @@ use iccl_core::clock::Deadline;
 use iccl_core::settings::{TransportChoice, name_of};
 use iccl_core::transport::TransportProvider;
 use iccl_core::{
-    CallTimeout, CollOffload, Error, ErrorDetail, Op, OpKind, Operand, RequestId, Result, Senders,
-    Settings, Topology, Vendor, lock,
+    CallTimeout, CollOffload, Error, ErrorDetail, NetworkPath, Op, OpKind, Operand, RequestId,
+    Result, Senders, Settings, Topology, Vendor, lock,
 };
 use iccl_os::process::{self, ForkGuard};
 
 use crate::coll::Runner;
 use crate::health::DeviceWait;
 use crate::init::split::Subgroup;
-use crate::init::{Resources, initialize};
+use crate::init::{Paths, Resources, initialize};
 use crate::inspect::CommunicatorId;
 use crate::memory::{SharedFile, SharedWords};
 use crate::per_process::forked_child_error;
@@ -67,13 +67,24 @@ impl Service {
     /// Creates a communicator of the ranks in `bootstrap`. If all of them pass a `provider`, it
     /// replaces TCP between nodes. `vendor` is only published: see [`Self::vendor`].
     pub fn connect(
-        mut bootstrap: Bootstrap<'_>,
+        bootstrap: Bootstrap<'_>,
         settings: &Settings,
         provider: Option<Arc<dyn TransportProvider>>,
         vendor: Option<Vendor>,
     ) -> Result<Self> {
+        Self::create(bootstrap, settings, provider, vendor, None)
+    }
+
+    fn create(
+        mut bootstrap: Bootstrap<'_>,
+        settings: &Settings,
+        provider: Option<Arc<dyn TransportProvider>>,
+        vendor: Option<Vendor>,
+        inherited: Option<Paths>,
+    ) -> Result<Self> {
         let key = bootstrap.key;
-        let resources = initialize(&mut bootstrap, settings, provider.as_deref(), vendor)?;
+        let resources =
+            initialize(&mut bootstrap, settings, provider.as_deref(), vendor, inherited)?;
         let inner = Inner {
             recovery: Mutex::default(),
             one_sided: OnceLock::new(),
@@ -93,13 +104,14 @@ impl Service {
     /// that passes no members gets `None`.
     pub fn split(&self, members: &[usize]) -> Result<Option<Self>> {
         let Inner { resources, key, splits, .. } = self.inner()?;
-        let Resources { progress, route, .. } = resources;
+        let Resources { progress, route, paths, .. } = resources;
         let all_gather = |mine: &_| self.all_gather(*mine);
         let mut subgroup = Subgroup::new(&all_gather, members, *route);
         let number = splits.fetch_add(1, Ordering::Relaxed);
         let child = members.iter().position(|&member| member == progress.peers.rank).map(|rank| {
             let key = key.derive("split", bytemuck::bytes_of(&[number, members[0] as u64]));
-            self.child(Bootstrap { rank, size: members.len(), key, oob: Box::new(&mut subgroup) })
+            let oob = Box::new(&mut subgroup);
+            self.child(Bootstrap { rank, size: members.len(), key, oob }, paths.among(members))
         });
         subgroup.finish()?;
         child.transpose()
@@ -142,13 +154,15 @@ impl Service {
             Some(recovery) => Arc::clone(recovery),
             none => Arc::clone(none.insert(Arc::new(Recovery::start(resources, key)?))),
         };
-        let create = |bootstrap: Bootstrap<'_>| create(self.child(bootstrap)?);
+        let path = resources.paths.longest();
+        let create =
+            |bootstrap: Bootstrap<'_>| create(self.child(bootstrap, Paths::Uniform(path))?);
         recovery.agree(goal, completed, self.timeout(), tentative, create)
     }
 
-    fn child(&self, bootstrap: Bootstrap<'_>) -> Result<Self> {
+    fn child(&self, bootstrap: Bootstrap<'_>, paths: Paths) -> Result<Self> {
         let provider = self.inner.provider.clone();
-        Self::connect(bootstrap, &self.settings(), provider, self.vendor(self.rank()))
+        Self::create(bootstrap, &self.settings(), provider, self.vendor(self.rank()), Some(paths))
     }
 
     /// The settings from initialization, with the current timeout.
@@ -592,6 +606,12 @@ impl Service {
         };
         // SAFETY: the callers pass as many values as `kind` reads, and `all` has one for each rank.
         unsafe { self.run(&[op]) }.map(|_| all)
+    }
+
+    /// The path between nodes that all ranks plan for, if there are several nodes.
+    pub fn network_path(&self) -> Option<NetworkPath> {
+        let Resources { paths, local_info, .. } = &self.inner.resources;
+        local_info.spans_nodes.then(|| paths.longest())
     }
 
     /// The table of algorithms in use, in the syntax of `INFINICCL_ALGORITHMS`.

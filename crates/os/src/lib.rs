@@ -22,6 +22,6 @@ pub use backoff::Backoff;
 pub use keepalive_timer::KeepaliveTimer;
 pub use random::random;
 pub use socket::{Socket, SocketAddress, is_out_of_resources, poll_until, retry};
-pub use tcp_info::TcpState;
+pub use tcp_info::{TcpFlow, TcpState, max_tcp_window};
 pub use timeout::{BlockingCall, run_with_deadline};
 pub use waker::Waker;

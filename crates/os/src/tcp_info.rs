@@ -1,8 +1,9 @@
-//! Asks the kernel whether the other end of a TCP connection answers.
+//! Asks the kernel whether the other end of a TCP connection answers, and how fast data gets there.
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
 use std::time::Duration;
-use std::{io, mem};
+use std::{fs, io, mem};
 
 use rustix::net::sockopt;
 
@@ -30,6 +31,45 @@ pub enum TcpState {
     Closed,
 }
 
+/// The sending side of a TCP connection at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TcpFlow {
+    /// The bytes that the peer has acknowledged so far.
+    pub delivered: u64,
+    /// The bytes that are sent and not acknowledged, in whole segments.
+    pub in_flight: u64,
+    /// The bytes that the kernel has not sent yet.
+    pub unsent: u64,
+    /// The maximum segment size.
+    pub segment: u64,
+    /// The congestion window in bytes.
+    pub window: u64,
+    /// The kernel's latest measurement in bytes per second.
+    pub delivery_rate: u64,
+    /// The smoothed round-trip time.
+    pub rtt: Duration,
+    /// The round-trip time without queues, or 0 if it is unknown.
+    pub min_rtt: Duration,
+    /// For how long the receiver's window has been full so far.
+    pub receiver_limited: Duration,
+}
+
+/// About the most bytes that one connection can have in flight, with this node's limits on socket
+/// buffers at both ends.
+pub fn max_tcp_window() -> u64 {
+    const USUAL_SEND_BUFFER: u64 = 4 << 20;
+    static WINDOW: OnceLock<u64> = OnceLock::new();
+    let limit = |name: &str| -> Option<u64> {
+        let text = fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).ok()?;
+        text.split_whitespace().last()?.parse().ok()
+    };
+    *WINDOW.get_or_init(|| {
+        // Up to half of a receive buffer is overhead.
+        let receive = limit("tcp_rmem").map_or(u64::MAX, |bytes| bytes / 2);
+        limit("tcp_wmem").unwrap_or(USUAL_SEND_BUFFER).min(receive)
+    })
+}
+
 impl Socket {
     fn tcp_info(&self) -> io::Result<libc::tcp_info> {
         // SAFETY: `tcp_info` consists of integers, for which zero is valid.
@@ -46,6 +86,24 @@ impl Socket {
     /// For how long neither data nor an acknowledgement has arrived on this TCP connection.
     pub(crate) fn silence(&self) -> io::Result<Duration> {
         Ok(Duration::from_millis(silence_ms(&self.tcp_info()?).into()))
+    }
+
+    /// The sending side of this TCP connection. What the kernel is too old to report is 0.
+    pub fn tcp_flow(&self) -> io::Result<TcpFlow> {
+        let info = self.tcp_info()?;
+        let segment = u64::from(info.tcpi_snd_mss);
+        let min_rtt = if info.tcpi_min_rtt == u32::MAX { 0 } else { info.tcpi_min_rtt };
+        Ok(TcpFlow {
+            delivered: info.tcpi_bytes_acked,
+            in_flight: u64::from(info.tcpi_unacked) * segment,
+            unsent: info.tcpi_notsent_bytes.into(),
+            segment,
+            window: u64::from(info.tcpi_snd_cwnd) * segment,
+            delivery_rate: info.tcpi_delivery_rate,
+            rtt: Duration::from_micros(info.tcpi_rtt.into()),
+            min_rtt: Duration::from_micros(min_rtt.into()),
+            receiver_limited: Duration::from_micros(info.tcpi_rwnd_limited),
+        })
     }
 
     /// The state of this TCP connection.

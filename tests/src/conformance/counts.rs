@@ -1,7 +1,7 @@
 //! The message sizes at which the library's behaviour changes.
 
 use comm::DataType;
-use iccl_core::{OpKind, Topology};
+use iccl_core::{NetworkPath, OpKind, Topology};
 
 use super::Suite;
 
@@ -26,9 +26,11 @@ pub(super) fn interesting(kind: OpKind, suite: &Suite<'_>) -> Vec<Count> {
     if suite.options.devices {
         thresholds = iccl_hetero::thresholds(kind, suite.comm.size());
     } else if kind.is_collective() {
+        let path = suite.comm.network_path().and_then(|path| NetworkPath::parse(&path));
         thresholds.extend(iccl_algo::thresholds(
             kind,
             &Topology::from_labels(&nodes.labels),
+            path.unwrap_or(NetworkPath::ASSUMED),
             iccl_native::per_core_cache_bytes(),
         ));
     }

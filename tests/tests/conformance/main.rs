@@ -11,6 +11,11 @@ use iccl_tests::{Hosts, Job, is_full};
 
 const SUITE: &str = env!("CARGO_BIN_EXE_iccl-conformance");
 
+const SHORT_PATH: &str = "20us,10Gbit";
+
+/// It doubles the credits, so that plans are stretched, and leaves the sizes as they are.
+const LONG_PATH: &str = "500us,1Gbit";
+
 /// Each run has a seed of its own, so that together they sample more.
 fn options(seed: u64) -> Options {
     Options { seed, full: is_full(), ..Options::default() }
@@ -91,29 +96,31 @@ fn over_tcp() {
     }
 }
 
-fn passes_on_hosts(placement: &[usize]) {
+/// The sizes of the cases follow from `path`, so a measured one would not reproduce them.
+fn passes_on_hosts(placement: &[usize], path: &str) {
     let hosts = Hosts::new(*placement.iter().max().unwrap() as u8 + 1);
     let seed = placement.iter().fold(1, |seed, &host| 10 * seed + host as u64);
     let flags = Options { hosts: placement.into(), ..options(seed) }.to_string();
-    hosts.start(&job(placement.len(), &flags), placement).wait().assert_success();
+    let job = job(placement.len(), &flags).env("INFINICCL_NETWORK_PATH", path);
+    hosts.start(&job, placement).wait().assert_success();
 }
 
 #[test]
 #[ignore = "needs root"]
 fn on_hosts_of_2_and_2() {
-    passes_on_hosts(&[0, 0, 1, 1]);
+    passes_on_hosts(&[0, 0, 1, 1], SHORT_PATH);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn on_hosts_of_1_and_3() {
-    passes_on_hosts(&[0, 1, 1, 1]);
+    passes_on_hosts(&[0, 1, 1, 1], SHORT_PATH);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
-    passes_on_hosts(&[0, 2, 1, 0, 2]);
+    passes_on_hosts(&[0, 2, 1, 0, 2], LONG_PATH);
 }
 
 /// Nine nodes are the fewest on which the plans for large calls forward blocks between groups.

@@ -1,5 +1,6 @@
 //! How much memory, network traffic and other process resources a communicator uses.
 
+mod network_path;
 mod workers;
 
 use std::time::Duration;

@@ -67,5 +67,5 @@ pub(crate) fn plan(rank: usize, topology: &Topology) -> Plan {
     let passes = rails::max_local_ranks(topology).div_ceil(rails) * (nodes.len() - 1);
     // Within a node, a rank sends its own chunk and one that it has received.
     let load = steps.max(if topology.size() > nodes.len() { 2 } else { 1 });
-    Plan { passes, keeps_what_it_sends: true, ..plan.finish(load) }
+    Plan { passes, network_stages: 1..1 + steps, keeps_what_it_sends: true, ..plan.finish(load) }
 }

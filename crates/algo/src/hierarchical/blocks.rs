@@ -82,7 +82,9 @@ pub(crate) fn plan(
     }
     // Only vector collectives need the order, and the rooted ones do not use this plan.
     let order = passes.iter().filter(|_| !kind.is_rooted()).map(|owners| owners.to_vec());
+    let first_stage = usize::from(kind != OpKind::Scatter);
     Plan {
+        network_stages: first_stage..first_stage + tree::levels(topology.nodes().len()),
         passes: passes.len(),
         order: order.collect(),
         widens: kind.is_reduction(),

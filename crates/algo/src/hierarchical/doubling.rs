@@ -28,7 +28,7 @@ pub(crate) fn plan(rank: usize, topology: &Topology) -> Plan {
     }
     plan.multicast(1 + levels, output.clone().on(local_peers[0]), local_peers, output);
     let load = if nodes.is_power_of_two() { levels } else { 2 * levels };
-    Plan { widens: true, ..plan.finish(load) }
+    Plan { network_stages: 1..1 + levels, widens: true, ..plan.finish(load) }
 }
 
 /// Joins the two halves of this node's subtree at `level`, which is sent in stage 1 + `level`.

@@ -128,6 +128,7 @@ pub(crate) fn all_reduce(rank: usize, topology: &Topology) -> Option<Plan> {
     Some(Plan {
         slices: Some(slices),
         order: vec![pass.order],
+        network_stages: 1..3,
         widens: shares_nodes(topology),
         // A slice is overwritten only by its result, which was computed by reading it.
         keeps_what_it_sends: true,
@@ -160,6 +161,7 @@ pub(crate) fn reduce_scatter(rank: usize, topology: &Topology) -> Plan {
     Plan {
         passes: order.len(),
         order,
+        network_stages: 1..2 + levels,
         widens: shares_nodes(topology) || levels > 0,
         // In place, only a rank's own block is overwritten, by a result that has read it.
         keeps_what_it_sends: true,

@@ -86,5 +86,10 @@ fn plan(root: usize, rank: usize, topology: &Topology, depth: usize, places: &[P
         let chunks = Output.blocks(own_slices);
         plan.multicast(1 + depth, chunks.clone().on(member(own_node)), readers, chunks);
     }
-    Plan { slices: Some(slices), keeps_what_it_sends: true, ..plan.finish(slices) }
+    Plan {
+        slices: Some(slices),
+        network_stages: 1..1 + depth,
+        keeps_what_it_sends: true,
+        ..plan.finish(slices)
+    }
 }

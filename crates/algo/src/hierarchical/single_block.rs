@@ -65,6 +65,7 @@ fn plan(
     }
     Plan {
         slices: Some(slices),
+        network_stages: 1..stage,
         widens: kind.is_reduction(),
         // A slice is overwritten only by its result, which was computed by reading it.
         keeps_what_it_sends: true,

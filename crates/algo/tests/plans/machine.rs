@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::{Rc, Weak};
 
 use iccl_algo::{Algorithm, BufferKind, ChunkRef, ChunkSchedule, Chunking, Plan, Source, Step};
-use iccl_core::transport::credits;
+use iccl_core::transport::{Credits, credits};
 use iccl_core::{Op, OpKind, Topology};
 use iccl_reduce::Form;
 
@@ -19,6 +19,38 @@ pub(crate) fn check(call: &Call, algorithm: Algorithm, topology: &Topology, chun
 }
 
 pub(crate) fn check_plans(call: &Call, plans: &[Plan], topology: &Topology, chunk: usize) {
+    check_with_credits(call, plans, topology, chunk, Credits::MIN);
+}
+
+/// The most bytes that a rank sends to other nodes while none arrive, and its credits, with chunks
+/// of one element.
+pub(crate) fn most_in_flight(
+    call: &Call,
+    plans: &[Plan],
+    topology: &Topology,
+    credits: Credits,
+) -> (usize, usize) {
+    let ops: Vec<_> = (0..plans.len()).map(|rank| call.op(rank)).collect();
+    let widest = if plans[0].widens { Form::Partial } else { Form::Element };
+    let chunk_bytes = Chunking::width(&ops[0], widest);
+    let mut transports = Transports::new(topology, plans[0].load * chunk_bytes, credits);
+    transports.is_network_stalled = true;
+    let rank = |rank| Rank::new(call, rank, &ops[rank], &plans[rank], chunk_bytes);
+    let mut ranks: Vec<_> = (0..plans.len()).map(rank).collect();
+    while ranks.iter_mut().fold(false, |moved, rank| rank.run(&mut transports) | moved) {}
+    let between_nodes = transports.unreleased.iter().filter(|((_, is_local), _)| !is_local);
+    let bytes = between_nodes.map(|(_, sent)| sent.iter().map(|message| message.bytes).sum());
+    (bytes.max().unwrap_or(0), transports.credit_bytes * credits.multiple())
+}
+
+/// As [`check_plans`], with `credits` between nodes.
+pub(crate) fn check_with_credits(
+    call: &Call,
+    plans: &[Plan],
+    topology: &Topology,
+    chunk: usize,
+    credits: Credits,
+) {
     let parameters = |plan: &Plan| (plan.slices, plan.passes, plan.load, plan.widens);
     assert!(
         plans.iter().all(|plan| parameters(plan) == parameters(&plans[0])),
@@ -27,12 +59,7 @@ pub(crate) fn check_plans(call: &Call, plans: &[Plan], topology: &Topology, chun
     let ops: Vec<_> = (0..plans.len()).map(|rank| call.op(rank)).collect();
     let widest = if plans[0].widens { Form::Partial } else { Form::Element };
     let chunk_bytes = chunk * Chunking::width(&ops[0], widest);
-    let mut transports = Transports {
-        topology,
-        credit_bytes: 2 * plans[0].load * chunk_bytes,
-        queues: HashMap::new(),
-        unreleased: HashMap::new(),
-    };
+    let mut transports = Transports::new(topology, plans[0].load * chunk_bytes, credits);
     let rank = |rank| Rank::new(call, rank, &ops[rank], &plans[rank], chunk_bytes);
     let mut ranks: Vec<_> = (0..plans.len()).map(rank).collect();
 
@@ -59,6 +86,10 @@ struct Message {
 struct Transports<'a> {
     topology: &'a Topology,
     credit_bytes: usize,
+    /// Between nodes, they multiply `credit_bytes`.
+    network_credits: Credits,
+    /// Whether messages between nodes never arrive.
+    is_network_stalled: bool,
     /// By sender and receiver.
     queues: HashMap<(usize, usize), VecDeque<Rc<Message>>>,
     /// The unreleased messages, by sender and by whether the transport is within a node. Credits
@@ -66,7 +97,18 @@ struct Transports<'a> {
     unreleased: HashMap<(usize, bool), VecDeque<Rc<Message>>>,
 }
 
-impl Transports<'_> {
+impl<'a> Transports<'a> {
+    fn new(topology: &'a Topology, tick_bytes: usize, network_credits: Credits) -> Self {
+        Self {
+            topology,
+            credit_bytes: 2 * tick_bytes,
+            network_credits,
+            is_network_stalled: false,
+            queues: HashMap::new(),
+            unreleased: HashMap::new(),
+        }
+    }
+
     /// Returns the message if there is room for it. It has several owners until all have received it.
     fn send(&mut self, from: usize, to: &[usize], message: Message) -> Option<Weak<Message>> {
         let is_local = |peer| self.topology.node_of(peer) == self.topology.node_of(from);
@@ -78,13 +120,17 @@ impl Transports<'_> {
         }
         let held: usize = sent.iter().map(|message| message.bytes).sum();
         let queued = |&peer| self.queues.get(&(from, peer)).map_or(0, VecDeque::len);
-        if held + message.bytes > self.credit_bytes
-            || to.iter().any(|p| queued(p) == credits::MESSAGES)
+        let multiple = if is_local(to[0]) { 1 } else { self.network_credits.multiple() };
+        if held + message.bytes > multiple * self.credit_bytes
+            || to.iter().any(|p| queued(p) == multiple * credits::MESSAGES)
         {
             return None;
         }
         let message = Rc::new(message);
         for &peer in to {
+            // A stalled message goes to a queue that nobody reads.
+            let is_stalled = self.is_network_stalled && !is_local(peer);
+            let peer = if is_stalled { from } else { peer };
             self.queues.entry((from, peer)).or_default().push_back(Rc::clone(&message));
         }
         sent.push_back(Rc::clone(&message));

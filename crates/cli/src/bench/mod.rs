@@ -108,7 +108,9 @@ fn measure(options: &Options, device_offset: usize) -> Result<u8> {
     comm.all_reduce_in_place(&mut join_ms, ReduceOp::Max)?;
     let status = |wrong: u64| u8::from(wrong != 0);
     if options.algorithms {
-        let table = if comm.rank() == 0 { comm.algorithms() } else { String::new() };
+        let path = comm.network_path().map(|path| format!("# network path: {path}\n"));
+        let table = path.unwrap_or_default() + &comm.algorithms();
+        let table = if comm.rank() == 0 { &table } else { "" };
         io::stdout().write_all(table.as_bytes()).context("print").map(|()| 0)
     } else if !options.experts.is_empty() {
         experts::run(&comm, options).map(status)

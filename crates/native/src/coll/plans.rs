@@ -6,6 +6,7 @@ use iccl_algo::{
     Algorithm, AlgorithmTable, Chunking, NETWORK_CHUNK_BYTES, Plan, local_chunk_bytes,
     one_way_chunk_bytes,
 };
+use iccl_core::transport::Credits;
 use iccl_core::{ErrorDetail, Op, OpKind, Result, Topology};
 
 use super::footprint::Outline;
@@ -17,6 +18,8 @@ pub(crate) struct PlanCache {
     /// The smallest per-core cache of any rank, if each has a core and shared memory is the only
     /// transport.
     cache: Option<usize>,
+    /// Those of the inter-node transport.
+    credits: Credits,
     plans: Vec<CachedPlan>,
     /// Positions in `plans`, by kind and algorithm, then by root.
     index: Vec<Vec<Option<usize>>>,
@@ -58,9 +61,10 @@ impl PlanCache {
         topology: Arc<Topology>,
         table: AlgorithmTable,
         cache: Option<usize>,
+        credits: Credits,
     ) -> Self {
         let index = vec![Vec::new(); OpKind::ALL.len() * Algorithm::ALL.len()];
-        Self { rank, topology, table, cache, plans: Vec::new(), index }
+        Self { rank, topology, table, cache, credits, plans: Vec::new(), index }
     }
 
     #[inline]
@@ -95,6 +99,7 @@ impl PlanCache {
         let plan = algorithm.plan(kind, root, self.rank, &self.topology);
         let plan =
             plan.ok_or_else(|| ErrorDetail::Internal(format!("{algorithm:?} has no {kind}")))?;
+        let plan = plan.stretched(self.rank, &self.topology, self.credits);
         let chunk_bytes =
             Chunking::chunk_bytes(&plan, self.cache.map_or(NETWORK_CHUNK_BYTES, local_chunk_bytes))
                 .ok_or_else(|| {

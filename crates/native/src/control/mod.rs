@@ -1,7 +1,7 @@
 //! The control plane between nodes, like NCCL's RAS: a thread on every rank that serves and makes
 //! RPCs over TCP.
 //!
-//! It has six jobs, none of which needs rank 0 or the rank's own threads:
+//! It has seven jobs, none of which needs rank 0 or the rank's own threads:
 //!
 //! - It makes the connections of the TCP transport, and wakes the rank when they are ready.
 //! - It answers status queries for its whole node, and the inquiries of `icclrun --status`.
@@ -12,6 +12,7 @@
 //!   refused or silent (`data_monitor`).
 //! - It accepts the connections of a recovery.
 //! - It drains the last bytes of a rank that is leaving.
+//! - It takes the burst with which another node measures the path (`probe`).
 
 mod attempt;
 mod data_monitor;
@@ -19,6 +20,7 @@ mod data_socket;
 mod framed_conn;
 mod keepalive;
 mod keepalive_conn;
+mod probe;
 mod purpose;
 mod rpc;
 mod thread;

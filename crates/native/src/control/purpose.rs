@@ -16,12 +16,13 @@ pub(super) enum Purpose {
 }
 
 impl Purpose {
-    const ALL: [Self; 9] = [
+    const ALL: &[Self] = &[
         Self::Rpc(RpcKind::Connect(Lane::Collective)),
         Self::Rpc(RpcKind::Connect(Lane::PointToPoint)),
         Self::Rpc(RpcKind::StatusQuery),
         Self::Rpc(RpcKind::FailureNotice),
         Self::Rpc(RpcKind::Drain),
+        Self::Rpc(RpcKind::Probe),
         Self::Keepalive { had_given_up: false },
         Self::Keepalive { had_given_up: true },
         Self::Recovery,

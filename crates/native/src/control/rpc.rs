@@ -31,6 +31,8 @@ pub(super) enum RpcKind {
     /// The client is leaving, and asks the server to read its last bytes. Request and reply are
     /// empty.
     Drain,
+    /// The request is filler, whose transfer the client times. The reply is empty.
+    Probe,
     /// The request and the reply belong to `crate::inspect`, which is also the client.
     Inquiry,
 }

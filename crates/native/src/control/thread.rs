@@ -211,6 +211,7 @@ impl ControlThread {
             RpcKind::Inquiry => {
                 self.control_plane.answer_inquiry.get().map_or(vec![], |answer| answer(request))
             }
+            RpcKind::Probe => vec![],
             RpcKind::Drain => {
                 self.control_plane.data_sockets.buffer_input_from(peer);
                 self.peers.wake();
@@ -245,7 +246,7 @@ impl ControlThread {
                 Outcome::Answered { reply, socket } => match kind {
                     RpcKind::Connect(lane) => self.deliver_connection(peer, lane, socket),
                     RpcKind::StatusQuery => self.store_status_reply(peer, started, &reply),
-                    RpcKind::Drain | RpcKind::Inquiry => {}
+                    RpcKind::Drain | RpcKind::Inquiry | RpcKind::Probe => {}
                     RpcKind::FailureNotice => notified.push(self.peers.topology.node_of(peer)),
                 },
                 Outcome::Failed(error) if error.kind() == ErrorKind::ConnectionRefused => {

@@ -2,9 +2,11 @@
 //!
 //! Each rank attaches to its node's shared memory, and the ranks all-gather their [`PeerInfo`].
 //! `shared_config` checks their settings and selects the inter-node transport, which `net_setup`
-//! opens after a second all-gather. `split` supplies the bootstrap of a child communicator.
+//! opens after a second all-gather. `paths` measures the network, and shares that in a third. `split`
+//! supplies the bootstrap of a child communicator.
 
 mod net_setup;
+mod paths;
 mod shared_config;
 pub(crate) mod split;
 
@@ -15,11 +17,12 @@ use iccl_algo::AlgorithmTable;
 use iccl_bootstrap::{Bootstrap, Hello, NodeMemory};
 use iccl_core::clock::Deadline;
 use iccl_core::settings::TransportChoice;
-use iccl_core::transport::{LocalInfo, TransportProvider};
-use iccl_core::{ErrorDetail, Result, Settings, Vendor};
+use iccl_core::transport::{Credits, LocalInfo, Transport, TransportProvider};
+use iccl_core::{ErrorDetail, NetworkPath, Result, Settings, Topology, Vendor};
 use iccl_reduce::Kernels;
 
 use self::net_setup::NetSetup;
+pub(crate) use self::paths::Paths;
 use self::shared_config::{NetTransport, TransportSelection, negotiate};
 use crate::coll::{Collectives, PlanCache};
 use crate::control::ControlHandle;
@@ -36,8 +39,9 @@ use crate::transport::Transports;
 use crate::transport::shm::{Membership, ShmTransport};
 use crate::workers::{Threads, Workers};
 
-/// The maximum number of out-of-band all-gathers in [`initialize`]. Every rank of a split's parent
-/// takes part in this many, and a split that has made more fails.
+/// The maximum number of out-of-band all-gathers in [`initialize`] for a child communicator, which
+/// inherits its paths. Every rank of a split's parent takes part in this many, and a split that has
+/// made more fails.
 pub(crate) const MAX_ALLGATHERS: usize = 2;
 
 /// Everything that [`initialize`] sets up for one rank.
@@ -49,6 +53,7 @@ pub(crate) struct Resources {
     pub progress: Arc<Progress>,
     pub liveness: Liveness,
     pub control_handle: Option<ControlHandle>,
+    pub paths: Paths,
     pub table: AlgorithmTable,
     /// The number of cores for each rank of this node, or 0 if the node is oversubscribed.
     pub cores: usize,
@@ -185,28 +190,54 @@ pub(crate) fn open_bare_transports(
     ))
 }
 
-/// Opens the transports of a communicator, and builds its engine on them.
-pub(crate) fn initialize(
-    bootstrap: &mut Bootstrap<'_>,
+/// The table of algorithms for `path`, with the user's overrides.
+fn algorithm_table(
+    topology: &Topology,
+    path: NetworkPath,
     settings: &Settings,
-    provider: Option<&dyn TransportProvider>,
-    vendor: Option<Vendor>,
-) -> Result<Resources> {
-    let registration = Registration::start_up(bootstrap.rank, bootstrap.size)?;
-    let joined = Joined::join(bootstrap, settings, provider, vendor)?;
-    let peers = Arc::clone(&joined.peers);
-    let mut table = AlgorithmTable::new(&peers.topology);
+) -> Result<AlgorithmTable> {
+    let mut table = AlgorithmTable::on_path(topology, path);
     if let Some(text) = &settings.algorithms {
         let name = "INFINICCL_ALGORITHMS".into();
         let value = text.clone();
-        table.apply_overrides(text, &peers.topology).map_err(|accepts| ErrorDetail::Setting {
+        table.apply_overrides(text, topology).map_err(|accepts| ErrorDetail::Setting {
             name,
             value,
             accepts,
         })?;
     }
-    let OpenTransports { transports, control_handle, local_info } =
+    Ok(table)
+}
+
+/// Opens the transports of a communicator, and builds its engine on them. A child communicator has
+/// `inherited` its paths.
+pub(crate) fn initialize(
+    bootstrap: &mut Bootstrap<'_>,
+    settings: &Settings,
+    provider: Option<&dyn TransportProvider>,
+    vendor: Option<Vendor>,
+    inherited: Option<Paths>,
+) -> Result<Resources> {
+    let registration = Registration::start_up(bootstrap.rank, bootstrap.size)?;
+    let joined = Joined::join(bootstrap, settings, provider, vendor)?;
+    let peers = Arc::clone(&joined.peers);
+    let OpenTransports { mut transports, control_handle, local_info } =
         joined.open_transports(bootstrap, settings, true)?;
+    let control_plane = control_handle.as_ref().map(ControlHandle::control_plane);
+    let paths = match (control_plane.as_ref().filter(|_| local_info.spans_nodes), inherited) {
+        (None, _) => Paths::Uniform(NetworkPath::ASSUMED),
+        (Some(_), Some(inherited)) => inherited,
+        (Some(control_plane), None) => {
+            Paths::measure(bootstrap, control_plane, settings, transports.has_provider())
+                .map_err(|error| peers.report(error))?
+        }
+    };
+    let path = paths.longest();
+    let credits = match path.credits() {
+        Credits::MIN => Credits::MIN,
+        wanted => transports.raise_credits(wanted),
+    };
+    let table = algorithm_table(&peers.topology, path, settings)?;
     let has_own_core = joined.has_own_core();
     let Joined { selection, masks, min_cache_bytes, liveness, .. } = joined;
     let net = selection.net;
@@ -232,10 +263,13 @@ pub(crate) fn initialize(
         }
     };
     tracing::info!(rank, size, hosts, ?transport, oversubscribed = cores == 0, cpu_threads = workers.threads(), simd = ?kernels.simd(), "joined");
+    if local_info.spans_nodes {
+        tracing::info!(rank, %path, credits_mib = credits.bytes() >> 20, "agreed on the network path");
+    }
 
     // Ranks that share a core have no cache of their own, and each chunk may cost a context switch.
     let cache = min_cache_bytes.filter(|_| net.is_none() && has_own_core);
-    let plans = PlanCache::new(rank, Arc::clone(&peers.topology), table.clone(), cache);
+    let plans = PlanCache::new(rank, Arc::clone(&peers.topology), table.clone(), cache, credits);
     let non_temporal_bytes = non_temporal_bytes(settings, masks.len());
     let collectives =
         Collectives::new(plans, kernels, settings, non_temporal_bytes, workers.clone());
@@ -248,7 +282,6 @@ pub(crate) fn initialize(
         allows_progress_thread,
     );
     let account = transports.account();
-    let control_plane = control_handle.as_ref().map(ControlHandle::control_plane);
     registration.complete(Arc::clone(&peers), control_plane.clone());
     let watchdog = Watchdog::new(Arc::clone(&peers), control_plane, settings);
     let engine = Engine::new(Arc::clone(&peers), transports, collectives, p2p, watchdog);
@@ -267,6 +300,7 @@ pub(crate) fn initialize(
         progress,
         liveness,
         control_handle,
+        paths,
         table,
         cores,
         workers,

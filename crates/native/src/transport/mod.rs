@@ -75,6 +75,11 @@ impl Transports {
         self.is_remote[peer]
     }
 
+    /// Whether the inter-node transport is a provider's.
+    pub(crate) fn has_provider(&self) -> bool {
+        matches!(self.net_transport, Some(InterNode::Provider(_)))
+    }
+
     /// See [`ShmTransport::begin_collective`].
     #[inline]
     pub(crate) fn begin_collective(&mut self) {
