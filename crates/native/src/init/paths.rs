@@ -40,7 +40,7 @@ impl Paths {
             None if topology.local_rank(rank) == 0 => {
                 let next = nodes[(topology.node_of(rank) + 1) % nodes.len()][0];
                 // The others are already waiting for this rank, against their own deadlines.
-                let path = control_plane.probe(next, &Deadline::after(settings.timeout / 4));
+                let path = control_plane.probe(next, &Deadline::after(settings.timeout / 8));
                 // A provider's network need not be the one that TCP takes, but is no nearer.
                 let applies = |path: &NetworkPath| !has_provider || path.credits() > Credits::MIN;
                 path.map(|path| path.filter(applies))
