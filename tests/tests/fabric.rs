@@ -3,13 +3,14 @@
 use std::fs;
 use std::mem::MaybeUninit;
 use std::process::Command;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use comm::rma::{Context, Window};
-use comm::{Communicator, Config, ErrorKind};
+use comm::{Communicator, Config, ErrorKind, HostBuffer, ReduceOp};
 use iccl_tests::conformance::Options;
-use iccl_tests::fabric::{PROVIDERS, StandIn, forced};
-use iccl_tests::{Hosts, Job, Rig, as_rank, is_full, probe, rma};
+use iccl_tests::fabric::{Counters, PROVIDERS, StandIn, forced, zero_copy};
+use iccl_tests::{Hosts, Job, Outcome, Rig, as_rank, is_full, probe, rma};
 use rustix::process::Signal;
 
 fn suite(hosts: &[usize], seed: u64) -> Job {
@@ -209,4 +210,107 @@ fn loading_it_leaves_the_signal_handlers_alone() {
         assert_eq!(Vec::from_iter((1..32).map(handler)), before);
     });
     forced(Job::new(2, program), "tcp").run().assert_success();
+}
+
+/// Two ranks of `program` on the provider `tcp`, which log their counters.
+fn counted(program: impl FnOnce()) -> Job {
+    forced(Job::new(2, as_rank(program)), "tcp").env("INFINICCL_LOG", "info")
+}
+
+fn run_strictly(job: &Job) -> Outcome {
+    StandIn::build().under(job.clone()).env("FABRIC_STRICT", "1").run()
+}
+
+#[test]
+#[ignore = "needs libfabric and root"]
+fn a_large_all_gather_copies_next_to_nothing() {
+    let job = counted(zero_copy::all_gather_64_mib);
+    zero_copy::assert_few_copies(&Hosts::new(2).start(&job, &[0, 1]).wait());
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn a_host_buffer_is_registered_once_and_a_reduction_reads_its_operands_in_place() {
+    const BYTES: usize = 1 << 20;
+    let job = counted(|| {
+        let (comm, mut buffer) =
+            (zero_copy::world(), HostBuffer::<u64>::zeroed(BYTES / 8).unwrap());
+        (0..20).for_each(|_| comm.all_reduce_in_place(&mut buffer, ReduceOp::Sum).unwrap());
+    });
+    let counters = Counters::of(job.run().assert_success(), 0);
+    // The operands, which are a quarter of the bytes, arrive in bounce buffers.
+    assert_eq!(counters.get("zero_copy"), 20 * 2 * BYTES * 3 / 4, "{counters:?}");
+    assert!(counters.get("copied") < BYTES && counters.get("registrations") < 20, "{counters:?}");
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn several_chunks_are_read_at_once() {
+    let job = counted(|| {
+        zero_copy::all_gather(&zero_copy::world(), &mut vec![0; 16 << 20], 0);
+        assert!(StandIn::counter("most_held").load(SeqCst) > 1);
+    });
+    StandIn::build().under(job).env("FABRIC_DELAY_MS", "10").run().assert_success();
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn read_only_memory_is_copied_if_it_cannot_be_registered() {
+    let job = counted(zero_copy::send_from_read_only_memory);
+    let [failures, strict_failures] = [job.run(), run_strictly(&job)]
+        .map(|outcome| Counters::of(outcome.assert_success(), 0).get("failed_registrations"));
+    // Each of the message's two fragments tries once, and so does the broadcast.
+    assert_eq!((failures, strict_failures), (0, 3));
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn data_moves_if_either_rank_or_both_can_register_nothing_more() {
+    let job = counted(|| {
+        zero_copy::move_data_under_a_limit(|comm| {
+            if std::env::var("LIMITED").unwrap().contains(&comm.rank().to_string()) {
+                StandIn::counter("max_locked_bytes").store(0, SeqCst);
+            }
+        });
+    });
+    for ranks in ["0", "0 1"] {
+        let outcome = run_strictly(&job.clone().env("LIMITED", ranks));
+        let counters = Counters::of(outcome.assert_success(), 0);
+        assert!(counters.get("zero_copy") == 0 && counters.get("failed_registrations") > 0);
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn no_registration_outlives_the_memory_or_the_call_that_it_was_for() {
+    let job = counted(|| {
+        const BYTES: usize = 8 << 20;
+        let (comm, locked) = (zero_copy::world(), StandIn::counter("locked_bytes"));
+        let most = locked.load(SeqCst) + BYTES as i64;
+        zero_copy::all_gather(&comm, &mut vec![0; BYTES], 0);
+        assert!(locked.load(SeqCst) < most);
+        let mut buffer = HostBuffer::zeroed(BYTES).unwrap();
+        zero_copy::all_gather(&comm, &mut buffer, 1);
+        assert!(locked.load(SeqCst) >= most);
+        drop(buffer);
+        // The job's own limit is the deadline.
+        while locked.load(SeqCst) >= most {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    });
+    StandIn::build().under(job).run().assert_success();
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn an_abort_ends_every_access_to_the_buffers() {
+    let job = counted(zero_copy::abort_in_mid_transfer);
+    job.run().assert_success();
+    run_strictly(&job).assert_success();
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn the_data_of_a_call_that_differs_is_never_read() {
+    counted(zero_copy::differ_in_type).run().assert_success();
 }

@@ -156,6 +156,23 @@ impl<'a> Buffers<'a> {
         self.reads_any(&[self.written()])
     }
 
+    /// All of the input and of the output.
+    pub(crate) fn whole(&self) -> (*const [u8], *mut [u8]) {
+        let whole = ptr::slice_from_raw_parts_mut;
+        let Lengths { input, output } = self.lengths;
+        (whole(self.op.input.address, input), whole(self.op.output.address, output))
+    }
+
+    pub(crate) fn addresses(&self, span: &Span) -> Range<usize> {
+        let start = self.locate(span.buffer, &span.bytes).addr();
+        start..start + span.bytes.len()
+    }
+
+    /// The memory of `span`, for a transport to write.
+    pub(crate) fn address_mut(&mut self, span: &Span) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.locate_mut(span.buffer, &span.bytes), span.bytes.len())
+    }
+
     /// The address of `bytes`, which is never null.
     #[inline(always)]
     fn locate(&self, buffer: BufferKind, bytes: &Range<usize>) -> *const u8 {

@@ -125,9 +125,11 @@ impl RmaTransport for OfiRmaTransport {
     }
 
     fn create_context(&self) -> Result<Box<dyn TxContext>> {
+        let mut queue = Queue::open(&self.domain, Role::Initiator(self.endpoints))?;
+        queue.reserve(FRAGMENT_BYTES)?;
         Ok(Box::new(OfiTxContext {
             completed: Vec::new(),
-            queue: Queue::open(&self.domain, Role::Initiator(self.endpoints))?,
+            queue,
             peers: Arc::clone(&self.peers),
             loads: vec![0; self.endpoints],
             next_endpoint: 0,

@@ -33,7 +33,7 @@ impl TransportProvider for OfiTransportProvider {
     fn open(&self, local_info: &LocalInfo) -> Result<Box<dyn TransportEndpoint>> {
         let provider = Provider::pick(Purpose::Messages, local_info)?;
         tracing::info!(provider = provider.name, device = provider.device, "opened libfabric");
-        Ok(Box::new(OfiEndpoint::open(provider, local_info)?))
+        Ok(Box::new(OfiEndpoint::open(vec![provider], local_info)?))
     }
 
     fn open_rma_endpoint(&self, local_info: &LocalInfo) -> Result<Option<Box<dyn RmaEndpoint>>> {

@@ -1,11 +1,15 @@
 //! Jobs over libfabric, and over a stand-in that imitates stricter providers and injects faults.
 
+mod counters;
+pub mod zero_copy;
+
 use std::ffi::CString;
 use std::process::Command;
 use std::sync::atomic::AtomicI64;
 
 use tempfile::TempDir;
 
+pub use self::counters::Counters;
 use crate::Job;
 use crate::command::output_of;
 

@@ -3,27 +3,33 @@
 //
 // FABRIC_STRICT=1     Demands every registration mode and a context, limits lengths and queues,
 //                     rejects some posts with FI_EAGAIN, and lets sends overtake each other.
+//                     Like verbs, it registers only memory that is writable.
 // FABRIC_DELAY_MS=n   Holds back the RMA and atomics of each queue's first endpoint.
 // FABRIC_CLOSE_AT=n   Closes that endpoint under its n-th operation.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
-#include <rdma/fi_tagged.h>
+#include <rdma/fi_rma.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #define DEMAND(rule) \
     ((rule) ? (void)0 : (fprintf(stderr, "the stand-in's rule is broken: %s\n", #rule), abort()))
 #define REAL(name) ((__typeof__(&name))dlsym(real_library, #name))
 
 enum { MAX_MESSAGE = 20000, DEPTH = 8, SCRIBBLE = 0x5a };
+// A strict key has its region's address in these bits, and a serial number above them.
+static const uint64_t ADDRESS_BITS = (1ULL << 48) - 1;
 static const int MR_MODES =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
 
@@ -34,6 +40,8 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
 // Tests read and write these counters through dlsym.
 _Atomic long fabric_open_objects, fabric_shared_contexts, fabric_endpoints_used;
+// The bytes that are registered, the limit on that, and the most operations held back at once.
+_Atomic long fabric_locked_bytes, fabric_max_locked_bytes = LONG_MAX, fabric_most_held;
 // Counts down with each step of a set-up, and fails the one that makes it 0.
 _Atomic long fabric_steps_to_failure;
 
@@ -86,13 +94,13 @@ static struct hook* add_hook(struct fid* fid) {
     return hook;
 }
 
-enum verb { SEND, RECV, TSEND, TRECV, WRITE, READ, ATOMIC, FETCH, COMPARE };
+enum verb { SEND, RECV, WRITE, READ, ATOMIC, FETCH, COMPARE };
 
 struct operation {
     struct operation* next;
     enum verb verb;
     long due_ms;
-    uint64_t flags, tag;
+    uint64_t flags;
     fi_addr_t peer;
     void* context;
     struct iovec local;
@@ -114,14 +122,13 @@ struct endpoint {
 struct region {
     struct fid_mr proxy, *real;
     char *start, *end;
-    uint64_t access;
+    uint64_t access, key;
     struct endpoint* endpoint;
     bool is_enabled;
 };
 
 static ssize_t forward(struct fid_ep* ep, struct operation* it) {
     struct fi_msg plain = {&it->local, NULL, 1, it->peer, it->context, 0};
-    struct fi_msg_tagged tagged = {&it->local, NULL, 1, it->peer, it->tag, 0, it->context, 0};
     struct fi_msg_rma rma = {&it->local, NULL, 1, it->peer, &it->remote, 1, it->context, 0};
     struct fi_ioc operand = {it->local.iov_base, 1};
     struct fi_rma_ioc word = {it->remote.addr, 1, it->remote.key};
@@ -130,8 +137,6 @@ static ssize_t forward(struct fid_ep* ep, struct operation* it) {
     switch (it->verb) {
         case SEND: return fi_sendmsg(ep, &plain, it->flags);
         case RECV: return fi_recvmsg(ep, &plain, it->flags);
-        case TSEND: return fi_tsendmsg(ep, &tagged, it->flags);
-        case TRECV: return fi_trecvmsg(ep, &tagged, it->flags);
         case WRITE: return fi_writemsg(ep, &rma, it->flags);
         case READ: return fi_readmsg(ep, &rma, it->flags);
         case ATOMIC: return fi_atomicmsg(ep, &atomic, it->flags);
@@ -157,7 +162,7 @@ static ssize_t post(struct fid_ep* proxy, struct operation it) {
     if (is_strict && random() % 8 == 0) return -FI_EAGAIN;
     if (is_strict) {
         memset(it.context, SCRIBBLE, sizeof(struct fi_context2));
-        it.remote.addr -= it.remote.key;  // a key is its region's address
+        it.remote.addr -= it.remote.key & ADDRESS_BITS;
     }
     pthread_mutex_lock(&mutex);
     fabric_endpoints_used += is_access && ep->accesses == 0;
@@ -169,9 +174,11 @@ static ssize_t post(struct fid_ep* proxy, struct operation it) {
     ssize_t code = 0;
     if (!ep->real) {
         code = ep->accesses > close_at ? -FI_EOPBADSTATE : 0;
-    } else if (is_delayed || (is_strict && (it.verb == SEND || it.verb == TSEND) && random() % 8 == 0)) {
+    } else if (is_delayed || (is_strict && it.verb == SEND && random() % 8 == 0)) {
         struct operation** last = &ep->held;
-        while (*last) last = &(*last)->next;
+        long held = 1;
+        for (; *last; last = &(*last)->next) held++;
+        if (held > fabric_most_held) fabric_most_held = held;
         it.due_ms = is_delayed ? now_ms() + delay_ms : 0;
         *last = memcpy(malloc(sizeof it), &it, sizeof it);
     } else {
@@ -209,8 +216,6 @@ static ssize_t read_queue(struct fid_cq* cq, void* entries, size_t count) {
     }
 MESSAGE(send_plain, fi_msg, SEND, FI_SEND)
 MESSAGE(receive_plain, fi_msg, RECV, FI_RECV)
-MESSAGE(send_tagged, fi_msg_tagged, TSEND, FI_SEND, .tag = m->tag)
-MESSAGE(receive_tagged, fi_msg_tagged, TRECV, FI_RECV, .tag = m->tag)
 MESSAGE(write_remote, fi_msg_rma, WRITE, FI_WRITE, .remote = *m->rma_iov)
 MESSAGE(read_remote, fi_msg_rma, READ, FI_READ, .remote = *m->rma_iov)
 
@@ -290,7 +295,6 @@ static int open_endpoint(struct fid_domain* domain, struct fi_info* info, struct
     static struct fi_ops ops = {.close = close_endpoint, .bind = bind_endpoint, .control = control_endpoint};
     static struct fi_ops_cm cm = {.getname = get_name};
     static struct fi_ops_msg msg = {.sendmsg = send_plain, .recvmsg = receive_plain};
-    static struct fi_ops_tagged tagged = {.sendmsg = send_tagged, .recvmsg = receive_tagged};
     static struct fi_ops_rma rma = {.writemsg = write_remote, .readmsg = read_remote};
     static struct fi_ops_atomic atomic = {
         .writemsg = update,       .readwritemsg = fetch,            .compwritemsg = compare,
@@ -301,7 +305,7 @@ static int open_endpoint(struct fid_domain* domain, struct fi_info* info, struct
     DEMAND(hook_of(&domain->fid)->real_domain->endpoint(domain, real, &ep->real, context) == 0);
     REAL(fi_freeinfo)(real);
     ep->proxy = (struct fid_ep){
-        .fid = {FI_CLASS_EP, context, &ops}, .cm = &cm, .msg = &msg, .tagged = &tagged, .rma = &rma, .atomic = &atomic};
+        .fid = {FI_CLASS_EP, context, &ops}, .cm = &cm, .msg = &msg, .rma = &rma, .atomic = &atomic};
     fabric_open_objects++;
     *out = &ep->proxy;
     return 0;
@@ -318,7 +322,7 @@ static int enable_region(struct fid* fid, int command, void* argument) {
     struct region* region = (struct region*)fid;
     DEMAND(command == FI_ENABLE && !argument && region->endpoint);
     region->is_enabled = true;
-    region->proxy.key = (uintptr_t)region->start;
+    region->proxy.key = region->key;
     return 0;
 }
 
@@ -326,21 +330,33 @@ static int close_region(struct fid* fid) {
     struct region* region = (struct region*)fid;
     if (region->real) DEMAND(fi_close(&region->real->fid) == 0);
     if (region->endpoint) region->endpoint->regions--;
+    fabric_locked_bytes -= region->end - region->start;
     fabric_open_objects--;
     free(region);
     return 0;
 }
 
+// A kernel before 5.14 cannot tell, and then everything passes.
+static bool is_writable(const void* address) {
+    static char writable;
+    uintptr_t mask = getpagesize() - 1;
+    return !madvise((void*)((uintptr_t)address & ~mask), 1, MADV_POPULATE_WRITE) ||
+           madvise((void*)((uintptr_t)&writable & ~mask), 1, MADV_POPULATE_WRITE);
+}
+
 static int open_region(struct fid* domain, const void* start, size_t len, uint64_t access,
                        uint64_t offset, uint64_t key, uint64_t flags, struct fid_mr** out, void* context) {
     static struct fi_ops ops = {.close = close_region, .bind = bind_region, .control = enable_region};
+    static _Atomic uint64_t serial;
     DEMAND(len > 0);
-    if (fails()) return -FI_ENOMEM;
+    if (fails() || fabric_locked_bytes + (long)len > fabric_max_locked_bytes) return -FI_ENOMEM;
+    if (is_strict && !is_writable(start)) return -FI_EFAULT;
+    if (is_strict) key = (serial++ % 0x7fff) << 48 | (uintptr_t)start;
+    fabric_locked_bytes += len;
     struct region* region = calloc(1, sizeof *region);
     *region = (struct region){{{FI_CLASS_MR, context, &ops}, region, is_strict ? FI_KEY_NOTAVAIL : key},
-                              .start = (char*)start, .end = (char*)start + len, .access = access};
-    if (access & FI_REMOTE_WRITE) {
-        key = is_strict ? (uintptr_t)start : key;
+                              .start = (char*)start, .end = (char*)start + len, .access = access, .key = key};
+    if (access & FI_REMOTE_READ) {
         DEMAND(!hook_of(domain)->real_mr->reg(domain, start, len, access, offset, key, flags, &region->real, context));
     }
     fabric_open_objects++;

@@ -4,6 +4,7 @@
 //! addresses of their endpoints, and each then connects its endpoint to get a [`Transport`].
 
 mod pool;
+mod rdma;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 pub use self::pool::{BufferPool, MessageBuffer, PoolBuffer};
+pub use self::rdma::{Allocation, FindAllocation, RdmaTransport};
 use crate::rma::RmaEndpoint;
 use crate::settings::TransportChoice;
 use crate::{Result, Signature};
@@ -248,14 +250,10 @@ pub trait ZcopyTransport: Transport {
         self.receive(lane, peer, into)
     }
 
-    /// Pre-posts `into` as the buffer for the next zero-copy send from `peer` on
-    /// [`Lane::PointToPoint`]. The caller sends a message to `peer` right afterwards.
-    ///
-    /// # Safety
-    ///
-    /// The requirements of [`Self::receive_zcopy`] must hold from this call on.
-    unsafe fn post_recv(&mut self, _peer: usize, _into: &mut [u8]) -> Result<()> {
-        Ok(())
+    /// The transport's RDMA extension, if it has one.
+    #[inline(always)]
+    fn rdma(&mut self) -> Option<&mut dyn RdmaTransport> {
+        None
     }
 
     /// Cancels all zero-copy sends and receives, and releases their buffers. A peer that is still

@@ -1,6 +1,6 @@
 //! The transports as one running collective sees them, with no other call's messages.
 
-use iccl_core::transport::{Header, Lane, Limits, Transport, ZcopyTransport};
+use iccl_core::transport::{Header, Lane, Limits, RdmaTransport, Transport, ZcopyTransport};
 use iccl_core::{Op, Result};
 
 use super::inbox::Inbox;
@@ -127,7 +127,12 @@ impl Transport for CallTransport<'_> {
 }
 
 // The executor makes its zero-copy sends and receives through `EngineTransport`.
-impl ZcopyTransport for CallTransport<'_> {}
+impl ZcopyTransport for CallTransport<'_> {
+    #[inline(always)]
+    fn rdma(&mut self) -> Option<&mut dyn RdmaTransport> {
+        self.transports.rdma()
+    }
+}
 
 impl EngineTransport for CallTransport<'_> {
     #[inline(always)]
@@ -171,6 +176,10 @@ impl EngineTransport for CallTransport<'_> {
         // SAFETY: the requirements are the same.
         let has_arrived = unsafe { self.transports.receive_with(lane, peer, into, workers) }?;
         Ok(self.note_arrival(peer, has_arrived))
+    }
+
+    fn is_remote(&self, peer: usize) -> bool {
+        self.transports.is_remote(peer)
     }
 
     fn blocking_peer(&self, peer: usize) -> usize {

@@ -18,6 +18,8 @@ pub(super) struct Cursor {
     arrived: usize,
     /// How many rounds of the plan's deferred copy are done.
     deferred_rounds: usize,
+    /// For how many steps of all ticks the receives have been posted to an RDMA transport.
+    pub posted: usize,
     /// The rank that the call last had to wait for.
     pub awaited: Option<usize>,
 }
@@ -52,6 +54,9 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
         if self.cursor.tick == ticks {
             self.cursor.awaited = self.transports.pending_peer(LANE, None);
             if self.cursor.awaited.is_none() && self.deferred_round().is_none() {
+                if let Some(rdma) = self.transports.rdma() {
+                    rdma.end_collective(self.call.seq);
+                }
                 return Ok(OpProgress::Finished);
             }
         }
@@ -81,6 +86,9 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
     pub(super) fn run_up_to(&mut self, steps: usize) -> Result<bool> {
         self.cursor.step = self.rounds.next_step(self.plan, self.cursor.tick, self.cursor.step);
         while let Some((stage, _)) = self.plan.steps[..steps].get(self.cursor.step) {
+            if self.transports.rdma().is_some() {
+                self.post_ahead(steps);
+            }
             if let Some(round) = self.rounds.round(self.cursor.tick, *stage)
                 && self.deferred_copy() != Some(self.cursor.step)
                 && !self.step(self.cursor.step, round)?
@@ -184,7 +192,7 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
 
     /// The header of a message with `len` bytes of `chunk`. Sender and receiver compute the same.
     #[inline(always)]
-    fn header(&self, chunk: &ChunkRef, len: usize) -> Header {
+    pub(super) fn header(&self, chunk: &ChunkRef, len: usize) -> Header {
         let op = self.buffers.op();
         let Call { seq, mut signature } = self.call;
         if op.vector && signature.has_pairwise_counts() {

@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use iccl_core::Result;
-use iccl_core::transport::{Header, Lane::Collective as LANE, MessageBuffer, Transport};
+use iccl_core::transport::{
+    Header, Lane::Collective as LANE, MessageBuffer, Transport, ZcopyTransport,
+};
 
 use crate::memory::pool::Pool;
 use crate::transport::Transports;
@@ -77,6 +79,8 @@ impl Inbox {
         let mut message = self.pool.take(header.len as usize);
         message.write(header, transports.payload(LANE, peer));
         transports.release(LANE, peer)?;
+        // It is copied again when its call takes it.
+        transports.rdma().into_iter().for_each(|rdma| rdma.count_copy(2 * header.len as usize));
         self.bytes += header.len as usize;
         self.set_aside.entry((header.collective(), peer)).or_default().push_back(message);
         Ok(true)

@@ -12,6 +12,7 @@ mod footprint;
 mod inbox;
 mod overlap;
 mod plans;
+mod post_ahead;
 
 use std::collections::VecDeque;
 use std::ops::Range;

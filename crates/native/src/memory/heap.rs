@@ -4,9 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{PoisonError, RwLock};
+use std::ptr;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use bytemuck::{Pod, Zeroable};
+use iccl_core::transport::Allocation;
 use iccl_core::{Context, ErrorDetail, Result};
 use iccl_os::process::{ForkGuard, forks_begun};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, Stat};
@@ -28,6 +30,8 @@ struct Heap {
     by_address: BTreeMap<usize, (usize, usize)>,
     /// The addresses of the allocations that other processes may write.
     shared: BTreeSet<usize>,
+    /// By address, the [`Allocation::lifetime`] of those that a transport may keep registered.
+    lifetimes: BTreeMap<usize, Arc<()>>,
     /// The gaps in the file, by offset. The last has no end.
     gaps: BTreeMap<usize, usize>,
 }
@@ -75,6 +79,7 @@ impl Heap {
             name: HeapId { device: status.st_dev, inode: status.st_ino, descriptor },
             by_address: BTreeMap::new(),
             shared: BTreeSet::new(),
+            lifetimes: BTreeMap::new(),
             gaps: BTreeMap::from([(0, usize::MAX)]),
         })
     }
@@ -110,6 +115,7 @@ impl Heap {
     /// a window, so those are not used again.
     fn free(&mut self, address: usize, was_inherited: bool) {
         let Some((mut offset, mut len)) = self.by_address.remove(&address) else { return };
+        self.lifetimes.remove(&address);
         let was_shared = self.shared.remove(&address);
         if self.discard(offset, len) && !was_inherited && !was_shared {
             len += self.gaps.remove(&(offset + len)).unwrap_or(0);
@@ -159,6 +165,9 @@ impl SharedAllocation {
     /// Frees the pages, and keeps the addresses valid.
     pub(crate) fn discard(&self) {
         self.mapping.discard();
+        if let Some(heap) = &mut *own_heap().write().unwrap_or_else(PoisonError::into_inner) {
+            heap.lifetimes.remove(&self.as_ptr().addr());
+        }
     }
 }
 
@@ -188,6 +197,16 @@ pub(crate) fn share(bytes: *const [u8]) -> Option<(HeapId, usize)> {
     let (start, offset) = heap.find(bytes)?;
     heap.shared.insert(start);
     Some((heap.name, offset))
+}
+
+/// The allocation that has all of `bytes`, if one does.
+pub(crate) fn allocation_of(bytes: *const [u8]) -> Option<Allocation> {
+    let mut heap = own_heap().write().unwrap_or_else(PoisonError::into_inner);
+    let heap = heap.as_mut()?;
+    let (start, _) = heap.find(bytes)?;
+    let (first, len) = (bytes.cast::<u8>().with_addr(start), heap.by_address.get(&start)?.1);
+    let lifetime = Arc::downgrade(heap.lifetimes.entry(start).or_default());
+    Some(Allocation { memory: ptr::slice_from_raw_parts_mut(first.cast_mut(), len), lifetime })
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytemuck::Zeroable;
 use iccl_algo::{BufferKind, Span};
-use iccl_core::transport::{Header, Transport, ZcopyTransport};
+use iccl_core::transport::{Header, Transport};
 use iccl_core::{ErrorDetail, Note, OfferState, Result};
 
 use super::flow_control::{self, RecvQuota, UnexpectedTotal};
@@ -87,8 +87,6 @@ pub(super) struct Inbound {
     pub quota: RecvQuota,
     /// The numbers of the messages whose CTS has not been sent yet.
     pending_cts: VecDeque<u64>,
-    /// The last of those whose buffer has been posted to the transport.
-    preposted: Option<u64>,
     pub activity: QueueActivity,
 }
 
@@ -371,20 +369,6 @@ impl Inbound {
 
     pub(super) fn send_cts(&mut self, peer: usize, transport: &mut Transports) -> Result<bool> {
         let Some(&seq) = self.pending_cts.front() else { return Ok(false) };
-        // Only the oldest rendezvous is pre-posted, since the next payload to arrive is that one's.
-        if let Some(receive) = self.rendezvous.front_mut().filter(|it| it.seq == seq)
-            && self.preposted.replace(seq) != Some(seq)
-        {
-            let first = 0..receive.len().min(transport.fragment(peer, receive.len()));
-            // SAFETY: the receive stays queued, and its buffer valid, until `Buffers::receive` has
-            // received these bytes. A failing engine cancels its transports first.
-            unsafe {
-                transport.post_recv(
-                    peer,
-                    receive.pending.buffers(&mut []).write(BufferKind::Output, first),
-                )
-            }?;
-        }
         let sent =
             transport.send(LANE, &[peer], &Header { seq, imm: CTS, ..Header::zeroed() }, &[])?;
         if sent {

@@ -40,6 +40,12 @@ pub(crate) trait EngineTransport: ZcopyTransport {
         workers: &Workers,
     ) -> Result<bool>;
 
+    /// Whether `peer` is reached through the inter-node transport.
+    #[inline(always)]
+    fn is_remote(&self, _peer: usize) -> bool {
+        false
+    }
+
     /// After a send to `peer` and others has found no room on [`Lane::Collective`], returns the
     /// rank that must receive before there is room again.
     fn blocking_peer(&self, peer: usize) -> usize;

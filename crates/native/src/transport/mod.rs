@@ -12,12 +12,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_core::Result;
-use iccl_core::transport::{Credits, Header, Lane, Limits, Transport, ZcopyTransport};
+use iccl_core::transport::{
+    Credits, Header, Lane, Limits, RdmaTransport, Transport, ZcopyTransport,
+};
 
 pub(crate) use self::engine_transport::EngineTransport;
 pub(crate) use self::inter_node::InterNode;
 use self::shm::{Account, ShmTransport};
 use self::tcp::TcpTransport;
+use crate::memory::heap;
 use crate::memory::racy::Racy;
 use crate::peers::Peers;
 use crate::workers::Workers;
@@ -53,11 +56,14 @@ impl Transports {
     /// `net_transport` is used for other nodes, and if it `is_forced` for every rank but this one.
     pub(crate) fn new(
         shm: ShmTransport,
-        net_transport: Option<InterNode>,
+        mut net_transport: Option<InterNode>,
         is_forced: bool,
         overlaps: bool,
         peers: &Peers,
     ) -> Self {
+        if let Some(rdma) = net_transport.as_mut().and_then(|transport| transport.rdma()) {
+            rdma.keep_registered(heap::allocation_of);
+        }
         let is_remote = |rank| {
             if net_transport.is_some() && is_forced {
                 rank != peers.rank
@@ -222,6 +228,11 @@ impl EngineTransport for Transports {
         }
     }
 
+    #[inline]
+    fn is_remote(&self, peer: usize) -> bool {
+        self.is_remote[peer]
+    }
+
     fn blocking_peer(&self, peer: usize) -> usize {
         if self.is_remote[peer] { peer } else { self.shm.blocking_peer(peer) }
     }
@@ -328,10 +339,12 @@ impl ZcopyTransport for Transports {
         unsafe { self.receive_with(lane, peer, into, Workers::NONE) }
     }
 
-    unsafe fn post_recv(&mut self, peer: usize, into: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller keeps `into` valid until the receive completes or is cancelled, and
-        // those calls are routed to the same transport.
-        unsafe { route!([&mut] self, peer, post_recv(peer, into)) }
+    #[inline(always)]
+    fn rdma(&mut self) -> Option<&mut dyn RdmaTransport> {
+        match &mut self.net_transport {
+            Some(InterNode::Provider(transport)) => transport.rdma(),
+            _ => None,
+        }
     }
 
     fn cancel(&mut self) {

@@ -1,89 +1,105 @@
-//! The memory of one operation: room for the provider's context, followed by the data.
+//! The memory of one operation: room for the provider's context, and the data.
 
 use std::ffi::c_void;
 use std::ptr;
 
 use iccl_core::transport::{BufferPool, PoolBuffer};
+use rustix::param::page_size;
 
-use super::Registration;
+use super::{Pages, Registration};
 
 /// The size of a `fi_context2`, which the provider owns while the operation is in flight.
 pub(super) const CONTEXT_BYTES: usize = 64;
 
 /// The word after the context holds the operation's key in its queue's slab.
 const KEY_WORD: usize = CONTEXT_BYTES / size_of::<u64>();
-const PREFIX_WORDS: usize = KEY_WORD + 1;
 
-/// Extra capacity, so that headers fit beside a payload whose size is a power of two.
-const SLACK: usize = 128;
-
-/// A heap allocation, whose address stays the same when the `Buffer` is moved.
+/// The addresses of its context and its data stay the same when it is moved.
 pub(crate) struct Buffer {
-    /// The registrations by endpoint, if the provider requires them. They are dropped before the
-    /// memory.
+    /// The registrations of its own pages by endpoint, if the provider requires them. They are
+    /// dropped before the memory.
     pub(super) registrations: Vec<Option<Registration>>,
-    words: Vec<u64>,
+    context: Vec<u64>,
+    data: Data,
     len: usize,
-    /// For a zero-copy operation, the caller's memory, which the provider uses in place of `words`.
-    user_memory: Option<*mut [u8]>,
+    /// Whether this is its queue's reserve, to which it returns when it is recycled.
+    pub(super) is_reserve: bool,
 }
 
-// SAFETY: `user_memory` is the only field that is not `Send`, and `Buffer::zcopy` requires it to
-// stay valid for the operation, whichever thread drives that.
+enum Data {
+    Own(Pages),
+    /// Somebody else's registered memory, and its local descriptor.
+    Borrowed(*mut [u8], *mut c_void),
+}
+
+// SAFETY: only borrowed data is not `Send`, and `Buffer::borrowed` requires it to stay valid for the
+// operation, whichever thread drives that.
 unsafe impl Send for Buffer {}
 
 impl Buffer {
+    /// The buffer's own data. A borrowed buffer has none.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words[PREFIX_WORDS..])[..self.len]
+        let Data::Own(pages) = &self.data else { return &[] };
+        // SAFETY: the pages are initialised and ours. A buffer that the provider uses is in its
+        // queue, which does not call this.
+        unsafe { &(&*pages.memory())[..self.len] }
     }
 
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words[PREFIX_WORDS..])[..self.len]
+        let Data::Own(pages) = &self.data else { return &mut [] };
+        // SAFETY: as in `bytes`, and `self` is borrowed mutably.
+        unsafe { &mut (&mut *pages.memory())[..self.len] }
     }
 
-    #[inline]
-    pub(crate) fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+    /// Returns whether the buffer has room for `len` bytes, and if so gives it that length.
+    pub(super) fn resize(&mut self, len: usize) -> bool {
+        let fits = len <= self.capacity();
+        if fits {
+            self.len = len;
+        }
+        fits
     }
 
-    /// A buffer for a zero-copy operation on `memory`.
+    /// A buffer for a zero-copy operation on `memory`, which is part of `registration`.
     ///
     /// # Safety
     ///
-    /// The buffer's operation may use `memory` until it has completed, or its queue is dropped.
-    pub(crate) unsafe fn zcopy(memory: *mut [u8]) -> Self {
-        Self {
-            registrations: Vec::new(),
-            words: vec![0; PREFIX_WORDS],
-            len: 0,
-            user_memory: Some(memory),
-        }
+    /// The buffer's operation may use both until it has completed, or its queue is dropped.
+    pub(crate) unsafe fn borrowed(memory: *mut [u8], registration: &Registration) -> Self {
+        Self { len: memory.len(), ..Self::new(Data::Borrowed(memory, registration.descriptor())) }
     }
 
-    fn allocated_bytes(&self) -> usize {
-        (self.words.len() - PREFIX_WORDS) * size_of::<u64>()
+    fn new(data: Data) -> Self {
+        let context = vec![0; KEY_WORD + 1];
+        Self { registrations: Vec::new(), context, data, len: 0, is_reserve: false }
+    }
+
+    #[inline]
+    pub(super) fn borrowed_descriptor(&self) -> Option<*mut c_void> {
+        if let Data::Borrowed(_, descriptor) = self.data { Some(descriptor) } else { None }
     }
 
     /// The memory to register: the buffer's full capacity.
-    pub(super) fn full_capacity(&mut self) -> *mut [u8] {
-        let start = self.words.as_mut_ptr().wrapping_add(PREFIX_WORDS);
-        self.user_memory
-            .unwrap_or(ptr::slice_from_raw_parts_mut(start.cast(), self.allocated_bytes()))
+    #[inline]
+    pub(super) fn full_capacity(&self) -> *mut [u8] {
+        match &self.data {
+            Data::Own(pages) => pages.memory(),
+            Data::Borrowed(memory, _) => *memory,
+        }
     }
 
     /// Stores `key` in the buffer, and returns the context and the data to post.
     #[inline]
     pub(super) fn prepare(&mut self, key: usize) -> (*mut c_void, *mut [u8]) {
-        self.words[KEY_WORD] = key as u64;
-        let own = ptr::slice_from_raw_parts_mut(self.full_capacity().cast(), self.len);
-        (self.context(), self.user_memory.unwrap_or(own))
+        self.context[KEY_WORD] = key as u64;
+        (self.context(), ptr::slice_from_raw_parts_mut(self.full_capacity().cast(), self.len))
     }
 
     #[inline]
     pub(super) fn context(&mut self) -> *mut c_void {
-        self.words.as_mut_ptr().cast()
+        self.context.as_mut_ptr().cast()
     }
 
     /// The key that is stored behind `context`.
@@ -100,31 +116,36 @@ impl Buffer {
 }
 
 impl PoolBuffer for Buffer {
-    fn with_capacity(room: usize) -> Self {
-        let words = vec![0; PREFIX_WORDS + (room + SLACK) / size_of::<u64>()];
-        Self { registrations: Vec::new(), words, len: 0, user_memory: None }
+    fn with_capacity(capacity: usize) -> Self {
+        Self::new(Data::Own(Pages::new(capacity)))
     }
 
     #[inline]
     fn capacity(&self) -> usize {
-        self.allocated_bytes() - SLACK
+        self.full_capacity().len()
     }
 }
 
 /// Buffers that are not in use. They stay registered.
 #[derive(Default)]
-pub(super) struct FreeList(BufferPool<Buffer>);
+pub(super) struct FreeList {
+    pool: BufferPool<Buffer>,
+    /// A buffer that was registered at the start. It stands in for those that cannot be registered.
+    pub reserve: Option<Buffer>,
+}
 
 impl FreeList {
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Buffer {
-        Buffer { len, ..self.0.take(len.saturating_sub(SLACK)) }
+        Buffer { len, ..self.pool.take(len.max(page_size())) }
     }
 
     #[inline]
     pub(super) fn put(&mut self, buffer: Buffer) {
-        if buffer.user_memory.is_none() {
-            self.0.put(buffer);
+        if buffer.is_reserve {
+            self.reserve = Some(buffer);
+        } else if buffer.borrowed_descriptor().is_none() {
+            self.pool.put(buffer);
         }
     }
 }

@@ -23,6 +23,23 @@ pub(crate) type Name = [u8; 96];
 #[derive(Clone, Copy)]
 pub(crate) struct Peer(pub(super) u64);
 
+/// What the memory of a payload is registered for. Each includes the one before.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Access {
+    /// Peers read from it. It may be read-only.
+    Source,
+    /// This rank also reads into it.
+    SourceAndSink,
+}
+
+/// The flag with which `ofi_rxm` keeps its own buffers out of the registration cache of `verbs`. It
+/// is one of the provider-specific bits, and is the same from 1.9 to 2.6.
+///
+/// That cache learns of unmapped memory by patching libc. It misses a direct system call and a hole
+/// in a file, and would then use pages that the program no longer has. It also keeps a key valid
+/// after its region has been closed.
+const VERBS_NO_CACHE: u64 = 1 << 60;
+
 // The fields are closed in this order.
 pub(crate) struct Domain {
     /// The socket address of each peer, if the provider runs on sockets.
@@ -112,6 +129,11 @@ impl Domain {
         self.provider.mr_mode & mode != 0
     }
 
+    /// Whether a region must be closed before the endpoint that it was registered for.
+    pub(crate) fn binds_regions_to_endpoints(&self) -> bool {
+        self.requires(FI_MR_ENDPOINT)
+    }
+
     /// Registers `memory`, which is not empty, for `access` through `endpoint`.
     ///
     /// # Safety
@@ -128,12 +150,23 @@ impl Domain {
         let key_bits = (8 * self.provider.key_bytes).clamp(1, 63);
         let key = u64::from_ne_bytes(random()?) >> (64 - key_bits);
         let (start, len) = (memory.cast::<c_void>(), memory.len());
+        let flags = if self.provider.name.starts_with("verbs") { VERBS_NO_CACHE } else { 0 };
         // SAFETY: the domain is open, and `fi_mr_reg` stores a new region. This function requires
         // that peers may access `memory` if `access` allows it.
         let region = unsafe {
             let register = require_fn("fi_mr_reg", (*(*self.domain.get()).mr).reg)?;
             Fid::new("fi_mr_reg", |region| {
-                register(self.domain.fid(), start, len, access, 0, key, 0, region, ptr::null_mut())
+                register(
+                    self.domain.fid(),
+                    start,
+                    len,
+                    access,
+                    0,
+                    key,
+                    flags,
+                    region,
+                    ptr::null_mut(),
+                )
             })
         }?;
         if self.requires(FI_MR_ENDPOINT) {

@@ -4,6 +4,7 @@ mod buffer;
 mod domain;
 mod fid;
 mod library;
+mod pages;
 mod provider;
 mod queue;
 mod sockets;
@@ -11,7 +12,8 @@ mod sys;
 mod work_request;
 
 pub(crate) use buffer::Buffer;
-pub(crate) use domain::{Domain, Name, Peer, Registration};
+pub(crate) use domain::{Access, Domain, Name, Peer, Registration};
+pub(crate) use pages::Pages;
 pub(crate) use provider::{Provider, Purpose};
 pub(crate) use queue::{Completion, Queue, Role};
 pub(crate) use work_request::{Remote, WorkRequest};

@@ -59,11 +59,12 @@ impl Info {
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).r#type = FI_EP_RDM;
             domain.resource_mgmt = FI_RM_ENABLED;
+            // With `FI_MR_LOCAL`, a provider leaves registration to us and needs no cache for it.
             domain.mr_mode =
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
             match purpose {
                 Purpose::Messages => {
-                    info.caps |= FI_MSG | FI_TAGGED;
+                    info.caps |= FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ;
                     domain.threading = FI_THREAD_DOMAIN;
                     domain.data_progress = FI_PROGRESS_MANUAL;
                 }
@@ -126,7 +127,7 @@ pub(crate) struct Provider {
     pub max_message_bytes: usize,
     /// The size of the largest message that may arrive before its receive is posted. `ofi_rxm`
     /// fetches a message that exceeds its own buffers only then, and crashes if the connection has
-    /// closed meanwhile. On a NIC that fetch is what makes it fast, so there we take the risk.
+    /// closed meanwhile.
     pub max_unexpected_bytes: usize,
     /// How many transmit operations an endpoint accepts at once.
     pub depth: usize,
@@ -153,7 +154,7 @@ impl Provider {
             let name = text((*fields.fabric_attr).prov_name);
             let (max_message_bytes, is_rxm_on_tcp) =
                 ((*fields.ep_attr).max_msg_size, name == "tcp;ofi_rxm");
-            let buffered = is_rxm_on_tcp.then(rxm_buffer_bytes);
+            let buffered = name.ends_with(";ofi_rxm").then(rxm_buffer_bytes);
             Self {
                 is_software: name.split(';').next().is_some_and(|core| SOFTWARE.contains(&core)),
                 crashes_if_closed_mid_read: is_rxm_on_tcp
@@ -226,7 +227,7 @@ fn rxm_buffer_bytes() -> usize {
 
 fn no_provider_error(purpose: Purpose) -> ErrorDetail {
     let need = match purpose {
-        Purpose::Messages => "reliable tagged messages",
+        Purpose::Messages => "reliable messages and RMA reads",
         Purpose::Rma => "RMA and atomics",
     };
     let among =

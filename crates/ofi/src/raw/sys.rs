@@ -56,7 +56,6 @@ type IsValid = unsafe extern "C" fn(*mut fid_ep, c_int, c_int, *mut usize) -> c_
 abi! {
     const FI_MSG: u64 = 1 << 1;
     const FI_RMA: u64 = 1 << 2;
-    const FI_TAGGED: u64 = 1 << 3;
     const FI_ATOMIC: u64 = 1 << 4;
     const FI_READ: u64 = 1 << 8;
     const FI_WRITE: u64 = 1 << 9;
@@ -202,7 +201,7 @@ abi! {
     struct fi_ops_ep { size: usize, cancel: Function<unsafe extern "C" fn(*mut fid, Void) -> isize> }
     struct fid_ep {
         fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
-        rma: *const fi_ops_rma, tagged: *const fi_ops_tagged, atomic: *const fi_ops_atomic,
+        rma: *const fi_ops_rma, tagged: Unused, atomic: *const fi_ops_atomic,
     }
     struct fi_ops_cm {
         size: usize, setname: Unused,
@@ -216,15 +215,6 @@ abi! {
     struct fi_ops_msg {
         size: usize, recv: Unused, recvv: Unused, recvmsg: Function<Post<fi_msg>>,
         send: Unused, sendv: Unused, sendmsg: Function<Post<fi_msg>>,
-    }
-
-    struct fi_msg_tagged {
-        msg_iov: *const iovec, desc: *mut Void, iov_count: usize, addr: u64,
-        tag: u64, ignore: u64, context: Void, data: u64,
-    }
-    struct fi_ops_tagged {
-        size: usize, recv: Unused, recvv: Unused, recvmsg: Function<Post<fi_msg_tagged>>,
-        send: Unused, sendv: Unused, sendmsg: Function<Post<fi_msg_tagged>>,
     }
 
     struct fi_rma_iov { addr: u64, len: usize, key: u64 }
@@ -274,13 +264,12 @@ mod tests {
             ("fi_cq_attr", size_of::<fi_cq_attr>()),
             ("fi_cq_msg_entry", size_of::<fi_cq_msg_entry>()),
             ("fi_msg", size_of::<fi_msg>()),
-            ("fi_msg_tagged", size_of::<fi_msg_tagged>()),
             ("fi_msg_rma", size_of::<fi_msg_rma>()),
             ("fi_msg_atomic", size_of::<fi_msg_atomic>()),
             ("fi_context2", super::super::buffer::CONTEXT_BYTES),
         ];
         let sizes = ours.map(|(name, size)| (format!("sizeof(struct {name})"), size as u64));
-        let headers = ["atomic", "cm", "domain", "errno", "rma", "tagged"];
+        let headers = ["atomic", "cm", "domain", "errno", "rma"];
         let mut source = headers.map(|name| format!("#include <rdma/fi_{name}.h>\n")).concat();
         for (expression, value) in facts().into_iter().chain(sizes) {
             source += &format!("_Static_assert({expression} == {value}ULL, \"{expression}\");\n");

@@ -24,9 +24,6 @@ pub(crate) enum WorkRequest {
     /// Completes once the message, and so those before it on a connection, has reached the peer.
     SendAcked(Peer),
     Receive,
-    SendTagged(Peer, u64),
-    /// Only this peer uses the tag.
-    ReceiveTagged(Peer, u64),
     /// This and the next two complete once they have taken effect.
     Write(Remote),
     Read(Remote),
@@ -48,8 +45,6 @@ impl WorkRequest {
         match self {
             Self::Send(_) | Self::SendAcked(_) => "fi_sendmsg",
             Self::Receive => "fi_recvmsg",
-            Self::SendTagged(..) => "fi_tsendmsg",
-            Self::ReceiveTagged(..) => "fi_trecvmsg",
             Self::Write(_) => "fi_writemsg",
             Self::Read(_) => "fi_readmsg",
             Self::Atomic { .. } => "fi_atomicmsg",
@@ -59,7 +54,7 @@ impl WorkRequest {
     #[inline]
     pub(super) fn source(&self) -> Option<Peer> {
         match *self {
-            Self::ReceiveTagged(peer, _) | Self::Read(Remote { peer, .. }) => Some(peer),
+            Self::Read(Remote { peer, .. }) => Some(peer),
             _ => None,
         }
     }
@@ -90,21 +85,11 @@ impl WorkRequest {
         let (context, bytes) = buffer.prepare(key);
         let msg_iov = &iovec { iov_base: bytes.cast(), iov_len: bytes.len() };
         let plain = |addr| fi_msg { msg_iov, desc, iov_count: 1, addr, context, data: 0 };
-        let tagged = |addr, tag| fi_msg_tagged {
-            msg_iov,
-            desc,
-            iov_count: 1,
-            addr,
-            tag,
-            ignore: 0,
-            context,
-            data: 0,
-        };
         // SAFETY: this function requires an enabled endpoint with the table that is used, and a
         // buffer that outlives the operation. We do not offer `FI_ASYNC_IOV`, so the provider has
         // finished with the message structs when it returns.
         let code = unsafe {
-            let fid_ep { msg, tagged: tags, rma, .. } = *endpoint;
+            let fid_ep { msg, rma, .. } = *endpoint;
             let access = |post, Remote { peer, address }, flags| -> Result<isize> {
                 let rma_iov =
                     &fi_rma_iov { addr: address.address, len: bytes.len(), key: address.key };
@@ -134,14 +119,6 @@ impl WorkRequest {
                 Self::Receive => require_fn(call, (*msg).recvmsg)?(
                     endpoint,
                     &plain(FI_ADDR_UNSPEC),
-                    FI_COMPLETION,
-                ),
-                Self::SendTagged(to, tag) => {
-                    require_fn(call, (*tags).sendmsg)?(endpoint, &tagged(to.0, tag), sent)
-                }
-                Self::ReceiveTagged(_, tag) => require_fn(call, (*tags).recvmsg)?(
-                    endpoint,
-                    &tagged(FI_ADDR_UNSPEC, tag),
                     FI_COMPLETION,
                 ),
                 Self::Write(at) => access((*rma).writemsg, at, APPLIED)?,

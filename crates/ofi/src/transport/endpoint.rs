@@ -1,15 +1,21 @@
-//! The transport's endpoint, and its protocol with every peer.
+//! The transport's endpoint, and the packets that it exchanges with every peer.
 
 use std::mem;
 
-use iccl_core::transport::{Header, Lane, credits};
+use iccl_core::transport::{BufferPool, Credits, Header, Lane};
 use iccl_core::{Error, Result};
 use iccl_os::process;
 use iccl_reduce::copy_slice;
 
 use super::EndpointAddr;
-use super::packet::{CREDITS, PACKET_HEADER_BYTES, PAYLOAD_OFFSET, PacketHeader, cost, kind, tag};
-use super::peer_state::{OpContext, PeerState, ZcopyRecv};
+use super::counters::Counters;
+use super::detached_recv::Read;
+use super::packet::{
+    ALL_LANES, CREDITS, LARGE_BYTES, PACKET_HEADER_BYTES, PAYLOAD_OFFSET, PacketHeader, cost, kind,
+};
+use super::peer_state::{LaneState, Message, OpContext, PeerState};
+use super::reassembly::{Arrival, Reassembly, garbled};
+use super::regions::{RegionRef, Regions};
 use crate::raw::{Buffer, Completion, Peer, Queue, WorkRequest};
 
 /// The number of pre-posted receives. A provider buffers or retries a packet that finds none. They
@@ -17,61 +23,109 @@ use crate::raw::{Buffer, Completion, Peer, Queue, WorkRequest};
 /// cache.
 const PREPOSTED_RECEIVES: usize = 3;
 
-/// The largest packet that is always copied out of its pre-posted receive.
-pub(super) const SMALL_PACKET_BYTES: usize = 8 << 10;
+/// While no payload is being read, only one poll in this many looks at the adapters after the first.
+const POLLS_PER_FULL_POLL: u32 = 64;
+
+/// The copies of what is being sent may take this many times the credits. Idle bounce buffers may
+/// take twice as much, since they serve both directions.
+const BUFFERED_CREDITS: usize = 4;
 
 const ADVICE: &str = "check the fabric, or set INFINICCL_TRANSPORT=tcp";
 
-// Every buffer is dropped before the queue.
+#[derive(Clone, Copy)]
+pub(super) struct PeerAddr {
+    /// The address of its first adapter, on ours.
+    pub address: Peer,
+    pub password: u64,
+    pub adapters: u32,
+}
+
+// Every buffer is dropped before the queues, and the regions after them.
 pub(super) struct Endpoint {
     /// Each rank's state, created on first use.
-    peers: Vec<Option<Box<PeerState>>>,
+    pub peers: Vec<Option<Box<PeerState>>>,
     completed: Vec<Completion<OpContext>>,
-    queue: Queue<OpContext>,
-    /// Each rank's address and password.
-    peer_addresses: Vec<(Peer, u64)>,
-    rank: usize,
+    /// The buffers of the pre-posted receives that are not posted at the moment.
+    idle_receives: Vec<Buffer>,
+    /// By adapter. The first carries all packets.
+    pub queues: Vec<Queue<OpContext>>,
+    pub regions: Regions,
+    /// A copy of our password, which peers read to test a route.
+    pub password_region: Option<RegionRef>,
+    /// For the payloads of the messages that have arrived in packets.
+    pool: BufferPool,
+    pub peer_addresses: Vec<PeerAddr>,
+    pub rank: usize,
     /// The size of the largest packet.
-    max_packet_bytes: usize,
-    preposted: usize,
-    /// The ranks with operations that the provider has not accepted yet.
+    pub max_packet_bytes: usize,
+    credits: Credits,
+    /// The ranks with packets that the provider has not accepted yet, and those with such reads.
     stalled: Vec<usize>,
-    /// The ranks that may have a pending send or a deferred error.
+    pub stalled_readers: Vec<usize>,
+    /// The ranks that may have a pending send, a read or a deferred error.
     busy: Vec<usize>,
-    /// The bytes of all packets whose sends have not completed.
-    unfinished_bytes: usize,
+    /// The ranks whose payloads have been read during this poll.
+    pub unanswered: Vec<usize>,
+    /// The ranks to which more routes may be found.
+    pub probing: Vec<usize>,
+    /// The bytes of all packets and bounce buffers whose sends have not completed.
+    pub unfinished_bytes: usize,
+    /// How many detached payloads are in flight, in either direction.
+    pub transfers: usize,
+    /// Whether collectives run on this transport. One for active messages has none.
+    pub has_collectives: bool,
+    polls: u32,
+    pub counters: Counters,
     /// Set whenever an operation is posted or completes, and cleared by the transport.
     pub has_progressed: bool,
     failure: Option<Error>,
 }
 
 impl Endpoint {
+    /// There is at least one of `queues`.
     pub(super) fn new(
-        queue: Queue<OpContext>,
+        mut queues: Vec<Queue<OpContext>>,
         addresses: &[EndpointAddr],
         rank: usize,
         max_packet_bytes: usize,
     ) -> Result<Self> {
-        let insert_address =
-            |state: &EndpointAddr| Ok((queue.domain.insert_address(&state.name)?, state.password));
+        let first = &mut queues[0];
+        let insert_address = |&EndpointAddr { name, password, adapters, .. }| {
+            Ok(PeerAddr { address: first.domain.insert_address(&name)?, password, adapters })
+        };
+        let peer_addresses = addresses.iter().map(insert_address).collect::<Result<_>>()?;
+        first.reserve(max_packet_bytes)?;
+        let receives = (0..PREPOSTED_RECEIVES).map(|_| first.registered_buffer(max_packet_bytes));
         let mut endpoint = Self {
             peers: addresses.iter().map(|_| None).collect(),
             completed: Vec::new(),
-            peer_addresses: addresses.iter().map(insert_address).collect::<Result<_>>()?,
-            queue,
+            idle_receives: receives.collect::<Result<_>>()?,
+            regions: Regions::new(&queues),
+            counters: Counters { read_by_adapter: vec![0; queues.len()], ..Counters::default() },
+            queues,
+            password_region: None,
+            pool: BufferPool::default(),
+            peer_addresses,
             rank,
-            max_packet_bytes: max_packet_bytes.min(PAYLOAD_OFFSET + credits::BYTES / 2),
-            preposted: 0,
+            max_packet_bytes,
+            credits: Credits::MIN,
             stalled: Vec::new(),
+            stalled_readers: Vec::new(),
             busy: Vec::new(),
+            unanswered: Vec::new(),
+            probing: Vec::new(),
             unfinished_bytes: 0,
+            transfers: 0,
+            has_collectives: false,
+            polls: 0,
             has_progressed: false,
             failure: None,
         };
+        endpoint.set_credits(Credits::MIN);
         endpoint.prepost_receives()?;
         // This provider connects within the first send, and blocks. If that happened during a call,
         // a lost peer would make this rank unresponsive, so connect now.
-        if endpoint.queue.domain.provider.name == "sockets" {
+        if endpoint.queues[0].domain.provider.name == "sockets" {
             for peer in (0..addresses.len()).filter(|&peer| peer != rank) {
                 endpoint.send_credit(peer);
             }
@@ -79,41 +133,62 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    #[inline]
-    fn peer_state(&mut self, rank: usize) -> &mut PeerState {
-        let (address, password) = self.peer_addresses[rank];
-        self.peers[rank].get_or_insert_with(|| Box::new(PeerState::new(address, password)))
+    /// A receiver reports its releases equally often with any credits, so it need not know of this.
+    pub(super) fn set_credits(&mut self, credits: Credits) {
+        self.credits = credits;
+        self.regions.max_pooled_bytes = 2 * BUFFERED_CREDITS * credits.bytes();
     }
 
     #[inline]
-    fn mark_busy(&mut self, rank: usize) {
+    pub(super) fn peer_state(&mut self, rank: usize) -> &mut PeerState {
+        let address = self.peer_addresses[rank].address;
+        self.peers[rank].get_or_insert_with(|| Box::new(PeerState::new(address)))
+    }
+
+    #[inline]
+    pub(super) fn mark_busy(&mut self, rank: usize) {
         if !mem::replace(&mut self.peer_state(rank).is_busy, true) {
             self.busy.push(rank);
         }
     }
 
     /// Sends one message to all of `peers`, or returns `false` if there is no room for it yet.
+    ///
+    /// # Safety
+    ///
+    /// If it `may_stay` where it is, `payload` stays unchanged while a send is pending, or until
+    /// this endpoint is dropped.
     #[inline]
-    pub(super) fn send(
+    pub(super) unsafe fn send(
         &mut self,
         lane: Lane,
         peers: &[usize],
         header: &Header,
         payload: &[u8],
+        may_stay: bool,
     ) -> bool {
-        let cost = cost(payload.len());
+        let (cost, credits) = (cost(payload.len()), CREDITS * self.credits.multiple() as u64);
         // These sends complete whether or not their receivers are in a call.
-        let is_full =
-            self.unfinished_bytes > 4 * credits::BYTES && self.pending_peer(lane, None).is_some();
-        if is_full
-            || !peers.iter().all(|&peer| self.peer_state(peer).lanes[lane as usize].has_room(cost))
-        {
+        let is_full = self.unfinished_bytes > BUFFERED_CREDITS * self.credits.bytes()
+            && self.pending_peer(lane, None).is_some();
+        let has_room =
+            |&peer: &usize| self.peer_state(peer).lanes[lane as usize].has_room(cost, credits);
+        if is_full || !peers.iter().all(has_room) {
             return false;
+        }
+        for &peer in peers {
+            self.peer_state(peer).lanes[lane as usize].sent += cost;
+            self.counters.sent += payload.len() as u64;
+        }
+        // SAFETY: the requirements are the same.
+        let mut detach = || unsafe { self.send_detached(lane, peers, header, payload, may_stay) };
+        if payload.len() >= LARGE_BYTES && detach() {
+            return true;
         }
         let (first, rest) =
             payload.split_at(payload.len().min(self.max_packet_bytes - PAYLOAD_OFFSET));
         for &peer in peers {
-            self.peer_state(peer).lanes[lane as usize].sent += cost;
+            self.counters.copied += payload.len() as u64;
             if lane == Lane::PointToPoint && header.imm & Header::ADVISORY != 0 {
                 self.send_advisory(peer, header);
                 continue;
@@ -126,84 +201,15 @@ impl Endpoint {
         true
     }
 
-    /// Sends a point-to-point message whose payload the provider reads in place.
-    ///
-    /// # Safety
-    ///
-    /// `payload` stays unchanged while a send to `peer` is pending, or until this endpoint is
-    /// dropped.
-    pub(super) unsafe fn send_zcopy(
+    #[inline]
+    pub(super) fn send_packet(
         &mut self,
         peer: usize,
-        header: &Header,
+        lane: Lane,
+        kind: u32,
+        header: &[u8],
         payload: &[u8],
-    ) -> bool {
-        let (lane, state) = (Lane::PointToPoint, self.peer_state(peer));
-        if state.is_sending_zcopy || !state.lanes[lane as usize].has_room(cost(0)) {
-            return false;
-        }
-        state.lanes[lane as usize].sent += cost(0);
-        state.is_sending_zcopy = true;
-        self.send_packet(peer, lane, kind::DETACHED, bytemuck::bytes_of(header), &[]);
-        // SAFETY: `payload` stays unchanged while a send is pending, and `is_sending_zcopy` keeps
-        // it pending until it has completed. A send only reads its buffer.
-        let buffer = unsafe { Buffer::zcopy(std::ptr::from_ref(payload).cast_mut()) };
-        self.peer_state(peer).zcopy_payload = Some(buffer);
-        self.post_zcopy_payload(peer);
-        true
-    }
-
-    /// Posts the waiting zero-copy payload, if there is one and the peer has posted its receive.
-    #[inline]
-    fn post_zcopy_payload(&mut self, peer: usize) {
-        let (tag, state) = (tag(self.rank), self.peer_state(peer));
-        if let Some(payload) =
-            state.zcopy_payload.take_if(|_| state.zcopy_sent < state.peer_recvs_posted)
-        {
-            state.zcopy_sent += 1;
-            let work = WorkRequest::SendTagged(state.address, tag);
-            self.post(peer, work, payload, OpContext::ZcopySend(peer));
-        }
-    }
-
-    /// Posts `into` for the next zero-copy payload from `peer`. The next packet tells the peer.
-    ///
-    /// # Safety
-    ///
-    /// `into` is left alone until [`Self::receive_zcopy`] has returned `true` for it, or this
-    /// endpoint is dropped.
-    pub(super) unsafe fn post_recv(&mut self, peer: usize, into: &mut [u8]) {
-        let state = self.peer_state(peer);
-        state.zcopy_recv = ZcopyRecv::Posted;
-        state.recvs_posted += 1;
-        let work = WorkRequest::ReceiveTagged(state.address, tag(peer));
-        // SAFETY: `into` is left alone until `receive_zcopy` has seen this receive complete, or the
-        // queue is dropped with the endpoint.
-        self.post(peer, work, unsafe { Buffer::zcopy(into) }, OpContext::ZcopyRecv(peer));
-    }
-
-    /// Returns whether the zero-copy payload from `peer` is in `into`. Posts the receive, unless
-    /// [`Self::post_recv`] has.
-    ///
-    /// # Safety
-    ///
-    /// `into` is left alone until this has returned `true` for it, or this endpoint is dropped.
-    pub(super) unsafe fn receive_zcopy(&mut self, peer: usize, into: &mut [u8]) -> bool {
-        let before = self.peer_state(peer).zcopy_recv;
-        match before {
-            ZcopyRecv::Finished => self.peer_state(peer).zcopy_recv = ZcopyRecv::Idle,
-            ZcopyRecv::Posted => {}
-            ZcopyRecv::Idle => {
-                // SAFETY: `into` is left alone until this returns `true`, as `post_recv` requires.
-                unsafe { self.post_recv(peer, into) };
-                self.send_credit(peer);
-            }
-        }
-        before == ZcopyRecv::Finished
-    }
-
-    #[inline]
-    fn send_packet(&mut self, peer: usize, lane: Lane, kind: u32, header: &[u8], payload: &[u8]) {
+    ) {
         let lane_state = &mut self.peer_state(peer).lanes[lane as usize];
         let seq = lane_state.packets;
         lane_state.packets += 1;
@@ -213,7 +219,7 @@ impl Endpoint {
         self.mark_busy(peer);
         self.post(
             peer,
-            WorkRequest::Send(self.peer_addresses[peer].0),
+            WorkRequest::Send(self.peer_addresses[peer].address),
             packet,
             OpContext::Packet(peer, lane),
         );
@@ -230,23 +236,34 @@ impl Endpoint {
         let packet = self.pack(peer, lane as u32, seq, bytemuck::bytes_of(header), &[]);
         self.post(
             peer,
-            WorkRequest::Send(self.peer_addresses[peer].0),
+            WorkRequest::Send(self.peer_addresses[peer].address),
             packet,
-            OpContext::Credit(peer),
+            OpContext::Control,
         );
         self.peer_state(peer).close.record_sent();
     }
 
     #[inline]
-    fn pack(&mut self, peer: usize, kind: u32, seq: u64, header: &[u8], payload: &[u8]) -> Buffer {
-        let (source, state) = (self.rank as u32, self.peer_state(peer));
-        for lane_state in &mut state.lanes {
+    pub(super) fn pack(
+        &mut self,
+        peer: usize,
+        kind: u32,
+        seq: u64,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Buffer {
+        let (source, password) = (self.rank as u32, self.peer_addresses[peer].password);
+        let lanes = &mut self.peer_state(peer).lanes;
+        for lane_state in &mut *lanes {
             lane_state.reported = lane_state.released;
+            lane_state.reported_read = lane_state.inbox.read;
         }
-        let released = state.lanes.each_ref().map(|lane_state| lane_state.released);
-        let (password, recvs_posted) = (state.password, state.recvs_posted);
-        let packet_header = PacketHeader { password, source, kind, seq, released, recvs_posted };
-        let mut packet = self.queue.buffer(PACKET_HEADER_BYTES + header.len() + payload.len());
+        let released = lanes.each_ref().map(|lane_state| lane_state.released);
+        let read = lanes.each_ref().map(|lane_state| lane_state.inbox.read);
+        let packet_header = PacketHeader { password, source, kind, seq, released, read };
+        let len = PACKET_HEADER_BYTES + header.len() + payload.len();
+        self.counters.in_packets += len as u64;
+        let mut packet = self.queues[0].buffer(len);
         let (front, rest) = packet.bytes_mut().split_at_mut(PACKET_HEADER_BYTES + header.len());
         front[..PACKET_HEADER_BYTES].copy_from_slice(bytemuck::bytes_of(&packet_header));
         front[PACKET_HEADER_BYTES..].copy_from_slice(header);
@@ -255,22 +272,26 @@ impl Endpoint {
     }
 
     #[inline]
-    fn post(&mut self, peer: usize, work: WorkRequest, buffer: Buffer, op_context: OpContext) {
+    pub(super) fn post(
+        &mut self,
+        peer: usize,
+        work: WorkRequest,
+        buffer: Buffer,
+        op_context: OpContext,
+    ) {
         let unposted = &mut self.peer_state(peer).unposted;
-        // A receive must not wait behind a send, which may itself be waiting for one.
-        let index = if matches!(op_context, OpContext::ZcopyRecv(_)) { 0 } else { unposted.len() };
-        unposted.insert(index, (work, buffer, op_context));
+        unposted.push_back((work, buffer, op_context));
         if unposted.len() == 1 && !self.post_unposted(peer) {
             self.stalled.push(peer);
         }
     }
 
-    /// Posts the queued operations for `peer`, and returns whether the provider has accepted them
+    /// Posts the queued packets for `peer`, and returns whether the provider has accepted them
     /// all.
     #[inline]
     fn post_unposted(&mut self, peer: usize) -> bool {
         while let Some((work, buffer, op_context)) = self.peer_state(peer).unposted.pop_front() {
-            match self.queue.post(0, work, buffer, op_context) {
+            match self.queues[0].post(0, work, buffer, op_context) {
                 Ok(None) => self.has_progressed = true,
                 Ok(Some(buffer)) => {
                     self.peer_state(peer).unposted.push_front((work, buffer, op_context));
@@ -284,35 +305,28 @@ impl Endpoint {
 
     /// Records a failed operation. A failed send stays pending, so that its call does not finish.
     #[cold]
-    fn record_failure(&mut self, op_context: OpContext, error: &Error) {
+    pub(super) fn record_failure(&mut self, op_context: OpContext, error: &Error) {
         match op_context {
-            OpContext::Packet(peer, _)
-            | OpContext::ZcopySend(peer)
-            | OpContext::ZcopyRecv(peer) => {
+            OpContext::Packet(peer, _) | OpContext::Read(Read { peer, .. }) => {
                 self.peer_state(peer).deferred_error.record(peer, error, ADVICE);
                 self.mark_busy(peer);
             }
             OpContext::Fin(peer) => self.peer_state(peer).close.give_up(),
-            // The packet announced the posted receive, and the peer's payload waits for that.
-            OpContext::Credit(peer) if self.peer_state(peer).zcopy_recv == ZcopyRecv::Posted => {
-                self.record_failure(OpContext::ZcopyRecv(peer), error);
+            // The other end has left, was not one of our ranks, or is not reached by this adapter.
+            OpContext::Control | OpContext::Preposted | OpContext::Probe(..) => {
+                tracing::debug!("{error}");
             }
-            // The other end has left, or was not one of our ranks.
-            OpContext::Credit(_) | OpContext::Preposted => tracing::debug!("{error}"),
         }
     }
 
     #[inline]
     fn prepost_receives(&mut self) -> Result<()> {
-        while self.preposted < PREPOSTED_RECEIVES {
-            let buffer = self.queue.buffer(self.max_packet_bytes);
-            if let Some(buffer) =
-                self.queue.post(0, WorkRequest::Receive, buffer, OpContext::Preposted)?
-            {
-                self.queue.recycle(buffer);
+        while let Some(buffer) = self.idle_receives.pop() {
+            let (work, op_context) = (WorkRequest::Receive, OpContext::Preposted);
+            if let Some(buffer) = self.queues[0].post(0, work, buffer, op_context)? {
+                self.idle_receives.push(buffer);
                 break;
             }
-            self.preposted += 1;
         }
         Ok(())
     }
@@ -325,127 +339,186 @@ impl Endpoint {
         }
     }
 
+    /// Like [`Self::poll`], with the work that is not worth a call's time.
+    pub(super) fn poll_while_idle(&mut self) {
+        self.regions.sweep();
+        self.polls = 0;
+        self.poll();
+    }
+
     #[inline]
     fn try_poll(&mut self) -> Result<()> {
         self.prepost_receives()?;
+        let is_full = self.transfers > 0 || self.polls.is_multiple_of(POLLS_PER_FULL_POLL);
+        self.polls = self.polls.wrapping_add(1);
         let mut completed = mem::take(&mut self.completed);
-        if let Err(error) = self.queue.poll(&mut completed) {
-            tracing::debug!("{error}");
-        }
-        for completion in completed.drain(..) {
-            self.finish(completion)?;
+        for adapter in 0..if is_full { self.queues.len() } else { 1 } {
+            if let Err(error) = self.queues[adapter].poll(&mut completed) {
+                tracing::debug!("{error}");
+            }
+            for completion in completed.drain(..) {
+                self.finish(adapter, completion)?;
+            }
         }
         self.completed = completed;
-        if !self.stalled.is_empty() {
-            let mut stalled = mem::take(&mut self.stalled);
-            stalled.retain(|&peer| !self.post_unposted(peer));
-            self.stalled = stalled;
+        while let Some(peer) = self.unanswered.pop() {
+            self.answer(peer);
         }
+        self.retry(|it| &mut it.stalled, |it, peer| !it.post_unposted(peer));
+        self.retry(|it| &mut it.stalled_readers, |it, peer| !it.post_reads(peer));
+        self.retry(|it| &mut it.probing, Self::probe);
         Ok(())
     }
 
+    /// Runs `work` for each rank in `list`, and keeps those for which it returns `true`.
     #[inline]
-    fn finish(&mut self, completion: Completion<OpContext>) -> Result<()> {
+    fn retry(
+        &mut self,
+        list: impl Fn(&mut Self) -> &mut Vec<usize>,
+        work: impl Fn(&mut Self, usize) -> bool,
+    ) {
+        if !list(self).is_empty() {
+            let mut peers = mem::take(list(self));
+            peers.retain(|&peer| work(self, peer));
+            *list(self) = peers;
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, adapter: usize, completion: Completion<OpContext>) -> Result<()> {
         let Completion { buffer, op_context, outcome } = completion;
         self.has_progressed = true;
-        match op_context {
-            OpContext::Preposted => self.preposted -= 1,
-            OpContext::Packet(..) => self.unfinished_bytes -= buffer.bytes().len(),
-            _ => {}
+        if let OpContext::Packet(..) = op_context {
+            self.unfinished_bytes -= buffer.bytes().len();
         }
         match (op_context, outcome) {
             (_, Err(error)) => self.record_failure(op_context, &error),
-            (OpContext::Preposted, Ok(len)) => return self.accept(buffer, len),
+            (OpContext::Preposted, Ok(len)) => {
+                self.accept(buffer.bytes().get(..len).ok_or_else(garbled)?)?;
+            }
             (OpContext::Packet(peer, lane), _) => {
                 self.peer_state(peer).lanes[lane as usize].unfinished -= 1
             }
-            (OpContext::ZcopySend(peer), _) => self.peer_state(peer).is_sending_zcopy = false,
-            (OpContext::ZcopyRecv(peer), _) => {
-                self.peer_state(peer).zcopy_recv = ZcopyRecv::Finished
-            }
+            (OpContext::Read(read), _) => self.finish_read(read, &buffer),
+            (OpContext::Probe(peer, index), _) => self.finish_probe(peer, index, buffer.bytes()),
             (OpContext::Fin(peer), _) => self.peer_state(peer).close.is_sending = false,
-            (OpContext::Credit(_), _) => {}
+            (OpContext::Control, _) => {}
         }
-        self.queue.recycle(buffer);
+        match op_context {
+            OpContext::Preposted => self.idle_receives.push(buffer),
+            _ => self.queues[adapter].recycle(buffer),
+        }
         Ok(())
     }
 
     #[inline]
-    fn accept(&mut self, mut packet: Buffer, len: usize) -> Result<()> {
-        packet.truncate(len);
-        let packet_header = packet
-            .bytes()
-            .get(..PACKET_HEADER_BYTES)
-            .map(bytemuck::pod_read_unaligned::<PacketHeader>);
-        let is_ours = |state: &PacketHeader| {
-            state.password == self.peer_addresses[self.rank].1
-                && (state.source as usize) < self.peer_addresses.len()
+    fn accept(&mut self, packet: &[u8]) -> Result<()> {
+        let is_ours = |it: &PacketHeader| {
+            it.password == self.peer_addresses[self.rank].password
+                && (it.source as usize) < self.peer_addresses.len()
         };
-        let Some(PacketHeader { source, kind, seq, released, recvs_posted, .. }) =
-            packet_header.filter(is_ours)
-        else {
+        let Some(packet_header) = PacketHeader::of(packet).filter(is_ours) else {
             tracing::debug!("dropped a packet that does not belong to this communicator");
             return Ok(());
         };
-        let state = self.peer_state(source as usize);
-        match kind {
-            kind::CREDIT => {}
-            kind::FIN => state.close.record_fin(seq),
-            kind::ACK => state.close.acked = state.close.acked.max(seq),
-            _ => state.close.record_received(len),
+        let PacketHeader { source, kind, seq, released, read, .. } = packet_header;
+        let peer = source as usize;
+        self.counters.in_packets += packet.len() as u64;
+        for lane in ALL_LANES {
+            let lane_state = &mut self.peer_state(peer).lanes[lane as usize];
+            lane_state.credited = lane_state.credited.max(released[lane as usize]);
+            self.finish_sends(lane, peer, read[lane as usize]);
         }
-        for (lane_state, released) in state.lanes.iter_mut().zip(released) {
-            lane_state.credited = lane_state.credited.max(released);
+        let close = &mut self.peer_state(peer).close;
+        match (packet_header.lane(), kind) {
+            (Some(lane), _) => {
+                if !packet_header.is_detached() {
+                    close.record_received(packet.len());
+                }
+                if self.reassembly(lane, peer).admit(seq, packet) {
+                    self.append(lane, peer, packet)?;
+                    while let Some(packet) = self.reassembly(lane, peer).take_next() {
+                        self.append(lane, peer, &packet)?;
+                    }
+                }
+            }
+            (_, kind::FIN) => close.record_fin(seq),
+            (_, kind::ACK) => close.acked = close.acked.max(seq),
+            (_, kind::ADAPTERS) => self.accept_adapters(peer, &packet[PACKET_HEADER_BYTES..])?,
+            _ => {}
         }
-        state.peer_recvs_posted = state.peer_recvs_posted.max(recvs_posted);
-        if let Some(received) = state.close.take_ack() {
-            let peer = source as usize;
-            self.send_control(
-                peer,
-                kind::ACK,
-                received,
-                WorkRequest::Send,
-                OpContext::Credit(peer),
-            );
+        self.acknowledge(peer);
+        Ok(())
+    }
+
+    #[inline]
+    fn reassembly(&mut self, lane: Lane, peer: usize) -> &mut Reassembly {
+        &mut self.peer_state(peer).lanes[lane as usize].reassembly
+    }
+
+    /// Handles the next data packet of a lane.
+    #[inline]
+    fn append(&mut self, lane: Lane, peer: usize, packet: &[u8]) -> Result<()> {
+        let Some(state) = &mut self.peers[peer] else { return Ok(()) };
+        let lane_state = &mut state.lanes[lane as usize];
+        let (header, inline, source) = match lane_state.reassembly.append(packet, &mut self.pool)? {
+            None => return Ok(()),
+            Some(Arrival::Inline(message)) => {
+                self.counters.copied += message.payload().len() as u64;
+                (message.header(), Some(message), None)
+            }
+            Some(Arrival::Detached(header, source)) => (header, None, Some(source)),
+        };
+        lane_state.arrived.push_back(Message { header, inline });
+        if header.len as usize >= LARGE_BYTES {
+            self.accept_large(lane, peer, header, source);
         }
-        self.post_zcopy_payload(source as usize);
-        if kind > kind::DETACHED {
-            self.queue.recycle(packet);
-            return Ok(());
+        Ok(())
+    }
+
+    /// Sends an ACK if one is due.
+    #[inline]
+    fn acknowledge(&mut self, peer: usize) {
+        if let Some(received) = self.peer_state(peer).close.take_ack() {
+            self.send_control(peer, kind::ACK, received, WorkRequest::Send, OpContext::Control);
         }
-        let lane =
-            if kind == Lane::Collective as u32 { Lane::Collective } else { Lane::PointToPoint };
-        let Some(state) = &mut self.peers[source as usize] else { return Ok(()) };
-        // A message may wait for a long time. Only one at a time may keep a full-sized receive
-        // buffer that it does not fill.
-        let is_next = state.lanes[lane as usize].reassembly.is_next(seq);
-        if len <= SMALL_PACKET_BYTES || (len <= self.max_packet_bytes / 2 && !is_next) {
-            let mut copy = self.queue.buffer(len);
-            copy_slice(packet.bytes(), copy.bytes_mut());
-            self.queue.recycle(mem::replace(&mut packet, copy));
+    }
+
+    /// Tells `peer` which of its payloads have been read, since its sends wait for that.
+    fn answer(&mut self, peer: usize) {
+        self.acknowledge(peer);
+        if self.peer_state(peer).lanes.iter().any(|it| it.reported_read < it.inbox.read) {
+            self.send_credit(peer);
         }
-        state.lanes[lane as usize].reassembly.accept(seq, packet, &mut self.queue)
     }
 
     /// The next message from `peer`, if it has arrived.
     #[inline]
-    pub(super) fn take(&mut self, lane: Lane, peer: usize) -> Option<Buffer> {
-        self.peers[peer].as_mut()?.lanes[lane as usize].reassembly.ready.pop_front()
+    pub(super) fn take(&mut self, lane: Lane, peer: usize) -> Option<Message> {
+        self.peers[peer].as_mut()?.lanes[lane as usize].arrived.pop_front()
     }
 
     /// Recycles a consumed message, and returns its credits to the sender.
     #[inline]
-    pub(super) fn release(&mut self, lane: Lane, peer: usize, message: Buffer) {
+    pub(super) fn release(&mut self, lane: Lane, peer: usize, message: Message) -> Result<()> {
+        let len = message.header.len as usize;
+        if len >= LARGE_BYTES {
+            self.release_large(lane, peer)?;
+        }
+        if let Some(buffer) = message.inline {
+            self.pool.put(buffer);
+        }
+        self.counters.received += len as u64;
         let lane_state = &mut self.peer_state(peer).lanes[lane as usize];
-        lane_state.released += cost(message.bytes().len() - PAYLOAD_OFFSET);
+        lane_state.released += cost(len);
         if lane_state.released - lane_state.reported >= CREDITS / 2 {
             self.send_credit(peer);
         }
-        self.queue.recycle(message);
+        Ok(())
     }
 
     fn send_credit(&mut self, peer: usize) {
-        self.send_control(peer, kind::CREDIT, 0, WorkRequest::Send, OpContext::Credit(peer));
+        self.send_control(peer, kind::CREDIT, 0, WorkRequest::Send, OpContext::Control);
     }
 
     /// Sends a packet that has only a packet header.
@@ -458,13 +531,14 @@ impl Endpoint {
         op_context: OpContext,
     ) {
         let packet = self.pack(peer, kind, seq, &[], &[]);
-        self.post(peer, work(self.peer_addresses[peer].0), packet, op_context);
+        self.post(peer, work(self.peer_addresses[peer].address), packet, op_context);
     }
 
     #[inline]
     pub(super) fn pending_peer(&self, lane: Lane, peer: Option<usize>) -> Option<usize> {
-        let has_pending =
-            |&peer: &usize| self.peers[peer].as_ref().is_some_and(|state| state.has_pending(lane));
+        let has_pending = |&peer: &usize| {
+            self.peers[peer].as_ref().is_some_and(|state| state.lanes[lane as usize].has_pending())
+        };
         match peer {
             Some(_) => peer.filter(has_pending),
             None => self.busy.iter().copied().find(has_pending),
@@ -477,9 +551,7 @@ impl Endpoint {
         let mut status = self.failure.clone().map_or(Ok(()), Err);
         self.busy.retain(|&peer| {
             let Some(state) = &mut self.peers[peer] else { return false };
-            let is_awaited = state.has_pending(Lane::Collective)
-                || state.has_pending(Lane::PointToPoint)
-                || state.zcopy_recv == ZcopyRecv::Posted;
+            let is_awaited = state.reading > 0 || state.lanes.iter().any(LaneState::has_pending);
             if is_awaited && status.is_ok() {
                 status = state.deferred_error.check();
             }
@@ -519,5 +591,12 @@ impl Endpoint {
             }
         }
         unacked.filter(|_| self.failure.is_none())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.counters.log(self.rank, self.regions.counts);
+        self.regions.before_close();
     }
 }

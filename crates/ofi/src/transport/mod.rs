@@ -1,76 +1,95 @@
-//! A transport on one reliable datagram endpoint (`FI_EP_RDM`).
+//! A transport on reliable datagram endpoints (`FI_EP_RDM`), one for each of a rank's adapters.
 //!
-//! A message is copied into packets, which arrive in a few pre-posted receives that accept any
-//! source. Credits bound what a receiver has to buffer. A large point-to-point payload is
-//! *detached* and sent with zero copies, by a rendezvous protocol: it follows its header as a
-//! tagged message, once its receive is posted.
+//! A small message is copied into packets, which arrive in a few pre-posted receives that accept any
+//! source. Credits bound what a receiver has to buffer. A large payload is *detached*: its packet
+//! only says where it lies, and the receiver fetches it with RDMA reads, striped over its adapters.
+//!
+//! Both ends use the caller's memory where they can, or else a bounce buffer. If that cannot be
+//! registered either, the payload travels in packets after all.
 
 mod close;
+mod counters;
+mod detached_recv;
+mod detached_send;
 mod endpoint;
+mod inbox;
+mod locked_memory;
 mod packet;
 mod peer_state;
 mod progress_thread;
 mod reassembly;
+mod regions;
+mod routes;
 
 use std::mem;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use iccl_core::transport::{
-    EndpointAddress, Header, LANES, Lane, Limits, LocalInfo, Transport, TransportEndpoint,
-    ZcopyTransport,
+    Credits, EndpointAddress, FindAllocation, Header, LANES, Lane, Limits, LocalInfo,
+    RdmaTransport, Transport, TransportEndpoint, ZcopyTransport,
 };
 use iccl_core::{ErrorDetail, Result};
 use iccl_os::{Backoff, random};
 use iccl_reduce::copy_slice;
 
-use self::endpoint::{Endpoint, SMALL_PACKET_BYTES};
-use self::packet::{PAYLOAD_OFFSET, header_of, is_detached};
-use self::peer_state::OpContext;
+use self::endpoint::Endpoint;
+use self::packet::{FRAGMENT_BYTES, LARGE_BYTES, MAX_ADAPTERS, MAX_PACKET_BYTES, PAYLOAD_OFFSET};
+use self::peer_state::{Message, OpContext};
 use self::progress_thread::ProgressThread;
-use crate::raw::{Buffer, Domain, Name, Provider, Queue, Role};
+use self::regions::Memory;
+use crate::raw::{Domain, Name, Provider, Queue, Role};
 
 const EAGER_BYTES: usize = 256 << 10;
 
-/// The largest payload of one zero-copy send, so that a large message shows progress.
-const FRAGMENT_BYTES: usize = 16 << 20;
+/// A packet of this size holds the list of a rank's adapters.
+const MIN_PACKET_BYTES: usize = 1 << 10;
 
 /// The sizes in bytes at which the transport changes how it treats a message.
-pub const THRESHOLDS: &[usize] = &[SMALL_PACKET_BYTES - PAYLOAD_OFFSET, EAGER_BYTES];
+pub const THRESHOLDS: &[usize] = &[MAX_PACKET_BYTES - PAYLOAD_OFFSET, LARGE_BYTES, EAGER_BYTES];
 
 /// What an [`EndpointAddress`] holds.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct EndpointAddr {
+    /// The name of the endpoint on the rank's first adapter.
     name: Name,
     password: u64,
-    /// The provider's largest message, and its largest packet.
-    fragment: u32,
+    /// How many adapters it has.
+    adapters: u32,
+    /// The provider's largest packet.
     packet: u32,
 }
 
 pub(crate) struct OfiEndpoint {
-    queue: Queue<OpContext>,
+    queues: Vec<Queue<OpContext>>,
     address: EndpointAddr,
     rank: usize,
 }
 
 impl OfiEndpoint {
-    pub(crate) fn open(provider: Provider, local_info: &LocalInfo) -> Result<Self> {
-        let Provider { ref name, max_message_bytes, max_unexpected_bytes: packet, .. } = provider;
-        if packet <= PAYLOAD_OFFSET {
+    /// `adapters` has one provider on each, and is not empty. Only the first must reach every rank.
+    pub(crate) fn open(adapters: Vec<Provider>, local_info: &LocalInfo) -> Result<Self> {
+        let Provider { ref name, max_unexpected_bytes: packet, .. } = adapters[0];
+        if packet < MIN_PACKET_BYTES {
             let problem = format!("libfabric's provider {name} sends only {packet} bytes at once");
             return Err(ErrorDetail::Unsupported(problem).into());
         }
-        let [fragment, packet] =
-            [max_message_bytes, packet].map(|it| it.min(FRAGMENT_BYTES) as u32);
+        let packet = packet.min(MAX_PACKET_BYTES) as u32;
         let password = u64::from_ne_bytes(random()?);
-        let queue = Queue::open(&Domain::open(provider, local_info.size, 0)?, Role::Messages)?;
-        Ok(Self {
-            address: EndpointAddr { name: queue.name()?, password, fragment, packet },
-            queue,
-            rank: local_info.rank,
-        })
+        let mut queues = Vec::new();
+        for provider in adapters.into_iter().take(MAX_ADAPTERS) {
+            let device = provider.device.clone();
+            let domain = Domain::open(provider, local_info.size, 0);
+            match domain.and_then(|domain| Queue::open(&domain, Role::Messages)) {
+                Ok(queue) => queues.push(queue),
+                Err(error) if queues.is_empty() => return Err(error),
+                Err(error) => tracing::warn!("the adapter {device} is not used, since {error}"),
+            }
+        }
+        let (name, adapters) = (queues[0].name()?, queues.len() as u32);
+        let address = EndpointAddr { name, password, adapters, packet };
+        Ok(Self { address, queues, rank: local_info.rank })
     }
 }
 
@@ -80,29 +99,36 @@ impl TransportEndpoint for OfiEndpoint {
     }
 
     fn provider_name(&self) -> String {
-        self.queue.domain.provider.provider_name()
+        self.queues[0].domain.provider.provider_name()
     }
 
     fn connect(self: Box<Self>, addresses: &[EndpointAddress]) -> Result<Box<dyn ZcopyTransport>> {
         let addresses: Vec<EndpointAddr> = addresses.iter().copied().map(bytemuck::cast).collect();
-        let min_of =
-            |of: fn(&EndpointAddr) -> u32| addresses.iter().map(of).min().unwrap_or(0) as usize;
-        let endpoint = Endpoint::new(self.queue, &addresses, self.rank, min_of(|it| it.packet))?;
+        let packet = addresses.iter().map(|it| it.packet).fold(self.address.packet, u32::min);
+        let endpoint = Endpoint::new(self.queues, &addresses, self.rank, packet as usize)?;
         Ok(Box::new(OfiTransport {
             heads: addresses.iter().map(|_| Default::default()).collect(),
             progress_thread: ProgressThread::start(endpoint)?,
-            fragment: min_of(|it| it.fragment),
+            copied: 0,
             is_polled: false,
             backoff: Backoff::default(),
         }))
     }
 }
 
+/// The message that has been peeked.
+struct Head {
+    message: Message,
+    /// A detached payload, once it has been read.
+    fetched: Option<Memory>,
+}
+
 struct OfiTransport {
-    /// By rank and lane, the message that has been peeked.
-    heads: Vec<[Option<Buffer>; LANES]>,
+    /// By rank and lane.
+    heads: Vec<[Option<Head>; LANES]>,
     progress_thread: ProgressThread,
-    fragment: usize,
+    /// The bytes that have been copied outside the endpoint, whose counters are behind a lock.
+    copied: u64,
     /// Whether the provider has been polled in the engine's current poll, and given no work since.
     is_polled: bool,
     backoff: Backoff,
@@ -120,58 +146,119 @@ impl OfiTransport {
     }
 
     #[inline]
-    fn head(&self, lane: Lane, peer: usize) -> Option<&[u8]> {
-        self.heads[peer][lane as usize].as_ref().map(Buffer::bytes)
-    }
-}
-
-impl Transport for OfiTransport {
-    fn limits(&self, _: usize) -> Limits {
-        Limits { fragment: self.fragment, eager: EAGER_BYTES }
+    fn head(&self, lane: Lane, peer: usize) -> Option<&Head> {
+        self.heads[peer][lane as usize].as_ref()
     }
 
-    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
-        let is_sent = Self::with_endpoint(&self.progress_thread, |endpoint| {
-            endpoint.send(lane, to, header, payload)
+    /// # Safety
+    ///
+    /// If it `may_stay` where it is, `payload` meets the requirements of
+    /// [`ZcopyTransport::send_zcopy`].
+    #[inline]
+    unsafe fn send_message(
+        &mut self,
+        lane: Lane,
+        to: &[usize],
+        header: &Header,
+        payload: &[u8],
+        may_stay: bool,
+    ) -> Result<bool> {
+        // SAFETY: a payload that may stay is unchanged while the send is pending or until `cancel`,
+        // which drops the endpoint.
+        let is_sent = Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
+            endpoint.send(lane, to, header, payload, may_stay)
         })?;
         self.is_polled &= !is_sent;
         Ok(is_sent)
     }
 
+    /// Returns whether the peeked message's payload is here. A detached one may be read `into` that.
+    ///
+    /// # Safety
+    ///
+    /// `into` is left alone until this has returned `true`, or until `cancel`.
+    #[inline]
+    unsafe fn read(&mut self, lane: Lane, peer: usize, into: Option<Memory>) -> Result<bool> {
+        let Some(head) = &mut self.heads[peer][lane as usize] else { return Ok(false) };
+        if head.message.inline.is_none() && head.fetched.is_none() {
+            // SAFETY: `into` is left alone until there is a payload, or `cancel` drops the endpoint.
+            head.fetched = Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
+                endpoint.read_first(lane, peer, into)
+            })?;
+        }
+        Ok(head.message.inline.is_some() || head.fetched.is_some())
+    }
+
+    /// Consumes the fetched message, and copies its payload unless that has been read `into` place.
+    #[inline]
+    fn deliver(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
+        let fetched = self.head(lane, peer).and_then(|head| head.fetched);
+        if fetched.is_none_or(|fetched| fetched.0.addr() != into.as_ptr().addr()) {
+            copy_slice(self.payload(lane, peer), into);
+            self.copied += into.len() as u64;
+        }
+        self.release(lane, peer).map(|()| true)
+    }
+}
+
+impl Transport for OfiTransport {
+    fn limits(&self, _: usize) -> Limits {
+        Limits { fragment: FRAGMENT_BYTES, eager: EAGER_BYTES }
+    }
+
+    fn raise_credits(&mut self, wanted: Credits) -> Credits {
+        _ = Self::with_endpoint(&self.progress_thread, |endpoint| endpoint.set_credits(wanted));
+        wanted
+    }
+
+    fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
+        // SAFETY: the payload is copied.
+        unsafe { self.send_message(lane, to, header, payload, false) }
+    }
+
     fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
         if self.head(lane, peer).is_none() {
+            let message = Self::with_endpoint(&self.progress_thread, |endpoint| {
+                if let Some(message) = endpoint.take(lane, peer) {
+                    return Some(message);
+                }
+                if self.is_polled {
+                    return None;
+                }
+                self.is_polled = true;
+                endpoint.poll();
+                endpoint.take(lane, peer)
+            })?;
             self.heads[peer][lane as usize] =
-                Self::with_endpoint(&self.progress_thread, |endpoint| {
-                    if let Some(message) = endpoint.take(lane, peer) {
-                        return Some(message);
-                    }
-                    if self.is_polled {
-                        return None;
-                    }
-                    self.is_polled = true;
-                    endpoint.poll();
-                    endpoint.take(lane, peer)
-                })?;
+                message.map(|message| Head { message, fetched: None });
         }
-        Ok(self.head(lane, peer).and_then(header_of))
+        Ok(self.head(lane, peer).map(|head| head.message.header))
     }
 
     fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
-        if self.head(lane, peer).is_some_and(is_detached) {
-            let problem = format!("rank {peer} sent an unexpected zero-copy payload");
-            return Err(ErrorDetail::Internal(problem).into());
-        }
-        Ok(true)
+        // SAFETY: no memory of the caller's is given.
+        unsafe { self.read(lane, peer, None) }
     }
 
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
-        self.head(lane, peer).map_or(&[], |message| &message[PAYLOAD_OFFSET..])
+        match self.head(lane, peer) {
+            Some(Head { message: Message { inline: Some(message), .. }, .. }) => message.payload(),
+            // SAFETY: all reads into this memory have completed, and the endpoint keeps it until
+            // `release` or `cancel`, which both borrow `self` mutably and remove the head.
+            Some(Head { fetched: Some(fetched), .. }) => unsafe { &*fetched.0 },
+            _ => &[],
+        }
     }
 
     fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
-        let Some(message) = self.heads[peer][lane as usize].take() else { return Ok(()) };
+        let Some(head) = self.heads[peer][lane as usize].take() else { return Ok(()) };
         self.backoff.reset();
-        Self::with_endpoint(&self.progress_thread, |endpoint| endpoint.release(lane, peer, message))
+        let release = |endpoint: &mut Endpoint| endpoint.release(lane, peer, head.message);
+        Self::with_endpoint(&self.progress_thread, release)?
+    }
+
+    fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
+        Ok(self.fetch(lane, peer)? && self.deliver(lane, peer, into)?)
     }
 
     fn flush(&mut self) -> Result<bool> {
@@ -205,50 +292,62 @@ impl ZcopyTransport for OfiTransport {
         header: &Header,
         payload: &[u8],
     ) -> Result<bool> {
-        match (lane, to) {
-            (Lane::PointToPoint, &[peer]) if payload.len() > EAGER_BYTES => {
-                // SAFETY: `ZcopyTransport::send_zcopy` requires `payload` to stay unchanged while the
-                // send is pending or until `cancel`, which drops the endpoint.
-                Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
-                    endpoint.send_zcopy(peer, header, payload)
-                })
-            }
-            _ => self.send(lane, to, header, payload),
-        }
+        // SAFETY: the requirements are the same.
+        unsafe { self.send_message(lane, to, header, payload, true) }
     }
 
     unsafe fn receive_zcopy(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
-        if !self.head(lane, peer).is_some_and(is_detached) {
-            copy_slice(self.payload(lane, peer), into);
-            return self.release(lane, peer).map(|()| true);
-        }
-        // SAFETY: `ZcopyTransport::receive_zcopy` requires `into` to be left alone until this returns
-        // `true` or until `cancel`, which drops the endpoint.
-        let is_received = Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
-            endpoint.receive_zcopy(peer, into)
-        })?;
-        if is_received {
-            self.release(lane, peer)?;
-        }
-        Ok(is_received)
+        // A collective names its memory when it posts the receive.
+        let sink = (lane == Lane::PointToPoint).then_some(Memory(into));
+        // SAFETY: on that lane, `ZcopyTransport::receive_zcopy` requires `into` to be left alone
+        // until this returns `true` or until `cancel`.
+        Ok(unsafe { self.read(lane, peer, sink) }? && self.deliver(lane, peer, into)?)
     }
 
-    unsafe fn post_recv(&mut self, peer: usize, into: &mut [u8]) -> Result<()> {
-        if into.len() <= EAGER_BYTES {
-            return Ok(());
-        }
-        // SAFETY: `ZcopyTransport::post_recv` requires `into` to be left alone until `receive_zcopy` has
-        // filled it or until `cancel`, which drops the endpoint.
-        Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
-            endpoint.post_recv(peer, into)
-        })
+    fn rdma(&mut self) -> Option<&mut dyn RdmaTransport> {
+        Some(self)
     }
 
     fn cancel(&mut self) {
-        // Dropping a buffer may be a call to the provider, which is for one thread at a time.
-        let mut endpoint = self.progress_thread.endpoint();
         self.heads.fill_with(Default::default);
+        let mut endpoint = self.progress_thread.endpoint();
+        if let Some(endpoint) = &mut *endpoint {
+            endpoint.counters.copied += self.copied;
+        }
         *endpoint = None;
+    }
+}
+
+// After a failure there is no endpoint, and nothing to tell it.
+impl RdmaTransport for OfiTransport {
+    fn keep_registered(&mut self, find: FindAllocation) {
+        _ = Self::with_endpoint(&self.progress_thread, |it| it.regions.find_allocation = find);
+    }
+
+    fn begin_collective(&mut self, seq: u64, input: *const [u8], output: *mut [u8]) {
+        let (input, output) = (Memory(input.cast_mut()), Memory(output));
+        _ = Self::with_endpoint(&self.progress_thread, |endpoint| {
+            endpoint.has_collectives = true;
+            endpoint.regions.begin_call(seq, input, output);
+        });
+    }
+
+    unsafe fn post_recv(&mut self, peer: usize, header: &Header, into: Option<*mut [u8]>) {
+        if header.len as usize >= LARGE_BYTES {
+            // SAFETY: `RdmaTransport::post_recv` requires `into` to be left alone until the message
+            // has been received or until `cancel`, which drops the endpoint.
+            _ = Self::with_endpoint(&self.progress_thread, |endpoint| unsafe {
+                endpoint.post_recv(peer, *header, into.map(Memory));
+            });
+        }
+    }
+
+    fn end_collective(&mut self, seq: u64) {
+        _ = Self::with_endpoint(&self.progress_thread, |it| it.regions.end_call(seq));
+    }
+
+    fn count_copy(&mut self, bytes: usize) {
+        self.copied += bytes as u64;
     }
 }
 

@@ -2,11 +2,14 @@
 
 use std::collections::VecDeque;
 
-use iccl_core::transport::{LANES, Lane};
+use iccl_core::transport::{Header, LANES, Lane, MessageBuffer};
 
 use super::close::CloseState;
-use super::packet::CREDITS;
+use super::detached_recv::Read;
+use super::inbox::Inbox;
 use super::reassembly::Reassembly;
+use super::regions::RegionRef;
+use super::routes::Routes;
 use crate::deferred_error::DeferredError;
 use crate::raw::{Buffer, Peer, WorkRequest};
 
@@ -16,41 +19,34 @@ pub(super) enum OpContext {
     /// A pre-posted receive for a packet from any rank.
     Preposted,
     Packet(usize, Lane),
-    /// A credit or an advisory message, which a peer that has left does not need.
-    Credit(usize),
+    /// A control packet or an advisory message, which a peer that has left does not need.
+    Control,
     Fin(usize),
-    /// A zero-copy send of a detached payload to this rank.
-    ZcopySend(usize),
-    /// A zero-copy receive of a detached payload from this rank.
-    ZcopyRecv(usize),
+    Read(Read),
+    /// The read that tests this candidate for a route to this rank.
+    Probe(usize, usize),
+}
+
+/// A message that has arrived.
+pub(super) struct Message {
+    pub header: Header,
+    /// `None` if the payload is detached.
+    pub inline: Option<MessageBuffer>,
 }
 
 pub(super) struct PeerState {
-    pub address: Peer,
-    pub password: u64,
     pub lanes: [LaneState; LANES],
-    /// The operations that the provider has had no room for yet, in order.
+    /// The packets that the provider has had no room for yet, in order.
     pub unposted: VecDeque<(WorkRequest, Buffer, OpContext)>,
-    pub is_sending_zcopy: bool,
-    /// The zero-copy payload that waits for the peer to post its receive.
-    pub zcopy_payload: Option<Buffer>,
-    /// How many zero-copy payloads we have sent, and for how many the peer has posted receives.
-    pub zcopy_sent: u64,
-    pub peer_recvs_posted: u64,
-    pub zcopy_recv: ZcopyRecv,
-    /// How many receives we have posted for the peer's zero-copy payloads.
-    pub recvs_posted: u64,
+    pub routes: Routes,
+    /// How many of the peer's payloads are being read.
+    pub reading: usize,
+    /// Those for which reads are still to be posted, by lane and number.
+    pub unrequested: VecDeque<(Lane, usize)>,
     pub close: CloseState,
     pub deferred_error: DeferredError,
     /// Whether the peer is in the endpoint's list of busy ranks.
     pub is_busy: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum ZcopyRecv {
-    Idle,
-    Posted,
-    Finished,
 }
 
 /// The state of one lane in both directions. Credits are running totals of
@@ -58,6 +54,10 @@ pub(super) enum ZcopyRecv {
 #[derive(Default)]
 pub(super) struct LaneState {
     pub reassembly: Reassembly,
+    pub arrived: VecDeque<Message>,
+    pub inbox: Inbox,
+    /// How many detached payloads we have reported as read.
+    pub reported_read: u64,
     /// The credits that we have released, and how many of them we have reported to the peer.
     pub released: u64,
     pub reported: u64,
@@ -67,44 +67,36 @@ pub(super) struct LaneState {
     pub packets: u64,
     /// The number of packets whose sends have not completed.
     pub unfinished: usize,
+    /// The detached payloads that the peer has not read yet, and how many it has read.
+    pub unread: VecDeque<RegionRef>,
+    pub read_by_peer: u64,
 }
 
 impl LaneState {
     #[inline]
-    pub(super) fn has_room(&self, cost: u64) -> bool {
-        self.sent + cost <= self.credited + CREDITS
+    pub(super) fn has_room(&self, cost: u64, credits: u64) -> bool {
+        self.sent + cost <= self.credited + credits
     }
 
     /// Whether a send is pending. A message that the peer has released has arrived, even if its
     /// send has not completed.
     #[inline]
-    pub(super) fn is_behind(&self) -> bool {
-        self.unfinished > 0 && self.credited < self.sent
+    pub(super) fn has_pending(&self) -> bool {
+        (self.unfinished > 0 && self.credited < self.sent) || !self.unread.is_empty()
     }
 }
 
 impl PeerState {
-    pub(super) fn new(address: Peer, password: u64) -> Self {
+    pub(super) fn new(address: Peer) -> Self {
         Self {
-            address,
-            password,
             lanes: Default::default(),
             unposted: VecDeque::new(),
-            is_sending_zcopy: false,
-            zcopy_payload: None,
-            zcopy_sent: 0,
-            peer_recvs_posted: 0,
-            zcopy_recv: ZcopyRecv::Idle,
-            recvs_posted: 0,
+            routes: Routes::new(address),
+            reading: 0,
+            unrequested: VecDeque::new(),
             close: CloseState::default(),
             deferred_error: DeferredError::default(),
             is_busy: false,
         }
-    }
-
-    #[inline]
-    pub(super) fn has_pending(&self, lane: Lane) -> bool {
-        self.lanes[lane as usize].is_behind()
-            || (lane == Lane::PointToPoint && self.is_sending_zcopy)
     }
 }

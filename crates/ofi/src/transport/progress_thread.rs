@@ -74,7 +74,7 @@ impl Shared {
                 continue;
             }
             let had_progressed = std::mem::take(&mut endpoint.has_progressed);
-            endpoint.poll();
+            endpoint.poll_while_idle();
             if endpoint.has_progressed {
                 backoff.reset();
             }

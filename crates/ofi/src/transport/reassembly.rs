@@ -1,78 +1,81 @@
 //! Reorders the packets of one lane from one peer, and reassembles them into messages.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use iccl_core::transport::credits;
-use iccl_core::{ErrorDetail, Result};
+use iccl_core::transport::{BufferPool, Header, MessageBuffer};
+use iccl_core::{Error, ErrorDetail, Result};
 use iccl_reduce::copy_slice;
 
-use super::packet::{PACKET_HEADER_BYTES, PAYLOAD_OFFSET, header_of, is_detached};
-use crate::raw::{Buffer, Queue};
+use super::packet::{FRAGMENT_BYTES, LARGE_BYTES, PACKET_HEADER_BYTES, PacketHeader, Source};
 
 #[derive(Default)]
 pub(super) struct Reassembly {
     next: u64,
     /// Packets that have arrived out of order, by sequence number.
-    out_of_order: BTreeMap<u64, Buffer>,
-    /// A message of several packets, and how many of its bytes have arrived.
-    partial: Option<(Buffer, usize)>,
-    /// Whole messages, each laid out as one packet.
-    pub ready: VecDeque<Buffer>,
+    out_of_order: BTreeMap<u64, Vec<u8>>,
+    /// A message of several packets, and how many bytes of its payload have arrived.
+    partial: Option<(MessageBuffer, usize)>,
+}
+
+/// A whole message.
+pub(super) enum Arrival {
+    Inline(MessageBuffer),
+    Detached(Header, Source),
+}
+
+#[cold]
+pub(super) fn garbled() -> Error {
+    ErrorDetail::Internal("libfabric delivered a garbled packet".into()).into()
 }
 
 impl Reassembly {
-    /// Whether the packet with this sequence number would be the next to be consumed.
+    /// Returns whether `packet` is the next to append. If it is not, a copy is kept.
     #[inline]
-    pub(super) fn is_next(&self, seq: u64) -> bool {
-        seq == self.next && self.ready.is_empty()
-    }
-
-    #[inline]
-    pub(super) fn accept<N>(
-        &mut self,
-        seq: u64,
-        packet: Buffer,
-        queue: &mut Queue<N>,
-    ) -> Result<()> {
+    pub(super) fn admit(&mut self, seq: u64, packet: &[u8]) -> bool {
         if seq != self.next {
-            self.out_of_order.insert(seq, packet);
-            return Ok(());
+            self.out_of_order.insert(seq, packet.into());
         }
-        let mut next = Some(packet);
-        while let Some(packet) = next {
-            let garbled = || ErrorDetail::Internal("libfabric delivered a garbled packet".into());
-            self.append(packet, queue).ok_or_else(garbled)?;
-            self.next += 1;
-            next = self.out_of_order.remove(&self.next);
-        }
-        Ok(())
+        seq == self.next
     }
 
+    /// The next packet to append, if it has been kept.
     #[inline]
-    fn append<N>(&mut self, packet: Buffer, queue: &mut Queue<N>) -> Option<()> {
-        let (mut message, filled, part) = match self.partial.take() {
-            Some((message, filled)) => (message, filled, &packet.bytes()[PACKET_HEADER_BYTES..]),
+    pub(super) fn take_next(&mut self) -> Option<Vec<u8>> {
+        self.out_of_order.remove(&self.next)
+    }
+
+    /// Appends the next packet, and returns the message that it completes.
+    #[inline]
+    pub(super) fn append(
+        &mut self,
+        packet: &[u8],
+        pool: &mut BufferPool,
+    ) -> Result<Option<Arrival>> {
+        self.next += 1;
+        let is_detached = PacketHeader::of(packet).ok_or_else(garbled)?.is_detached();
+        let body = &packet[PACKET_HEADER_BYTES..];
+        let (header, mut message, filled, part) = match self.partial.take() {
+            Some((message, filled)) => (message.header(), message, filled, body),
             None => {
-                let len = header_of(packet.bytes())?.len as usize;
-                if packet.bytes().len() == PAYLOAD_OFFSET + len || is_detached(packet.bytes()) {
-                    self.ready.push_back(packet);
-                    return Some(());
+                let (header, part) =
+                    body.split_at_checked(size_of::<Header>()).ok_or_else(garbled)?;
+                let header: Header = bytemuck::pod_read_unaligned(header);
+                if header.len as usize > FRAGMENT_BYTES {
+                    return Err(garbled());
                 }
-                (
-                    queue.buffer((len <= credits::BYTES).then_some(PAYLOAD_OFFSET + len)?),
-                    0,
-                    packet.bytes(),
-                )
+                if is_detached && header.len as usize >= LARGE_BYTES {
+                    let source = bytemuck::try_pod_read_unaligned(part).map_err(|_| garbled())?;
+                    return Ok(Some(Arrival::Detached(header, source)));
+                }
+                (header, pool.take(header.len as usize), 0, part)
             }
         };
         let end = filled + part.len();
-        copy_slice(part, message.bytes_mut().get_mut(filled..end)?);
-        queue.recycle(packet);
-        if end == message.bytes().len() {
-            self.ready.push_back(message);
-        } else {
-            self.partial = Some((message, end));
+        copy_slice(part, message.prepare(&header).get_mut(filled..end).ok_or_else(garbled)?);
+        if end == header.len as usize {
+            return Ok(Some(Arrival::Inline(message)));
         }
-        Some(())
+        self.partial = Some((message, end));
+        Ok(None)
     }
 }

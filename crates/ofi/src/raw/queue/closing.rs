@@ -35,8 +35,7 @@ impl<N> Queue<N> {
         true
     }
 
-    /// Cancels or awaits all reads, and returns whether none is left in progress. Inside the
-    /// provider, a tagged receive is a read too.
+    /// Cancels or awaits all reads, and returns whether none is left in progress.
     fn cancel_reads(&mut self) -> bool {
         let is_read = |op: &Outstanding<N>| op.source.is_some();
         for (_, op) in self.outstanding.iter_mut().filter(|(_, op)| is_read(op)) {

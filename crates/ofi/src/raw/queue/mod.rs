@@ -1,11 +1,12 @@
 //! A set of endpoints, their common completion queue, and their outstanding operations.
 
 mod closing;
+mod registering;
 
 use std::ffi::{c_int, c_void};
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use iccl_core::Result;
 use slab::Slab;
@@ -16,7 +17,7 @@ use super::library::{check, error, require_fn};
 use super::provider::Info;
 use super::sys::*;
 use super::work_request::has_all_atomics;
-use super::{Buffer, Domain, Name, Peer, Registration, WorkRequest};
+use super::{Access, Buffer, Domain, Name, Peer, Registration, WorkRequest};
 
 /// The most outstanding operations, which is the size of the completion queue.
 const MAX_OUTSTANDING: usize = 1024;
@@ -27,7 +28,7 @@ const BATCH: usize = 16;
 /// What a queue's endpoints are for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
-    /// One endpoint that sends and receives.
+    /// One endpoint that sends, receives and reads.
     Messages,
     /// One endpoint through which peers access this rank's memory.
     Target,
@@ -48,7 +49,7 @@ struct Outstanding<N> {
     buffer: Buffer,
     op_context: N,
     call: &'static str,
-    /// Whose memory a read or a tagged receive copies.
+    /// Whose memory a read copies.
     source: Option<Peer>,
 }
 
@@ -157,6 +158,26 @@ impl<N> Queue<N> {
         }
     }
 
+    /// Registers `memory`, which is not empty, for reads through the first endpoint. Drop the result
+    /// before the domain, and before this queue if [`Domain::binds_regions_to_endpoints`].
+    ///
+    /// # Safety
+    ///
+    /// Peers may read `memory` until the result is dropped, or until this queue is dropped if they
+    /// have begun by then.
+    pub(crate) unsafe fn register(
+        &self,
+        memory: *mut [u8],
+        access: Access,
+    ) -> Result<Registration> {
+        let access = match access {
+            Access::Source => FI_REMOTE_READ,
+            Access::SourceAndSink => FI_REMOTE_READ | FI_READ,
+        };
+        // SAFETY: this function requires that peers may read `memory`, and they cannot write it.
+        unsafe { self.domain.register(memory, access, &self.endpoints[0]) }
+    }
+
     /// A buffer of `len` bytes with arbitrary contents. Drop it before this queue.
     #[inline]
     pub(crate) fn buffer(&mut self, len: usize) -> Buffer {
@@ -169,7 +190,8 @@ impl<N> Queue<N> {
     }
 
     /// Posts an operation that the provider was picked for, on the endpoint with this index. If
-    /// there is no room for it before the next [`Self::poll`], this returns the buffer.
+    /// there is no room for it before the next [`Self::poll`], this returns the buffer. The
+    /// completion's buffer may be another one, with the same contents.
     #[inline]
     pub(crate) fn post(
         &mut self,
@@ -179,51 +201,31 @@ impl<N> Queue<N> {
         op_context: N,
     ) -> Result<Option<Buffer>> {
         let key = self.outstanding.vacant_key();
-        // Receives have a reserve, since sends may be waiting for them.
-        let is_receive = matches!(work, WorkRequest::Receive | WorkRequest::ReceiveTagged(..));
+        // Receives have room of their own, since sends may be waiting for them.
+        let is_receive = matches!(work, WorkRequest::Receive);
         let max = if is_receive { MAX_OUTSTANDING } else { MAX_OUTSTANDING / 2 };
         if self.outstanding.len() >= max {
             return Ok(Some(buffer));
         }
-        let descriptor = if self.domain.requires(FI_MR_LOCAL) {
-            self.local_descriptor(&mut buffer, endpoint, work)?
-        } else {
-            ptr::null_mut()
+        let Ok(descriptor) = self.local_descriptor(&mut buffer, endpoint) else {
+            return self.post_in_reserve(endpoint, work, buffer, op_context);
         };
         let endpoint = self.endpoints[endpoint].get();
         let is_software = self.domain.provider.is_software;
         // SAFETY: the endpoint is enabled, and the descriptor is the buffer's. The buffer goes into
         // `outstanding`, and leaves it only with its completion or once the endpoints are closed.
-        if !unsafe { work.post(endpoint, &mut buffer, key, descriptor, is_software) }? {
-            return Ok(Some(buffer));
+        match unsafe { work.post(endpoint, &mut buffer, key, descriptor, is_software) } {
+            Ok(true) => {}
+            Ok(false) => return Ok(Some(buffer)),
+            Err(error) => {
+                // It may be the reserve.
+                self.recycle(buffer);
+                return Err(error);
+            }
         }
         let (call, source) = (work.call(), work.source());
         self.outstanding.insert(Outstanding { buffer, op_context, call, source });
         Ok(None)
-    }
-
-    /// Returns the local descriptor of `buffer`, which is registered on its first use.
-    fn local_descriptor(
-        &self,
-        buffer: &mut Buffer,
-        endpoint: usize,
-        work: WorkRequest,
-    ) -> Result<*mut c_void> {
-        let index = if self.domain.requires(FI_MR_ENDPOINT) { endpoint } else { 0 };
-        if let Some(Some(registration)) = buffer.registrations.get(index) {
-            return Ok(registration.descriptor());
-        }
-        // A caller's input may be read-only. Our own buffers may be reused for any operation.
-        let access = match work {
-            WorkRequest::SendTagged(..) => FI_SEND,
-            _ => FI_SEND | FI_RECV | FI_READ | FI_WRITE,
-        };
-        // SAFETY: no access is remote.
-        let registration = unsafe {
-            self.domain.register(buffer.full_capacity(), access, &self.endpoints[index])
-        }?;
-        buffer.registrations.resize_with(buffer.registrations.len().max(index + 1), || None);
-        Ok(buffer.registrations[index].insert(registration).descriptor())
     }
 
     /// Drives the provider's progress, and appends the completions to `completed`. An error
