@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use comm::rma::{Atomic, Context, Window};
+use comm::rma::{Atomic, Compare, Context, Signal, Window};
 use comm::{Communicator, ErrorKind};
 use iccl_tests::fabric::{PROVIDERS, StandIn, forced};
-use iccl_tests::{Hosts, Job, Rig, as_rank, probe, rma};
+use iccl_tests::{Hosts, Job, Rig, as_rank, probe, raise, rma};
+use rustix::process::Signal as Unix;
 
 use crate::{bad_input, faults};
 
@@ -30,6 +31,40 @@ fn guarantees_hold_between_hosts_and_within_them() {
 fn guarantees_hold_under_the_rules_of_other_providers() {
     let job = forced(Job::new(2, as_rank(|| rma::check_all(&world()))), "tcp").env(ENDPOINTS, "3");
     StandIn::build().under(job).env("FABRIC_STRICT", "1").run().assert_success();
+}
+
+/// Rank 1 is stopped, so the fence before its signal cannot end.
+#[test]
+#[ignore = "needs libfabric"]
+fn one_targets_fence_holds_back_no_other_target() {
+    let program = as_rank(|| {
+        let comm = world();
+        let (window, context) = (Window::new(&comm, 16).unwrap(), Context::new(&comm).unwrap());
+        let signal = |rank| {
+            let (data, word) = (window.at(rank, 8), window.at(rank, 0));
+            context.put_signal(&[7_u64], data, word, Signal::Add(1)).unwrap();
+        };
+        // A stopped rank would not accept the connection.
+        context.fetch(window.at(1, 0), Atomic::<u64>::Load).unwrap();
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            raise(Unix::STOP);
+            [1, 2].into_iter().for_each(signal);
+        } else {
+            if comm.rank() == 1 {
+                raise(Unix::STOP);
+            }
+            window.wait(0, Compare::Equal, 1_u64).unwrap();
+            println!("signalled with {}", window.load::<u64>(8).unwrap());
+        }
+        context.quiet().and_then(|()| comm.barrier()).unwrap();
+    });
+    let mut running = forced(Job::new(3, program), "tcp").start();
+    [0, 1].into_iter().for_each(|rank| running.wait_for_stop(rank));
+    running.signal(0, Unix::CONT);
+    running.wait_for_output(2, "signalled with 7");
+    running.signal(1, Unix::CONT);
+    running.wait().assert_success().assert_printed(1, "signalled with 7");
 }
 
 fn order_holds_with_endpoint_0_delayed(provider: &str) {

@@ -80,7 +80,10 @@ impl Context {
             }
             // SAFETY: the caller has checked the access, and keeps its buffer valid until it
             // finishes or fails. The queue is cleared before any caller is told of a failure.
-            op_id = unsafe { queue.push(access) };
+            let id = unsafe { queue.push(access) };
+            if queue.is_worth_awaiting(access.op) {
+                op_id = id;
+            }
         }
         self.advance(rma_engine, &mut queue)?;
         rma_engine.request_progress();

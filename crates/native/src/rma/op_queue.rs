@@ -1,12 +1,13 @@
 //! The queue of one context's incomplete operations, as a state machine that never blocks.
 //!
-//! Operations are issued in order. A fence delays later operations to a rank until all earlier ones
-//! have been acknowledged, whichever path they took.
+//! The operations to each rank are issued in order. A fence delays later operations to a rank until
+//! all earlier ones have been acknowledged, whichever path they took. An operation that has to wait
+//! moves to its target's *backlog*, so that it holds back no other target.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use iccl_core::rma::{Atomic, RemoteAddr, RmaRequest, TxContext};
 use iccl_core::{ErrorDetail, Result};
@@ -14,6 +15,9 @@ use slab::Slab;
 
 use super::Window;
 use super::window::MappedPart;
+
+/// With fewer entries than this waiting, a caller does not wait for one that has no local buffer.
+const MAX_UNAWAITED: usize = 1024;
 
 /// What an [`Access`] does.
 #[derive(Clone, Copy)]
@@ -98,24 +102,31 @@ impl<'a> Access<'a> {
 }
 
 enum Entry {
-    /// An [`Access`], and how many of its bytes have been posted.
-    Access {
-        window: Arc<Window>,
-        rank: usize,
-        offset: usize,
-        op: RmaOp,
-        done: usize,
-    },
+    Access(QueuedAccess),
     /// A fence for one rank, or for all.
     Fence(Option<usize>),
     Quiet,
 }
 
+/// An [`Access`], and how many of its bytes have been posted.
+struct QueuedAccess {
+    id: RmaOpId,
+    window: Arc<Window>,
+    rank: usize,
+    offset: usize,
+    op: RmaOp,
+    done: usize,
+}
+
 impl Entry {
     fn rank(&self) -> Option<usize> {
-        if let Self::Access { rank, .. } = self { Some(*rank) } else { None }
+        if let Self::Access(access) = self { Some(access.rank) } else { None }
     }
 }
+
+/// The accesses to one rank that have to wait, each with whether a fence follows it. It is not
+/// empty.
+type Backlog = VecDeque<(QueuedAccess, bool)>;
 
 /// A request that has been posted to the transmit context and has not completed.
 struct Outstanding {
@@ -135,8 +146,11 @@ struct TargetState {
 pub(super) struct OpQueue {
     pub tx_context: Option<Box<dyn TxContext>>,
     entries: VecDeque<Entry>,
-    /// How many entries have been issued in full.
+    /// How many entries have left those, to be issued in full or to join a backlog.
     issued: u64,
+    backlogs: BTreeMap<usize, Backlog>,
+    /// The target of each entry in a backlog.
+    backlogged: BTreeMap<RmaOpId, usize>,
     /// Counts the calls of `advance` that issued or completed something.
     progress_count: u64,
     /// The key of a request is the token with which it was posted.
@@ -162,7 +176,8 @@ impl OpQueue {
         &mut self,
         Access { window, rank, offset, op }: Access<'_>,
     ) -> RmaOpId {
-        self.add(Entry::Access { window: Arc::clone(window), rank, offset, op, done: 0 })
+        let (id, window) = (self.next_id(), Arc::clone(window));
+        self.add(Entry::Access(QueuedAccess { id, window, rank, offset, op, done: 0 }))
     }
 
     pub(super) fn push_fence(&mut self, rank: Option<usize>) -> RmaOpId {
@@ -173,9 +188,22 @@ impl OpQueue {
         self.add(Entry::Quiet)
     }
 
+    fn next_id(&self) -> RmaOpId {
+        RmaOpId(self.issued + self.entries.len() as u64 + 1)
+    }
+
     fn add(&mut self, entry: Entry) -> RmaOpId {
+        let id = self.next_id();
         self.entries.push_back(entry);
-        RmaOpId(self.issued + self.entries.len() as u64)
+        id
+    }
+
+    /// Whether a caller should wait until `op` has been issued. If a fence takes a round trip, one
+    /// that waited for each signal would reach its targets one after the other.
+    pub(super) fn is_worth_awaiting(&self, op: RmaOp) -> bool {
+        !matches!(op, RmaOp::Atomic(_, into) if into.is_null())
+            || self.tx_context.as_ref().is_none_or(|it| it.is_ordered())
+            || self.waiting() >= MAX_UNAWAITED
     }
 
     pub(super) fn detach(&mut self, op_id: RmaOpId, buffer: Box<dyn Send>) {
@@ -185,27 +213,38 @@ impl OpQueue {
     }
 
     pub(super) fn waiting(&self) -> usize {
-        self.entries.len()
+        self.entries.len() + self.backlogged.len()
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.entries.is_empty() && self.targets.is_empty()
+        self.waiting() == 0 && self.targets.is_empty()
+    }
+
+    fn is_issued(&self, op_id: RmaOpId) -> bool {
+        op_id.0 <= self.issued && !self.backlogged.contains_key(&op_id)
     }
 
     /// Whether the entry has been issued, and no longer needs its local buffer.
     pub(super) fn has_finished(&self, op_id: RmaOpId) -> bool {
-        op_id.0 <= self.issued && !self.awaited.contains_key(&op_id)
+        self.is_issued(op_id) && !self.awaited.contains_key(&op_id)
     }
 
     /// The first entry that has not finished, or else the next.
     pub(super) fn oldest(&self) -> RmaOpId {
-        self.awaited.keys().next().copied().unwrap_or(RmaOpId(self.issued + 1))
+        let firsts = [&self.awaited, &self.backlogged].map(|it| it.keys().next().copied());
+        firsts.into_iter().flatten().min().unwrap_or(RmaOpId(self.issued + 1))
     }
 
     /// Changes whenever `op_id` makes progress, whichever thread drives it. Operations that other
     /// threads have added since do not count.
     pub(super) fn progress(&self, op_id: RmaOpId) -> ProgressMark {
-        match self.awaited.get(&op_id).filter(|_| op_id.0 <= self.issued) {
+        let backlog = self.backlogged.get(&op_id).and_then(|rank| self.backlogs.get(rank));
+        if let Some((first, _)) = backlog.and_then(Backlog::front) {
+            // It depends on its own target alone, however busy the others are.
+            let outstanding = self.targets.get(&first.rank).map_or(0, |it| it.outstanding);
+            return ProgressMark(first.id, (first.done as u64) << 16 ^ outstanding as u64);
+        }
+        match self.awaited.get(&op_id).filter(|_| self.is_issued(op_id)) {
             Some(&outstanding) => ProgressMark(op_id, u64::MAX - outstanding as u64),
             None => ProgressMark(op_id, self.progress_count),
         }
@@ -213,6 +252,9 @@ impl OpQueue {
 
     /// The ranks that `op_id` is waiting for.
     pub(super) fn awaited_ranks(&self, op_id: RmaOpId) -> Vec<usize> {
+        if let Some(&rank) = self.backlogged.get(&op_id) {
+            return vec![rank];
+        }
         if op_id.0 <= self.issued {
             let is_its =
                 |it: &&Outstanding| it.destination.is_some_and(|(_, entry)| entry == op_id);
@@ -225,13 +267,14 @@ impl OpQueue {
                 .into_iter()
                 .collect();
         }
-        self.targets.keys().copied().chain(self.entries.front().and_then(Entry::rank)).collect()
+        self.targets.keys().chain(self.backlogs.keys()).copied().collect()
     }
 
     /// Discards the operations to `rank`, and returns whether there were any. No caller may be
     /// waiting for an entry.
     pub(super) fn drop_target(&mut self, rank: usize) -> bool {
-        let mut had_unissued = false;
+        let mut had_unissued = self.backlogs.remove(&rank).is_some();
+        self.backlogged.retain(|_, target| *target != rank);
         for entry in self.entries.iter_mut().filter(|entry| entry.rank() == Some(rank)) {
             *entry = Entry::Fence(Some(rank));
             had_unissued = true;
@@ -284,30 +327,26 @@ impl OpQueue {
 
     fn issue(&mut self) -> Result<bool> {
         let mut has_progressed = false;
-        while let Some(mut entry) = self.entries.pop_front() {
-            let is_issued = match &mut entry {
-                Entry::Fence(rank) => {
-                    fence(Ordering::Release);
-                    let ranks = rank.map_or(0..=usize::MAX, |rank| rank..=rank);
-                    for (_, target) in self.targets.range_mut(ranks) {
-                        target.is_fenced = true;
+        let mut next_rank = 0;
+        while let Some((&rank, _)) = self.backlogs.range(next_rank..).next() {
+            has_progressed |= self.issue_backlog(rank)?;
+            next_rank = rank + 1;
+        }
+        while let Some(entry) = self.entries.pop_front() {
+            match entry {
+                Entry::Fence(rank) => self.issue_fence(rank),
+                Entry::Quiet if self.targets.is_empty() && self.backlogs.is_empty() => {}
+                Entry::Quiet => {
+                    self.entries.push_front(entry);
+                    break;
+                }
+                Entry::Access(mut access) => {
+                    let rank = access.rank;
+                    if self.backlogs.contains_key(&rank) || !self.issue_access(&mut access)? {
+                        self.backlogged.insert(access.id, rank);
+                        self.backlogs.entry(rank).or_default().push_back((access, false));
                     }
-                    true
                 }
-                Entry::Quiet => self.targets.is_empty(),
-                Entry::Access { window, rank, offset, op, done } => {
-                    let before = *done;
-                    let is_issued = self.issue_access(
-                        Access { window, rank: *rank, offset: *offset, op: *op },
-                        done,
-                    )?;
-                    has_progressed |= *done > before;
-                    is_issued
-                }
-            };
-            if !is_issued {
-                self.entries.push_front(entry);
-                break;
             }
             self.issued += 1;
             has_progressed = true;
@@ -315,9 +354,45 @@ impl OpQueue {
         Ok(has_progressed)
     }
 
-    /// Issues what it can of the bytes after `done`, and returns whether that was all of them.
-    fn issue_access(&mut self, access: Access<'_>, done: &mut usize) -> Result<bool> {
-        let Access { window, rank, offset, op } = access;
+    /// Issues a fence for one rank or for all. Where there is a backlog, it follows that.
+    fn issue_fence(&mut self, rank: Option<usize>) {
+        fence(Ordering::Release);
+        let ranks = rank.map_or(0..=usize::MAX, |rank| rank..=rank);
+        for (rank, target) in self.targets.range_mut(ranks.clone()) {
+            target.is_fenced |= !self.backlogs.contains_key(rank);
+        }
+        for (_, has_fence) in self.backlogs.range_mut(ranks).filter_map(|(_, it)| it.back_mut()) {
+            *has_fence = true;
+        }
+    }
+
+    /// Issues what it can of the backlog of `rank`, and returns whether it made progress.
+    fn issue_backlog(&mut self, rank: usize) -> Result<bool> {
+        let mut has_progressed = false;
+        let mut backlog = self.backlogs.get_mut(&rank).map(mem::take).unwrap_or_default();
+        while let Some((access, has_fence)) = backlog.front_mut() {
+            let before = access.done;
+            if !self.issue_access(access)? {
+                has_progressed |= access.done > before;
+                self.backlogs.insert(rank, backlog);
+                return Ok(has_progressed);
+            }
+            self.backlogged.remove(&access.id);
+            if *has_fence {
+                fence(Ordering::Release);
+                self.targets.entry(rank).and_modify(|target| target.is_fenced = true);
+            }
+            backlog.pop_front();
+            has_progressed = true;
+        }
+        self.backlogs.remove(&rank);
+        Ok(has_progressed)
+    }
+
+    /// Issues what it can of the bytes that are not done, and returns whether that was all of them.
+    fn issue_access(&mut self, queued: &mut QueuedAccess) -> Result<bool> {
+        let QueuedAccess { id: op_id, ref window, rank, offset, op, ref mut done } = *queued;
+        let access = Access { window, rank, offset, op };
         let is_fenced = self.targets.get(&rank).is_some_and(|target| target.is_fenced);
         if let Some(mapped) = access.mapped() {
             // Borrowed memory may have been freed since it was released.
@@ -335,7 +410,6 @@ impl OpQueue {
         if is_fenced && !tx_context.is_ordered() {
             return Ok(false);
         }
-        let op_id = RmaOpId(self.issued + 1);
         let RemoteAddr { key, address } = window.parts[rank].remote_addr;
         while *done < op.bytes() {
             let len = (op.bytes() - *done).min(tx_context.fragment(rank));
