@@ -10,8 +10,9 @@ use crate::lock;
 /// One end of such a message, shared by the engine and the thread that owns the data.
 ///
 /// If both ends have an offer, the engine keeps them in flight and passes their latest [`Note`]s
-/// between them. They finish when the receiver notes [`Note::TAKEN`]. If one end has no offer, or
-/// notes [`Note::WITHDRAWN`], the engine moves the data between their buffers as usual.
+/// between them. They finish when the receiver notes [`Note::TAKEN`]. An end without an offer counts
+/// as having noted [`Note::WITHDRAWN`]. A sender that hears that note must withdraw too, and once it
+/// has, the engine moves the data between their buffers as usual.
 #[derive(Debug)]
 pub struct Offer {
     state: Mutex<OfferState>,

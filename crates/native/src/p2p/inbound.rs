@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytemuck::Zeroable;
 use iccl_algo::{BufferKind, Span};
 use iccl_core::transport::{Header, Transport};
-use iccl_core::{ErrorDetail, Note, OfferState, Result};
+use iccl_core::{ErrorDetail, Note, Result};
 
 use super::flow_control::{self, RecvQuota, UnexpectedTotal};
 use super::offers::OpenOffers;
@@ -79,7 +79,7 @@ pub(super) struct Inbound {
     /// Receives that have matched an RTS, in the order of their CTSs, which is the order of the
     /// data.
     rendezvous: VecDeque<Transfer>,
-    /// Receives that have matched an offer with one of their own.
+    /// Receives that have matched an offer, which its sender has not withdrawn.
     offered: OpenOffers,
     /// The receive of the current eager message. A sender finishes one before it begins the next.
     eager: Option<Transfer>,
@@ -197,7 +197,7 @@ impl Inbound {
     /// Keeps `receive` for the rest of the message that began with `header`.
     #[inline]
     fn await_payload(&mut self, receive: Transfer, header: &Header) {
-        if header.imm == OFFER && receive.offer().is_some() {
+        if header.imm == OFFER {
             self.offered.insert(receive);
         } else if is_request(header.imm) {
             self.ask_for_payload(receive);
@@ -213,9 +213,14 @@ impl Inbound {
     }
 
     pub(super) fn on_note(&mut self, header: &Header, peer: usize) {
-        if let Some(receive) = self.offered.get(header.seq) {
-            receive.hear(peer, bytemuck::cast(header.signature));
-            self.activity.note_progress();
+        let Some(receive) = self.offered.get(header.seq) else { return };
+        let note = bytemuck::cast(header.signature);
+        receive.hear(peer, note);
+        self.activity.note_progress();
+        if note == Note::WITHDRAWN
+            && let Some(receive) = self.offered.remove(header.seq)
+        {
+            self.ask_for_payload(receive);
         }
     }
 
@@ -230,17 +235,10 @@ impl Inbound {
         if self.offered.is_empty() {
             return Ok(false);
         }
-        let is_withdrawn = |OfferState { mine, theirs }, _| {
-            mine == Note::WITHDRAWN || theirs == Some((peer, Note::WITHDRAWN))
-        };
-        if let Some(receive) = self.offered.take_if(is_withdrawn) {
-            self.ask_for_payload(receive);
-            return Ok(true);
-        }
         let has_sent = self.offered.send_notes(RECEIVERS_NOTE, peer, transport)?;
         // The send completes with the last note, which an idle engine might never flush.
         let is_flushed = transport.pending_peer(LANE, Some(peer)).is_none();
-        let taken = self.offered.take_if(|_, told| is_flushed && told == Some(Note::TAKEN));
+        let taken = is_flushed.then(|| self.offered.remove_taken()).flatten();
         let Some(receive) = taken else { return Ok(has_sent) };
         batches.finish_message(receive.id);
         Ok(true)

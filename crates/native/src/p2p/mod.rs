@@ -12,8 +12,9 @@
 //! wanted. It is then stored as an *unexpected* message, and [`flow_control`] bounds the memory for
 //! those. `inbound` does the matching, and `outbound` the sending.
 //!
-//! A send with an [`Offer`](iccl_core::Offer) has an [`OFFER`] in place of its RTS. If its receive
-//! has one too, both wait in `offers`, and the CTS is sent only if one of them withdraws.
+//! A send with an [`Offer`](iccl_core::Offer) has an [`OFFER`] in place of its RTS. It and its
+//! receive then wait in `offers`. The CTS is sent only once the sender has withdrawn, and so has its
+//! data: payloads follow in the order of the CTSs, and one that is missing would hold up the rest.
 
 mod fast_path;
 mod flow_control;
@@ -318,7 +319,7 @@ impl Peer {
         };
         let is_taken = match header.imm {
             CTS => {
-                self.outbound.on_cts(header.seq, rank);
+                self.outbound.on_cts(header.seq);
                 transport.receive(LANE, rank, &mut [])?
             }
             SENDERS_NOTE => {

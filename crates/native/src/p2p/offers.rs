@@ -40,8 +40,11 @@ impl Transfer {
 }
 
 impl Open {
-    fn state(&self) -> OfferState {
-        self.transfer.offer().map(Offer::state).unwrap_or_default()
+    /// This end's latest note, once it is matched. A receive without an offer can only withdraw.
+    fn note(&self) -> Option<Note> {
+        let Some(offer) = self.transfer.offer() else { return Some(Note::WITHDRAWN) };
+        let OfferState { mine, theirs } = offer.state();
+        theirs.map(|_| mine)
     }
 }
 
@@ -63,12 +66,9 @@ impl OpenOffers {
         self.0.remove(&seq).map(|open| open.transfer)
     }
 
-    /// Removes a transfer for which `is_over` holds, given its state and the note last sent.
-    pub(super) fn take_if(
-        &mut self,
-        is_over: impl Fn(OfferState, Option<Note>) -> bool,
-    ) -> Option<Transfer> {
-        let (&seq, _) = self.0.iter().find(|(_, open)| is_over(open.state(), open.told))?;
+    /// Removes a receive whose sender has been told that it is taken.
+    pub(super) fn remove_taken(&mut self) -> Option<Transfer> {
+        let (&seq, _) = self.0.iter().find(|(_, open)| open.told == Some(Note::TAKEN))?;
         self.remove(seq)
     }
 
@@ -82,10 +82,7 @@ impl OpenOffers {
     ) -> Result<bool> {
         let mut has_sent = false;
         for (&seq, open) in &mut self.0 {
-            let OfferState { mine, theirs } = open.state();
-            if theirs.is_none() || open.told == Some(mine) {
-                continue;
-            }
+            let Some(mine) = open.note().filter(|&note| open.told != Some(note)) else { continue };
             let header = Header { seq, signature: bytemuck::cast(mine), imm, len: 0 };
             if !transport.send(LANE, &[peer], &header, &[])? {
                 break;

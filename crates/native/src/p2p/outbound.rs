@@ -67,12 +67,8 @@ impl Outbound {
         self.awaits_peer() || (!has_sent && !self.queued.is_empty())
     }
 
-    pub(super) fn on_cts(&mut self, seq: u64, peer: usize) {
-        if let Some(transfer) = self.awaiting_cts.remove(&seq).or_else(|| self.offered.remove(seq))
-        {
-            transfer.hear(peer, Note::WITHDRAWN);
-            self.cleared.push_back(transfer);
-        }
+    pub(super) fn on_cts(&mut self, seq: u64) {
+        self.cleared.extend(self.awaiting_cts.remove(&seq).or_else(|| self.offered.remove(seq)));
     }
 
     pub(super) fn on_note(&mut self, header: &Header, peer: usize, batches: &mut Batches) {
@@ -103,7 +99,7 @@ impl Outbound {
             return Ok(self.drain(peer, transport, batches));
         }
         // A send that has its CTS goes first, since its receiver is sure to take it.
-        let has_cts = self.cleared.front().is_some_and(Transfer::has_data);
+        let has_cts = !self.cleared.is_empty();
         let queue = if has_cts { &mut self.cleared } else { &mut self.queued };
         let Some(transfer) = queue.front_mut() else { return Ok(false) };
         let limits = transport.limits(peer);
@@ -111,7 +107,7 @@ impl Outbound {
         let len = transfer.len();
 
         let is_new = !has_cts && done == 0;
-        let is_offer = transfer.offer().is_some();
+        let is_offer = !transfer.has_data();
         let is_small = len <= limits.eager && !is_offer;
         if is_new && is_small && self.quota.must_read() {
             return Ok(false);
