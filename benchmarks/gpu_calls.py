@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _coalescing_manager
 
 HOST_CALLS = 100
 """How many calls are enqueued before one synchronization, when their host time is measured."""
@@ -75,6 +76,19 @@ def round_trip(place: Place, size: int) -> Call:
     return _checked(call, received, sent)
 
 
+def exchange(place: Place, size: int) -> Call:
+    peer = 1 - place.rank
+    sent, received = place.values(place.rank, size), torch.zeros(size // 4, device=place.device)
+
+    def call() -> None:
+        # This is what `batch_isend_irecv` does from torch 2.14.
+        with _coalescing_manager(place.group, place.device):
+            dist.isend(sent, peer, place.group)
+            dist.irecv(received, peer, place.group)
+
+    return _checked(call, received, place.values(peer, size))
+
+
 def copies(place: Place, size: int) -> Call:
     """Each GPU rank copies `size` bytes to pinned memory, and as many from it at the same time."""
     if place.device.type == "cpu":
@@ -110,6 +124,7 @@ CALLS: dict[str, Callable[[Place, int], Call]] = {
     "all_gather": all_gather,
     "all_to_all": all_to_all,
     "round_trip": round_trip,
+    "exchange": exchange,
     "copies": copies,
     "async_calls": partial(host_calls, is_async=True),
     "sync_calls": partial(host_calls, is_async=False),

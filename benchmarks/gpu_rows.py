@@ -97,6 +97,7 @@ ROWS = [
     _collective("mixed", "all_reduce", 4 * MIB, _GLOO, _COPIES, factor=1 / 3),
     _round_trip("ipc", 2000),
     _round_trip("staged", 5000),
+    _collective("staged", "exchange", 64 * MIB, _COPIES),
     _host_time("async", "all-reduce with async_op, and wait", Target(1.3)),
     _host_time("sync", "all-reduce", None),
     *(_collective("staged", "all_reduce", size, _GLOO) for size in [4 * MIB, KIB]),

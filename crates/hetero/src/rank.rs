@@ -58,7 +58,9 @@ pub(crate) struct DeviceState {
     /// calls between nodes.
     pub library: Option<Arc<VendorCcl>>,
     pub collectives: Ring,
-    pub messages: Ring,
+    /// The two halves of a batch of messages have rings of their own, which share their slots.
+    pub sends: Ring,
+    pub receives: Ring,
     pub message_slots: MessageSlots,
     pub checker: PoisonChecker,
     /// This is dropped after the checker, which waits for the host functions that use its words.
@@ -193,7 +195,8 @@ impl Rank {
         }
         if let Some(device_state) = &self.device_state {
             device_state.collectives.release();
-            device_state.messages.release();
+            device_state.sends.release();
+            device_state.receives.release();
             if let Some(intra) = &device_state.intra {
                 intra.release();
             }

@@ -20,7 +20,7 @@ mod recovery;
 mod replays;
 mod reproducible;
 mod runtimes;
-mod single_messages;
+mod staged_messages;
 mod streams;
 mod traffic;
 mod unordered;

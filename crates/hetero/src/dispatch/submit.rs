@@ -18,7 +18,7 @@ use crate::rank::Rank;
 use crate::replay::Replays;
 use crate::staging::captured::poll_for_replays;
 use crate::staging::collective::{self, Collective};
-use crate::staging::messages::{self, Messages};
+use crate::staging::messages::{self, Messages, Placement};
 use crate::staging::proxy::Proxy;
 use crate::unordered::ProgressThread;
 use crate::unordered::conflicts::{LibraryCounts, settle_messages};
@@ -352,7 +352,9 @@ impl Dispatcher {
 
         let blocks =
             staged_messages.iter().any(|op| op.memory == Memory::Host || op.peer.is_none());
-        let messages = Messages::new(std::mem::take(staged_messages), is_alone, &self.rank)?;
+        let ops = std::mem::take(staged_messages);
+        let messages =
+            Messages::new(ops, Placement { is_alone, is_captured: *is_captured }, &self.rank)?;
         if *is_captured {
             lock(self.captured_tags.get_or_init(Mutex::default)).extend(&*messages.tags());
             work.messages = Some(Arc::new(messages.capture(&self.rank)?));

@@ -256,7 +256,8 @@ fn create_resources(
         layout.description += &format!("; staged calls block their caller, since {why}");
     }
     let collectives = Ring::new(&current, chunk, why_blocking.is_none())?;
-    let messages = Ring::new(&current, MESSAGE_CHUNK, why_blocking.is_none())?;
+    let sends = Ring::new(&current, MESSAGE_CHUNK, why_blocking.is_none())?;
+    let receives = sends.with_same_slots(&current)?;
     let node_of = |rank| service.topology().node_of(rank);
     let island = layout.island(service.rank());
     let spans_nodes = island.iter().any(|&peer| node_of(peer) != node_of(service.rank()));
@@ -274,7 +275,8 @@ fn create_resources(
         intra,
         library: library_backend,
         collectives,
-        messages,
+        sends,
+        receives,
         message_slots,
     };
     Ok(Resources { layout, chunk, shared_slots, device_state: Some(device_state) })

@@ -4,8 +4,7 @@
 //! its stream, as a `pipeline`, and a `proxy` thread does the host's part. `collective` and
 //! `messages` implement both halves. The proxy's half of a call in a graph is kept in `captured`.
 //!
-//! A `single_message` is pipelined if both ends allow it, and `host_message` has the calls that
-//! carry messages.
+//! `host_message` has the calls of the host backend that carry messages.
 //!
 //! On one node, a collective's rounds pass through `shared_slots`. Otherwise they are `host_rounds`,
 //! and in those of `islands` vendor libraries do a part. Before a collective of several steps, the
@@ -22,6 +21,5 @@ mod precheck;
 pub(crate) mod proxy;
 mod ring;
 pub(crate) mod shared_slots;
-mod single_message;
 
 pub(crate) use ring::Ring;

@@ -35,7 +35,7 @@ impl SecondStream {
     }
 
     /// Runs `enqueue` with this stream, as a branch of the stream of `main`.
-    fn branch(
+    pub(super) fn branch(
         &self,
         main: StreamContext<'_>,
         enqueue: impl FnOnce(StreamContext<'_>) -> Result<()>,

@@ -7,6 +7,7 @@
 //! Every call counts its rounds from zero, and the counters are cleared at its end. So a stream's
 //! work contains no sequence number, and a graph can replay it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -50,11 +51,11 @@ pub(crate) struct Slot {
 }
 
 pub(crate) struct Ring {
-    memory: PinnedMemory,
+    memory: Arc<PinnedMemory>,
     counters: PinnedMemory,
     pub chunk: usize,
     /// `None` if streams cannot wait for the proxy, so that the calling thread must.
-    pub(super) second_stream: Option<SecondStream>,
+    pub(super) second_stream: Option<Arc<SecondStream>>,
     pub(super) captured: CapturedCalls,
     gates: AtomicU64,
 }
@@ -102,11 +103,28 @@ impl Ring {
             // SAFETY: an allocation is whole pages, which stay mapped until it is dropped.
             unsafe { PinnedMemory::adopt(current, pages.as_ptr(), len, Box::new(pages)) }
         });
+        let memory = Arc::new(adopted.or_else(|_| PinnedMemory::new(current, len))?);
+        let second_stream = has_stream_waits.then(|| SecondStream::new(current)).transpose()?;
+        Self::on(current, memory, chunk, second_stream.map(Arc::new))
+    }
+
+    /// A ring with the same slots and counters of its own. The two can run calls at the same time
+    /// if one uses only the slots' inputs, and the other only their outputs.
+    pub(crate) fn with_same_slots(&self, current: &DeviceGuard) -> Result<Self> {
+        Self::on(current, Arc::clone(&self.memory), self.chunk, self.second_stream.clone())
+    }
+
+    fn on(
+        current: &DeviceGuard,
+        memory: Arc<PinnedMemory>,
+        chunk: usize,
+        second_stream: Option<Arc<SecondStream>>,
+    ) -> Result<Self> {
         Ok(Self {
-            memory: adopted.or_else(|_| PinnedMemory::new(current, len))?,
+            memory,
             counters: PinnedMemory::new(current, (Counter::Opened as usize + 1) * COUNTER_STRIDE)?,
             chunk,
-            second_stream: has_stream_waits.then(|| SecondStream::new(current)).transpose()?,
+            second_stream,
             captured: CapturedCalls::default(),
             gates: AtomicU64::new(0),
         })
@@ -241,15 +259,21 @@ impl Ring {
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         if round >= steps.rounds {
-            return self.wait_for_stream(rank, steps.filled(steps.rounds), 0).and_then(|()| work());
+            return self.wait_until_filled(rank, steps, steps.rounds).and_then(|()| work());
         }
-        self.wait_for_stream(rank, steps.filled(round), (round + 1).saturating_sub(DRAIN_LAG))?;
+        wait_until(|| self.may_serve(rank, steps, round))?;
         work().map(|()| self.mark_served(steps, round))
+    }
+
+    /// Whether [`Self::serve`] would begin at once. If so, the proxy may instead use the round's slot
+    /// until it [marks the round as served](Self::mark_served).
+    pub(super) fn may_serve(&self, rank: &Rank, steps: Steps, round: usize) -> Result<bool> {
+        self.has_passed(rank, steps.filled(round), (round + 1).saturating_sub(DRAIN_LAG))
     }
 
     /// Waits until the stream has filled `round`, without serving it.
     pub(super) fn wait_until_filled(&self, rank: &Rank, steps: Steps, round: usize) -> Result<()> {
-        self.wait_for_stream(rank, steps.filled(round), 0)
+        wait_until(|| self.has_passed(rank, steps.filled(round), 0))
     }
 
     /// Runs `work` as the closing step.
@@ -273,19 +297,18 @@ impl Ring {
         (filled != 0).then(|| CapturedId::new((filled >> 32) as u32))
     }
 
-    fn wait_for_stream(&self, rank: &Rank, filled: u64, drained: usize) -> Result<()> {
-        wait_until(|| {
-            let seen = self.counter(Counter::Filled).load(Acquire);
-            let is_ready = seen >> 32 == filled >> 32
-                && seen >= filled
-                && self.counter(Counter::Drained).load(Acquire) >= drained as u64;
-            // Check for a failure second, since the slot may hold data that an earlier call has
-            // poisoned.
-            rank.check().map(|()| is_ready)
-        })
+    fn has_passed(&self, rank: &Rank, filled: u64, drained: usize) -> Result<bool> {
+        let seen = self.counter(Counter::Filled).load(Acquire);
+        let has_passed = seen >> 32 == filled >> 32
+            && seen >= filled
+            && self.counter(Counter::Drained).load(Acquire) >= drained as u64;
+        // Check for a failure second, since the slot may hold data that an earlier call has
+        // poisoned.
+        rank.check().map(|()| has_passed)
     }
 
-    fn mark_served(&self, steps: Steps, step: usize) {
+    /// Steps are marked in their order.
+    pub(super) fn mark_served(&self, steps: Steps, step: usize) {
         // The stream has made its last marks, and cannot begin the next call before it is served.
         if step + 1 == steps.len() {
             self.counter(Counter::Filled).store(0, Relaxed);
