@@ -4,9 +4,12 @@
 //! the communicator's [`AbortableStream`], so HCCL never gets the default stream, which it rejects.
 
 use std::collections::HashMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use iccl_core::{OpKind, Result, Stream};
-use iccl_device::{AbortableStream, CopyDirection, Device, DeviceGuard};
+use iccl_device::{AbortableStream, CopyDirection, Device, DeviceGuard, DeviceMemory};
 use iccl_os::idle::poll_uninterruptible;
 use nccl_sys::hccl::{self, Item, Transfers};
 
@@ -14,11 +17,19 @@ use crate::Call;
 use crate::handle::Handle;
 use crate::library::int;
 
+/// After this long, an abort is taken to be waiting for the callers' streams.
+const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The most that one `HcclReduce` is given.
+const SCRATCH_BYTES: usize = 8 << 20;
+
 pub(crate) struct HcclSubmitter {
     api: &'static Transfers,
     device: Device,
     rank: usize,
     stream: AbortableStream,
+    /// The output of a reduce on the ranks other than its root.
+    scratch: DeviceMemory,
 }
 
 /// Enqueues the calls of one group. Its methods require what [`HcclSubmitter::submit`] does.
@@ -28,11 +39,15 @@ struct Enqueuer<'a> {
     handle: &'a Handle,
     current: &'a DeviceGuard,
     stream: Stream,
+    scratch: *mut u8,
 }
 
 impl HcclSubmitter {
     pub(crate) fn new(api: &'static Transfers, device: Device, rank: usize) -> Result<Self> {
-        Ok(Self { api, device, rank, stream: AbortableStream::new(&device.enter()?)? })
+        let current = &device.enter()?;
+        let (stream, scratch) =
+            (AbortableStream::new(current)?, DeviceMemory::new(current, SCRATCH_BYTES)?);
+        Ok(Self { api, device, rank, stream, scratch })
     }
 
     /// # Safety
@@ -50,13 +65,17 @@ impl HcclSubmitter {
         }
         let current = &self.device.enter()?;
         self.stream.run(current, outer, |stream| {
-            let enqueuer = Enqueuer { api: self.api, rank: self.rank, handle, current, stream };
+            let (api, rank, scratch) = (self.api, self.rank, self.scratch.as_ptr());
+            let enqueuer = Enqueuer { api, rank, handle, current, stream, scratch };
             let mut collectives = calls.iter().filter(|call| call.kind.is_collective());
             // SAFETY: the caller keeps the buffers valid until `outer` has passed this work.
             unsafe {
                 enqueuer.own_messages(calls)?;
                 enqueuer.messages(calls)?;
-                collectives.try_for_each(|call| enqueuer.collective(call))
+                collectives.try_for_each(|call| match call.kind {
+                    OpKind::Reduce => enqueuer.reduce(call),
+                    _ => enqueuer.collective(call),
+                })
             }
         })
     }
@@ -73,20 +92,40 @@ impl HcclSubmitter {
     ///
     /// As for [`Handle::abort`], and a thread that is inside the gate is blocked in HCCL.
     pub(crate) unsafe fn abort(&self, handle: &Handle) {
-        log(self.device.enter().and_then(|current| {
-            let mut is_destroyed = false;
-            // Aborting the stream ends a thread's wait for room in it, and destroying the
-            // communicator ends its wait for a peer to connect. Until it has left, it may add work.
-            poll_uninterruptible(|_| {
-                let is_empty = handle.gate.is_empty();
-                log(self.stream.abort(&current));
-                // SAFETY: it has not been destroyed, and the closed gate keeps later calls away.
-                is_destroyed = is_destroyed
-                    || unsafe { handle.library.control.abort(handle.raw) } != hccl::AGAIN;
-                is_empty.then_some(())
-            });
-            self.stream.release(&current)
-        }));
+        let (is_ending, ended) = mpsc::channel::<()>();
+        // A thread that synchronises the device holds a lock that an abort needs, and one that finds
+        // its stream full stays inside the gate. Either waits for the callers' streams.
+        let release_if_stuck = move || {
+            while ended.recv_timeout(STUCK_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+                log(self.device.enter().and_then(|current| self.stream.release_early(&current)));
+            }
+        };
+        thread::scope(|scope| {
+            _ = thread::Builder::new()
+                .name("iccl-abort".into())
+                .spawn_scoped(scope, release_if_stuck);
+            // SAFETY: the requirements are the same.
+            log(unsafe { self.end_calls(handle) });
+            drop(is_ending);
+        });
+        log(self.device.enter().and_then(|current| self.stream.release(&current)));
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::abort`].
+    unsafe fn end_calls(&self, handle: &Handle) -> Result<()> {
+        let (current, mut is_destroyed) = (self.device.enter()?, false);
+        // Aborting the stream ends a thread's wait for room in it, and destroying the communicator
+        // ends its wait for a peer to connect. Until it has left, it may add work.
+        poll_uninterruptible(|_| {
+            let is_empty = handle.gate.is_empty();
+            log(self.stream.abort(&current));
+            // SAFETY: it has not been destroyed, and the closed gate keeps later calls away.
+            is_destroyed =
+                is_destroyed || unsafe { handle.library.control.abort(handle.raw) } != hccl::AGAIN;
+            is_empty.then_some(Ok(()))
+        })
     }
 }
 
@@ -127,6 +166,19 @@ impl Enqueuer<'_> {
             library.call_state("BatchSendRecv", code)?;
         }
         Ok(())
+    }
+
+    /// Between nodes HCCL writes to every rank's output, so all but the root give it the scratch.
+    unsafe fn reduce(&self, call: &Call) -> Result<()> {
+        let size = call.reduction.map_or(1, |(dtype, _)| dtype.size());
+        (0..call.count).step_by(SCRATCH_BYTES / size).try_for_each(|first| {
+            let count = (call.count - first).min(SCRATCH_BYTES / size);
+            let [input, output] = [call.input, call.output].map(|it| it.wrapping_add(first * size));
+            let output = if call.peer == self.rank { output } else { self.scratch };
+            // SAFETY: the part lies within the caller's buffers, and fits the scratch, which only
+            // this stream uses.
+            unsafe { self.collective(&Call { count, input, output, ..*call }) }
+        })
     }
 
     unsafe fn collective(&self, call: &Call) -> Result<()> {

@@ -26,6 +26,8 @@ pub struct AbortableStream {
     counter: DeviceMemory,
     parts: AtomicU64,
     stream: OwnedStream,
+    /// For [`Self::release_early`]. It may not be possible to create a stream by then.
+    spare: OwnedStream,
     start: Event,
     control: &'static StreamControl,
 }
@@ -48,9 +50,10 @@ impl AbortableStream {
             counter: DeviceMemory::new(current, size_of::<u64>())?,
             parts: AtomicU64::new(0),
             stream: OwnedStream::new(current)?,
+            spare: OwnedStream::new(current)?,
             start: Event::new(current)?,
         };
-        this.write(current, 0)?;
+        this.write(current, 0, this.stream())?;
         current.synchronize_stream(this.stream()).map(|()| this)
     }
 
@@ -66,7 +69,8 @@ impl AbortableStream {
         self.start.record(current, outer)?;
         self.start.make_stream_wait(current, self.stream())?;
         let part = self.parts.fetch_add(1, Relaxed) + 1;
-        let enqueued = enqueue(self.stream()).and_then(|()| self.write(current, part));
+        let enqueued =
+            enqueue(self.stream()).and_then(|()| self.write(current, part, self.stream()));
         // This comes even after an error, since some of the work may be using the buffers.
         // SAFETY: the counter is an aligned word that lives until the device is idle, and a `Stream`
         // has a valid handle.
@@ -88,13 +92,21 @@ impl AbortableStream {
 
     /// Lets all outer streams go on, after the last [`Self::run`] and an abort.
     pub fn release(&self, current: &DeviceGuard) -> Result<()> {
-        self.write(current, RELEASED)
+        self.write(current, RELEASED, self.stream())
     }
 
-    fn write(&self, current: &DeviceGuard, count: u64) -> Result<()> {
-        let stream = self.stream().as_raw();
-        // SAFETY: `self` owns the stream, and an aligned word that lives until the device is idle.
-        current.check(unsafe { call!(self.control.write, self.word(), count, 0, stream) })
+    /// Lets the outer streams go on while this one may still be running, because its abort is
+    /// waiting for them.
+    pub fn release_early(&self, current: &DeviceGuard) -> Result<()> {
+        // SAFETY: the handle is used only while `self` is borrowed.
+        self.write(current, RELEASED, unsafe { self.spare.get() })
+    }
+
+    /// `stream` is one of the two that `self` owns.
+    fn write(&self, current: &DeviceGuard, count: u64, stream: Stream) -> Result<()> {
+        // SAFETY: a `Stream` has a valid handle, and `self` owns an aligned word that lives until
+        // the device is idle.
+        current.check(unsafe { call!(self.control.write, self.word(), count, 0, stream.as_raw()) })
     }
 
     fn word(&self) -> *mut u64 {

@@ -8,7 +8,7 @@ use std::{env, fmt};
 use iccl_core::{ErrorDetail, Result, Vendor};
 
 use crate::Runtime;
-use crate::abi::{ApiResult, VendorApi, call};
+use crate::abi::{ApiResult, VendorApi};
 use crate::pointers::HostKinds;
 
 /// What a process finds out about a device only once.
@@ -122,8 +122,7 @@ impl DeviceGuard {
 
     /// Blocks until all streams of the device are idle.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no arguments.
-        self.check(unsafe { call!(self.device.runtime.common.synchronize) })
+        self.check(self.device.runtime.synchronize())
     }
 
     /// From now on, keeps this thread's calls from invalidating other threads' graph captures.

@@ -95,7 +95,7 @@ impl Drop for DeviceMemory {
         // SAFETY: the address came from the runtime, and synchronising completes all work that uses
         // it. Not every vendor documents that freeing does so.
         self.device.release(|| unsafe {
-            call!(runtime.common.synchronize)?;
+            runtime.synchronize()?;
             call!(free, self.address)
         });
     }
@@ -169,7 +169,7 @@ impl Drop for PinnedMemory {
         // SAFETY: the runtime pinned the address, and synchronising completes all work that uses
         // it.
         let is_unpinned = self.device.release(|| unsafe {
-            call!(common.synchronize)?;
+            self.device.runtime.synchronize()?;
             call!(unpin, self.address)
         });
         if !is_unpinned {

@@ -4,9 +4,11 @@ use std::env;
 use std::ffi::{CStr, c_int};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use iccl_core::settings::DeviceChoice;
 use iccl_core::{ErrorDetail, Result, Vendor};
+use iccl_os::idle::poll_uninterruptible;
 use libloading::Library;
 
 use crate::abi::{Abi, ApiError, ApiResult, Common, VendorApi, call, with_output};
@@ -21,6 +23,10 @@ pub(crate) const NO_DEVICE: c_int = 100;
 pub(crate) const NOT_INITIALIZED: c_int = 3;
 /// Ascend's code for no device.
 const ACL_NO_DEVICE: c_int = 207_004;
+/// Ascend's code for a wait that has met a stream which is being aborted.
+const ACL_STREAM_ABORT: c_int = 107_023;
+/// How long such an abort may take.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One vendor's runtime. It stays loaded for as long as the process lives.
 pub struct Runtime {
@@ -71,6 +77,11 @@ impl Runtime {
     }
 
     fn if_usable(vendor: Vendor) -> Option<&'static Self> {
+        // The loader knows a library by its name, so once loaded theirs would stand for NVIDIA's.
+        let has_nvidias_name = matches!(vendor, Vendor::Iluvatar | Vendor::Thead);
+        if has_nvidias_name && has_device(Vendor::Nvidia) && !has_device(vendor) {
+            return None;
+        }
         // Hiding all devices is a way to ask for the CPU.
         let is_hidden = |runtime: &Self| {
             runtime.spec.visibility_variables.iter().any(|it| env::var_os(it).is_some())
@@ -178,6 +189,15 @@ impl Runtime {
     #[inline]
     pub(crate) fn check<T>(&self, outcome: ApiResult<T>) -> Result<T> {
         outcome.map_err(|error| error.explained_by(&*self.vendor_api))
+    }
+
+    /// Blocks until all streams of the current device are idle.
+    pub(crate) fn synchronize(&self) -> ApiResult<()> {
+        // SAFETY: it takes no arguments.
+        poll_uninterruptible(|waited| match unsafe { call!(self.common.synchronize) } {
+            Err(ApiError { code: ACL_STREAM_ABORT, .. }) if waited < ABORT_TIMEOUT => None,
+            outcome => Some(outcome),
+        })
     }
 }
 

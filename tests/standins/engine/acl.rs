@@ -3,21 +3,28 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use crate::argument::{Argument, Arguments};
 use crate::copy::{WITHIN, copy, direction};
 use crate::error::*;
 use crate::memory::Origin;
+use crate::queue::{Mark, Queue};
 use crate::state::{State, state};
 use crate::stream::{Point, Target};
 use crate::{ccl, device, host_function, runtime};
 
 const REPEAT_INITIALIZE: i32 = 100_002;
+const STREAM_ABORT: i32 = 107_023;
 const EVENT_SYNC: u64 = 1;
 const COPY_ALIGNMENT: usize = 64;
+
+/// Held while the device is synchronised, and while a stream is created, aborted or destroyed.
+static STREAM_LIST: Mutex<()> = Mutex::new(());
+/// The streams whose aborts have begun.
+static ABORTING: Mutex<Vec<Arc<Queue>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static REASON: Cell<Option<&'static str>> = const { Cell::new(None) };
@@ -39,7 +46,7 @@ pub(crate) fn serve(symbol: &str, entry: &str, arguments: Arguments) -> u64 {
     log_error(symbol, reason);
     REASON.set(Some(reason).filter(|it| !it.is_empty()));
     match code {
-        REPEAT_INITIALIZE => code as u64,
+        REPEAT_INITIALIZE | STREAM_ABORT => code as u64,
         UNINITIALISED => 100_001,
         VALUE => 107_000,
         DEVICE => 107_001,
@@ -109,7 +116,15 @@ fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
             require(c == 0, VALUE, "unknown flags")?;
             state.require_device_word(a).and_then(|()| state.write_value(d, a, b, 0, false))
         }
+        "synchronize_device" => {
+            let _list = STREAM_LIST.lock().unwrap();
+            let is_aborting = |end: &Mark| ABORTING.lock().unwrap().iter().any(|it| end.is_of(it));
+            let ends = Target::Device.marks()?;
+            require(ends.iter().all(|end| end.wait_unless(|| is_aborting(end))), STREAM_ABORT, "")?;
+            require_health()
+        }
         "create_queue" => {
+            let _list = STREAM_LIST.lock().unwrap();
             let mut state = state();
             let stream = state.create_stream(crate::stream::NON_BLOCKING)?;
             state.streams.get(stream)?.queue.skip_failures(true);
@@ -122,18 +137,21 @@ fn dispatch(entry: &str, arguments: Arguments) -> Outcome {
             state.streams.get(key).map(|stream| stream.queue.skip_failures(b == 0))
         }
         "acl.abort_stream" => {
-            let mut state = state();
-            let key = state.current_stream(a)?;
-            let queue = state.streams.get(key)?.queue.clone();
+            let key = state().current_stream(a)?;
+            let queue = state().streams.get(key)?.queue.clone();
+            ABORTING.lock().unwrap().push(queue.clone());
+            let _list = STREAM_LIST.lock().unwrap();
             let end = queue.abort();
-            drop(state);
             ccl::stop_calls_on(&queue);
             end.wait();
+            ABORTING.lock().unwrap().retain(|it| !Arc::ptr_eq(it, &queue));
             Ok(())
         }
         "acl.destroy_stream" => {
             state().current_stream(a)?;
-            Target::Stream(a).synchronize().and_then(|()| state().destroy_stream(a))
+            Target::Stream(a).synchronize()?;
+            let _list = STREAM_LIST.lock().unwrap();
+            state().destroy_stream(a)
         }
         _ => runtime::serve_blocking(entry, arguments),
     }

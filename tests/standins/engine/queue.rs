@@ -154,6 +154,15 @@ impl Mark {
         }
     }
 
+    /// Returns whether the work before the mark has run, or `false` once `gives_up`.
+    pub(crate) fn wait_unless(&self, gives_up: impl Fn() -> bool) -> bool {
+        while !self.is_complete() && !gives_up() {
+            let pending = self.0.pending.lock().unwrap();
+            drop(self.0.advanced.wait_timeout_while(pending, ABORT_LATENCY, |it| it.done < self.1));
+        }
+        self.is_complete()
+    }
+
     pub(crate) fn is_of(&self, queue: &Queue) -> bool {
         Arc::ptr_eq(&self.0, &queue.0)
     }

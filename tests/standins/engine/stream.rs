@@ -214,7 +214,7 @@ impl Target {
         require_health()
     }
 
-    fn marks(self) -> Outcome<Vec<Mark>> {
+    pub(crate) fn marks(self) -> Outcome<Vec<Mark>> {
         let mut state = state();
         state.require_no_capture()?;
         match self {

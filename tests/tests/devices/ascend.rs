@@ -11,6 +11,7 @@ use rustix::process::Signal;
 
 use crate::runtimes::{call, out};
 use crate::sum_ones;
+use crate::unordered::pattern;
 
 fn on_hccl() -> Communicator {
     let comm = Communicator::world().unwrap();
@@ -67,6 +68,22 @@ fn a_root_copies_its_broadcast_at_any_offsets() {
     // Besides the three outputs that were read, only the misaligned bytes came to the host.
     let (len, to_host) = ((2 << 20) + 77, devices.counters(0).bytes_to_host);
     assert_eq!(to_host, 3 * (len + 64) + 59 + len);
+}
+
+#[test]
+fn a_long_reduce_leaves_the_inputs_alone() {
+    let program = as_rank(|| {
+        let (comm, len) = (on_hccl(), (2 << 20) + 77);
+        let values = pattern(0, len).into_iter().map(|it| it as i32).collect::<Vec<_>>();
+        let input = DeviceBuffer::from_slice(comm.device(), &values).unwrap();
+        let mut output = DeviceBuffer::<i32>::zeroed(comm.device(), len).unwrap();
+        comm.reduce(&input, &mut output, Sum, 1).unwrap();
+        let factor = 2 * comm.rank() as i32;
+        assert!(output.to_vec().unwrap().into_iter().eq(values.iter().map(|it| factor * it)));
+        assert!(input.to_vec().unwrap() == values);
+    });
+    let devices = Devices::of("ascend ascend");
+    devices.run(&devices.job(program)).assert_success();
 }
 
 #[test]

@@ -35,6 +35,8 @@ fn sampled_job(devices: &Devices, bits: Bits, hosts: &[usize], cases: usize) -> 
     let job = devices.job([SUITE].into_iter().chain(flags.split(' ')));
     // On any path, a split communicator may be an island, which uses the vendor library.
     let job = job.env("INFINICCL_REPRODUCIBLE", (bits == Bits::Ours).to_string());
+    // Ranks wait in the parent while a part of a split runs a whole suite.
+    let job = job.env("INFINICCL_TIMEOUT", "600");
     job.env("INFINICCL_LOG", "info").limit(Duration::from_secs(900))
 }
 

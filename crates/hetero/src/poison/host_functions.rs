@@ -26,7 +26,7 @@ use crate::replay;
 /// Poison is copied from this many bytes, and then doubled within the output.
 const PATTERN_BYTES: usize = 4096;
 
-/// A new stream may share its hardware queue with the one that is held. So up to this many threads
+/// A stream may share its hardware queue with the one that is held. So up to this many threads
 /// try, [`ATTEMPT_INTERVAL`] apart, each on a stream of its own.
 const ATTEMPTS: u32 = 8;
 const ATTEMPT_INTERVAL: Duration = Duration::from_millis(50);
@@ -46,7 +46,10 @@ struct Shared {
     flags: FailureFlags,
     /// [`PATTERN_BYTES`] bytes of 0xFF.
     pattern: PinnedMemory,
-    /// The target of a test copy, which shows that a new stream makes progress.
+    /// The stream of the first attempt. Ascend cannot create one while a thread of the program
+    /// synchronises the device, and so waits for the stream that is held.
+    stream: OwnedStream,
+    /// The target of a test copy, which shows that a stream makes progress.
     test_byte: DeviceMemory,
     /// The host's copy of the tokens, and [`TokenSpec::stamp`]'s count.
     tokens: Option<PinnedMemory>,
@@ -82,6 +85,7 @@ impl HostChecker {
             device: current.device(),
             flags: flags.clone(),
             pattern,
+            stream: OwnedStream::new(current)?,
             test_byte: DeviceMemory::new(current, 1)?,
             tokens: needs_tokens.then(allocate).transpose()?,
             sums: Mutex::new(0),
@@ -234,7 +238,7 @@ impl Job {
         if !can_hold {
             // SAFETY: the stream is idle and this thread is the one that enqueues on it, so nothing
             // else uses the outputs.
-            _ = unsafe { shared.poison(outputs, &AtomicBool::new(false)) };
+            _ = unsafe { shared.poison(outputs, &AtomicBool::new(false), 0) };
             return;
         }
         // SAFETY: this does not return while the other thread may write the outputs.
@@ -260,7 +264,7 @@ impl Shared {
             return false;
         }
         let (is_taken, (sender, outcomes)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-        let attempt = || {
+        let attempt = |number| {
             let (shared, outputs) = (Arc::clone(self), Arc::clone(outputs));
             let (is_taken, sender) = (Arc::clone(&is_taken), sender.clone());
             process::spawn("iccl-poison", move || {
@@ -269,7 +273,7 @@ impl Shared {
                 }
                 // SAFETY: if this thread sets `is_taken`, the loop below waits for its outcome, and
                 // the outputs stay valid until then.
-                if let Ok(Some(outcome)) = unsafe { shared.poison(&outputs, &is_taken) } {
+                if let Ok(Some(outcome)) = unsafe { shared.poison(&outputs, &is_taken, number) } {
                     _ = sender.send(outcome.is_ok());
                 }
             })
@@ -281,8 +285,8 @@ impl Shared {
             }
             let is_due = attempts < ATTEMPTS && waited >= attempts * ATTEMPT_INTERVAL;
             if is_due && !is_taken.load(SeqCst) {
+                _ = attempt(attempts);
                 attempts += 1;
-                _ = attempt();
             }
             let is_released = waited >= STUCK_TIMEOUT && self.flags.hold();
             let gives_up = is_released && !is_taken.swap(true, SeqCst);
@@ -303,11 +307,13 @@ impl Shared {
         &self,
         outputs: &[DeviceOutput],
         is_taken: &AtomicBool,
+        attempt: u32,
     ) -> Result<Option<Result<()>>> {
         let current = &self.device.enter()?;
-        let owned = OwnedStream::new(current)?;
-        // SAFETY: `owned` outlives every use of `context`.
-        let context = StreamContext { current, stream: unsafe { owned.get() }, is_captured: false };
+        let created = (attempt > 0).then(|| OwnedStream::new(current)).transpose()?;
+        // SAFETY: `created` and `self` outlive every use of `context`.
+        let stream = unsafe { created.as_ref().unwrap_or(&self.stream).get() };
+        let context = StreamContext { current, stream, is_captured: false };
         // Test the stream first: a copy stuck behind the held stream would overwrite the output
         // after the program has moved on.
         // SAFETY: `self` owns both buffers, and each has at least one byte.

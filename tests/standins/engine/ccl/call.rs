@@ -58,6 +58,8 @@ impl Request {
         let (len, at_root) = (self.count.word() * dtype.size(), usize::from(peer == comm.rank));
         let blocks = match kind {
             Kind::AllReduce => [1, 1],
+            // Between nodes, HCCL leaves partial results in every rank's output.
+            Kind::Reduce if codes::is_hccl() => [1, 1],
             Kind::Reduce => [1, at_root],
             Kind::ReduceScatter => [comm.size(), 1],
             Kind::AllGather => [1, comm.size()],

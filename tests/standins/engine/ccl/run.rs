@@ -144,6 +144,10 @@ fn collective(call: &Call) -> Option<()> {
     }
     // SAFETY: the stream has reached the call, and the input is no longer borrowed.
     let output = unsafe { write(&call.output) }?;
+    if call.kind == Kind::Reduce && rank != call.peer {
+        output.fill(0x5a);
+        return Some(());
+    }
     if matches!(call.kind, Kind::Reduce | Kind::ReduceScatter) {
         output.copy_from_slice(&held);
         return Some(());
