@@ -27,7 +27,7 @@
 //! - `peers` maps ranks to the entries of `status`, the table in shared memory through which local
 //!   peers see each other's liveness, progress and failures. `peer_config` has their settings.
 //! - `memory` has shared mappings, the heap that local peers can map, and buffer pools.
-//! - `cpu` detects the cores and caches, and `per_process` keeps state from forked children.
+//! - `cpu` detects the cores and caches.
 //!
 //! # Terms
 //!
@@ -54,7 +54,6 @@ mod monitor;
 mod p2p;
 mod peer_config;
 mod peers;
-mod per_process;
 mod progress;
 mod recovery;
 pub mod rma;

@@ -24,7 +24,6 @@ use crate::init::split::Subgroup;
 use crate::init::{Paths, Resources, initialize};
 use crate::inspect::CommunicatorId;
 use crate::memory::{SharedFile, SharedWords};
-use crate::per_process::forked_child_error;
 use crate::progress::thread::ProgressThread;
 use crate::progress::{EngineGuard, Progress};
 use crate::recovery::{Goal, Recovered, Recovery, Tentative};
@@ -678,4 +677,13 @@ impl Drop for Service {
         // SAFETY: `self` is not used again.
         unsafe { ManuallyDrop::drop(&mut self.inner) };
     }
+}
+
+/// The error for a call that a forked child makes on its parent's communicator.
+#[cold]
+pub(crate) fn forked_child_error() -> Error {
+    ErrorDetail::Usage(
+        "a forked child cannot use its parent's communicator; make one of its own".into(),
+    )
+    .into()
 }

@@ -17,16 +17,17 @@ use std::sync::{Arc, Mutex, Weak};
 
 use iccl_core::{ErrorDetail, Op, OpKind, Result, Signature, lock};
 use iccl_os::idle::poll;
+use iccl_os::process::PerProcess;
 
 use super::Message;
 use crate::dispatch::submit::Dispatcher;
 use crate::rank::Rank;
 
 /// The process's communicators. They are upgraded only under this lock.
-static COMMUNICATORS: Mutex<Vec<Weak<Dispatcher>>> = Mutex::new(Vec::new());
+static COMMUNICATORS: PerProcess<Mutex<Vec<Weak<Dispatcher>>>> = PerProcess::new();
 
 /// The process's messages that have not settled, and their number.
-static UNSETTLED: Mutex<Vec<Arc<Message>>> = Mutex::new(Vec::new());
+static UNSETTLED: PerProcess<Mutex<Vec<Arc<Message>>>> = PerProcess::new();
 static UNSETTLED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Stands for a count in [`LibraryCounts`] if the vendor library must not be used.
@@ -50,22 +51,22 @@ impl LibraryCounts {
 }
 
 pub(crate) fn add_communicator(dispatcher: &Arc<Dispatcher>) {
-    lock(&COMMUNICATORS).push(Arc::downgrade(dispatcher));
+    lock(COMMUNICATORS.get()).push(Arc::downgrade(dispatcher));
 }
 
 /// Once this returns, no other thread has a reference to `dispatcher` from here.
 pub(crate) fn remove_communicator(dispatcher: &Arc<Dispatcher>) {
-    lock(&COMMUNICATORS).retain(|it| it.as_ptr() != Arc::as_ptr(dispatcher));
+    lock(COMMUNICATORS.get()).retain(|it| it.as_ptr() != Arc::as_ptr(dispatcher));
 }
 
 pub(super) fn add_message(message: &Arc<Message>) {
-    let mut unsettled = lock(&UNSETTLED);
+    let mut unsettled = lock(UNSETTLED.get());
     unsettled.push(Arc::clone(message));
     UNSETTLED_COUNT.store(unsettled.len(), SeqCst);
 }
 
 pub(super) fn remove_settled_messages() {
-    let mut unsettled = lock(&UNSETTLED);
+    let mut unsettled = lock(UNSETTLED.get());
     let settled = Vec::from_iter(unsettled.extract_if(.., |message| message.is_settled()));
     UNSETTLED_COUNT.store(unsettled.len(), SeqCst);
     // Dropping a message may call the driver.
@@ -74,20 +75,17 @@ pub(super) fn remove_settled_messages() {
 
 /// Whether a communicator has captured a call, so that no transfer can begin until it is destroyed.
 pub(super) fn has_captured() -> bool {
-    let communicators = lock(&COMMUNICATORS);
+    let communicators = lock(COMMUNICATORS.get());
     let mut all = communicators.iter().filter_map(Weak::upgrade);
     all.any(|it| it.rank.replays().is_some_and(|replays| replays.order.has_captured()))
 }
 
 /// If no communicator is busy, returns the [`LibraryCounts`] of `rank` for `peer` and `kind`.
 pub(super) fn count_if_idle(rank: &Rank, peer: usize, kind: OpKind) -> Result<Option<u64>> {
-    let (communicators, mut count) = (lock(&COMMUNICATORS), NO_LIBRARY);
+    let (communicators, mut count) = (lock(COMMUNICATORS.get()), NO_LIBRARY);
     for dispatcher in communicators.iter().filter_map(Weak::upgrade) {
         let other = &*dispatcher.rank;
         let Some(device_state) = &other.device_state else { continue };
-        if other.service().is_forked_child() {
-            continue;
-        }
         let Some(order) = dispatcher.try_order() else { return Ok(None) };
         if std::ptr::eq(other, rank) {
             count = order.library_counts.get(peer, kind);
@@ -128,7 +126,7 @@ pub(crate) fn settle_messages(rank: &Rank) -> Result<()> {
 #[cold]
 pub(super) fn settle_if(rank: &Rank, wanted: impl Fn(&Message) -> bool) -> Result<()> {
     let processes = &rank.layout.processes;
-    let mut messages = lock(&UNSETTLED).clone();
+    let mut messages = lock(UNSETTLED.get()).clone();
     messages.retain(|message| wanted(message));
     messages.iter().for_each(|message| message.ask_to_settle());
     let timeout = rank.service().timeout();

@@ -7,6 +7,7 @@
 use std::sync::Mutex;
 
 use iccl_core::lock;
+use iccl_os::process::PerProcess;
 
 use crate::rank::Rank;
 
@@ -14,7 +15,7 @@ use crate::rank::Rank;
 type Place = (u64, u64);
 
 /// The places in this process whose turn is taken.
-static TAKEN: Mutex<Vec<Place>> = Mutex::new(Vec::new());
+static TAKEN: PerProcess<Mutex<Vec<Place>>> = PerProcess::new();
 
 /// The right to enqueue a device's next transfer.
 pub(super) struct Turn(Place);
@@ -22,7 +23,7 @@ pub(super) struct Turn(Place);
 impl Turn {
     /// Returns `None` if another transfer has the turn of the device of `rank`.
     pub(super) fn take(rank: &Rank) -> Option<Self> {
-        let (place, mut taken) = (place_of(rank.number(), rank), lock(&TAKEN));
+        let (place, mut taken) = (place_of(rank.number(), rank), lock(TAKEN.get()));
         (!taken.contains(&place)).then(|| {
             taken.push(place);
             Self(place)
@@ -32,7 +33,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        lock(&TAKEN).retain(|&place| place != self.0);
+        lock(TAKEN.get()).retain(|&place| place != self.0);
     }
 }
 

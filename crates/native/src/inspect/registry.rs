@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use iccl_core::{Result, lock};
-use iccl_os::process::ForkGuard;
+use iccl_os::process::{ForkGuard, PerProcess};
 use slab::Slab;
 
 use super::facts::{CommunicatorFacts, Facts, Process, RankFacts, StartUp, State};
@@ -14,7 +14,6 @@ use super::server::Server;
 use super::warning;
 use crate::control::ControlPlane;
 use crate::peers::{CommunicatorId, Peers};
-use crate::per_process::PerProcess;
 use crate::status::{
     PeerState, Position, ProcessId, ProcessTag, RankRanges, StatusSnapshot, WaitKind, WaitRecord,
 };

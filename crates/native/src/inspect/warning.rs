@@ -7,11 +7,11 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use iccl_core::lock;
+use iccl_os::process::PerProcess;
 
 use super::facts::Facts;
 use super::registry;
 use super::report::Report;
-use crate::per_process::PerProcess;
 use crate::status::ProcessId;
 
 #[derive(Default)]

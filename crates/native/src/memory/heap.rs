@@ -10,12 +10,11 @@ use std::sync::{Arc, PoisonError, RwLock};
 use bytemuck::{Pod, Zeroable};
 use iccl_core::transport::Allocation;
 use iccl_core::{Context, ErrorDetail, Result};
-use iccl_os::process::{ForkGuard, forks_begun};
+use iccl_os::process::{ForkGuard, PerProcess, forks_begun};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, Stat};
 use rustix::mm::ProtFlags;
 
 use super::mapping::{Mapping, grow};
-use crate::per_process::PerProcess;
 
 /// A forked child has a heap of its own, since it would share its parent's file.
 fn own_heap() -> &'static RwLock<Option<Heap>> {

@@ -4,8 +4,7 @@ use std::sync::Mutex;
 
 use iccl_core::lock;
 use iccl_core::transport::{self, MessageBuffer, PoolBuffer};
-
-use crate::per_process::PerProcess;
+use iccl_os::process::PerProcess;
 
 /// Beside the copy of this many bytes, a lock costs nothing.
 const MIN_SHARED_BYTES: usize = 16 << 10;

@@ -8,10 +8,9 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use iccl_core::{Result, lock};
-use iccl_os::process::{StopFlag, StoppableThread};
+use iccl_os::process::{PerProcess, StopFlag, StoppableThread};
 
 use super::thread::Signals;
-use crate::per_process::PerProcess;
 
 /// The timer's period while calls are being started. It saves each start a system call, and keeps
 /// the progress threads out of calls that are waited for soon.

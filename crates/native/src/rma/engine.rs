@@ -16,8 +16,8 @@ use super::stalled_wait::StalledWait;
 use super::{Context, Window};
 use crate::health::RmaWait;
 use crate::memory::SharedAllocation;
-use crate::per_process::forked_child_error;
 use crate::progress::{MAX_SLEEP, Progress};
+use crate::service::forked_child_error;
 use crate::status::PeerState;
 use crate::wait_policy::{Pause, WaitPolicy};
 

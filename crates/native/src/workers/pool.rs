@@ -11,12 +11,11 @@ use std::{hint, mem, ptr, thread};
 
 use iccl_core::lock;
 use iccl_os::idle;
-use iccl_os::process::{ForkGuard, StopFlag, StoppableThread};
+use iccl_os::process::{ForkGuard, PerProcess, StopFlag, StoppableThread};
 
 use super::board::Board;
 use super::payoff::Payoff;
 use crate::memory::racy::opaquely;
-use crate::per_process::PerProcess;
 use crate::status::Doorbell;
 use crate::wait_policy::{Pause, WaitPolicy};
 

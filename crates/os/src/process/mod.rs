@@ -3,6 +3,7 @@
 mod drain;
 mod exit;
 mod fork;
+mod per_process;
 mod signals;
 mod stoppable;
 
@@ -17,6 +18,7 @@ pub use self::drain::{
 };
 pub use self::exit::{at_successful_exit, delay_exit_while, has_failed, note_failure, note_world};
 pub use self::fork::{ForkGuard, forks_begun};
+pub use self::per_process::PerProcess;
 pub use self::signals::{keeping_signal_handlers, without_signals, write_without_signals};
 pub use self::stoppable::{StopFlag, StoppableThread};
 

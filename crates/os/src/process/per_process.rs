@@ -2,12 +2,11 @@
 
 use std::sync::OnceLock;
 
-use iccl_core::{Error, ErrorDetail};
-use iccl_os::process::ForkGuard;
+use super::ForkGuard;
 
 /// A forked child creates its own value, because the parent's may hold a taken lock, and refers to
 /// threads and mappings that the child does not have.
-pub(crate) struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
+pub struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
 
 struct Generation<T> {
     fork_guard: ForkGuard,
@@ -16,12 +15,15 @@ struct Generation<T> {
 }
 
 impl<T: Default> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// The value is created on first use.
+    #[allow(clippy::new_without_default, reason = "it is for statics")]
+    pub const fn new() -> Self {
         Self(OnceLock::new())
     }
 
+    /// This process's value.
     #[inline]
-    pub(crate) fn get(&self) -> &T {
+    pub fn get(&self) -> &T {
         let new = || Generation {
             fork_guard: ForkGuard::current(),
             value: T::default(),
@@ -34,13 +36,4 @@ impl<T: Default> PerProcess<T> {
             &generation.value
         }
     }
-}
-
-/// The error for a call that a forked child makes on its parent's communicator.
-#[cold]
-pub(crate) fn forked_child_error() -> Error {
-    ErrorDetail::Usage(
-        "a forked child cannot use its parent's communicator; make one of its own".into(),
-    )
-    .into()
 }

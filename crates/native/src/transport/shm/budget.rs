@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use iccl_core::lock;
+use iccl_os::process::PerProcess;
 
-use crate::per_process::PerProcess;
 use crate::status::node_clock_ms;
 
 /// Enough for eight communicators that fill their outboxes, and for more in practice.
