@@ -16,7 +16,9 @@ use rustix::process::{self, Pid, Signal};
 use tempfile::NamedTempFile;
 
 /// Only a hang should reach this, however loaded the machine is.
-pub(crate) const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
+pub(crate) fn default_limit() -> Duration {
+    Duration::from_secs(if crate::is_full() { 1800 } else { 120 })
+}
 
 pub(crate) const POLL_EVERY: Duration = Duration::from_millis(5);
 
@@ -53,7 +55,7 @@ pub(crate) fn spawn_group(command: &mut Command) -> Child {
 /// Runs `command` with no input, and returns its status and output. Panics if it hangs.
 #[track_caller]
 pub fn output_of(command: &mut Command) -> Output {
-    output_within(command, DEFAULT_LIMIT)
+    output_within(command, default_limit())
 }
 
 /// As [`output_of`], but kills the command's process group and panics after `limit`.
@@ -88,7 +90,7 @@ pub struct TimedReader<R> {
 impl<R> TimedReader<R> {
     /// Reads `source` for as long as a job may take by default.
     pub fn new(source: R) -> Self {
-        Self { source, deadline: Instant::now() + DEFAULT_LIMIT }
+        Self { source, deadline: Instant::now() + default_limit() }
     }
 }
 

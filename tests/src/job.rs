@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use tempfile::NamedTempFile;
 
-use crate::command::{DEFAULT_LIMIT, POLL_EVERY, spawn_group};
+use crate::command::{POLL_EVERY, default_limit, spawn_group};
 use crate::{Ending, Outcome};
 
 /// Copies of a program that will run as the ranks of one world.
@@ -29,7 +29,7 @@ impl Job {
             name: format!("test-{}-{:016x}", std::process::id(), fastrand::u64(..)),
             command: command.into_iter().map(Into::into).collect(),
             variables: Vec::new(),
-            limit: DEFAULT_LIMIT,
+            limit: default_limit(),
         }
     }
 

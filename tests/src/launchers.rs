@@ -3,13 +3,9 @@
 use std::ffi::OsString;
 use std::fs;
 use std::process::Command;
-use std::time::Duration;
 
+use crate::command::default_limit;
 use crate::{Hosts, Outcome, Running};
-
-fn limit() -> Duration {
-    Duration::from_secs(if crate::is_full() { 1800 } else { 120 })
-}
 
 /// An MPI as Debian installs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +62,7 @@ impl Mpi {
 /// Runs `launchers` together, and waits for them.
 #[track_caller]
 pub fn run(launchers: impl IntoIterator<Item = Command>) -> Outcome {
-    Running::start(launchers, limit()).wait()
+    Running::start(launchers, default_limit()).wait()
 }
 
 /// The `torchrun` of host `node`, where each of the first `nodes` starts `per_node` ranks.
@@ -125,7 +121,7 @@ impl<'a> Slurm<'a> {
         let daemons = (0..hosts.len()).map(|host| (host, "/usr/sbin/slurmd"));
         let daemons = Running::start(
             [(0, "/usr/sbin/slurmctld")].into_iter().chain(daemons).map(daemon),
-            limit(),
+            default_limit(),
         );
         let mut ready = Self::command(hosts, 0, "sh");
         ready.args(["-c", r#"until [ "$(sinfo -ho %t)" = idle ]; do sleep 0.1; done"#]);

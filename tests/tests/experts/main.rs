@@ -24,7 +24,8 @@ fn run(ranks: usize, program: &[OsString]) {
 
 fn cases(count: u64) -> Vec<OsString> {
     as_rank(|| {
-        let (comm, count) = (Communicator::world().unwrap(), if is_full() { 400 } else { count });
+        let (comm, count) =
+            (Communicator::world().unwrap(), if is_full() { 10 * count } else { count });
         (0..count).for_each(|seed| check(&comm, seed).unwrap());
     })
 }
