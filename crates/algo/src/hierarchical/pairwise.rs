@@ -18,9 +18,11 @@ use crate::{ChunkRef, Plan, Source};
 /// The nodes in a group of [`reduce_scatter`]. As a power of two, it makes each group a subtree.
 const GROUP_NODES: usize = 8;
 
-/// The most nodes and slices of [`all_reduce`]. With more, its messages would be too small, and
-/// recursive halving is within 3% of an even load.
+/// The most nodes of [`all_reduce`]. With more, recursive halving is within 3% of an even load.
 const MAX_NODES: usize = 15;
+
+/// From [`GROUP_NODES`] on, [`all_reduce`] sends over twice as many messages as recursive halving.
+/// With more slices than this, they would be too small.
 const MAX_SLICES: usize = 64;
 
 /// A rank's plan for one pass, with the blocks of scratch memory that it has taken.
@@ -96,7 +98,7 @@ fn shares_nodes(topology: &Topology) -> bool {
 pub(crate) fn slices(topology: &Topology) -> Option<usize> {
     let nodes = topology.nodes().len();
     let slices = nodes * rails::max_rails(topology);
-    (nodes <= MAX_NODES && slices <= MAX_SLICES).then_some(slices)
+    (nodes < GROUP_NODES || nodes <= MAX_NODES && slices <= MAX_SLICES).then_some(slices)
 }
 
 /// An all-reduce in which all H nodes are one group, and each is the home of a slice of each rail.

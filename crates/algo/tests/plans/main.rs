@@ -7,7 +7,8 @@ mod lag;
 mod machine;
 mod scale;
 
-use iccl_algo::{Algorithm, AlgorithmTable};
+use iccl_algo::{Algorithm, AlgorithmTable, Plan};
+use iccl_core::transport::{Credits, credits};
 use iccl_core::{OpKind, Topology};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -61,6 +62,15 @@ fn interleaved_and_unequal_nodes_of_3_to_33_ranks() {
     }
 }
 
+/// Checks each rank's `plan` as it is, and stretched for a long path.
+fn check_on_both_paths(call: &Call, plan: impl Fn(usize) -> Option<Plan>, topology: &Topology) {
+    for credits in [Credits::MIN, Credits::holding(2 * credits::BYTES)] {
+        let stretched = |rank| plan(rank).unwrap().stretched(rank, topology, credits);
+        let plans = Vec::from_iter((0..topology.size()).map(stretched));
+        machine::check_with_credits(call, &plans, topology, 2, credits);
+    }
+}
+
 /// These have several digits in an all-gather, and incomplete groups and subtrees in reductions.
 #[test]
 fn many_nodes_of_unequal_size() {
@@ -73,9 +83,16 @@ fn many_nodes_of_unequal_size() {
             (AllReduce, Tree, 21),
             (Broadcast, Binary, 75),
         ] {
-            for in_place in [false, true] {
-                let call = Call::uniform(kind, size / 3, size, count, in_place);
-                check(&call, algorithm, &topology, 2);
+            let mut calls = Vec::from(
+                [false, true].map(|in_place| Call::uniform(kind, size / 3, size, count, in_place)),
+            );
+            if algorithm == Pairwise {
+                calls.push(Call::vector(kind, 0, size, &[5, 0, 1, 2], true));
+            }
+            for call in calls {
+                println!("{algorithm:?}, {call:?}, {nodes} nodes");
+                let plan = |rank| algorithm.plan(kind, call.root, rank, &topology);
+                check_on_both_paths(&call, plan, &topology);
             }
         }
     }
@@ -96,8 +113,7 @@ fn plans_that_cannot_pack_every_block() {
                 let plan = |rank| {
                     algorithm.plan_packing(max_chunks, call.kind, call.root, rank, &topology)
                 };
-                let plans = Vec::from_iter((0..size).filter_map(plan));
-                machine::check_plans(&call, &plans, &topology, 2);
+                check_on_both_paths(&call, plan, &topology);
             };
             for (kind, algorithm, count) in [
                 (AllGather, Halving, 7),
@@ -145,7 +161,7 @@ fn the_checker_notices_another_order_of_reduction() {
 fn the_checker_notices_an_understated_load() {
     let topology = Topology::from_labels([0; 8]);
     let plans = (0..8).map(|rank| Algorithm::Direct.plan(OpKind::AllToAll, 0, rank, &topology));
-    let plans: Vec<_> = plans.flatten().map(|plan| iccl_algo::Plan { load: 6, ..plan }).collect();
+    let plans: Vec<_> = plans.flatten().map(|plan| Plan { load: 6, ..plan }).collect();
     machine::check_plans(&Call::uniform(OpKind::AllToAll, 0, 8, 9, false), &plans, &topology, 2);
 }
 
@@ -155,8 +171,7 @@ fn the_checker_notices_an_unsafe_zero_copy_send() {
     let topology = Topology::from_labels([0; 2]);
     let plans =
         (0..2).filter_map(|rank| Algorithm::Direct.plan(OpKind::AllReduce, 0, rank, &topology));
-    let plans =
-        Vec::from_iter(plans.map(|plan| iccl_algo::Plan { keeps_what_it_sends: true, ..plan }));
+    let plans = Vec::from_iter(plans.map(|plan| Plan { keeps_what_it_sends: true, ..plan }));
     machine::check_plans(&Call::uniform(OpKind::AllReduce, 0, 2, 9, true), &plans, &topology, 2);
 }
 

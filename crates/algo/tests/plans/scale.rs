@@ -193,10 +193,12 @@ fn no_call_is_refused_on_the_most_ranks() {
 
 /// Checks the manual's table for `nodes` of 8 ranks.
 fn check_the_manual(nodes: usize, sizes: [usize; 2]) {
-    // With a power of two, no node has more to do than both the root's and the next one.
-    let sample = 0..if nodes.is_power_of_two() { 2 } else { nodes };
     let (topology, mut table) = (cluster(nodes, 8), String::new());
     for kind in crate::collectives() {
+        // With a power of two, all nodes are alike, or none has more to do than both the root's and
+        // the next one.
+        let sample =
+            0..if nodes.is_power_of_two() { 1 + usize::from(kind.is_rooted()) } else { nodes };
         for &bytes in if kind == OpKind::Barrier { &[0][..] } else { &sizes } {
             let (algorithm, cost) = cost_on(sample.clone(), kind, bytes, &topology);
             let Cost { steps, connections, .. } = cost;
