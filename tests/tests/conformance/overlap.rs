@@ -187,8 +187,10 @@ fn random_calls_give_the_results_of_calls_made_one_by_one(rig: &Rig) {
 
 #[test]
 #[ignore = "needs root"]
-fn random_calls_on_hosts_of_2_and_2() {
-    passes_on_hosts(random_calls(), &[0, 0, 1, 1]);
+fn random_calls_on_hosts_of_2_and_2_with_a_long_path() {
+    let job = job(4, random_calls()).env("INFINICCL_NETWORK_PATH", "20ms,1Gbit");
+    let hosts = Hosts::new(2);
+    hosts.start(&job.limit(Duration::from_secs(600)), &[0, 0, 1, 1]).wait().assert_success();
 }
 
 #[test]
