@@ -141,11 +141,13 @@ fn on_ranks_that_share_a_gpu() {
 #[ignore = "needs root"]
 fn on_libraries_that_cross_hosts() {
     let hosts = Hosts::new(2);
-    for (ranks, placement) in
-        [("metax metax metax", &[0, 1, 0][..]), ("nvidia nvidia cpu", &[0, 1, 1])]
-    {
+    for (ranks, placement, path) in [
+        ("metax metax metax", &[0, 1, 0][..], "20us,10Gbit"),
+        ("nvidia nvidia cpu", &[0, 1, 1], "1ms,1Gbit"),
+    ] {
         let devices = Devices::of(ranks);
-        let running = devices.start_on(&hosts, &job(&devices, Bits::Vendors, placement), placement);
+        let job = job(&devices, Bits::Vendors, placement).env("INFINICCL_NETWORK_PATH", path);
+        let running = devices.start_on(&hosts, &job, placement);
         running.wait().assert_success().assert_printed(0, "passed");
     }
 }

@@ -45,6 +45,13 @@ pub(crate) fn chunk_for(size: usize) -> usize {
     (size * (256 << 10)).clamp(2 << 20, 6 << 20)
 }
 
+/// The same for the ranks of `service`. Each round waits out the latency between their nodes, so on a
+/// long path a chunk grows to 16 MiB.
+fn chunk_on(service: &Service) -> usize {
+    let in_flight = service.network_path().map_or(0, |path| path.credits().bytes());
+    chunk_for(service.topology().size()).max(in_flight.min(16 << 20))
+}
+
 /// Returns the backend for the ranks of `host`, and this rank's device. If no rank has a device,
 /// the backend is `host` itself.
 pub fn init(
@@ -238,7 +245,7 @@ fn create_resources(
     } else if layout.is_single_island() && intra.as_ref().is_some_and(|it| it.supports_all()) {
         UNUSED_CHUNK
     } else {
-        chunk_for(service.topology().size())
+        chunk_on(service)
     };
     let Some(current) = current else {
         return Ok(Resources { layout, chunk, shared_slots, device_state: None });
@@ -363,7 +370,7 @@ fn join_island(
         *comms = vendor::join(service, devices, member, service.timeout())?;
     }
     let Some(((current, _), comms)) = own.zip(comms.clone()) else { return Ok(None) };
-    let (topology, chunk) = (service.topology(), chunk_for(devices.len()));
+    let (topology, chunk) = (service.topology(), chunk_on(service));
     VendorCcl::new(current, comms, layout, topology, service.rank(), reduce_kernel, chunk).map(Some)
 }
 
