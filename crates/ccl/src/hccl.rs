@@ -4,7 +4,7 @@
 //! the communicator's [`AbortableStream`], so HCCL never gets the default stream, which it rejects.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
@@ -17,8 +17,10 @@ use crate::Call;
 use crate::handle::Handle;
 use crate::library::int;
 
-/// After this long, an abort is taken to be waiting for the callers' streams.
-const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
+/// After this long, the stream's abort is taken to be waiting for the callers' streams.
+const ABORT_TIMEOUT: Duration = Duration::from_millis(500);
+/// The same for what follows it, which may be merely slow.
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The most that one `HcclReduce` is given.
 const SCRATCH_BYTES: usize = 8 << 20;
@@ -92,12 +94,19 @@ impl HcclSubmitter {
     ///
     /// As for [`Handle::abort`], and a thread that is inside the gate is blocked in HCCL.
     pub(crate) unsafe fn abort(&self, handle: &Handle) {
-        let (is_ending, ended) = mpsc::channel::<()>();
+        let (report_abort, reports) = mpsc::channel();
         // A thread that synchronises the device holds a lock that an abort needs, and one that finds
         // its stream full stays inside the gate. Either waits for the callers' streams.
         let release_if_stuck = move || {
-            while ended.recv_timeout(STUCK_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
-                log(self.device.enter().and_then(|current| self.stream.release_early(&current)));
+            let mut timeout = ABORT_TIMEOUT;
+            loop {
+                match reports.recv_timeout(timeout) {
+                    Ok(()) => timeout = DESTROY_TIMEOUT,
+                    Err(RecvTimeoutError::Timeout) => {
+                        log(self.device.enter().and_then(|it| self.stream.release_early(&it)));
+                    }
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
             }
         };
         thread::scope(|scope| {
@@ -105,8 +114,7 @@ impl HcclSubmitter {
                 .name("iccl-abort".into())
                 .spawn_scoped(scope, release_if_stuck);
             // SAFETY: the requirements are the same.
-            log(unsafe { self.end_calls(handle) });
-            drop(is_ending);
+            log(unsafe { self.end_calls(handle, report_abort) });
         });
         log(self.device.enter().and_then(|current| self.stream.release(&current)));
     }
@@ -114,8 +122,10 @@ impl HcclSubmitter {
     /// # Safety
     ///
     /// As for [`Self::abort`].
-    unsafe fn end_calls(&self, handle: &Handle) -> Result<()> {
+    unsafe fn end_calls(&self, handle: &Handle, report_abort: Sender<()>) -> Result<()> {
         let (current, mut is_destroyed) = (self.device.enter()?, false);
+        log(self.stream.abort(&current));
+        _ = report_abort.send(());
         // Aborting the stream ends a thread's wait for room in it, and destroying the communicator
         // ends its wait for a peer to connect. Until it has left, it may add work.
         poll_uninterruptible(|_| {

@@ -1,6 +1,6 @@
 //! Large staged messages that streams wait for, alone and in groups.
 
-use comm::{Communicator, DeviceBuffer, op};
+use comm::{Communicator, DataType, DeviceBuffer, RawBuffer, op};
 use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
 
@@ -127,4 +127,29 @@ fn a_group_completes_in_whatever_order_its_peer_calls() {
     ] {
         devices.run(&devices.job(&program).env("INFINICCL_TRANSPORT", transport)).assert_success();
     }
+}
+
+/// Rank 1 receives only after it has sent, by when rank 0's buffer could have been overwritten.
+#[test]
+fn a_group_sends_what_its_buffer_held_before_it_received() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        let (rank, peer) = (comm.rank(), 1 - comm.rank());
+        let mut buffer = DeviceBuffer::from_slice(comm.device(), &pattern(rank, COUNT)).unwrap();
+        if rank == 0 {
+            // SAFETY: the buffer is left alone until the communicator has been synchronised.
+            let [input, output] = [(); 2]
+                .map(|()| unsafe { RawBuffer::new(buffer.as_mut_ptr(), COUNT, DataType::U32) });
+            let mut group = comm.group();
+            group.add(op::send(input, peer, 0)).unwrap();
+            group.add(op::recv(output, peer, 0)).unwrap();
+            group.run().unwrap();
+        } else {
+            comm.send(&buffer, peer, 0).and_then(|()| comm.recv(&mut buffer, peer, 0)).unwrap();
+        }
+        comm.synchronize().unwrap();
+        assert!(buffer.to_vec().unwrap() == pattern(peer, COUNT));
+    });
+    let devices = Devices::of("nvidia metax");
+    devices.run(&devices.job(program)).assert_success();
 }

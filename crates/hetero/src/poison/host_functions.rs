@@ -238,7 +238,7 @@ impl Job {
         if !can_hold {
             // SAFETY: the stream is idle and this thread is the one that enqueues on it, so nothing
             // else uses the outputs.
-            _ = unsafe { shared.poison(outputs, &AtomicBool::new(false), 0) };
+            _ = unsafe { shared.poison(outputs, &AtomicBool::new(false), &shared.stream) };
             return;
         }
         // SAFETY: this does not return while the other thread may write the outputs.
@@ -264,16 +264,21 @@ impl Shared {
             return false;
         }
         let (is_taken, (sender, outcomes)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-        let attempt = |number| {
+        let attempt = |number: u32| {
             let (shared, outputs) = (Arc::clone(self), Arc::clone(outputs));
             let (is_taken, sender) = (Arc::clone(&is_taken), sender.clone());
             process::spawn("iccl-poison", move || {
-                if let Ok(current) = shared.device.enter() {
-                    current.ignore_captures();
-                }
+                let Ok(current) = shared.device.enter() else { return };
+                current.ignore_captures();
+                // Destroying it may wait for the stream that is held, so that follows the outcome.
+                let Ok(created) = (number > 0).then(|| OwnedStream::new(&current)).transpose()
+                else {
+                    return;
+                };
+                let stream = created.as_ref().unwrap_or(&shared.stream);
                 // SAFETY: if this thread sets `is_taken`, the loop below waits for its outcome, and
                 // the outputs stay valid until then.
-                if let Ok(Some(outcome)) = unsafe { shared.poison(&outputs, &is_taken, number) } {
+                if let Ok(Some(outcome)) = unsafe { shared.poison(&outputs, &is_taken, stream) } {
                     _ = sender.send(outcome.is_ok());
                 }
             })
@@ -307,13 +312,12 @@ impl Shared {
         &self,
         outputs: &[DeviceOutput],
         is_taken: &AtomicBool,
-        attempt: u32,
+        stream: &OwnedStream,
     ) -> Result<Option<Result<()>>> {
         let current = &self.device.enter()?;
-        let created = (attempt > 0).then(|| OwnedStream::new(current)).transpose()?;
-        // SAFETY: `created` and `self` outlive every use of `context`.
-        let stream = unsafe { created.as_ref().unwrap_or(&self.stream).get() };
-        let context = StreamContext { current, stream, is_captured: false };
+        // SAFETY: `stream` is borrowed for every use of `context`.
+        let context =
+            StreamContext { current, stream: unsafe { stream.get() }, is_captured: false };
         // Test the stream first: a copy stuck behind the held stream would overwrite the output
         // after the program has moved on.
         // SAFETY: `self` owns both buffers, and each has at least one byte.

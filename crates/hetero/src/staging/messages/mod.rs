@@ -61,8 +61,9 @@ impl Messages {
         let sends = Order::of_sends(&ops, placement.is_alone, ring.chunk, rank);
         // Receives behind an offered send could not start while their peer waits for them to. They
         // need a second stream, and a graph may run its branches in any order.
-        let are_free =
-            sends.offered.is_empty() || (ring.has_stream_waits() && !placement.is_captured);
+        let may_overlap =
+            || ring.has_stream_waits() && !placement.is_captured && !shares_buffer(&ops, &sends);
+        let are_free = sends.offered.is_empty() || may_overlap();
         let receives = Order::of_receives(&ops, placement.is_alone && are_free, ring.chunk, rank);
         Ok(Self { ops, sends, receives, gate: Steps::of(1), senders: OnceLock::new() })
     }
@@ -262,6 +263,18 @@ impl Half<'_> {
         let stages = Stages { fill, drain, ..Stages::default() };
         self.ring.enqueue_call(context, self.rank, self.order.steps, stages)
     }
+}
+
+/// Whether a receive among `ops` writes what an offered send reads, which must then come first.
+fn shares_buffer(ops: &[Op], sends: &Order) -> bool {
+    let bytes = |op: &Op| {
+        let Span { address, len } = span_of(op);
+        address.addr()..address.addr() + len
+    };
+    sends.offered.iter().map(|rounds| bytes(&ops[sends.fragments[rounds.start].op])).any(|read| {
+        let mut written = ops.iter().filter(|op| op.kind == OpKind::Recv).map(bytes);
+        written.any(|written| written.start < read.end && read.start < written.end)
+    })
 }
 
 /// The ring on which every batch of messages begins.

@@ -91,11 +91,14 @@ impl<'a> Offers<'a> {
 
     /// Returns whether it made progress.
     fn advance_sends(&mut self) -> Result<bool> {
+        // The drains of a receive may not be enqueued until a `cudaFree` has seen the sends end.
+        let holds_up_receive = self.receives.waits_for_stream();
         let sends = &mut self.sends;
         let Some(head) = sends.messages.front() else { return Ok(false) };
         let (offer, OfferState { mine, theirs }) = (Arc::clone(&head.offer), head.offer.state());
         let is_awaited = |it: &Offered| it.offer.state().theirs.is_some();
-        let is_blocking = theirs.is_none() && sends.messages.iter().any(is_awaited);
+        let is_blocking =
+            theirs.is_none() && (holds_up_receive || sends.messages.iter().any(is_awaited));
         let is_overdue = sends.is_overdue(is_blocking);
         match theirs {
             Some((peer, _)) if mine == SENDING => return sends.move_chunks(peer),
@@ -118,15 +121,15 @@ impl<'a> Offers<'a> {
         let Half { rank, ring, order, .. } = receives.half;
         let is_reached = ring.may_serve(rank, order.steps, receives.next_round)?;
         let is_matched = matches!(theirs, Some((_, POSTED)));
-        // If the two streams share a hardware queue, the receives are behind the sends.
-        let is_behind_sends = !is_reached && !self.sends.messages.is_empty();
+        // The second stream may share a hardware queue with the sends, or with any other stream.
+        let is_held_up = !is_reached && !self.sends.half.order.offered.is_empty();
         // The engine reports a match before the sender has said what it is.
         let note = |it: &Offered| it.offer.state().theirs.map(|it| it.1).filter(|it| it.step > 0);
         let first = |is_wanted: fn(Note) -> bool| {
             receives.messages.iter().position(|it| note(it).is_some_and(is_wanted))
         };
         let foreign = first(|note| note.detail != IN_RING);
-        let waiting = first(|_| true).filter(|&position| position > 0 || is_behind_sends);
+        let waiting = first(|_| true).filter(|&position| position > 0 || is_held_up);
         let is_overdue = receives.is_overdue(waiting.is_some());
         if let Some(position) = foreign.or(waiting.filter(|_| is_overdue)) {
             // A whole message is copied once the batch is complete, and so are those behind it.
@@ -157,6 +160,12 @@ impl<'a> Queue<'a> {
     fn is_overdue(&mut self, is_blocking: bool) -> bool {
         self.blocking_since = is_blocking.then(|| self.blocking_since.unwrap_or_else(Instant::now));
         self.blocking_since.is_some_and(|since| since.elapsed() >= GRACE)
+    }
+
+    /// Whether the head has begun, and has no slot for its next chunk.
+    fn waits_for_stream(&self) -> bool {
+        let has_begun = |head: &Offered| matches!(head.offer.state().theirs, Some((_, SENDING)));
+        self.chunks.is_empty() && self.messages.front().is_some_and(has_begun)
     }
 
     /// Advances the head, whose ends have both begun, and returns whether it made progress.
