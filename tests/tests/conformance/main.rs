@@ -123,17 +123,22 @@ fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
     passes_on_hosts(&[0, 2, 1, 0, 2], LONG_PATH);
 }
 
-/// Nine nodes are the fewest on which the plans for large calls forward blocks between groups.
+/// Runs the algorithms for large calls at every size, on the hosts of `placement`.
+fn passes_with_the_algorithms_for_large_calls(placement: &[usize]) {
+    let cases = (!is_full()).then_some(60);
+    let flags = Options { hosts: placement.into(), cases, ..options(9) }.to_string();
+    let algorithms =
+        "all_reduce=pairwise all_gather=pairwise reduce_scatter=pairwise broadcast=binary";
+    let job = job(placement.len(), &flags).env("INFINICCL_ALGORITHMS", algorithms);
+    let hosts = Hosts::new(*placement.iter().max().unwrap() as u8 + 1);
+    hosts.start(&job, placement).wait().assert_success();
+}
+
+/// Their reductions send elements instead of partial results.
 #[test]
 #[ignore = "needs root"]
-fn on_9_hosts_with_the_algorithms_for_large_calls() {
-    let placement = [0, 1, 2, 3, 4, 5, 6, 7, 8, 1];
-    let cases = (!is_full()).then_some(30);
-    let flags = Options { hosts: placement.into(), cases, ..options(9) }.to_string();
-    let algorithms = "all_reduce=tree,pairwise@64 all_gather=pairwise reduce_scatter=pairwise \
-                      broadcast=binary";
-    let job = job(placement.len(), &flags).env("INFINICCL_ALGORITHMS", algorithms);
-    Hosts::new(9).start(&job, &placement).wait().assert_success();
+fn on_3_hosts_of_one_rank() {
+    passes_with_the_algorithms_for_large_calls(&[0, 1, 2]);
 }
 
 #[test]
@@ -184,5 +189,14 @@ fn under_valgrind() {
         let job = Job::new(2, valgrind.into_iter().chain([SUITE, "--cases", cases]));
         let job = job.env("INFINICCL_TRANSPORT", transport).env("INFINICCL_STREAM_BYTES", "64K");
         job.limit(Duration::from_secs(1200)).run().assert_success();
+    }
+}
+
+mod full {
+    /// Nine nodes are the fewest on which those algorithms forward blocks between groups.
+    #[test]
+    #[ignore = "needs root"]
+    fn on_9_hosts() {
+        super::passes_with_the_algorithms_for_large_calls(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 1]);
     }
 }
