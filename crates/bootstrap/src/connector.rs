@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::handshake::{Handshake, HandshakeReader, Stage};
 use crate::interfaces::tcp_candidates;
-use crate::{Addresses, Hello, Key};
+use crate::{Addresses, Hello, Interface, Key, Link};
 
 /// The head start that each candidate gets on the next.
 const STAGGER: Duration = Duration::from_millis(25);
@@ -35,6 +35,7 @@ pub struct Connector {
     /// Whether the server may not be listening yet, so that no failure is final.
     retries_all: bool,
     keepalive_timeout: Option<Duration>,
+    bind_to: Option<Interface>,
     candidates: Vec<Candidate>,
     /// When the first unused candidate starts, unless those before it fail sooner.
     next_start: Instant,
@@ -72,6 +73,12 @@ impl Connector {
         Self { server: Some(server), ..Self::to_any_server(addresses, me) }
     }
 
+    /// Like [`Self::new`], but only over `link`, to a server that is listening on `port`.
+    pub fn over(link: &Link, port: u16, key: Key, me: Hello, server: u32) -> Self {
+        let addresses = Addresses::new(port, [link.remote]);
+        Self { bind_to: link.bind_to.clone(), ..Self::new(&addresses, key, me, server) }
+    }
+
     /// Connects to the [`Acceptor::on_this_node`](crate::Acceptor::on_this_node) that has `key`.
     pub fn on_this_node(key: Key, me: Hello) -> Self {
         Self::to_any_server([(key.local_address(), key)], me)
@@ -96,6 +103,7 @@ impl Connector {
             server: None,
             retries_all: false,
             keepalive_timeout: None,
+            bind_to: None,
             candidates,
             next_start: Instant::now(),
         }
@@ -236,7 +244,12 @@ impl Connector {
         let Candidate { address, key, state, timer, .. } = &mut self.candidates[index];
         loop {
             *state = match std::mem::replace(state, State::Failed) {
-                State::Unused => State::Connecting(Socket::connect(address)?),
+                State::Unused => State::Connecting(match (&*address, &self.bind_to) {
+                    (&SocketAddress::Tcp(to), Some(from)) => {
+                        Socket::connect_through(from.device(), from.ip, to)?
+                    }
+                    _ => Socket::connect(address)?,
+                }),
                 State::BackingOff { until } if now >= until => State::Unused,
                 State::Connecting(socket) if socket.is_connected()? => {
                     if socket.is_other_user() {

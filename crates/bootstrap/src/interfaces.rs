@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use iccl_core::settings::Env;
 use iccl_core::{Context, Result};
 use iccl_os::SocketAddress;
+use if_addrs::IfAddr;
 
 /// Bridges to containers and virtual machines have the same address on every node.
 const PRIVATE_BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "lxcbr", "lxdbr", "podman"];
@@ -17,7 +18,8 @@ pub struct Interface {
     pub name: String,
     /// If it is link-local, it means something only together with the interface.
     pub ip: IpAddr,
-    index: u32,
+    prefix_len: u8,
+    pub(crate) index: u32,
     is_up: bool,
 }
 
@@ -31,6 +33,10 @@ impl Interface {
     pub(crate) fn up_or_not() -> Result<Vec<Self>> {
         let convert = |found: if_addrs::Interface| Self {
             ip: found.ip(),
+            prefix_len: match &found.addr {
+                IfAddr::V4(address) => address.prefixlen,
+                IfAddr::V6(address) => address.prefixlen,
+            },
             index: found.index.unwrap_or(0),
             is_up: found.is_oper_up(),
             name: found.name,
@@ -39,6 +45,34 @@ impl Interface {
         let mut all = Vec::from_iter(all.into_iter().map(convert));
         all.sort_by_key(|it| (it.ip.is_loopback(), it.is_private_bridge(), it.ip.is_ipv6()));
         Ok(all)
+    }
+
+    /// The interfaces that the user allows, including those that are not up yet.
+    pub fn allowed() -> Result<Vec<Self>> {
+        Self::chosen()?.map_or_else(Self::up_or_not, Ok)
+    }
+
+    /// The name without the label of an alias, as in `eth0:1`.
+    pub(crate) fn device(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    pub(crate) fn has_in_subnet(&self, other: IpAddr) -> bool {
+        let common_bits = match (self.ip, other) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => {
+                (own.to_bits() ^ other.to_bits()).leading_zeros()
+            }
+            (IpAddr::V6(own), IpAddr::V6(other)) => {
+                (own.to_bits() ^ other.to_bits()).leading_zeros()
+            }
+            _ => return false,
+        };
+        common_bits >= self.prefix_len.into()
+    }
+
+    /// Whether the address may identify this node to another.
+    pub(crate) fn leads_out(&self) -> bool {
+        !(self.ip.is_loopback() || self.is_private_bridge() || is_link_local(self.ip))
     }
 
     fn is_private_bridge(&self) -> bool {
@@ -51,9 +85,7 @@ impl Interface {
         interfaces: Vec<Self>,
         route: Option<IpAddr>,
     ) -> impl Iterator<Item = Self> {
-        let leads_out =
-            |it: &Self| !(it.ip.is_loopback() || it.is_private_bridge() || is_link_local(it.ip));
-        let has_better = interfaces.iter().any(leads_out);
+        let has_better = interfaces.iter().any(Self::leads_out);
         let is_usable = move |ip| !(has_better && is_link_local(ip)) || Some(ip) == route;
         interfaces.into_iter().filter(move |it| is_usable(it.ip))
     }
@@ -143,13 +175,20 @@ fn choose(all: &[Interface], pattern: &str) -> Vec<Interface> {
 }
 
 #[cfg(test)]
+impl Interface {
+    pub(crate) fn for_test(name: &str, ip: IpAddr, index: u32) -> Self {
+        Self { name: name.into(), ip, prefix_len: 24, index, is_up: true }
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn patterns_pick_by_beginning_whole_name_or_exclusion() {
         let ip = [10, 0, 0, 1].into();
-        let interface = |name: &str| Interface { name: name.into(), ip, index: 1, is_up: true };
+        let interface = |name: &str| Interface::for_test(name, ip, 1);
         let all = ["eth1", "eth10", "ib0", "lo"].map(interface);
         for (pattern, expected) in [
             ("eth1", "eth1 eth10"),

@@ -7,7 +7,7 @@
 //! [`NodeMemory`] then finds the ranks that share a node, by giving them the same memory.
 //!
 //! Ranks on different nodes connect with a [`Connector`] to an [`Acceptor`], and prove to each
-//! other that they hold the key.
+//! other that they hold the key. [`LinkEnds`] finds the pairs of interfaces between two nodes.
 //!
 //! Every wait ends at an `iccl_core::clock::Deadline`. One that has no descriptor to wait on uses
 //! `iccl_os::retry` or `iccl_os::Backoff`, unless a comment says why not.
@@ -22,9 +22,11 @@ mod connector;
 pub mod culprit;
 mod handle;
 mod handshake;
+mod interface_facts;
 mod interfaces;
 mod key;
 mod launch;
+mod links;
 mod listen;
 mod member;
 pub mod mpi;
@@ -43,6 +45,7 @@ pub use handshake::Hello;
 pub use interfaces::Interface;
 pub use key::Key;
 pub use launch::Launch;
+pub use links::{Link, LinkEnd, LinkEnds};
 pub use listen::{ListenScope, listen};
 pub use member::{Interrupt, Member, MemberHandle};
 pub use node_memory::{NodeFile, NodeMemory};

@@ -94,8 +94,29 @@ impl Socket {
                 (net::connect(&socket, address), socket)
             }
         };
-        match started {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
+        socket.unless_failed(started)
+    }
+
+    /// Like [`Self::connect`], but through the interface `device` and from its address `source`,
+    /// whatever the routing table says. Before Linux 5.7 this needs `CAP_NET_RAW`.
+    pub fn connect_through(device: &str, source: IpAddr, to: SocketAddr) -> io::Result<Self> {
+        let socket = Self::tcp(to)?;
+        let (fd, name, len) = (socket.as_fd().as_raw_fd(), device.as_ptr(), device.len() as _);
+        // SAFETY: the kernel reads at most `len` bytes at `name`, and `device` has that many.
+        if unsafe {
+            libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.cast(), len)
+        } != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        net::bind(&socket, &SocketAddr::new(source, 0))?;
+        let started = net::connect(&socket, &to);
+        socket.unless_failed(started)
+    }
+
+    fn unless_failed(self, connect: Result<(), Errno>) -> io::Result<Self> {
+        match connect {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(self),
             Err(error) => Err(error.into()),
         }
     }

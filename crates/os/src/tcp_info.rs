@@ -42,12 +42,10 @@ pub struct TcpFlow {
     pub unsent: u64,
     /// The maximum segment size.
     pub segment: u64,
-    /// The congestion window in bytes.
-    pub window: u64,
+    /// The receiver's window in bytes.
+    pub receiver_window: u64,
     /// The kernel's latest measurement in bytes per second.
     pub delivery_rate: u64,
-    /// The smoothed round-trip time.
-    pub rtt: Duration,
     /// The round-trip time without queues, or 0 if it is unknown.
     pub min_rtt: Duration,
     /// For how long the receiver's window has been full so far.
@@ -98,9 +96,8 @@ impl Socket {
             in_flight: u64::from(info.tcpi_unacked) * segment,
             unsent: info.tcpi_notsent_bytes.into(),
             segment,
-            window: u64::from(info.tcpi_snd_cwnd) * segment,
+            receiver_window: info.tcpi_snd_wnd.into(),
             delivery_rate: info.tcpi_delivery_rate,
-            rtt: Duration::from_micros(info.tcpi_rtt.into()),
             min_rtt: Duration::from_micros(min_rtt.into()),
             receiver_limited: Duration::from_micros(info.tcpi_rwnd_limited),
         })

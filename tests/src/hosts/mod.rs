@@ -13,6 +13,7 @@
 //! ```
 
 mod firewall;
+mod links;
 mod namespace;
 
 use std::ffi::{OsStr, OsString};

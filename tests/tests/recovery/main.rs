@@ -4,6 +4,7 @@ mod agreement;
 mod chaos;
 mod completed;
 mod connections;
+mod links;
 mod members;
 mod merge;
 mod partitions;

@@ -21,7 +21,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown, sockopt};
 
-use super::ControlPlane;
+use super::extra_budget::Permit;
+use super::{ControlPlane, Role};
 
 /// How often a leaving rank asks its receivers to drain their sockets.
 const DRAIN_REQUEST_INTERVAL: Duration = Duration::from_millis(10);
@@ -45,6 +46,10 @@ pub(crate) struct DataSocket {
     is_retired: AtomicBool,
     /// Whether the previous inspection found it silent.
     was_silent: AtomicBool,
+    /// Whether it is an extra connection that the peer has not sent on yet. The peer may have given
+    /// it up without this rank's knowledge, so its faults do not count.
+    is_unused: AtomicBool,
+    _permit: Option<Permit>,
 }
 
 /// Why a connection is not in working order.
@@ -71,7 +76,15 @@ impl DataSocket {
             error: OnceLock::new(),
             is_retired: false.into(),
             was_silent: false.into(),
+            is_unused: false.into(),
+            _permit: None,
         }
+    }
+
+    /// Notes that the peer has sent a stripe on this connection.
+    #[inline]
+    pub(crate) fn note_use(&self) {
+        self.is_unused.store(false, Relaxed);
     }
 
     /// As [`Socket::try_write`].
@@ -108,6 +121,9 @@ impl DataSocket {
     pub(super) fn inspect(&self, timeout: Duration) -> Result<(), Fault> {
         if self.is_retired.load(Relaxed) || self.has_sent_end.load(Relaxed) {
             return Err(Fault::Ended);
+        }
+        if self.is_unused.load(Relaxed) {
+            return Ok(());
         }
         let state = self.socket.tcp_state().unwrap_or(TcpState::Answering);
         // Before it is closed, the socket's error may be a passing one, such as a missing route.
@@ -202,10 +218,17 @@ impl ControlPlane {
     pub(super) fn add_data_socket(
         self: &Arc<Self>,
         peer: usize,
+        role: Role,
         socket: Socket,
+        permit: Option<Permit>,
     ) -> Arc<DataSocket> {
-        let control_plane = Arc::downgrade(self);
-        let data_socket = Arc::new(DataSocket { control_plane, ..DataSocket::new(peer, socket) });
+        let data_socket = Arc::new(DataSocket {
+            control_plane: Arc::downgrade(self),
+            route: self.describe_route(&socket),
+            is_unused: matches!(role, Role::Receiving(_)).into(),
+            _permit: permit,
+            ..DataSocket::new(peer, socket)
+        });
         lock(&self.data_sockets.all).push(Arc::downgrade(&data_socket));
         data_socket
     }

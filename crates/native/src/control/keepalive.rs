@@ -309,7 +309,7 @@ impl Keepalive {
         let Some(Neighbour { rank, is_first, route }) = &mut self.neighbour else { return true };
         let mut established = self.connections.iter().filter(|it| it.peer_had_given_up.is_some());
         if let Some(connection) = established.find(|it| it.peer == *rank) {
-            route.get_or_insert_with(|| connection.socket.describe_route());
+            route.get_or_insert_with(|| self.control_plane.describe_route(&connection.socket));
             return true;
         }
         let (peer, is_first, route) = (*rank, *is_first, route.clone());

@@ -4,6 +4,7 @@
 //! It has seven jobs, none of which needs rank 0 or the rank's own threads:
 //!
 //! - It makes the connections of the TCP transport, and wakes the rank when they are ready.
+//!   That includes the `extra` connections, over which large messages are striped.
 //! - It answers status queries for its whole node, and the inquiries of `icclrun --status`.
 //! - It broadcasts a failure. The first rank to post one in a node's status table notifies the
 //!   nodes 1, 2, 4, ... further on, so every node hears within a logarithmic number of hops, and by
@@ -17,6 +18,8 @@
 mod attempt;
 mod data_monitor;
 mod data_socket;
+mod extra;
+mod extra_budget;
 mod framed_conn;
 mod keepalive;
 mod keepalive_conn;
@@ -33,7 +36,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use iccl_bootstrap::{Addresses, Connector, Hello, Key};
+use iccl_bootstrap::{Addresses, Connector, Hello, Interface, Key};
 use iccl_core::clock::Deadline;
 use iccl_core::transport::Lane;
 use iccl_core::{Context, Result, lock};
@@ -44,6 +47,7 @@ use rustix::io::Errno;
 pub(crate) use self::attempt::Attempt;
 pub(crate) use self::data_socket::DataSocket;
 use self::data_socket::DataSockets;
+pub(crate) use self::extra::{MAX_CONNECTIONS, Wanted};
 pub(crate) use self::framed_conn::FramedConn;
 pub(crate) use self::keepalive::{Loss, View};
 use self::purpose::Purpose;
@@ -61,6 +65,8 @@ pub(crate) struct ControlPlane {
     data_sockets: DataSockets,
     /// Where to try to reach each rank's control thread.
     addresses: Vec<Addresses>,
+    /// The interfaces that may carry data to other nodes.
+    interfaces: Vec<Interface>,
     key: Key,
     pub keepalive_timeout: Duration,
     /// Wakes the control thread.
@@ -76,11 +82,29 @@ pub(crate) struct ControlPlane {
 /// Makes the reply to the request of an [`RpcKind::Inquiry`].
 type AnswerInquiry = fn(&[u8]) -> Vec<u8>;
 
+/// A connection for the TCP transport.
+pub(crate) struct NewConnection {
+    pub peer: usize,
+    pub lane: Lane,
+    pub role: Role,
+    pub data_socket: Arc<DataSocket>,
+}
+
+/// What a connection carries. An extra one has an index among those of its lane and direction.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    /// The first of its lane, which has index 0 in both directions.
+    First,
+    Sending(usize),
+    Receiving(usize),
+}
+
 #[derive(Default)]
 struct State {
     new_rpcs: Vec<Rpc>,
+    wanted_extras: Vec<(usize, Lane, Wanted)>,
     /// Connections that the TCP transport has not taken yet.
-    connections: Vec<(usize, Lane, Arc<DataSocket>)>,
+    connections: Vec<NewConnection>,
     snapshots: HashMap<usize, (Instant, StatusSnapshot)>,
     /// The ranks of other nodes that have exited.
     exits: BTreeMap<usize, PeerExit>,
@@ -134,10 +158,13 @@ impl ControlPlane {
         duties: Duties,
     ) -> Result<ControlHandle> {
         let addresses = addresses.iter().map(|it| it.seen_from(&addresses[peers.rank])).collect();
+        let sends_to_nodes = duties.carries_data && peers.topology.nodes().len() > 1;
+        let interfaces = if sends_to_nodes { Interface::allowed()? } else { Vec::new() };
         let control_plane = Arc::new(Self {
             peers,
             data_sockets: DataSockets::default(),
             addresses,
+            interfaces,
             key,
             keepalive_timeout,
             waker: Waker::new().context("create an event")?,
@@ -163,9 +190,12 @@ impl ControlPlane {
         self.waker.wake();
     }
 
+    fn hello(&self, purpose: Purpose) -> Hello {
+        Hello { detail: purpose.encode(), ..Hello::new(self.peers.rank, self.peers.size()) }
+    }
+
     fn connector(&self, peer: usize, purpose: Purpose) -> Connector {
-        let detail = purpose.encode();
-        let me = Hello { detail, ..Hello::new(self.peers.rank, self.peers.size()) };
+        let me = self.hello(purpose);
         let connector = Connector::new(&self.addresses[peer], self.key, me, peer as u32);
         match purpose {
             Purpose::Rpc(_) => connector,
@@ -200,8 +230,33 @@ impl ControlPlane {
         self.submit([peer].into_iter(), RpcKind::Connect(lane), &[]);
     }
 
+    /// Requests extra connections to a rank of another node. There may be none to be had.
+    pub(crate) fn request_extras(&self, peer: usize, lane: Lane, wanted: Wanted) {
+        self.state().wanted_extras.push((peer, lane, wanted));
+        self.wake_thread();
+    }
+
+    /// Whether this node or that of `peer` has advertised several addresses.
+    pub(crate) fn has_several_addresses(&self, peer: usize) -> bool {
+        [self.peers.rank, peer].into_iter().any(|rank| {
+            self.addresses[rank].iter().filter(|it| !it.ip().is_loopback()).nth(1).is_some()
+        })
+    }
+
+    /// The addresses of a connection for an error message, and its interface if there is a choice.
+    fn describe_route(&self, socket: &Socket) -> String {
+        let (route, local) = (socket.describe_route(), socket.route());
+        let own = self.interfaces.iter().find(|it| Some(it.ip) == local);
+        let is_other =
+            |it: &Interface, own: &Interface| !it.ip.is_loopback() && it.name != own.name;
+        match own.filter(|own| self.interfaces.iter().any(|it| is_other(it, own))) {
+            Some(own) => format!("{route}, on {}", own.name),
+            None => route,
+        }
+    }
+
     #[inline]
-    pub(crate) fn take_connections(&self) -> Vec<(usize, Lane, Arc<DataSocket>)> {
+    pub(crate) fn take_connections(&self) -> Vec<NewConnection> {
         if !self.has_connections.load(Relaxed) {
             return Vec::new();
         }

@@ -27,6 +27,9 @@ impl Purpose {
         Self::Keepalive { had_given_up: true },
         Self::Recovery,
         Self::Rpc(RpcKind::Inquiry),
+        Self::Rpc(RpcKind::Interfaces),
+        Self::Rpc(RpcKind::ConnectExtra(Lane::Collective)),
+        Self::Rpc(RpcKind::ConnectExtra(Lane::PointToPoint)),
     ];
 
     /// The `detail` of the client's `Hello`.

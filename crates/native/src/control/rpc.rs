@@ -35,6 +35,11 @@ pub(super) enum RpcKind {
     Probe,
     /// The request and the reply belong to `crate::inspect`, which is also the client.
     Inquiry,
+    /// The reply is a `LinkEnd` for each of the server's addresses.
+    Interfaces,
+    /// The request is the connection's index, and filler. The reply is one byte if the server will
+    /// read the lane's stripes from this socket, and empty if it has no descriptors to spare.
+    ConnectExtra(Lane),
 }
 
 pub(super) struct Rpc {
@@ -85,7 +90,7 @@ impl Rpc {
         let is_connect = self.expiry.is_none();
         // A stopped rank keeps every connection in its listen backlog. If queries were given up and
         // repeated, that would fill, and the rank would look as if its node were silent.
-        if self.kind == RpcKind::StatusQuery
+        if matches!(self.kind, RpcKind::StatusQuery | RpcKind::Interfaces)
             && matches!(&self.stage, Stage::Connecting(connector) if connector.is_connected())
         {
             self.expiry = Some(now + RPC_TIMEOUT);

@@ -14,11 +14,13 @@ use iccl_os::{Socket, poll_until};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 
 use super::data_monitor::DataMonitor;
+use super::extra::{self, Extra, Extras};
+use super::extra_budget::Permit;
 use super::framed_conn::FramedConn;
 use super::keepalive::Keepalive;
 use super::purpose::Purpose;
 use super::rpc::{Outcome, RPC_TIMEOUT, Rpc, RpcKind};
-use super::{ControlPlane, Duties};
+use super::{ControlPlane, Duties, NewConnection, Role};
 use crate::peers::Peers;
 use crate::status::{PeerExit, PeerState, StatusSnapshot};
 
@@ -35,6 +37,7 @@ pub(super) struct ControlThread {
     acceptor: Option<Acceptor>,
     keepalive: Keepalive,
     data_monitor: DataMonitor,
+    extras: Extras,
     rpcs: Vec<Rpc>,
     incoming_rpcs: Vec<IncomingRpc>,
     /// The data connections that this rank has, or has granted.
@@ -53,6 +56,8 @@ struct IncomingRpc {
     conn: FramedConn,
     /// Once there is a reply, whether it is non-empty, which grants a connection.
     is_granted: Option<bool>,
+    /// The index and the permit of an extra connection that has been granted.
+    extra: Option<(usize, Permit)>,
     expiry: Instant,
 }
 
@@ -74,6 +79,7 @@ impl ControlThread {
             trusts_refusals: duties.carries_data,
             keepalive: Keepalive::new(Arc::clone(&control_plane), duties),
             data_monitor: DataMonitor::new(Arc::clone(&control_plane)),
+            extras: Extras::new(Arc::clone(&control_plane)),
             control_plane,
             peers,
             rpcs: Vec::new(),
@@ -92,6 +98,9 @@ impl ControlThread {
                 incoming_rpcs.into_iter().filter_map(|incoming| self.serve(incoming)).collect();
             self.send_notices();
             self.advance_rpcs();
+            for Extra { peer, lane, index, socket, permit } in self.extras.advance() {
+                self.deliver(peer, lane, Role::Sending(index), socket, Some(permit));
+            }
             self.wake_if_ready();
             self.keepalive.advance();
             self.data_monitor.advance(&mut self.rpcs);
@@ -162,6 +171,7 @@ impl ControlThread {
                         kind,
                         conn,
                         is_granted: None,
+                        extra: None,
                         expiry,
                     });
                 }
@@ -174,7 +184,12 @@ impl ControlThread {
         if incoming.is_granted.is_none()
             && let Some(request) = incoming.conn.receive().ok()?
         {
-            let reply = self.reply(incoming.peer, incoming.kind, request);
+            let reply = if let RpcKind::ConnectExtra(_) = incoming.kind {
+                incoming.extra = extra::grant(request, self.peers.size());
+                Vec::from_iter(incoming.extra.as_ref().map(|_| 1))
+            } else {
+                self.reply(incoming.peer, incoming.kind, request)
+            };
             incoming.is_granted = Some(!reply.is_empty());
             incoming.conn = incoming.conn.with_outgoing(&reply);
         }
@@ -188,6 +203,11 @@ impl ControlThread {
                 // The peer has not heard of the grant, so it asks again, and must not be declined.
                 _ => _ = self.connected.remove(&(incoming.peer, lane)),
             }
+        } else if let (RpcKind::ConnectExtra(lane), Some((index, permit)), Ok(true)) =
+            (incoming.kind, incoming.extra, is_sent)
+        {
+            let role = Role::Receiving(index);
+            self.deliver(incoming.peer, lane, role, incoming.conn.socket, Some(permit));
         }
         None
     }
@@ -211,7 +231,8 @@ impl ControlThread {
             RpcKind::Inquiry => {
                 self.control_plane.answer_inquiry.get().map_or(vec![], |answer| answer(request))
             }
-            RpcKind::Probe => vec![],
+            RpcKind::Interfaces => self.extras.describe_interfaces(),
+            RpcKind::Probe | RpcKind::ConnectExtra(_) => vec![],
             RpcKind::Drain => {
                 self.control_plane.data_sockets.buffer_input_from(peer);
                 self.peers.wake();
@@ -246,7 +267,11 @@ impl ControlThread {
                 Outcome::Answered { reply, socket } => match kind {
                     RpcKind::Connect(lane) => self.deliver_connection(peer, lane, socket),
                     RpcKind::StatusQuery => self.store_status_reply(peer, started, &reply),
-                    RpcKind::Drain | RpcKind::Inquiry | RpcKind::Probe => {}
+                    RpcKind::Drain
+                    | RpcKind::Inquiry
+                    | RpcKind::Probe
+                    | RpcKind::Interfaces
+                    | RpcKind::ConnectExtra(_) => {}
                     RpcKind::FailureNotice => notified.push(self.peers.topology.node_of(peer)),
                 },
                 Outcome::Failed(error) if error.kind() == ErrorKind::ConnectionRefused => {
@@ -281,11 +306,22 @@ impl ControlThread {
 
     fn deliver_connection(&mut self, peer: usize, lane: Lane, socket: Socket) {
         self.connected.insert((peer, lane));
+        self.deliver(peer, lane, Role::First, socket, None);
+    }
+
+    fn deliver(
+        &mut self,
+        peer: usize,
+        lane: Lane,
+        role: Role,
+        socket: Socket,
+        permit: Option<Permit>,
+    ) {
         self.data_monitor.watch(&socket);
-        let data_socket = self.control_plane.add_data_socket(peer, socket);
+        let data_socket = self.control_plane.add_data_socket(peer, role, socket, permit);
         let mut state = self.control_plane.state();
         state.connect_problems.remove(&peer);
-        state.connections.push((peer, lane, data_socket));
+        state.connections.push(NewConnection { peer, lane, role, data_socket });
         self.control_plane.has_connections.store(true, Relaxed);
         drop(state);
         self.peers.wake();
@@ -380,9 +416,10 @@ impl ControlThread {
         fds.extend(self.keepalive.poll_fds());
         fds.extend(self.acceptor.iter().flat_map(Acceptor::poll_fds));
         fds.extend(self.incoming_rpcs.iter().map(|incoming| incoming.conn.poll_fd()));
-        fds.extend(self.rpcs.iter().flat_map(Rpc::poll_fds));
+        let rpcs = || self.rpcs.iter().chain(self.extras.rpcs());
+        fds.extend(rpcs().flat_map(Rpc::poll_fds));
         let expiries = self.incoming_rpcs.iter().map(|incoming| incoming.expiry);
-        let times = self.rpcs.iter().filter_map(Rpc::wake_at).chain(self.keepalive.wake_at());
+        let times = rpcs().filter_map(Rpc::wake_at).chain(self.keepalive.wake_at());
         poll_until(&mut fds, times.chain(self.data_monitor.wake_at()).chain(expiries).min())
     }
 

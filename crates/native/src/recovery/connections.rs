@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub(super) struct Connections {
     acceptor: Acceptor,
     open: Vec<Connection>,
     attempts: HashMap<usize, Attempt>,
+    /// This node's address on the latest connection to another node.
+    pub route: Option<IpAddr>,
 }
 
 struct Connection {
@@ -44,10 +47,19 @@ impl Connections {
         let me = Hello::new(peers.rank, peers.size());
         let acceptor = Acceptor::on_this_node(local_key(&key, peers.rank), me)
             .context("listen on this host")?;
-        Ok(Self { peers, control_plane, key, acceptor, open: Vec::new(), attempts: HashMap::new() })
+        Ok(Self {
+            peers,
+            control_plane,
+            key,
+            acceptor,
+            open: Vec::new(),
+            attempts: HashMap::new(),
+            route: None,
+        })
     }
 
     fn add(&mut self, peer: usize, socket: Socket) {
+        self.route = socket.route().or(self.route);
         self.open.push(Connection { peer, conn: FramedConn::new(socket), sent: HashMap::new() });
     }
 

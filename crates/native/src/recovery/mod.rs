@@ -324,7 +324,9 @@ impl Oob for LeaderOob<'_, '_> {
         slots?.ok_or_else(|| ErrorDetail::Aborted { rank: 0 }.into())
     }
 
+    // The link of the old communicator's route may be the one that has failed.
     fn route(&self) -> Option<IpAddr> {
-        self.call.recovery.route
+        let recovery = self.call.recovery;
+        lock(&recovery.shared.state).route.or(recovery.route)
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::net::IpAddr;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
@@ -43,6 +44,8 @@ pub(super) struct State {
     pub finished: HashMap<u64, u64>,
     /// The thread's latest error, which the next caller returns.
     pub error: Option<Error>,
+    /// An address of this node that has worked during a recovery.
+    pub route: Option<IpAddr>,
 }
 
 pub(super) struct RecoveryThread {
@@ -83,7 +86,7 @@ impl RecoveryThread {
         let view = self.view();
         let messages = self.connections.receive()?;
         let mut state = lock(&self.shared.state);
-        let State { sessions, finished, error } = &mut *state;
+        let State { sessions, finished, error, route } = &mut *state;
         let early = std::mem::take(&mut self.early).into_iter().map(|(key, it)| (key.1, it));
         for (sender, message) in early.chain(messages) {
             let id = message.session;
@@ -118,7 +121,7 @@ impl RecoveryThread {
         self.connections.connect(contacts, interval.unwrap_or_default())?;
         // A caller may exit as soon as it sees the outcome, so that is sent first.
         self.connections.send(sessions);
-        *error = None;
+        (*error, *route) = (None, self.connections.route);
         self.shared.state_changed.notify_all();
         Ok(interval)
     }

@@ -3,13 +3,21 @@
 //! Two ranks have a connection for each lane that they use. The control plane makes it when one of
 //! them first sends. A message goes straight from the caller's buffer to the kernel. It is copied
 //! only if the kernel has no space for it and it is not a zero-copy send.
+//!
+//! A rank that sends large messages to another node asks for extra connections, and then divides
+//! each such message into `stripes`, as its `scheduler` decides.
 
+mod incoming;
+mod outgoing;
 mod padding;
 mod pending_send;
 mod recv_state;
+mod scheduler;
 mod send_queue;
+mod stripes;
+#[cfg(test)]
+mod tests;
 
-use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +26,12 @@ use iccl_core::transport::{Credits, Header, LANES, Lane, Limits, Transport, Zcop
 use iccl_os::process;
 use rustix::event::epoll::EventFlags;
 
+use self::incoming::Incoming;
+use self::outgoing::{Message, Outgoing};
 use self::pending_send::PendingSend;
-use self::recv_state::{READ_AHEAD, RecvState};
-use self::send_queue::SendQueue;
-use crate::control::{ControlPlane, DataSocket};
+use self::recv_state::READ_AHEAD;
+use self::stripes::MIN_PIECE_BYTES;
+use crate::control::{ControlPlane, DataSocket, NewConnection, Role, Wanted};
 use crate::memory::pool::Pool;
 
 /// Up to this length, joining the header and the payload is quicker than a vectored write.
@@ -35,10 +45,14 @@ pub(crate) const THRESHOLDS: &[usize] =
 /// How long to sleep if the kernel will not wake us.
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
-struct Connection {
-    data_socket: Arc<DataSocket>,
-    recv_state: RecvState,
-    send_queue: SendQueue,
+/// What may be queued for one peer on [`Lane::PointToPoint`] if it has several connections, so that
+/// one that is full leaves the others work.
+const STRIPED_QUEUE_BYTES: usize = 8 * FRAGMENT_BYTES;
+
+/// The connections to one peer on one lane.
+struct Channel {
+    incoming: Incoming,
+    outgoing: Outgoing,
 }
 
 #[derive(Default)]
@@ -46,18 +60,18 @@ enum Route {
     #[default]
     Unused,
     Connecting,
-    Open(Box<Connection>),
+    Open(Box<Channel>),
 }
 
 impl Route {
     #[inline]
-    fn connection(&self) -> Option<&Connection> {
-        if let Self::Open(connection) = self { Some(connection) } else { None }
+    fn channel(&self) -> Option<&Channel> {
+        if let Self::Open(channel) = self { Some(channel) } else { None }
     }
 
     #[inline]
-    fn connection_mut(&mut self) -> Option<&mut Connection> {
-        if let Self::Open(connection) = self { Some(connection) } else { None }
+    fn channel_mut(&mut self) -> Option<&mut Channel> {
+        if let Self::Open(channel) = self { Some(channel) } else { None }
     }
 }
 
@@ -66,6 +80,12 @@ pub(crate) struct TcpTransport {
     routes: Vec<[Route; LANES]>,
     open: Vec<(usize, Lane)>,
     pending: Vec<(usize, Lane)>,
+    /// The channels whose stripes may still be on their way.
+    watched: Vec<(usize, Lane)>,
+    /// The extra connections that have overtaken the first of their channel.
+    early: Vec<NewConnection>,
+    /// Whether a message has had to wait for something of which the kernel gives no notice.
+    must_poll: bool,
     /// The bytes in the send queues of [`Lane::Collective`].
     queued_bytes: usize,
     credits: Credits,
@@ -83,6 +103,9 @@ impl TcpTransport {
             routes: (0..size).map(|_| Default::default()).collect(),
             open: Vec::new(),
             pending: Vec::new(),
+            watched: Vec::new(),
+            early: Vec::new(),
+            must_poll: false,
             queued_bytes: 0,
             credits: Credits::MIN,
             pool: Pool::default(),
@@ -96,10 +119,12 @@ impl TcpTransport {
     #[inline]
     fn has_space(&mut self, lane: Lane, peer: usize) -> bool {
         match &mut self.routes[peer][lane as usize] {
-            Route::Open(connection) if connection.send_queue.is_empty() => true,
-            Route::Open(_) => {
-                lane == Lane::Collective && self.queued_bytes < 2 * self.credits.bytes()
+            Route::Open(channel) if channel.outgoing.is_empty() => true,
+            Route::Open(channel) if lane == Lane::PointToPoint => {
+                channel.outgoing.is_striped()
+                    && channel.outgoing.queued_bytes() < STRIPED_QUEUE_BYTES
             }
+            Route::Open(_) => self.queued_bytes < 2 * self.credits.bytes(),
             Route::Connecting => false,
             unused @ Route::Unused => {
                 *unused = Route::Connecting;
@@ -107,6 +132,18 @@ impl TcpTransport {
                 false
             }
         }
+    }
+
+    /// Whether a large message is better divided later. An eager send never waits for its receiver,
+    /// and a collective only beyond its credits.
+    fn should_wait(&mut self, lane: Lane, peer: usize, is_zcopy: bool) -> bool {
+        let may_wait = lane == Lane::Collective || is_zcopy;
+        self.routes[peer][lane as usize].channel_mut().is_some_and(
+            |Channel { outgoing, .. }| {
+                outgoing.is_learning()
+                    || (may_wait && outgoing.is_far_ahead(2 * self.credits.bytes()))
+            },
+        )
     }
 
     /// Implements [`Transport::send`]. `keep` is called if the kernel does not take all of the
@@ -118,9 +155,15 @@ impl TcpTransport {
         to: &[usize],
         header: &Header,
         payload: &[u8],
+        is_zcopy: bool,
         keep: impl Fn(&mut Pool) -> PendingSend,
     ) -> bool {
         if to.iter().filter(|&&peer| !self.has_space(lane, peer)).count() > 0 {
+            return false;
+        }
+        let is_large = payload.len() >= MIN_PIECE_BYTES;
+        if is_large && to.iter().any(|&peer| self.should_wait(lane, peer, is_zcopy)) {
+            self.must_poll = true;
             return false;
         }
         let parts = pending_send::parts(header, payload);
@@ -131,31 +174,65 @@ impl TcpTransport {
         }
         let mut pending_send = None;
         for &peer in to {
-            let Some(connection) = self.routes[peer][lane as usize].connection_mut() else {
+            let Some(Channel { outgoing, .. }) = self.routes[peer][lane as usize].channel_mut()
+            else {
                 continue;
             };
-            let socket = &connection.data_socket;
-            let sent = if !connection.send_queue.is_empty() || self.is_corked {
-                Ok(0)
-            } else if self.joined.is_empty() {
-                socket.try_write_vectored(&parts.map(IoSlice::new))
-            } else {
-                socket.try_write(&self.joined)
-            };
-            // The socket has recorded an error, and the message then stays in the send queue.
-            let sent = sent.unwrap_or(0);
-            if sent < len {
-                let pending_send = pending_send.get_or_insert_with(|| {
+            let was_empty = outgoing.is_empty();
+            let message =
+                Message { header, payload, joined: &self.joined, is_corked: self.is_corked };
+            outgoing.post(&message, || {
+                Arc::clone(pending_send.get_or_insert_with(|| {
                     self.queued_bytes += if lane == Lane::Collective { len } else { 0 };
                     Arc::new(keep(&mut self.pool))
-                });
-                if connection.send_queue.is_empty() {
-                    self.pending.push((peer, lane));
-                }
-                connection.send_queue.push(Arc::clone(pending_send), sent);
+                }))
+            });
+            if was_empty && !outgoing.is_empty() {
+                self.pending.push((peer, lane));
+            }
+            if is_large && outgoing.is_striped() && !self.watched.contains(&(peer, lane)) {
+                self.watched.push((peer, lane));
+            }
+            if outgoing.is_request_due() {
+                self.request_extras(peer, lane);
             }
         }
         true
+    }
+
+    #[cold]
+    fn request_extras(&mut self, peer: usize, lane: Lane) {
+        let Some(channel) = self.routes[peer][lane as usize].channel_mut() else { return };
+        for wanted in channel.outgoing.wanted() {
+            if matches!(wanted, Wanted::Links { .. })
+                && self.control_plane.has_several_addresses(peer)
+            {
+                channel.outgoing.start_learning();
+            }
+            self.control_plane.request_extras(peer, lane, wanted);
+        }
+    }
+
+    #[cold]
+    fn add_connections(&mut self, mut connections: Vec<NewConnection>) {
+        connections.append(&mut self.early);
+        for connection @ NewConnection { peer, lane, role, .. } in connections {
+            let route = &mut self.routes[peer][lane as usize];
+            match (role, route.channel_mut()) {
+                (Role::First, _) => {
+                    let is_on_this_node = self.control_plane.peers.status(peer).is_some();
+                    let incoming = Incoming::new(Arc::clone(&connection.data_socket));
+                    let outgoing = Outgoing::new(connection.data_socket, is_on_this_node);
+                    *route = Route::Open(Box::new(Channel { incoming, outgoing }));
+                    self.open.push((peer, lane));
+                }
+                (Role::Sending(index), Some(it)) => it.outgoing.add(index, connection.data_socket),
+                (Role::Receiving(index), Some(it)) => {
+                    it.incoming.add(index, connection.data_socket)
+                }
+                (_, None) => self.early.push(connection),
+            }
+        }
     }
 
     /// Coalesces small messages until the next flush, like `TCP_CORK`.
@@ -163,18 +240,18 @@ impl TcpTransport {
         self.is_corked = true;
     }
 
-    /// Whether the connection to `peer` on `lane` may still deliver data.
+    /// Whether a connection to `peer` on `lane` may still deliver data.
     pub(crate) fn has_incoming(&self, lane: Lane, peer: usize) -> bool {
         self.routes[peer][lane as usize]
-            .connection()
-            .is_some_and(|connection| !connection.data_socket.has_ended())
+            .channel()
+            .is_some_and(|channel| channel.incoming.sockets().any(|it| !it.has_ended()))
     }
 
     /// How many bytes have been read from `peer` on `lane`.
     pub(crate) fn bytes_received(&self, lane: Lane, peer: usize) -> u64 {
         self.routes[peer][lane as usize]
-            .connection()
-            .map_or(0, |connection| connection.recv_state.bytes_received)
+            .channel()
+            .map_or(0, |channel| channel.incoming.bytes_received())
     }
 }
 
@@ -189,65 +266,56 @@ impl Transport for TcpTransport {
     }
 
     fn send(&mut self, lane: Lane, to: &[usize], header: &Header, payload: &[u8]) -> Result<bool> {
-        Ok(self.post(lane, to, header, payload, |pool| PendingSend::copied(header, payload, pool)))
-    }
-
-    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
-        let connection = self.routes[peer][lane as usize].connection_mut();
-        Ok(connection.and_then(|connection| connection.recv_state.peek(&connection.data_socket)))
-    }
-
-    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
-        let connection = self.routes[peer][lane as usize].connection_mut();
-        Ok(connection.is_some_and(|connection| {
-            connection.recv_state.fetch(&connection.data_socket, &mut self.pool)
+        Ok(self.post(lane, to, header, payload, false, |pool| {
+            PendingSend::copied(header, payload, pool)
         }))
     }
 
+    fn peek(&mut self, lane: Lane, peer: usize) -> Result<Option<Header>> {
+        let channel = self.routes[peer][lane as usize].channel_mut();
+        Ok(channel.and_then(|channel| channel.incoming.peek()))
+    }
+
+    fn fetch(&mut self, lane: Lane, peer: usize) -> Result<bool> {
+        let channel = self.routes[peer][lane as usize].channel_mut();
+        Ok(channel.is_some_and(|channel| channel.incoming.fetch(&mut self.pool)))
+    }
+
     fn payload(&self, lane: Lane, peer: usize) -> &[u8] {
-        self.routes[peer][lane as usize]
-            .connection()
-            .map_or(&[], |connection| connection.recv_state.payload())
+        self.routes[peer][lane as usize].channel().map_or(&[], |channel| channel.incoming.payload())
     }
 
     fn release(&mut self, lane: Lane, peer: usize) -> Result<()> {
-        if let Some(connection) = self.routes[peer][lane as usize].connection_mut() {
-            connection.recv_state.release(&mut self.pool);
+        if let Some(channel) = self.routes[peer][lane as usize].channel_mut() {
+            channel.incoming.release(&mut self.pool);
         }
         Ok(())
     }
 
     fn receive(&mut self, lane: Lane, peer: usize, into: &mut [u8]) -> Result<bool> {
-        let connection = self.routes[peer][lane as usize].connection_mut();
-        Ok(connection.is_some_and(|connection| {
-            connection.recv_state.receive(&connection.data_socket, into, &mut self.pool)
-        }))
+        let channel = self.routes[peer][lane as usize].channel_mut();
+        Ok(channel.is_some_and(|channel| channel.incoming.receive(into, &mut self.pool)))
     }
 
     fn flush(&mut self) -> Result<bool> {
         self.is_corked = false;
-        let mut has_progressed = false;
-        for (peer, lane, data_socket) in self.control_plane.take_connections() {
-            let connection = Connection {
-                data_socket,
-                recv_state: RecvState::new(),
-                send_queue: SendQueue::default(),
-            };
-            self.routes[peer][lane as usize] = Route::Open(Box::new(connection));
-            self.open.push((peer, lane));
-            has_progressed = true;
+        let connections = self.control_plane.take_connections();
+        let mut has_progressed = !connections.is_empty();
+        if has_progressed {
+            self.add_connections(connections);
         }
         self.pending.retain(|&(peer, lane)| {
-            let Some(connection) = self.routes[peer][lane as usize].connection_mut() else {
+            let Some(channel) = self.routes[peer][lane as usize].channel_mut() else {
                 return false;
             };
-            has_progressed |=
-                connection.send_queue.flush(&connection.data_socket, |pending_send| {
-                    self.queued_bytes -=
-                        if lane == Lane::Collective { pending_send.len() } else { 0 };
-                    pending_send.recycle(&mut self.pool);
-                });
-            !connection.send_queue.is_empty()
+            has_progressed |= channel.outgoing.flush(|pending_send| {
+                self.queued_bytes -= if lane == Lane::Collective { pending_send.len() } else { 0 };
+                pending_send.recycle(&mut self.pool);
+            });
+            !channel.outgoing.is_empty()
+        });
+        self.watched.retain(|&(peer, lane)| {
+            self.routes[peer][lane as usize].channel_mut().is_some_and(|it| it.outgoing.watch())
         });
         Ok(has_progressed)
     }
@@ -260,28 +328,32 @@ impl Transport for TcpTransport {
 
     fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
         let is_match = |&&(to, on): &&(usize, Lane)| {
-            let connection = self.routes[to][on as usize].connection();
-            on == Lane::Collective && connection.is_some_and(|it| it.send_queue.holds_up_to(seq))
+            let channel = self.routes[to][on as usize].channel();
+            on == Lane::Collective && channel.is_some_and(|it| it.outgoing.holds_up_to(seq))
         };
         self.pending.iter().find(is_match).map(|&(to, _)| to)
     }
 
     fn before_sleep(&mut self) -> Option<Duration> {
-        let mut will_wake = true;
+        let mut will_wake = !std::mem::take(&mut self.must_poll);
+        let mut arm = |data_socket: &DataSocket, events| {
+            will_wake &= self.control_plane.arm_socket(&data_socket.socket, events);
+        };
         for &(peer, lane) in &self.open {
-            let Some(Connection { data_socket, recv_state, send_queue }) =
-                self.routes[peer][lane as usize].connection_mut()
+            let Some(Channel { incoming, outgoing }) =
+                self.routes[peer][lane as usize].channel_mut()
             else {
                 continue;
             };
-            let mut events = EventFlags::empty();
-            events.set(
-                EventFlags::IN,
-                std::mem::take(&mut recv_state.would_block) && !recv_state.has_ended,
-            );
-            events.set(EventFlags::OUT, !send_queue.is_empty() && !send_queue.is_closed);
-            will_wake &=
-                events.is_empty() || self.control_plane.arm_socket(&data_socket.socket, events);
+            // Only the first connection is used in both directions.
+            let mut first_events = EventFlags::IN;
+            for (index, data_socket) in outgoing.awaited() {
+                first_events |= if index == 0 { EventFlags::OUT } else { EventFlags::empty() };
+                arm(data_socket, EventFlags::OUT);
+            }
+            for (index, data_socket) in incoming.take_awaited() {
+                arm(data_socket, if index == 0 { first_events } else { EventFlags::IN });
+            }
         }
         (!will_wake).then_some(POLL_INTERVAL)
     }
@@ -297,20 +369,23 @@ impl ZcopyTransport for TcpTransport {
     ) -> Result<bool> {
         // SAFETY: the caller keeps `payload` valid while the send is pending. It is only read from
         // a send queue, and `cancel` closes those.
-        Ok(self.post(lane, to, header, payload, |_| unsafe { PendingSend::zcopy(header, payload) }))
+        Ok(self.post(lane, to, header, payload, true, |_| unsafe {
+            PendingSend::zcopy(header, payload)
+        }))
     }
 
     fn cancel(&mut self) {
-        for connection in self.routes.iter_mut().flatten().filter_map(Route::connection_mut) {
-            connection.send_queue.is_closed = true;
+        for channel in self.routes.iter_mut().flatten().filter_map(Route::channel_mut) {
+            channel.outgoing.cancel();
         }
     }
 }
 
 impl Drop for TcpTransport {
     fn drop(&mut self) {
-        for connection in self.routes.iter().flatten().filter_map(Route::connection) {
-            connection.data_socket.end();
+        for channel in self.routes.iter().flatten().filter_map(Route::channel) {
+            let extras = channel.incoming.sockets().skip(1);
+            channel.outgoing.sockets().chain(extras).for_each(DataSocket::end);
         }
         process::drain(&*self.control_plane);
         // Closing a socket with unread input resets it. A peer that asks why must find this rank

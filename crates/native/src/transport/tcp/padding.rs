@@ -7,13 +7,21 @@
 
 use iccl_core::transport::Header;
 
+/// The length of the padding, in headers.
+pub(super) const HEADERS: usize = 3;
+
 /// The padding reads as whole headers, with a length that no message has.
-static PADDING: [u8; 3 * size_of::<Header>()] = [0xff; _];
+static PADDING: [u8; HEADERS * size_of::<Header>()] = [0xff; _];
 
 /// The padding for a message with `len` bytes of payload.
 #[inline]
 pub(super) fn before(len: usize) -> &'static [u8] {
     if len >= 16 << 10 { &PADDING } else { &[] }
+}
+
+/// One header's worth of padding.
+pub(super) fn header() -> Header {
+    bytemuck::pod_read_unaligned(&PADDING[..size_of::<Header>()])
 }
 
 #[inline]
@@ -32,7 +40,9 @@ mod tests {
 
     use super::*;
     use crate::memory::pool::Pool;
-    use crate::transport::tcp::{DataSocket, PendingSend, RecvState, SendQueue, pending_send};
+    use crate::transport::tcp::recv_state::RecvState;
+    use crate::transport::tcp::send_queue::SendQueue;
+    use crate::transport::tcp::{DataSocket, PendingSend, pending_send};
 
     #[test]
     fn a_message_that_is_cut_anywhere_arrives_without_its_padding() {
@@ -56,11 +66,12 @@ mod tests {
             } else {
                 PendingSend::copied(&header, &payload, &mut pool)
             };
-            send_queue.push(Arc::new(pending_send), cut);
+            send_queue.push(Arc::new(pending_send), None, cut);
             assert!(send_queue.flush(&near, drop) && send_queue.is_empty());
             let mut arrived = vec![0; payload.len()];
             assert_eq!(recv_state.peek(&far), Some(header));
-            assert!(recv_state.receive(&far, &mut arrived, &mut pool) && arrived == payload);
+            assert!(recv_state.fill(&far, &mut arrived) && arrived == payload);
+            recv_state.finish();
         }
     }
 }

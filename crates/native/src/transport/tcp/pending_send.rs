@@ -49,6 +49,13 @@ impl PendingSend {
         }
     }
 
+    pub(super) fn payload(&self) -> &[u8] {
+        match &self.0 {
+            Message::Copied(buffer) => buffer.payload(),
+            Message::Zcopy(..) => self.parts()[2],
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         len_of(self.parts())
     }

@@ -1,9 +1,9 @@
 //! The receiving side of one connection.
 
-use iccl_core::transport::{Header, MessageBuffer};
+use iccl_core::transport::Header;
 
+use super::stripes::Stripes;
 use super::{DataSocket, padding};
-use crate::memory::pool::Pool;
 
 /// The size of a buffered read, with which a small message costs one system call. A larger payload
 /// is read straight into its destination.
@@ -16,11 +16,11 @@ pub(super) struct RecvState {
     /// The part of `ahead` that is unread.
     start: usize,
     end: usize,
-    /// The message whose header has been read. `filled` is how much of its payload has been.
+    /// The message whose header has been read. `filled` is how much of its payload, or of
+    /// this connection's stripe, has been.
     header: Option<Header>,
     filled: usize,
-    /// Where its payload goes, if it was fetched.
-    buffer: Option<MessageBuffer>,
+    pub stripes: Option<Stripes>,
     /// Whether a read has found nothing since this was last cleared.
     pub would_block: bool,
     pub has_ended: bool,
@@ -35,7 +35,7 @@ impl RecvState {
             end: 0,
             header: None,
             filled: 0,
-            buffer: None,
+            stripes: None,
             would_block: false,
             has_ended: false,
             bytes_received: 0,
@@ -44,7 +44,12 @@ impl RecvState {
 
     #[inline]
     pub(super) fn peek(&mut self, data_socket: &DataSocket) -> Option<Header> {
-        while self.read_header(data_socket).as_ref().is_some_and(padding::is_padding) {
+        while let Some(header) = self.read_header(data_socket) {
+            if let Some(stripes) = Stripes::in_place_of(&header) {
+                self.stripes = Some(stripes);
+            } else if !padding::is_padding(&header) {
+                break;
+            }
             self.header = None;
         }
         self.header
@@ -67,53 +72,16 @@ impl RecvState {
         self.header
     }
 
+    /// Goes on to the next message, and returns the stripes of this one.
     #[inline]
-    pub(super) fn fetch(&mut self, data_socket: &DataSocket, pool: &mut Pool) -> bool {
-        let Some(header) = self.header else { return false };
-        let mut buffer = self.buffer.take().unwrap_or_else(|| pool.take(header.len as usize));
-        let is_complete = self.fill(data_socket, buffer.prepare(&header));
-        self.buffer = Some(buffer);
-        is_complete
-    }
-
-    #[inline]
-    pub(super) fn payload(&self) -> &[u8] {
-        self.buffer.as_ref().map_or(&[], MessageBuffer::payload)
-    }
-
-    #[inline]
-    pub(super) fn release(&mut self, pool: &mut Pool) {
-        self.header = None;
-        self.filled = 0;
-        if let Some(buffer) = self.buffer.take() {
-            pool.put(buffer);
-        }
-    }
-
-    #[inline]
-    pub(super) fn receive(
-        &mut self,
-        data_socket: &DataSocket,
-        into: &mut [u8],
-        pool: &mut Pool,
-    ) -> bool {
-        let is_complete = if self.buffer.is_none() {
-            self.fill(data_socket, into)
-        } else if self.fetch(data_socket, pool) {
-            into.copy_from_slice(self.payload());
-            true
-        } else {
-            false
-        };
-        if is_complete {
-            self.release(pool);
-        }
-        is_complete
+    pub(super) fn finish(&mut self) -> Option<Stripes> {
+        (self.header, self.filled) = (None, 0);
+        self.stripes.take()
     }
 
     /// Goes on filling `payload`, and returns whether it is full.
     #[inline]
-    fn fill(&mut self, data_socket: &DataSocket, payload: &mut [u8]) -> bool {
+    pub(super) fn fill(&mut self, data_socket: &DataSocket, payload: &mut [u8]) -> bool {
         let len = (self.end - self.start).min(payload.len() - self.filled);
         payload[self.filled..][..len].copy_from_slice(&self.ahead[self.start..][..len]);
         self.start += len;

@@ -2,17 +2,52 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::DataSocket;
-use super::pending_send::PendingSend;
+use super::pending_send::{self, PendingSend};
+use super::stripes::Prefix;
 
 const PARTS_PER_WRITE: usize = 64;
 
-/// The unsent messages of one connection. A message to several peers is kept once.
+/// One connection's part of a striped message.
+pub(super) struct Stripe {
+    pub prefix: Prefix,
+    pub range: Range<usize>,
+}
+
+impl Stripe {
+    /// What is written for it, given the whole `payload`.
+    pub(super) fn parts<'a>(&'a self, payload: &'a [u8]) -> [&'a [u8]; 3] {
+        [bytemuck::cast_slice(&self.prefix), &payload[self.range.clone()], &[]]
+    }
+}
+
+struct Queued {
+    message: Arc<PendingSend>,
+    stripe: Option<Box<Stripe>>,
+}
+
+impl Queued {
+    fn parts(&self) -> [&[u8]; 3] {
+        match &self.stripe {
+            Some(stripe) => stripe.parts(self.message.payload()),
+            None => self.message.parts(),
+        }
+    }
+
+    fn len(&self) -> usize {
+        pending_send::len_of(self.parts())
+    }
+}
+
+/// The unsent messages of one connection. A message for several is kept once.
 #[derive(Default)]
 pub(super) struct SendQueue {
-    sends: VecDeque<Arc<PendingSend>>,
+    sends: VecDeque<Queued>,
+    /// The length of all `sends`.
+    total: usize,
     /// The bytes of the first message that have been sent.
     sent: usize,
     /// Set after an error or a cancellation. The remaining messages stay queued, so that their
@@ -28,12 +63,24 @@ impl SendQueue {
 
     /// Whether a message of collective `seq` or an earlier one is queued.
     pub(super) fn holds_up_to(&self, seq: u64) -> bool {
-        self.sends.iter().any(|send| send.header().collective() <= seq)
+        self.sends.iter().any(|send| send.message.header().collective() <= seq)
+    }
+
+    /// The bytes that are left to write.
+    pub(super) fn bytes(&self) -> usize {
+        self.total - self.sent
     }
 
     /// Only the first message can have bytes that are `sent` already.
-    pub(super) fn push(&mut self, pending_send: Arc<PendingSend>, sent: usize) {
-        self.sends.push_back(pending_send);
+    pub(super) fn push(
+        &mut self,
+        message: Arc<PendingSend>,
+        stripe: Option<Box<Stripe>>,
+        sent: usize,
+    ) {
+        let queued = Queued { message, stripe };
+        self.total += queued.len();
+        self.sends.push_back(queued);
         self.sent += sent;
     }
 
@@ -62,8 +109,8 @@ impl SendQueue {
         let written = written.unwrap_or(0);
         self.sent += written;
         while let Some(rest) = self.sends.front().and_then(|it| self.sent.checked_sub(it.len())) {
-            self.sent = rest;
-            if let Some(send) = self.sends.pop_front().and_then(Arc::into_inner) {
+            (self.total, self.sent) = (self.total - (self.sent - rest), rest);
+            if let Some(send) = self.sends.pop_front().and_then(|it| Arc::into_inner(it.message)) {
                 recycle(send);
             }
         }
