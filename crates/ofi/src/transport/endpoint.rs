@@ -256,7 +256,6 @@ impl Endpoint {
         let lanes = &mut self.peer_state(peer).lanes;
         for lane_state in &mut *lanes {
             lane_state.reported = lane_state.released;
-            lane_state.reported_read = lane_state.inbox.read;
         }
         let released = lanes.each_ref().map(|lane_state| lane_state.released);
         let read = lanes.each_ref().map(|lane_state| lane_state.inbox.read);
@@ -442,6 +441,7 @@ impl Endpoint {
                     }
                 }
             }
+            (_, kind::READ) => close.record_received(packet.len()),
             (_, kind::FIN) => close.record_fin(seq),
             (_, kind::ACK) => close.acked = close.acked.max(seq),
             (_, kind::ADAPTERS) => self.accept_adapters(peer, &packet[PACKET_HEADER_BYTES..])?,
@@ -486,10 +486,9 @@ impl Endpoint {
 
     /// Tells `peer` which of its payloads have been read, since its sends wait for that.
     fn answer(&mut self, peer: usize) {
+        self.send_control(peer, kind::READ, 0, WorkRequest::Send, OpContext::Control);
+        self.peer_state(peer).close.record_sent();
         self.acknowledge(peer);
-        if self.peer_state(peer).lanes.iter().any(|it| it.reported_read < it.inbox.read) {
-            self.send_credit(peer);
-        }
     }
 
     /// The next message from `peer`, if it has arrived.

@@ -9,7 +9,7 @@ pub(super) mod kind {
     /// Plus a lane's number: a message whose [`Source`](super::Source) takes the place of its
     /// payload.
     pub(in super::super) const DETACHED: u32 = 2;
-    /// Only a packet header, which reports what its sender has released and read.
+    /// Only a packet header, which returns credits.
     pub(in super::super) const CREDIT: u32 = 4;
     /// The sender is closing after `seq` data packets, and wants them acknowledged.
     pub(in super::super) const FIN: u32 = 5;
@@ -17,6 +17,9 @@ pub(super) mod kind {
     pub(in super::super) const ACK: u32 = 6;
     /// Lists the sender's adapters.
     pub(in super::super) const ADAPTERS: u32 = 7;
+    /// Only a packet header, which says that payloads have been read. A call waits for it, so the
+    /// closing handshake counts it as a data packet.
+    pub(in super::super) const READ: u32 = 8;
 }
 
 /// The start of every packet. In the first packet of a message, the message's [`Header`] follows.

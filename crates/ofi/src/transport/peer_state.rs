@@ -56,8 +56,6 @@ pub(super) struct LaneState {
     pub reassembly: Reassembly,
     pub arrived: VecDeque<Message>,
     pub inbox: Inbox,
-    /// How many detached payloads we have reported as read.
-    pub reported_read: u64,
     /// The credits that we have released, and how many of them we have reported to the peer.
     pub released: u64,
     pub reported: u64,
