@@ -305,8 +305,10 @@ fn no_registration_outlives_the_memory_or_the_call_that_it_was_for() {
 #[ignore = "needs libfabric"]
 fn an_abort_ends_every_access_to_the_buffers() {
     let job = counted(zero_copy::abort_in_mid_transfer);
-    job.run().assert_success();
-    run_strictly(&job).assert_success();
+    for outcome in [job.run(), run_strictly(&job)] {
+        // A root that copied would not be at risk.
+        assert_eq!(Counters::of(outcome.assert_success(), 0).get("copied"), 0);
+    }
 }
 
 #[test]

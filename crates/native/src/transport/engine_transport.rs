@@ -55,7 +55,7 @@ pub(crate) trait EngineTransport: ZcopyTransport {
     #[inline(always)]
     fn prefers_zcopy(&mut self, op: &Op, peer: usize, len: usize, is_fresh: bool) -> bool {
         len >= MIN_ZCOPY_BYTES
-            && !is_small_broadcast(op)
+            && (!is_small_broadcast(op) || (self.is_remote(peer) && self.rdma().is_some()))
             && (!is_fresh || self.prefers_zcopy_of_fresh_data(peer, len))
     }
 
@@ -71,7 +71,8 @@ pub(crate) trait EngineTransport: ZcopyTransport {
 }
 
 /// A broadcast that fits the root's cache is copied. With zero-copy, the readers would fetch every
-/// line from that cache while the root sat idle, whereas copying shares the work between them.
+/// line from that cache while the root sat idle, whereas copying shares the work between them. With
+/// RDMA no core does that work, so this does not apply.
 #[inline]
 fn is_small_broadcast(op: &Op) -> bool {
     op.kind == OpKind::Broadcast && op.count * op.dtype.size() <= per_core_cache_bytes()
