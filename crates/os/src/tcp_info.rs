@@ -31,11 +31,13 @@ pub enum TcpState {
     Closed,
 }
 
-/// The sending side of a TCP connection at one moment.
+/// The flow of data on a TCP connection at one moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TcpFlow {
     /// The bytes that the peer has acknowledged so far.
     pub delivered: u64,
+    /// The bytes that have arrived from the peer so far.
+    pub received: u64,
     /// The bytes that are sent and not acknowledged, in whole segments.
     pub in_flight: u64,
     /// The bytes that the kernel has not sent yet.
@@ -46,6 +48,8 @@ pub struct TcpFlow {
     pub receiver_window: u64,
     /// The kernel's latest measurement in bytes per second.
     pub delivery_rate: u64,
+    /// The bytes per second that congestion control allows.
+    pub pacing_rate: u64,
     /// The round-trip time without queues, or 0 if it is unknown.
     pub min_rtt: Duration,
     /// For how long the receiver's window has been full so far.
@@ -86,18 +90,20 @@ impl Socket {
         Ok(Duration::from_millis(silence_ms(&self.tcp_info()?).into()))
     }
 
-    /// The sending side of this TCP connection. What the kernel is too old to report is 0.
+    /// The flow of data on this TCP connection. What the kernel is too old to report is 0.
     pub fn tcp_flow(&self) -> io::Result<TcpFlow> {
         let info = self.tcp_info()?;
         let segment = u64::from(info.tcpi_snd_mss);
         let min_rtt = if info.tcpi_min_rtt == u32::MAX { 0 } else { info.tcpi_min_rtt };
         Ok(TcpFlow {
             delivered: info.tcpi_bytes_acked,
+            received: info.tcpi_bytes_received,
             in_flight: u64::from(info.tcpi_unacked) * segment,
             unsent: info.tcpi_notsent_bytes.into(),
             segment,
             receiver_window: info.tcpi_snd_wnd.into(),
             delivery_rate: info.tcpi_delivery_rate,
+            pacing_rate: info.tcpi_pacing_rate,
             min_rtt: Duration::from_micros(min_rtt.into()),
             receiver_limited: Duration::from_micros(info.tcpi_rwnd_limited),
         })

@@ -228,7 +228,8 @@ impl TcpTransport {
                 }
                 (Role::Sending(index), Some(it)) => it.outgoing.add(index, connection.data_socket),
                 (Role::Receiving(index), Some(it)) => {
-                    it.incoming.add(index, connection.data_socket)
+                    it.outgoing.add_reverse(Arc::clone(&connection.data_socket));
+                    it.incoming.add(index, connection.data_socket);
                 }
                 (_, None) => self.early.push(connection),
             }

@@ -1,6 +1,7 @@
 //! The messages to one peer on one lane, of which large ones are striped over its connections.
 
 use std::io::IoSlice;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,17 +30,26 @@ const WAITING_SAMPLE_INTERVAL: Duration = Duration::from_millis(1);
 /// For this long after links were asked for or added, their rates count as unknown.
 const LEARNING_TIME: Duration = Duration::from_millis(200);
 
+/// The local and the remote address of a connection, which identify its link.
+type Ends = (IpAddr, IpAddr);
+
+fn ends_of(DataSocket { socket, .. }: &DataSocket) -> Option<Ends> {
+    socket.route().zip(socket.peer_address().map(|it| it.ip().to_canonical()))
+}
+
 struct Sender {
     index: usize,
     data_socket: Arc<DataSocket>,
     queue: SendQueue,
+    ends: Option<Ends>,
     /// Whether another connection over the same link has been asked for.
     has_asked: bool,
 }
 
 impl Sender {
     fn new(index: usize, data_socket: Arc<DataSocket>) -> Self {
-        Self { index, data_socket, queue: SendQueue::default(), has_asked: false }
+        let ends = ends_of(&data_socket);
+        Self { index, data_socket, ends, queue: SendQueue::default(), has_asked: false }
     }
 
     /// The connection's flow, in which the send queue counts as unsent.
@@ -75,6 +85,8 @@ pub(super) struct Message<'a> {
 
 pub(super) struct Outgoing {
     senders: Vec<Sender>,
+    /// The extra connections on which the peer sends.
+    reverse: Vec<(Option<Ends>, Arc<DataSocket>)>,
     /// The position in `senders` of the connection that carries the headers.
     lead: usize,
     /// It exists once there are several connections.
@@ -91,6 +103,7 @@ impl Outgoing {
     pub(super) fn new(first: Arc<DataSocket>, is_on_this_node: bool) -> Self {
         Self {
             senders: vec![Sender::new(0, first)],
+            reverse: Vec::new(),
             lead: 0,
             scheduler: None,
             large_bytes: 0,
@@ -109,6 +122,11 @@ impl Outgoing {
         scheduler.add(index, sender.flow(), now);
         self.senders.push(sender);
         self.learning_since = self.learning_since.map(|_| now);
+    }
+
+    /// Notes an extra connection of the peer's, whose traffic shows what its link can carry.
+    pub(super) fn add_reverse(&mut self, data_socket: Arc<DataSocket>) {
+        self.reverse.push((ends_of(&data_socket), data_socket));
     }
 
     pub(super) fn is_striped(&self) -> bool {
@@ -169,7 +187,17 @@ impl Outgoing {
         let (scheduler, now) = (self.scheduler.as_mut()?, Instant::now());
         if scheduler.sample_age(now) >= max_age {
             let mut flows = [TcpFlow::default(); MAX_CONNECTIONS];
-            flows.iter_mut().zip(&self.senders).for_each(|(flow, sender)| *flow = sender.flow());
+            for (flow, sender) in flows.iter_mut().zip(&self.senders) {
+                *flow = sender.flow();
+                // What the peer sends over a link says nothing about one of several connections there.
+                if self.senders.iter().filter(|it| it.ends == sender.ends).count() > 1 {
+                    flow.received = 0;
+                    continue;
+                }
+                let reverse = self.reverse.iter().filter(|(ends, _)| *ends == sender.ends);
+                let reverse_flows = reverse.filter_map(|(_, it)| it.socket.tcp_flow().ok());
+                flow.received += reverse_flows.map(|it| it.received).sum::<u64>();
+            }
             scheduler.update(&flows, now);
         }
         Some(scheduler)
@@ -235,8 +263,7 @@ impl Outgoing {
         let is_first = self.next_request == BYTES_BEFORE_SEARCH;
         self.next_request = self.large_bytes + BYTES_BETWEEN_CHECKS;
         if is_first {
-            let socket = &self.senders[0].data_socket.socket;
-            let ends = socket.route().zip(socket.peer_address().map(|it| it.ip().to_canonical()));
+            let ends = self.senders[0].ends;
             return Vec::from_iter(ends.map(|(local, remote)| Wanted::Links { local, remote }));
         }
         let mut wanted = Vec::new();

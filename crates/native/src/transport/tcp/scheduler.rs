@@ -24,6 +24,9 @@ const FIRST_WEIGHT: f64 = 1e-3;
 /// acknowledgements arrive, and those of a token bucket.
 const AVERAGING_TIME: f64 = 0.2;
 
+/// The rate at which the peer sends is an average over this many seconds.
+const REVERSE_AVERAGING_TIME: f64 = 0.1;
+
 /// The seconds of data, beyond two round trips, that keep a connection busy until the next poll.
 const LEAD_TIME: f64 = 4e-3;
 
@@ -49,6 +52,8 @@ struct Estimate {
     rate: f64,
     /// The seconds of data that `rate` is the average of.
     weight: f64,
+    /// The rate at which the peer sends over the same link.
+    reverse_rate: f64,
     /// The bytes that were unacknowledged at the last sample, and those assigned since.
     backlog: f64,
     flow: TcpFlow,
@@ -68,7 +73,13 @@ impl Estimate {
             elapsed.min(delivered / flow.delivery_rate.max(1) as f64)
         };
         let weight = self.weight + time;
-        self.rate = ((self.rate * self.weight + delivered) / weight).max(MIN_RATE);
+        // Acknowledgements queue behind the peer's data, which makes small stripes look slow. Two
+        // ranks would then each avoid the link that the other uses, though it is as fast both ways.
+        let received = flow.received.saturating_sub(self.flow.received) as f64;
+        self.reverse_rate = (self.reverse_rate * REVERSE_AVERAGING_TIME + received)
+            / (REVERSE_AVERAGING_TIME + elapsed);
+        let rate = (self.rate * self.weight + delivered) / weight;
+        self.rate = rate.max(self.reverse_rate).max(MIN_RATE);
         self.weight = weight.min(AVERAGING_TIME);
         (self.backlog, self.flow) = ((flow.unsent + flow.in_flight) as f64, *flow);
     }
@@ -82,6 +93,13 @@ impl Estimate {
         let idle_time = (now - self.last_used).as_secs_f64();
         (self.flow.delivered < TRIAL_BYTES && !self.has_backlog())
             || idle_time * self.rate > PIECES_BETWEEN_PROBES * piece
+    }
+
+    /// The factor by which it must be expected to finish earlier than the fastest connection.
+    fn margin(&self, best_rate: f64) -> f64 {
+        // It may be only congestion control that limits it, which needs a backlog to find more.
+        let is_paced = (0.7..1.5).contains(&(self.flow.pacing_rate as f64 / self.rate));
+        if is_paced { 1.0 } else { (best_rate / self.rate / SIMILAR_RATIO).clamp(1.0, MAX_MARGIN) }
     }
 
     /// In how many seconds `bytes` more would be acknowledged.
@@ -107,6 +125,7 @@ impl Scheduler {
             index,
             rate,
             weight: FIRST_WEIGHT,
+            reverse_rate: 0.0,
             backlog: 0.0,
             flow,
             last_used: now,
@@ -147,7 +166,7 @@ impl Scheduler {
         // When each connection would deliver its next piece, and how long each further one takes.
         let mut times = [(f64::INFINITY, 0.0); MAX_CONNECTIONS];
         for it in &self.estimates {
-            let margin = (best_rate / it.rate / SIMILAR_RATIO).clamp(1.0, MAX_MARGIN);
+            let margin = it.margin(best_rate);
             let cost = if it.index == lead { 0.0 } else { STRIPE_COST };
             times[it.index] = (margin * it.finish_time(piece) + cost, margin * piece / it.rate);
         }
