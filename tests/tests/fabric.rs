@@ -133,7 +133,7 @@ fn a_peer_that_stops_in_mid_transfer_is_named_and_nothing_stays_open() {
 
 #[test]
 #[ignore = "needs libfabric and root"]
-fn libfabric_is_not_loaded_unless_requested() {
+fn libfabric_is_not_loaded_without_an_active_adapter() {
     let program = as_rank(|| {
         let world = Communicator::world().unwrap();
         probe::exercise(&world);
@@ -141,12 +141,42 @@ fn libfabric_is_not_loaded_unless_requested() {
         assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric"));
     });
     let hosts = Hosts::new(2);
-    let adapter = "mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0";
+    let adapter = "mount -t tmpfs tmpfs /sys/class
+        mkdir -p /sys/class/infiniband/mlx5_0/ports/1
+        echo '1: DOWN' >/sys/class/infiniband/mlx5_0/ports/1/state";
     hosts.iter().for_each(|host| _ = host.shell(adapter));
     for provider in ["", "tcp"] {
         let job = Job::new(2, &program).env("FI_PROVIDER", provider);
         hosts.start(&job, &[0, 1]).wait().assert_success();
     }
+}
+
+/// The adapters exist only in a stand-in for `/sys`, so libfabric cannot use them.
+#[test]
+#[ignore = "needs libfabric and root"]
+fn an_adapter_that_cannot_be_used_gives_tcp_and_one_warning() {
+    let program = as_rank(|| {
+        comm::init_logging().unwrap();
+        for world in [(); 2].map(|()| Communicator::world().unwrap()) {
+            probe::exercise(&world.split(Some(0), 0).unwrap().unwrap());
+        }
+    });
+    let hosts = Hosts::new(2);
+    let adapter = "mount -t tmpfs tmpfs /sys/class
+        mkdir -p /sys/class/infiniband/absent0/ports/1
+        echo '4: ACTIVE' >/sys/class/infiniband/absent0/ports/1/state";
+    let warnings = |transport: &str| {
+        let job = Job::new(2, &program).env("INFINICCL_LOG", "warn");
+        let outcome = hosts.start(&job.env("INFINICCL_TRANSPORT", transport), &[0, 1]).wait();
+        let printed = outcome.assert_success().to_string();
+        Vec::from_iter(printed.lines().filter(|it| it.contains("libfabric")).map(String::from))
+    };
+    for (host, reason) in [(0, "rank 1 has no active RDMA adapter"), (1, "rank 0 failed: ")] {
+        hosts[host].shell(adapter);
+        let found = warnings("auto");
+        assert!(found.len() == 1 && found[0].contains(reason), "{found:?}");
+    }
+    assert_eq!(warnings("shm,tcp"), [""; 0]);
 }
 
 #[test]

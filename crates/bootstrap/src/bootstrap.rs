@@ -54,9 +54,21 @@ impl Bootstrap<'_> {
     /// A rank that failed to make its record passes the error instead. All ranks then fail with
     /// that error, rather than wait for their deadline.
     pub fn allgather<C: Pod>(&mut self, mine: Result<C>, deadline: &Deadline) -> Result<Vec<C>> {
+        let all = self.try_allgather(&mine, deadline);
+        mine?;
+        all?
+    }
+
+    /// Like [`Self::allgather`], for a step that the ranks can do without. The outer error is the
+    /// all-gather's own. The inner one is that of the lowest rank that passed one, on every rank.
+    pub fn try_allgather<C: Pod>(
+        &mut self,
+        mine: &Result<C>,
+        deadline: &Deadline,
+    ) -> Result<Result<Vec<C>>> {
         const { assert!(size_of::<C>() < size_of::<OobSlot>()) };
         let mut slot = OobSlot::zeroed();
-        match &mine {
+        match mine {
             Ok(record) => slot.bytes[..size_of::<C>()].copy_from_slice(bytemuck::bytes_of(record)),
             Err(error) => {
                 let encoded = ErrorDetail::encode(error, Some(self.rank));
@@ -65,13 +77,11 @@ impl Bootstrap<'_> {
                 slot.error_len = len as u8;
             }
         }
-        let slots = self.oob.allgather(&slot, deadline);
-        mine?;
         let read = |slot: &OobSlot| match usize::from(slot.error_len) {
             0 => Ok(bytemuck::pod_read_unaligned(&slot.bytes[..size_of::<C>()])),
             len => Err(ErrorDetail::decode(&slot.bytes[..len])),
         };
-        slots?.iter().map(read).collect()
+        Ok(self.oob.allgather(&slot, deadline)?.iter().map(read).collect())
     }
 }
 

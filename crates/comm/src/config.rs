@@ -131,7 +131,7 @@ impl Config {
             self.world_through(&broker, &settings)
         } else {
             let selection = DeviceSelection::new(&settings.device);
-            providers::select(Some(&launch), &settings).and_then(|provider| {
+            providers::select(Some(&launch), &settings, Some(&selection)).and_then(|provider| {
                 let bootstrap = launch.bootstrap(&Deadline::after(settings.timeout))?;
                 self.assemble(bootstrap, &settings, provider, selection)
             })
@@ -163,7 +163,7 @@ impl Config {
         let settings = self.settings()?;
         let _start_up = Registration::start_up(rank, size)?;
         let selection = DeviceSelection::new(&settings.device).or_current();
-        let joined = providers::select(None, &settings).and_then(|provider| {
+        let joined = providers::select(None, &settings, Some(&selection)).and_then(|provider| {
             let bootstrap = rendezvous.join(rank, size, &Deadline::after(settings.timeout))?;
             self.assemble(bootstrap, &settings, provider, selection)
         });
@@ -208,7 +208,7 @@ impl Config {
         interrupt: Interrupt<'_>,
     ) -> Result<Communicator> {
         let _start_up = Registration::start_up(member.0.rank_in(handles)?, handles.len())?;
-        let provider = providers::select(None, settings)?;
+        let provider = providers::select(None, settings, Some(&selection))?;
         let deadline = Deadline::after(settings.timeout);
         let bootstrap = member.0.join(handles, epoch, &deadline, interrupt)?;
         self.assemble(bootstrap, settings, provider, selection)
@@ -218,7 +218,7 @@ impl Config {
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
         check_size(size)?;
         let (settings, rendezvous) = (&self.settings()?, Rendezvous::on_this_node(Key::random()?));
-        let provider = &providers::select(None, settings)?;
+        providers::check(settings)?;
         let errors = Mutex::new(Vec::new());
         let record = |error: &Error| lock(&errors).push(error.clone());
         let joined = thread::scope(|scope| {
@@ -229,7 +229,8 @@ impl Config {
                     rendezvous
                         .join(rank, size, &Deadline::after(settings.timeout))
                         .and_then(|bootstrap| {
-                            self.assemble(bootstrap, settings, provider.clone(), selection)
+                            let provider = providers::select(None, settings, Some(&selection))?;
+                            self.assemble(bootstrap, settings, provider, selection)
                         })
                         .inspect_err(record)
                 };

@@ -73,7 +73,7 @@ impl Communicator {
     fn unite(&self, side: Side<'_>) -> Result<Self> {
         let mut settings = self.backend.service().settings();
         settings.device.index = self.device().index();
-        let member = providers::select(None, &settings).and_then(|_| Member::new());
+        let member = providers::check(&settings).and_then(|()| Member::new());
         let mut offers = vec![Offer::zeroed(); self.size()];
         let offer = Offer::new(side, member.as_ref().ok(), settings.timeout);
         let all = bytemuck::cast_slice_mut::<_, u8>(&mut offers);

@@ -7,6 +7,7 @@ use iccl_bootstrap::Launch;
 use iccl_core::settings::{BackendChoice, TransportChoice};
 use iccl_core::transport::TransportProvider;
 use iccl_core::{ErrorDetail, Result, Settings};
+use iccl_hetero::DeviceSelection;
 
 /// Creates the backend for host memory that `INFINICCL_BACKEND` names.
 pub(crate) fn host_backend(service: Service, settings: &Settings) -> Result<Box<dyn Backend>> {
@@ -21,19 +22,23 @@ pub(crate) fn host_backend(service: Service, settings: &Settings) -> Result<Box<
     }
 }
 
+/// Fails if `settings` name a transport that ranks without a launcher cannot have.
+pub(crate) fn check(settings: &Settings) -> Result<()> {
+    select(None, settings, None).map(drop)
+}
+
 /// Returns the transport provider that this rank proposes to its peers, or `None` for TCP. `launch` is `None`
 /// for ranks that join with a unique id, or as members.
 pub(crate) fn select(
     launch: Option<&Launch>,
     settings: &Settings,
+    device: Option<&DeviceSelection>,
 ) -> Result<Option<Arc<dyn TransportProvider>>> {
     let required_by = match (settings.backend, settings.transport) {
         (Some(BackendChoice::Mpi), _) => Some("INFINICCL_BACKEND"),
         (_, Some(TransportChoice::Mpi)) => Some("INFINICCL_TRANSPORT"),
-        // libfabric is used only on request. Neither a NIC nor `FI_PROVIDER` counts as one, since
-        // clusters have those for MPI and NCCL.
         (_, Some(TransportChoice::Ofi | TransportChoice::ShmAndOfi)) => {
-            return ofi(settings).map(Some);
+            return ofi(settings, device, true);
         }
         (_, Some(_)) => return Ok(None),
         (_, None) => None,
@@ -56,21 +61,39 @@ pub(crate) fn select(
             tracing::warn!("using TCP instead of MPI between hosts, since {reason}");
             Ok(None)
         }
-        (provider, _) => {
-            Ok(provider.inspect_err(|reason| tracing::debug!(reason, "no MPI transport")).ok())
+        (Err(reason), None) => {
+            tracing::debug!(reason, "no MPI transport");
+            ofi(settings, device, false)
         }
+        (Ok(provider), _) => Ok(Some(provider)),
     }
 }
 
 #[cfg(feature = "ofi")]
-fn ofi(settings: &Settings) -> Result<Arc<dyn TransportProvider>> {
-    Ok(Arc::new(iccl_ofi::OfiTransportProvider::new(settings.ofi)))
+fn ofi(
+    settings: &Settings,
+    device: Option<&DeviceSelection>,
+    is_required: bool,
+) -> Result<Option<Arc<dyn TransportProvider>>> {
+    use iccl_ofi::OfiTransportProvider;
+    let locate = device.map(DeviceSelection::locator);
+    let find_device = Box::new(move |nth| locate.as_ref()?(nth));
+    let provider = if is_required {
+        Some(OfiTransportProvider::required(settings.ofi, find_device))
+    } else {
+        OfiTransportProvider::optional(settings.ofi, find_device)
+    };
+    Ok(provider.map(|it| Arc::new(it) as Arc<dyn TransportProvider>))
 }
 
 #[cfg(not(feature = "ofi"))]
-fn ofi(_: &Settings) -> Result<Arc<dyn TransportProvider>> {
+fn ofi(
+    _: &Settings,
+    _: Option<&DeviceSelection>,
+    is_required: bool,
+) -> Result<Option<Arc<dyn TransportProvider>>> {
     let problem = "INFINICCL_TRANSPORT names ofi, but this build lacks the cargo feature `ofi`";
-    Err(ErrorDetail::Unsupported(problem.into()).into())
+    if is_required { Err(ErrorDetail::Unsupported(problem.into()).into()) } else { Ok(None) }
 }
 
 #[cfg(feature = "mpi")]

@@ -67,7 +67,7 @@ impl Config {
         settings: &Settings,
     ) -> Result<Communicator> {
         // The other ranks would wait until their timeout for one that fails before it calls them.
-        providers::select(None, settings)?;
+        providers::check(settings)?;
         let member = Member(broker.member()?);
         let mut deadline = Deadline::after(settings.timeout);
         let mut failed: Option<(Roster, Error)> = None;

@@ -58,6 +58,8 @@ pub enum TransportChoice {
     Ofi,
     /// Shared memory within a node, and libfabric between nodes.
     ShmAndOfi,
+    /// Shared memory within a node, and TCP between nodes.
+    ShmAndTcp,
 }
 
 impl TransportChoice {
@@ -69,6 +71,7 @@ impl TransportChoice {
         ("mpi", Some(Self::Mpi)),
         ("ofi", Some(Self::Ofi)),
         ("shm,ofi", Some(Self::ShmAndOfi)),
+        ("shm,tcp", Some(Self::ShmAndTcp)),
     ];
 }
 

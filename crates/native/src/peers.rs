@@ -127,14 +127,20 @@ impl Peers {
         ranks.filter_map(|&rank| Some((rank, self.status(rank)?)))
     }
 
-    /// This rank's location. The addresses are left empty.
+    /// This rank's location. What depends on the transport is left empty.
     pub(crate) fn local_info(&self) -> LocalInfo {
+        let earlier = &self.topology.local_peers(self.rank)[..self.topology.local_rank(self.rank)];
+        let is_alike = |&&rank: &&usize| self.vendor(rank) == self.vendor(self.rank);
         LocalInfo {
             rank: self.rank,
             size: self.size(),
             local_rank: self.topology.local_rank(self.rank),
             spans_nodes: self.topology.nodes().len() > 1,
+            vendor_rank: earlier.iter().filter(is_alike).count(),
+            serves_local_peers: false,
             addresses: Vec::new(),
+            device: None,
+            subnets: Vec::new(),
         }
     }
 

@@ -112,7 +112,7 @@ impl Service {
             let oob = Box::new(&mut subgroup);
             self.child(Bootstrap { rank, size: members.len(), key, oob }, paths.among(members))
         });
-        subgroup.finish()?;
+        subgroup.finish(resources.max_allgathers())?;
         child.transpose()
     }
 
@@ -160,7 +160,10 @@ impl Service {
     }
 
     fn child(&self, bootstrap: Bootstrap<'_>, paths: Paths) -> Result<Self> {
-        let provider = self.inner.provider.clone();
+        // What the parent has done without, the child does not try again.
+        let transport = self.inner.resources.transport;
+        let provider =
+            self.inner.provider.clone().filter(|it| !it.is_optional() || it.choice() == transport);
         Self::create(bootstrap, &self.settings(), provider, self.vendor(self.rank()), Some(paths))
     }
 

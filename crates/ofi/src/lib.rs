@@ -4,10 +4,12 @@
 //!
 //! - `raw` loads `libfabric.so.1`, picks a provider, and wraps its objects. It alone knows a
 //!   provider's rules for registration, contexts and the order of closing.
+//! - `adapters` chooses a rank's adapters by what the kernel says about them.
 //! - `transport` and `rma` are the protocols on top of that.
 //!
 //! This crate is internal.
 
+mod adapters;
 mod deferred_error;
 mod raw;
 mod rma;
@@ -15,4 +17,4 @@ mod transport;
 mod transport_provider;
 
 pub use transport::THRESHOLDS;
-pub use transport_provider::OfiTransportProvider;
+pub use transport_provider::{FindDevice, OfiTransportProvider};

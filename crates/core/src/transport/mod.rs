@@ -5,6 +5,7 @@
 
 mod pool;
 mod rdma;
+mod subnets;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::pool::{BufferPool, MessageBuffer, PoolBuffer};
 pub use self::rdma::{Allocation, FindAllocation, RdmaTransport};
+pub use self::subnets::{Subnet, Subnets};
 use crate::rma::RmaEndpoint;
 use crate::settings::TransportChoice;
 use crate::{Result, Signature};
@@ -272,10 +274,18 @@ pub struct LocalInfo {
     pub size: usize,
     /// The index of this rank among the ranks of its node.
     pub local_rank: usize,
+    /// Its index among those of them whose devices are of the same vendor.
+    pub vendor_rank: usize,
+    /// Whether the transport also carries the messages within a node.
+    pub serves_local_peers: bool,
     /// Whether the communicator has a rank on another node.
     pub spans_nodes: bool,
     /// The IP addresses at which the other ranks can reach this one, best first.
     pub addresses: Vec<IpAddr>,
+    /// The index and the PCI address of this rank's device, from [`TransportProvider::survey`] on.
+    pub device: Option<(usize, String)>,
+    /// What [`Subnets::shared`] makes of all ranks' surveys.
+    pub subnets: Vec<Subnet>,
 }
 
 /// Creates inter-node transports on top of another library, such as MPI or libfabric.
@@ -285,6 +295,18 @@ pub trait TransportProvider: Send + Sync {
 
     /// Whether our progress threads may use its transports. MPI's thread level may forbid that.
     fn allows_progress_thread(&self) -> bool;
+
+    /// Whether nobody has asked for this provider. It must then prove itself at start-up, and TCP
+    /// takes its place if it does not.
+    fn is_optional(&self) -> bool {
+        false
+    }
+
+    /// Finds the adapters that this rank could use, before [`Self::open`]. A provider that chooses
+    /// its adapters by itself returns `None` on every rank.
+    fn survey(&self, _local_info: &mut LocalInfo) -> Option<Result<Subnets>> {
+        None
+    }
 
     /// Opens this rank's endpoint for one communicator. This does not wait for any peer.
     fn open(&self, local_info: &LocalInfo) -> Result<Box<dyn TransportEndpoint>>;

@@ -50,6 +50,16 @@ impl DeviceSelection {
         }
     }
 
+    /// A function that gives the index and the PCI address of the requested device, for the rank
+    /// that is the `nth` of its node with this vendor.
+    pub fn locator(&self) -> impl Fn(usize) -> Option<(usize, String)> + Send + Sync + use<> {
+        let (runtime, index) = (self.runtime.as_ref().ok().copied().flatten(), self.index);
+        move |nth| {
+            let index = index.or(nth.checked_rem(runtime?.device_count()))?;
+            Some((index, runtime?.bus_id(index)?))
+        }
+    }
+
     /// Opens the device. By default, a node's ranks take a vendor's devices round-robin.
     pub(super) fn open_device(self, service: &Service) -> Result<Option<Device>> {
         let Some(runtime) = self.runtime? else { return Ok(None) };

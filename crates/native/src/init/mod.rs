@@ -7,6 +7,7 @@
 
 mod net_setup;
 mod paths;
+mod round_trip;
 mod shared_config;
 pub(crate) mod split;
 
@@ -42,7 +43,7 @@ use crate::workers::{Threads, Workers};
 /// The maximum number of out-of-band all-gathers in [`initialize`] for a child communicator, which
 /// inherits its paths. Every rank of a split's parent takes part in this many, and a split that has
 /// made more fails.
-pub(crate) const MAX_ALLGATHERS: usize = 2;
+const MAX_ALLGATHERS: usize = 2;
 
 /// Everything that [`initialize`] sets up for one rank.
 // The fields are dropped in this order, so that nothing is sent after the rank is marked as having
@@ -65,6 +66,14 @@ pub(crate) struct Resources {
     pub transport: TransportChoice,
     pub is_forced: bool,
     pub local_info: LocalInfo,
+}
+
+impl Resources {
+    /// The most all-gathers that a child of this communicator makes. It is the same on every rank.
+    pub(crate) fn max_allgathers(&self) -> usize {
+        let has_ofi = self.transport == TransportChoice::Ofi;
+        MAX_ALLGATHERS + if has_ofi { net_setup::EXTRA_ALLGATHERS } else { 0 }
+    }
 }
 
 /// A rank's attachment to its node's shared memory. It is made before the first all-gather, so that
@@ -141,11 +150,12 @@ impl<'a> Joined<'a> {
 
     /// Opens the transports, with a second all-gather if there is an inter-node one.
     fn open_transports(
-        &self,
+        &mut self,
         bootstrap: &mut Bootstrap<'_>,
         settings: &Settings,
         has_ring: bool,
     ) -> Result<OpenTransports> {
+        let has_own_core = self.has_own_core();
         let Self { peers, selection, memory, .. } = self;
         let report = |error| peers.report(error);
         let mut local_info = peers.local_info();
@@ -155,7 +165,7 @@ impl<'a> Joined<'a> {
         let file = (!selection.is_forced || selection.net.is_none()).then(|| memory.file());
         let shm = ShmTransport::new(file, Arc::clone(peers), settings).map_err(report)?;
         let transports =
-            Transports::new(shm, net_transport, selection.is_forced, self.has_own_core(), peers);
+            Transports::new(shm, net_transport, selection.is_forced, has_own_core, peers);
         Ok(OpenTransports { transports, control_handle, local_info })
     }
 }
@@ -180,7 +190,7 @@ pub(crate) fn open_bare_transports(
     settings: &Settings,
     provider: Option<&dyn TransportProvider>,
 ) -> Result<(Transports, TransportServices)> {
-    let joined = Joined::join(bootstrap, settings, provider, None)?;
+    let mut joined = Joined::join(bootstrap, settings, provider, None)?;
     let OpenTransports { transports, control_handle, .. } =
         joined.open_transports(bootstrap, settings, false)?;
     let Joined { peers, liveness, .. } = joined;
@@ -219,7 +229,7 @@ pub(crate) fn initialize(
     inherited: Option<Paths>,
 ) -> Result<Resources> {
     let registration = Registration::start_up(bootstrap.rank, bootstrap.size)?;
-    let joined = Joined::join(bootstrap, settings, provider, vendor)?;
+    let mut joined = Joined::join(bootstrap, settings, provider, vendor)?;
     let peers = Arc::clone(&joined.peers);
     let OpenTransports { mut transports, control_handle, local_info } =
         joined.open_transports(bootstrap, settings, true)?;

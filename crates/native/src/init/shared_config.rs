@@ -24,6 +24,8 @@ pub(crate) struct TransportSelection<'a> {
     pub is_forced: bool,
     /// A warning, if `net` is a fallback for a faster transport.
     pub fallback: Option<String>,
+    /// A rank that has no RDMA adapter, or no libfabric in its build, if others have.
+    pub lacks_ofi: Option<usize>,
 }
 
 /// Every rank computes the same selection, or the same error.
@@ -40,13 +42,15 @@ pub(crate) fn negotiate<'a>(
         info.config.provider == 0 || info.config.provider != infos[0].config.provider
     };
     let lacking = infos.iter().position(is_lacking);
-    let provider = provider.filter(|_| lacking.is_none());
-    let is_mpi_backend = settings.backend == Some(BackendChoice::Mpi);
     let second_node = topology.nodes().get(1).map(|ranks| ranks[0]);
+    let provider =
+        provider.filter(|it| lacking.is_none() && (second_node.is_some() || !it.is_optional()));
+    let is_mpi_backend = settings.backend == Some(BackendChoice::Mpi);
     let reject = |problem: String| Err(ErrorDetail::Unsupported(problem).into());
 
-    // `ShmAndOfi` forces nothing: the provider is then only used between nodes, as MPI's is.
-    let only = settings.transport.filter(|&transport| transport != TransportChoice::ShmAndOfi);
+    // A pair forces nothing: its second transport is only used between nodes.
+    let is_pair = |it: &_| matches!(it, TransportChoice::ShmAndOfi | TransportChoice::ShmAndTcp);
+    let only = settings.transport.filter(|transport| !is_pair(transport));
     let forced = if is_mpi_backend { Some(TransportChoice::Mpi) } else { only };
     let shortage = forced.is_none().then(|| memory_shortage(infos, topology)).flatten();
     let net = match (forced, second_node) {
@@ -71,12 +75,16 @@ pub(crate) fn negotiate<'a>(
         },
     };
     let is_forced = forced.is_some() || shortage.is_some();
-    let lacks_provider = |info: &PeerInfo| info.config.provider == 0;
+    let lacking_rank = |transport: TransportChoice| {
+        let has_it = |info: &PeerInfo| info.config.provider == transport as u16 + 1;
+        infos.iter().position(|info| !has_it(info)).filter(|_| infos.iter().any(has_it))
+    };
+    let lacks_mpi = lacking_rank(TransportChoice::Mpi);
+    let lacks_ofi = lacking_rank(TransportChoice::Ofi).filter(|_| second_node.is_some());
     let fallback = match net.filter(|_| forced.is_none()) {
         None => None,
-        Some(NetTransport::Tcp) if shortage.is_none() && !infos.iter().all(lacks_provider) => {
-            let rank = infos.iter().position(lacks_provider).unwrap_or(0);
-            Some(format!("using TCP instead of MPI, which rank {rank} cannot use"))
+        Some(NetTransport::Tcp) if shortage.is_none() && lacks_mpi.is_some() => {
+            lacks_mpi.map(|rank| format!("using TCP instead of MPI, which rank {rank} cannot use"))
         }
         Some(net) => shortage.or_else(|| split_node(infos, topology)).map(|cause| {
             let transport_name = match net {
@@ -89,7 +97,12 @@ pub(crate) fn negotiate<'a>(
             format!("using {transport_name} instead of shared memory, since {cause}")
         }),
     };
-    Ok(TransportSelection { net, is_forced, fallback })
+    Ok(TransportSelection {
+        net,
+        is_forced,
+        fallback,
+        lacks_ofi: lacks_ofi.filter(|_| lacks_mpi.is_none()),
+    })
 }
 
 /// Why some node's ranks cannot have the shared memory that they need, if they cannot.

@@ -7,8 +7,6 @@ use iccl_bootstrap::{Oob, OobSlot};
 use iccl_core::clock::Deadline;
 use iccl_core::{ErrorDetail, Result};
 
-use super::MAX_ALLGATHERS;
-
 type AllGather<'a> = &'a dyn Fn(&OobSlot) -> Result<Vec<OobSlot>>;
 
 /// Some ranks of a parent communicator. Each all-gather spans the whole parent, and serves the
@@ -30,16 +28,14 @@ impl<'a> Subgroup<'a> {
     }
 
     /// Takes part in the remaining all-gathers, which only other subgroups need.
-    pub(crate) fn finish(mut self) -> Result<()> {
-        if self.allgathers > MAX_ALLGATHERS {
-            let problem = format!(
-                "a split made {} all-gathers, but MAX_ALLGATHERS is {MAX_ALLGATHERS}",
-                self.allgathers
-            );
+    pub(crate) fn finish(mut self, max_allgathers: usize) -> Result<()> {
+        let allgathers = self.allgathers;
+        if allgathers > max_allgathers {
+            let problem =
+                format!("a split made {allgathers} all-gathers, and may make {max_allgathers}");
             return Err(ErrorDetail::Internal(problem).into());
         }
-        (self.allgathers..MAX_ALLGATHERS)
-            .try_for_each(|_| self.gather(&OobSlot::zeroed()).map(drop))
+        (allgathers..max_allgathers).try_for_each(|_| self.gather(&OobSlot::zeroed()).map(drop))
     }
 
     fn gather(&mut self, mine: &OobSlot) -> Result<Vec<OobSlot>> {

@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use iccl_core::Result;
 use iccl_os::process;
 
-use super::library::{check, error, require_fn};
+use super::library::{Library, check, error, require_fn};
 use super::sys::{FI_ENABLE, Open, fi_ops, fid};
 
 /// An open object, of a type that starts with a `fid`. Its owner must drop it before the objects
@@ -44,7 +44,9 @@ impl<T> Fid<T> {
         let open = require_fn(call, open)?;
         // SAFETY: this object is open, `open` is from its table and accepts `attributes`, and what
         // it stores is a new object that only the result closes.
-        unsafe { Fid::new(call, |object| open(self.get(), attributes, object, ptr::null_mut())) }
+        Library::get()?.with_parameters(|| unsafe {
+            Fid::new(call, |object| open(self.get(), attributes, object, ptr::null_mut()))
+        })
     }
 
     #[inline]

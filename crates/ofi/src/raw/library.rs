@@ -4,10 +4,14 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
+use iccl_core::settings::Env;
 use iccl_core::{Error, ErrorDetail, Result};
-use iccl_os::process;
+use iccl_os::process::{self, ForkGuard};
 
+use super::parameters;
 use super::sys::{GetInfo, fi_fabric_attr, fi_info, fid_fabric};
+use super::verbs::Verbs;
+use crate::adapters::Sysfs;
 
 const SONAME: &str = "libfabric.so.1";
 
@@ -21,9 +25,21 @@ pub(super) const fn release(major: u32, minor: u32) -> u32 {
     major << 16 | minor
 }
 
+/// The inverse of [`release`], as text.
+pub(super) fn show(release: u32) -> String {
+    format!("{}.{}", release >> 16, release & 0xffff)
+}
+
 pub(super) struct Library {
     /// The version of the interface to ask for.
     pub version: u32,
+    /// The library's own version.
+    pub release: u32,
+    /// Whether the caller has only inherited the library, and the adapters that it has opened.
+    pub fork_guard: ForkGuard,
+    /// `None` on a node without an RDMA adapter.
+    pub verbs: Option<Verbs>,
+    variables: Vec<&'static CStr>,
     pub getinfo: GetInfo,
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -42,6 +58,11 @@ impl Library {
         LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
+    /// Runs `call`, in which libfabric may read its parameters.
+    pub(super) fn with_parameters<T>(&self, call: impl FnOnce() -> T) -> T {
+        process::with_variables(&self.variables, call)
+    }
+
     fn load() -> Result<Self> {
         let missing = |cause: libloading::Error| ErrorDetail::System {
             action: "load libfabric; install it, or add its directory to LD_LIBRARY_PATH".into(),
@@ -53,13 +74,20 @@ impl Library {
             let library = ManuallyDrop::new(libloading::Library::new(SONAME).map_err(missing)?);
             let found = library.get::<extern "C" fn() -> u32>(b"fi_version").map_err(missing)?();
             if found < MIN_VERSION {
-                let (major, minor) = (found >> 16, found & 0xffff);
                 let problem =
-                    format!("libfabric is version {major}.{minor}, and must be 1.9 or later");
+                    format!("libfabric is version {}, and must be 1.9 or later", show(found));
                 return Err(ErrorDetail::Unsupported(problem).into());
             }
+            let has_adapter = !Sysfs::real().active_adapters().is_empty();
+            let verbs = has_adapter.then(Verbs::query).flatten();
+            let variables =
+                verbs.as_ref().map(|it| parameters::variables(found, it, &Env::process()));
             Ok(Self {
                 version: found.min(MAX_VERSION),
+                release: found,
+                fork_guard: ForkGuard::current(),
+                verbs,
+                variables: variables.unwrap_or_default(),
                 getinfo: *library.get(b"fi_getinfo").map_err(missing)?,
                 dupinfo: *library.get(b"fi_dupinfo").map_err(missing)?,
                 freeinfo: *library.get(b"fi_freeinfo").map_err(missing)?,

@@ -7,6 +7,15 @@ use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// How many bytes this process may pin in all (`ulimit -l`), if it has a limit.
+pub(crate) fn lockable_bytes() -> Option<u64> {
+    let is_exempt =
+        || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())
+}
 
 pub(crate) struct Pages {
     start: NonNull<u8>,

@@ -1,12 +1,13 @@
-//! Asks libfabric which providers can do what we need, and picks one.
+//! Asks libfabric which providers can do what we need, and describes them.
 
+use std::ffi::CStr;
 use std::net::IpAddr;
 use std::ptr::{self, NonNull};
 use std::{iter, slice};
 
+use iccl_core::Result;
 use iccl_core::settings::Env;
 use iccl_core::transport::LocalInfo;
-use iccl_core::{ErrorDetail, Result};
 use iccl_os::process;
 
 use super::library::{Library, check, error, release, text};
@@ -49,13 +50,20 @@ impl Info {
     }
 
     /// The capabilities that we need, and the modes that we can support.
-    fn hints(purpose: Purpose, local_info: &LocalInfo) -> Result<Self> {
+    fn hints(purpose: Purpose, local_info: &LocalInfo, name: Option<&CStr>) -> Result<Self> {
+        // A rank's atomics on its own part of a window also go through the provider.
+        let is_local = local_info.serves_local_peers || purpose == Purpose::Rma;
         // SAFETY: a blank `fi_info` comes with all its attributes, and only we have it.
+        // `fi_freeinfo` frees the copy of the name.
         unsafe {
             let hints = Self::copy(ptr::null())?;
             let info = &mut *hints.get();
             let domain = &mut *info.domain_attr;
-            info.caps = FI_LOCAL_COMM | if local_info.spans_nodes { FI_REMOTE_COMM } else { 0 };
+            info.caps = if is_local { FI_LOCAL_COMM } else { 0 };
+            info.caps |= if local_info.spans_nodes { FI_REMOTE_COMM } else { 0 };
+            if let Some(name) = name {
+                (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+            }
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).r#type = FI_EP_RDM;
             domain.resource_mgmt = FI_RM_ENABLED;
@@ -93,7 +101,8 @@ impl Info {
             )
         };
         // The first call loads the providers that are libraries of their own.
-        let code = process::keeping_signal_handlers(|| process::without_signals(ask));
+        let ask = || process::keeping_signal_handlers(|| process::without_signals(ask));
+        let code = library.with_parameters(ask);
         if code != -FI_ENODATA {
             check("fi_getinfo", code)?;
         }
@@ -137,7 +146,7 @@ pub(crate) struct Provider {
     pub(super) crashes_if_closed_mid_read: bool,
     pub(super) mr_mode: std::ffi::c_int,
     pub(super) key_bytes: usize,
-    ip: Option<IpAddr>,
+    pub(super) ip: Option<IpAddr>,
     address_format: u32,
 }
 
@@ -175,24 +184,14 @@ impl Provider {
         }
     }
 
-    /// Picks the best provider for `purpose` among those that `FI_PROVIDER` allows.
-    pub(crate) fn pick(purpose: Purpose, local_info: &LocalInfo) -> Result<Self> {
-        let mut all = Info::hints(purpose, local_info)?.matches()?;
-        all.sort_by_key(|it| it.is_software);
-        let name = all.first().ok_or_else(|| no_provider_error(purpose))?.name.clone();
-        all.retain(|it| it.name == name);
-        let choice = if all[0].is_software {
-            by_address(&all, local_info)
-        } else {
-            Some(round_robin(&all, local_info))
-        };
-        let choice = choice.ok_or_else(|| {
-            let addresses = &local_info.addresses;
-            ErrorDetail::Unsupported(format!(
-                "libfabric's provider {name} has none of the addresses {addresses:?}"
-            ))
-        })?;
-        Ok(all.swap_remove(choice))
+    /// Every adapter and address of the providers for `purpose` that `FI_PROVIDER` allows, or only
+    /// of the one with this `name`.
+    pub(super) fn list(
+        purpose: Purpose,
+        local_info: &LocalInfo,
+        name: Option<&CStr>,
+    ) -> Result<Vec<Self>> {
+        Info::hints(purpose, local_info, name)?.matches()
     }
 
     /// The provider and its address format. Ranks can communicate only if these are equal.
@@ -205,35 +204,9 @@ impl Provider {
     }
 }
 
-/// The index of the provider on the interface that our own sockets would use.
-fn by_address(all: &[Provider], local_info: &LocalInfo) -> Option<usize> {
-    let wanted = local_info.addresses.iter().map(|&ip| Some(ip)).chain([None]);
-    wanted.into_iter().find_map(|ip| all.iter().position(|it| it.ip == ip))
-}
-
-/// The index of this rank's provider, with the NICs assigned round-robin to the ranks of a node.
-fn round_robin(all: &[Provider], local_info: &LocalInfo) -> usize {
-    let is_first = |&index: &usize| all[..index].iter().all(|it| it.device != all[index].device);
-    let devices: Vec<_> = (0..all.len()).filter(is_first).collect();
-    devices[local_info.local_rank % devices.len()]
-}
-
 /// The size of `ofi_rxm`'s own buffers. No attribute reports it: `inject_size` is as low as the
 /// hints allow.
 fn rxm_buffer_bytes() -> usize {
     let setting = Env::process().get("FI_OFI_RXM_BUFFER_SIZE").and_then(|it| it.parse().ok());
     setting.unwrap_or(16 << 10)
-}
-
-fn no_provider_error(purpose: Purpose) -> ErrorDetail {
-    let need = match purpose {
-        Purpose::Messages => "reliable messages and RMA reads",
-        Purpose::Rma => "RMA and atomics",
-    };
-    let among =
-        Env::process().get("FI_PROVIDER").map(|value| format!(" among FI_PROVIDER={value:?}"));
-    let among = among.unwrap_or_default();
-    ErrorDetail::Unsupported(format!(
-        "libfabric has no provider of {need}{among}; fi_info lists those here"
-    ))
 }

@@ -1,4 +1,5 @@
-//! The part of libfabric's ABI that we use, as of version 1.9. Later versions only append to it.
+//! The part of libfabric's ABI that we use, as of version 1.9, and a little of libibverbs'. Later
+//! versions only append to it.
 //!
 //! Names are those of the headers. A struct ends after its last field in use, unless we allocate
 //! it.
@@ -47,6 +48,20 @@ pub(super) type GetInfo = unsafe extern "C" fn(
     *const fi_info,
     *mut *mut fi_info,
 ) -> c_int;
+
+/// Attributes that we allocate, followed by zeros for the fields that later versions have appended.
+#[repr(C)]
+pub(super) struct Padded<T>(T, [u64; 8]);
+
+impl<T> Padded<T> {
+    pub(super) fn new(attributes: T) -> Self {
+        Self(attributes, [0; 8])
+    }
+
+    pub(super) fn as_mut_ptr(&mut self) -> *mut T {
+        std::ptr::from_mut(self).cast()
+    }
+}
 
 /// Opens an object that `A` describes, within one of type `P`.
 pub(super) type Open<P, A, T> = unsafe extern "C" fn(*mut P, *mut A, *mut *mut T, Void) -> c_int;
@@ -107,6 +122,8 @@ abi! {
     const FI_EAGAIN: c_int = libc::EAGAIN;
     const FI_ENODATA: c_int = libc::ENODATA;
     const FI_EAVAIL: c_int = 259;
+
+    const IBV_FORK_UNNEEDED: c_int = 2;
 
     struct fi_info {
         next: *mut fi_info, caps: u64, mode: u64, addr_format: u32,
@@ -248,6 +265,19 @@ abi! {
         writevalid: Function<IsValid>, readwritevalid: Function<IsValid>,
         compwritevalid: Function<IsValid>,
     }
+
+    struct ibv_device_attr {
+        fw_ver: [c_char; 64], node_guid: u64, sys_image_guid: u64, max_mr_size: u64,
+        page_size_cap: u64, vendor_id: u32, vendor_part_id: u32, hw_ver: u32, max_qp: c_int,
+        max_qp_wr: c_int, device_cap_flags: u32, max_sge: c_int, max_sge_rd: c_int, max_cq: c_int,
+        max_cqe: c_int, max_mr: c_int, max_pd: c_int, max_qp_rd_atom: c_int, max_ee_rd_atom: c_int,
+        max_res_rd_atom: c_int, max_qp_init_rd_atom: c_int, max_ee_init_rd_atom: c_int,
+        atomic_cap: c_int, max_ee: c_int, max_rdd: c_int, max_mw: c_int, max_raw_ipv6_qp: c_int,
+        max_raw_ethy_qp: c_int, max_mcast_grp: c_int, max_mcast_qp_attach: c_int,
+        max_total_mcast_qp_attach: c_int, max_ah: c_int, max_fmr: c_int, max_map_per_fmr: c_int,
+        max_srq: c_int, max_srq_wr: c_int, max_srq_sge: c_int, max_pkeys: u16,
+        local_ca_ack_delay: u8, phys_port_cnt: u8,
+    }
 }
 
 #[cfg(test)]
@@ -261,7 +291,7 @@ mod tests {
     fn the_headers_agree() {
         let ours = [
             ("fi_av_attr", size_of::<fi_av_attr>()),
-            ("fi_cq_attr", size_of::<fi_cq_attr>()),
+            ("ibv_device_attr", size_of::<ibv_device_attr>()),
             ("fi_cq_msg_entry", size_of::<fi_cq_msg_entry>()),
             ("fi_msg", size_of::<fi_msg>()),
             ("fi_msg_rma", size_of::<fi_msg_rma>()),
@@ -271,6 +301,9 @@ mod tests {
         let sizes = ours.map(|(name, size)| (format!("sizeof(struct {name})"), size as u64));
         let headers = ["atomic", "cm", "domain", "errno", "rma"];
         let mut source = headers.map(|name| format!("#include <rdma/fi_{name}.h>\n")).concat();
+        source += "#include <infiniband/verbs.h>\n";
+        let room = size_of::<Padded<fi_cq_attr>>();
+        source += &format!("_Static_assert(sizeof(struct fi_cq_attr) <= {room}, \"room\");\n");
         for (expression, value) in facts().into_iter().chain(sizes) {
             source += &format!("_Static_assert({expression} == {value}ULL, \"{expression}\");\n");
         }

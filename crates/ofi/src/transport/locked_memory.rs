@@ -6,10 +6,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use iccl_core::{ErrorDetail, Result};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::raw::Provider;
+use crate::raw::{Provider, lockable_bytes};
 
 static TAKEN: AtomicU64 = AtomicU64::new(0);
 
@@ -21,10 +19,8 @@ impl LockedBytes {
     pub(super) fn take(provider: &Provider, len: usize) -> Result<Self> {
         let locked = Self(if provider.is_software { 0 } else { len as u64 });
         let taken = TAKEN.fetch_add(locked.0, Relaxed) + locked.0;
-        let is_exempt =
-            || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
-        match getrlimit(Resource::Memlock).current {
-            Some(limit) if locked.0 > 0 && taken > limit / 2 && !is_exempt() => {
+        match (locked.0 > 0).then(lockable_bytes).flatten() {
+            Some(limit) if taken > limit / 2 => {
                 let problem = format!("{taken} bytes are more than half of `ulimit -l`");
                 Err(ErrorDetail::Unsupported(problem).into())
             }

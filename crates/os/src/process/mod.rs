@@ -6,6 +6,7 @@ mod fork;
 mod per_process;
 mod signals;
 mod stoppable;
+mod variables;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -21,6 +22,7 @@ pub use self::fork::{ForkGuard, forks_begun};
 pub use self::per_process::PerProcess;
 pub use self::signals::{keeping_signal_handlers, without_signals, write_without_signals};
 pub use self::stoppable::{StopFlag, StoppableThread};
+pub use self::variables::with_variables;
 
 /// Starts a thread that blocks the asynchronous signals, so that the program's own threads get them.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {

@@ -15,7 +15,7 @@ use std::{env, thread};
 use clap::Parser;
 use fastrand::Rng;
 use iccl_tests::devices::Devices;
-use iccl_tests::{Hosts, Job, Outcome, Rig, fabric};
+use iccl_tests::{Guests, Hosts, Job, Libfabric, Outcome, Rig, fabric};
 use rustix::process::Signal;
 
 /// Every survivor must exit by itself with an error that names the victim, and must leak nothing.
@@ -49,6 +49,9 @@ struct Arguments {
     /// Connect the ranks through this libfabric provider
     #[arg(long)]
     provider: Option<String>,
+    /// Run only between two emulated machines, on Soft-RoCE with this libfabric. This needs root
+    #[arg(long, conflicts_with_all = ["hosts", "lossy", "devices", "gpu", "provider", "recover"])]
+    verbs: Option<Libfabric>,
     /// Keep each job running, with up to three faults in a round, from which its ranks must recover
     #[arg(long, conflicts_with_all = ["rounds", "lossy", "devices", "gpu", "provider"])]
     recover: bool,
@@ -81,13 +84,16 @@ fn main() {
         (None, true) => return recovery::run(&arguments),
         (None, false) => {}
     }
+    // Cutting the guests off would end the other rounds too.
+    let jobs = if arguments.verbs.is_some() { 1 } else { jobs };
     // For each device path: the number of rounds, and of ranks that read poison from a call that
     // had returned success.
     let (next, totals) = (AtomicU64::new(seed), Mutex::new(BTreeMap::<_, [usize; 2]>::new()));
+    let guests = arguments.verbs.map(|libfabric| Guests::boot(2).with(libfabric));
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
         for seed in seeds.take_while(|&next| next < seed + rounds) {
-            let Outcome { ranks } = round(seed, &arguments);
+            let Outcome { ranks } = round(seed, &arguments, guests.as_ref());
             let path = ranks[0].output.split_once("path: ").map_or("", |(_, rest)| rest);
             let path = String::from_iter(path.chars().take_while(char::is_ascii_alphabetic));
             let silent = ranks.iter().filter(|it| it.output.contains("and 0 returned an error"));
@@ -105,18 +111,20 @@ fn main() {
     println!("{rounds} rounds passed");
 }
 
-fn round(seed: u64, arguments: &Arguments) -> Outcome {
+fn round(seed: u64, arguments: &Arguments, guests: Option<&Guests>) -> Outcome {
     let Arguments { hosts: has_hosts, lossy, gpu, ref provider, .. } = *arguments;
     let mut rng = Rng::with_seed(seed).fork();
-    let size = rng.usize(2..=if gpu { 3 } else { 5 });
+    let size = rng.usize(2..=if gpu || guests.is_some() { 3 } else { 5 });
     let (victim, hosts) = (rng.usize(..size), rng.usize(2..=size.min(3)));
+    let hosts = if guests.is_some() { Guests::COUNT } else { hosts };
     let rig = match rng.usize(..2 + usize::from(has_hosts)) {
+        _ if guests.is_some() => Rig::Guests(guests.cloned().expect("there are guests")),
         0 if !lossy => Rig::Shm,
         1 if !lossy && provider.is_none() => Rig::Tcp,
         1 if !lossy && !has_hosts => Rig::Shm,
         _ => Rig::Hosts(Hosts::new(hosts as u8)),
     };
-    let has_hosts = matches!(rig, Rig::Hosts(_));
+    let has_hosts = matches!(rig, Rig::Hosts(_) | Rig::Guests(_));
     let faults = {
         use Fault::*;
         [Kill, Kill, Stop, Abort, Abort, Differ, CutOff, CutOff]
@@ -137,8 +145,11 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
         Fault::Abort | Fault::Differ => true,
         Fault::Stop | Fault::CutOff => false,
     };
-    // NCCL takes seconds to start, and TCP takes seconds to recover from an outage.
-    let timeout = if gpu {
+    // NCCL takes seconds to start, as does anything under emulation, and TCP takes seconds to
+    // recover from an outage.
+    let timeout = if guests.is_some() {
+        "20"
+    } else if gpu {
         "12"
     } else if lossy {
         "8"
@@ -149,6 +160,9 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
     let job = job.env("INFINICCL_TIMEOUT", if is_noticed && !lossy { "3600" } else { timeout });
     let job = match provider {
         Some(provider) => fabric::forced(job, provider),
+        None if guests.is_some() => {
+            job.env("INFINICCL_TRANSPORT", "shm,ofi").limit(Duration::from_secs(900))
+        }
         None => job,
     };
     let mut running = rig.start_with(&job, |rank, command| match &devices {
@@ -168,10 +182,11 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
     }
     match (fault, &rig) {
         (Fault::CutOff, Rig::Hosts(rig)) => rig.cut_off(victim % hosts),
-        (Fault::Stop, _) => running.signal(victim, Signal::STOP),
-        (Fault::Abort, _) => running.signal(victim, rank::ABORT),
-        (Fault::Differ, _) => running.signal(victim, rank::DIFFER),
-        _ => running.signal(victim, Signal::KILL),
+        (Fault::CutOff, Rig::Guests(guests)) => guests.cut_off(),
+        (Fault::Stop, _) => rig.signal(&running, victim, Signal::STOP),
+        (Fault::Abort, _) => rig.signal(&running, victim, rank::ABORT),
+        (Fault::Differ, _) => rig.signal(&running, victim, rank::DIFFER),
+        _ => rig.signal(&running, victim, Signal::KILL),
     }
     if let Some((rig, host)) = outage.filter(|it| fault != Fault::CutOff || it.1 != victim % hosts)
     {
@@ -183,8 +198,11 @@ fn round(seed: u64, arguments: &Arguments) -> Outcome {
         |rank: usize| rank == victim || (fault == Fault::CutOff && rank % hosts == victim % hosts);
     (0..size).filter(|&rank| rank != victim).for_each(|rank| running.wait_for_end(rank));
     // A rank that resumes in a failed job must also exit by itself.
-    running.signal(victim, Signal::CONT);
+    rig.signal(&running, victim, Signal::CONT);
     let outcome = running.wait();
+    if let (Fault::CutOff, Rig::Guests(guests)) = (fault, &rig) {
+        guests.reconnect();
+    }
     for (rank, ending) in outcome.ranks.iter().enumerate() {
         let culprit =
             ending.output.split_once("culprit ").and_then(|(_, rest)| rest[..1].parse().ok());

@@ -1,8 +1,11 @@
 //! Closes a queue's endpoints, working around providers that crash if closed at the wrong moment.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, thread};
+
+use iccl_os::poll_until;
+use rustix::event::{PollFd, PollFlags};
 
 use super::super::buffer::FreeList;
 use super::super::sockets;
@@ -15,6 +18,10 @@ const MAX_IDLE_POLLS: u32 = 200;
 
 /// The sleep after an idle poll. It does not back off, so that the polls add up to a known time.
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
+
+/// A target is closed once it has been silent for the first time, or after the second.
+const SILENCE: Duration = Duration::from_millis(20);
+const MAX_NOISE: Duration = Duration::from_secs(2);
 
 impl<N> Queue<N> {
     /// Briefly waits for the operations that `matters` selects, and returns whether they have
@@ -60,7 +67,25 @@ impl<N> Queue<N> {
         self.drain(is_read) || is_shut_down
     }
 
+    /// Serves a target's peers until they have stopped sending. `ofi_rxm` answers an atomic that
+    /// arrives during the close on the connection that it has just freed. The windows are no longer
+    /// registered, so each peer stops at its next answer.
+    fn await_silence(&mut self) {
+        let start = Instant::now();
+        while self.descriptor.is_some() && start.elapsed() < MAX_NOISE {
+            _ = self.poll(&mut Vec::new());
+            let Some(descriptor) = self.descriptor().filter(|_| self.may_sleep()) else { continue };
+            let mut poll_fds = [PollFd::new(&descriptor, PollFlags::IN)];
+            if !poll_until(&mut poll_fds, Some(Instant::now() + SILENCE)).unwrap_or(false) {
+                return;
+            }
+        }
+    }
+
     fn may_close(&mut self) -> bool {
+        if self.domain.provider.name == "verbs;ofi_rxm" && !self.endpoints.is_empty() {
+            self.await_silence();
+        }
         // A shared transmit context of `sockets` goes on with a closed endpoint's work, and
         // crashes.
         (self.transmit_contexts.is_empty() || self.drain(|_| true))

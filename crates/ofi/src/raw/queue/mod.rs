@@ -72,8 +72,9 @@ impl<N> Queue<N> {
             let (size, format) = (MAX_OUTSTANDING, FI_CQ_FORMAT_MSG);
             // SAFETY: zeros leave the other choices to the provider.
             unsafe {
-                let mut attributes = fi_cq_attr { size, format, wait_obj, ..mem::zeroed() };
-                domain.domain.open("fi_cq_open", domain.ops().cq_open, &raw mut attributes)
+                let mut attributes =
+                    Padded::new(fi_cq_attr { size, format, wait_obj, ..mem::zeroed() });
+                domain.domain.open("fi_cq_open", domain.ops().cq_open, attributes.as_mut_ptr())
             }
         };
         // A wait object slows a provider down, and not every provider has one.
