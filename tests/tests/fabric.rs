@@ -38,6 +38,22 @@ fn conforms_over_sockets_between_hosts() {
     conforms_between_hosts("sockets", &[0, 1]);
 }
 
+/// On an odd number of nodes, one node's part is the only operand of a reduction.
+#[test]
+#[ignore = "needs libfabric and root"]
+fn a_large_all_reduce_in_place_is_right_on_three_hosts() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        for turn in 0..10 {
+            let value = |at: u32, rank: u32| at * (rank + 1) + turn;
+            let mut data = Vec::from_iter((0..3 << 18).map(|at| value(at, world.rank() as u32)));
+            world.all_reduce_in_place(&mut data, comm::ReduceOp::Sum).unwrap();
+            assert!((0..).zip(data).all(|(at, sum)| sum == 6 * at + 3 * turn));
+        }
+    });
+    Hosts::new(3).start(&forced(Job::new(3, program), "tcp"), &[0, 1, 2]).wait().assert_success();
+}
+
 #[test]
 #[ignore = "needs libfabric and root"]
 fn libfabric_may_be_used_between_hosts_only() {

@@ -12,7 +12,8 @@ use iccl_core::transport::Header;
 use super::executor::Executor;
 use crate::transport::EngineTransport;
 
-/// How many steps of each pass the posts may be ahead. These have more chunks than the credits allow in flight.
+/// How many steps of each pass the posts may be ahead. These have more chunks than the credits allow
+/// in flight.
 const MAX_LEAD: usize = 1024;
 
 /// How many steps are posted before each one that is tried, so that the first sends are not delayed.
@@ -60,7 +61,7 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
                 let into = is_output.then(|| self.buffers.address_mut(&span));
                 self.post_recv(from, &self.header(chunk, len), into);
             }
-            Step::Reduce { chunk, sources, form } if sources.len() > 1 => {
+            Step::Reduce { chunk, sources, form } if !self.is_copy(sources) => {
                 let header = self.header(chunk, span.count * Chunking::width(op, *form));
                 for source in sources {
                     match *source {
@@ -79,6 +80,15 @@ impl<R: ChunkSchedule, L: EngineTransport> Executor<'_, R, L> {
             _ => self.transports.rdma().into_iter().for_each(|rdma| rdma.count_copy(len)),
         }
         true
+    }
+
+    /// Whether a reduction of `sources` only copies a chunk within this node. A remote peer's must be
+    /// posted even if it is the only one, since posts and messages match by their order.
+    fn is_copy(&self, sources: &[Source]) -> bool {
+        match *sources {
+            [Source::Peer(peer)] => !self.transports.is_remote(peer),
+            _ => sources.len() == 1,
+        }
     }
 
     fn post_recv(&mut self, peer: usize, header: &Header, into: Option<*mut [u8]>) {

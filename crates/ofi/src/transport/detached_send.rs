@@ -39,7 +39,7 @@ impl Endpoint {
         }
         for &peer in peers {
             self.announce_adapters(peer);
-            let unread = self.regions.duplicate(&region);
+            let unread = (header.collective(), self.regions.duplicate(&region));
             self.peer_state(peer).lanes[lane as usize].unread.push_back(unread);
             self.transfers += 1;
             if source.is_buffered == 0 {
@@ -75,7 +75,7 @@ impl Endpoint {
             if lane_state.read_by_peer >= read {
                 return;
             }
-            let Some(region) = lane_state.unread.pop_front() else { return };
+            let Some((_, region)) = lane_state.unread.pop_front() else { return };
             lane_state.read_by_peer += 1;
             self.transfers -= 1;
             if self.regions.is_bounce_buffer(&region) {

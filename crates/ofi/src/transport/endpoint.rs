@@ -544,6 +544,12 @@ impl Endpoint {
         }
     }
 
+    pub(super) fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        let has_pending =
+            |state: &PeerState| state.lanes[Lane::Collective as usize].has_pending_up_to(seq);
+        self.busy.iter().copied().find(|&peer| self.peers[peer].as_deref().is_some_and(has_pending))
+    }
+
     /// Fails if an operation that a call waits for has failed, and its grace period is over.
     #[inline]
     pub(super) fn check(&mut self) -> Result<()> {

@@ -279,6 +279,10 @@ impl Transport for OfiTransport {
         self.progress_thread.endpoint().as_ref()?.pending_peer(lane, peer)
     }
 
+    fn pending_peer_up_to(&self, seq: u64) -> Option<usize> {
+        self.progress_thread.endpoint().as_ref()?.pending_peer_up_to(seq)
+    }
+
     fn before_sleep(&mut self) -> Option<Duration> {
         Some(self.backoff.next())
     }

@@ -65,8 +65,9 @@ pub(super) struct LaneState {
     pub packets: u64,
     /// The number of packets whose sends have not completed.
     pub unfinished: usize,
-    /// The detached payloads that the peer has not read yet, and how many it has read.
-    pub unread: VecDeque<RegionRef>,
+    /// The detached payloads that the peer has not read yet, each with its [`Header::collective`],
+    /// and how many it has read.
+    pub unread: VecDeque<(u64, RegionRef)>,
     pub read_by_peer: u64,
 }
 
@@ -76,11 +77,17 @@ impl LaneState {
         self.sent + cost <= self.credited + credits
     }
 
-    /// Whether a send is pending. A message that the peer has released has arrived, even if its
-    /// send has not completed.
     #[inline]
     pub(super) fn has_pending(&self) -> bool {
-        (self.unfinished > 0 && self.credited < self.sent) || !self.unread.is_empty()
+        self.has_pending_up_to(u64::MAX)
+    }
+
+    /// Whether a packet is pending, or a payload of a collective up to `seq`. A message that the
+    /// peer has released has arrived, even if its send has not completed.
+    #[inline]
+    pub(super) fn has_pending_up_to(&self, seq: u64) -> bool {
+        (self.unfinished > 0 && self.credited < self.sent)
+            || self.unread.iter().any(|&(collective, _)| collective <= seq)
     }
 }
 
