@@ -43,15 +43,17 @@ impl Paths {
                 let path = control_plane.probe(next, &Deadline::after(settings.timeout / 8));
                 // A provider's network need not be the one that TCP takes, but is no nearer.
                 let applies = |path: &NetworkPath| !has_provider || path.credits() > Credits::MIN;
-                path.map(|path| path.filter(applies))
+                path.map(|path| path.map(|it| if applies(&it) { it } else { NetworkPath::ASSUMED }))
             }
             path => Ok(path),
         };
         let mine = mine.map(|path| path.unwrap_or(NetworkPath::zeroed()));
         let all = bootstrap.allgather(mine, &Deadline::after(settings.timeout))?;
+        // A hop whose probe has failed must not make a long path count as a short one.
+        let longest = all.iter().copied().max().filter(|&it| it != Zeroable::zeroed());
         let hop = |ranks: &Vec<usize>| {
             let known = ranks.iter().map(|&rank| all[rank]).filter(|&it| it != Zeroable::zeroed());
-            known.max().unwrap_or(NetworkPath::ASSUMED)
+            known.max().or(longest).unwrap_or(NetworkPath::ASSUMED)
         };
         Ok(Self::Ring {
             hops: nodes.iter().map(hop).collect(),
