@@ -22,7 +22,7 @@ const STUCK_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) enum Submitter {
     /// In groups, on the caller's stream.
     Nccl(&'static Transfers),
-    Hccl(HcclSubmitter),
+    Hccl(Box<HcclSubmitter>),
 }
 
 /// What a [`Comm`](crate::Comm) shares with the thread that aborts it.

@@ -138,7 +138,9 @@ impl CclLibrary {
         };
         let submitter = match &self.transfers {
             TransferApi::Nccl(api) => Submitter::Nccl(api),
-            TransferApi::Hccl(api) => Submitter::Hccl(HcclSubmitter::new(api, device, rank)?),
+            TransferApi::Hccl(api) => {
+                Submitter::Hccl(HcclSubmitter::new(api, device, rank)?.into())
+            }
         };
         // In an older library, a thread can be interrupted during connection set-up only if the
         // communicator is non-blocking. In a newer one, that would cost a thread for each call.

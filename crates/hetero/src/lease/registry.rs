@@ -7,7 +7,9 @@ use iccl_os::process::PerProcess;
 
 /// It keeps no pool alive, and a forked child finds none of its parent's. Each pool has a key `K`,
 /// so that a search keeps no other pool mapped after its last communicator has dropped it.
-pub(crate) struct Registry<K, P>(PerProcess<Mutex<Vec<(K, Weak<P>)>>>);
+pub(crate) struct Registry<K, P>(PerProcess<Mutex<Pools<K, P>>>);
+
+type Pools<K, P> = Vec<(K, Weak<P>)>;
 
 impl<K, P> Registry<K, P> {
     pub(crate) const fn new() -> Self {

@@ -316,8 +316,8 @@ impl Shared {
     ) -> Result<Option<Result<()>>> {
         let current = &self.device.enter()?;
         // SAFETY: `stream` is borrowed for every use of `context`.
-        let context =
-            StreamContext { current, stream: unsafe { stream.get() }, is_captured: false };
+        let stream = unsafe { stream.get() };
+        let context = StreamContext { current, stream, is_captured: false };
         // Test the stream first: a copy stuck behind the held stream would overwrite the output
         // after the program has moved on.
         // SAFETY: `self` owns both buffers, and each has at least one byte.
