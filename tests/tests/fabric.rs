@@ -362,3 +362,28 @@ fn an_abort_ends_every_access_to_the_buffers() {
 fn the_data_of_a_call_that_differs_is_never_read() {
     counted(zero_copy::differ_in_type).run().assert_success();
 }
+
+/// Rank 0 has three adapters, of which the second reaches nothing, and rank 1 has two.
+#[test]
+#[ignore = "needs libfabric"]
+fn payloads_are_striped_over_the_adapters_that_reach_the_peer() {
+    let job = counted(|| {
+        let (comm, mut fewest) = (zero_copy::world(), [0]);
+        while fewest < [2] {
+            zero_copy::all_gather(&comm, &mut vec![0; 1 << 20], 0);
+            fewest = [StandIn::counter("bulk_readers").load(SeqCst)];
+            comm.all_reduce_in_place(&mut fewest, ReduceOp::Min).unwrap();
+        }
+    });
+    let standin = StandIn::build();
+    let job = standin.under(job).env("FI_PROVIDER", "tcp,standin").env("FABRIC_STRICT", "1");
+    let running = Rig::Shm.start_with(&job, |rank, mut command| {
+        command.env("FABRIC_ADAPTERS", ["3", "2"][rank]).env("FABRIC_CUT_OFF", ["2", "0"][rank]);
+        command
+    });
+    let outcome = running.wait();
+    for (rank, expected) in [(0, &[true, false, true][..]), (1, &[true, true])] {
+        let read = Counters::of(outcome.assert_success(), rank).read_by_adapter();
+        assert_eq!(Vec::from_iter(read.iter().map(|&bytes| bytes > 0)), expected, "{outcome}");
+    }
+}

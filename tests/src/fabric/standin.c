@@ -6,8 +6,11 @@
 //                     Like verbs, it registers only memory that is writable.
 // FABRIC_DELAY_MS=n   Holds back the RMA and atomics of each queue's first endpoint.
 // FABRIC_CLOSE_AT=n   Closes that endpoint under its n-th operation.
+// FABRIC_ADAPTERS=n   Offers tcp on loopback as n adapters of a provider that is named "standin".
+// FABRIC_CUT_OFF=n    The n-th endpoint of the process never connects, and so gives FI_EAGAIN.
 
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
@@ -34,14 +37,17 @@ static const int MR_MODES =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
 
 static void* real_library;
+static char real_provider[64];
 static bool is_strict;
-static long delay_ms, close_at;
+static long delay_ms, close_at, adapters, cut_off;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
 // Tests read and write these counters through dlsym.
 _Atomic long fabric_open_objects, fabric_shared_contexts, fabric_endpoints_used;
 // The bytes that are registered, the limit on that, and the most operations held back at once.
 _Atomic long fabric_locked_bytes, fabric_max_locked_bytes = LONG_MAX, fabric_most_held;
+// How many endpoints have read more than a word at once.
+_Atomic long fabric_bulk_readers;
 // Counts down with each step of a set-up, and fails the one that makes it 0.
 _Atomic long fabric_steps_to_failure;
 
@@ -59,6 +65,8 @@ __attribute__((constructor)) static void load(void) {
     is_strict = setting("FABRIC_STRICT");
     delay_ms = setting("FABRIC_DELAY_MS");
     close_at = setting("FABRIC_CLOSE_AT");
+    adapters = setting("FABRIC_ADAPTERS");
+    cut_off = setting("FABRIC_CUT_OFF");
 }
 
 // One of the provider's objects, with some of its tables replaced.
@@ -115,7 +123,7 @@ struct endpoint {
     struct endpoint* next;
     struct hook* queue;
     struct operation* held;
-    bool is_first;
+    bool is_first, is_cut_off, is_bulk_reader;
     long regions, accesses;
 };
 
@@ -159,7 +167,11 @@ static void check_local(struct fid_ep* ep, void** desc, void* start, size_t len,
 static ssize_t post(struct fid_ep* proxy, struct operation it) {
     struct endpoint* ep = (struct endpoint*)proxy;
     bool is_access = it.verb >= WRITE;
-    if (is_strict && random() % 8 == 0) return -FI_EAGAIN;
+    if (ep->is_cut_off || (is_strict && random() % 8 == 0)) return -FI_EAGAIN;
+    if (it.verb == READ && it.local.iov_len > 8 && !ep->is_bulk_reader) {
+        ep->is_bulk_reader = true;
+        fabric_bulk_readers++;
+    }
     if (is_strict) {
         memset(it.context, SCRIBBLE, sizeof(struct fi_context2));
         it.remote.addr -= it.remote.key & ADDRESS_BITS;
@@ -281,12 +293,21 @@ static int close_endpoint(struct fid* fid) {
     return 0;
 }
 
+static void set_name(char** name, const char* text) {
+    free(*name);
+    *name = strdup(text);
+}
+
 // Returns the hints for the real provider, without the stand-in's extra requirements.
 static struct fi_info* relaxed(const struct fi_info* info) {
     struct fi_info* copy = REAL(fi_dupinfo)(info);
     if (is_strict) {
         copy->domain_attr->mr_mode = 0;
         copy->tx_attr->size = 256;
+    }
+    if (adapters) {
+        set_name(&copy->fabric_attr->prov_name, real_provider);
+        set_name(&copy->domain_attr->name, "lo");
     }
     return copy;
 }
@@ -300,7 +321,9 @@ static int open_endpoint(struct fid_domain* domain, struct fi_info* info, struct
         .writemsg = update,       .readwritemsg = fetch,            .compwritemsg = compare,
         .writevalid = writevalid, .readwritevalid = readwritevalid, .compwritevalid = compwritevalid};
     if (fails()) return -FI_ENOMEM;
+    static _Atomic long opened;
     struct endpoint* ep = calloc(1, sizeof *ep);
+    ep->is_cut_off = ++opened == cut_off;
     struct fi_info* real = relaxed(info);
     DEMAND(hook_of(&domain->fid)->real_domain->endpoint(domain, real, &ep->real, context) == 0);
     REAL(fi_freeinfo)(real);
@@ -412,7 +435,9 @@ static int open_domain(struct fid_fabric* fabric, struct fi_info* info, struct f
 
 int fi_fabric(struct fi_fabric_attr* attr, struct fid_fabric** fabric, void* context) {
     if (fails()) return -FI_ENOMEM;
-    DEMAND(REAL(fi_fabric)(attr, fabric, context) == 0);
+    struct fi_fabric_attr real = *attr;
+    if (adapters) real.prov_name = real_provider;
+    DEMAND(REAL(fi_fabric)(&real, fabric, context) == 0);
     struct hook* hook = add_hook(&(*fabric)->fid);
     hook->fabric = *(hook->real_fabric = (*fabric)->ops);
     hook->fabric.domain = open_domain;
@@ -420,11 +445,34 @@ int fi_fabric(struct fi_fabric_attr* attr, struct fid_fabric** fabric, void* con
     return 0;
 }
 
+static bool is_on_loopback(const struct fi_info* info) {
+    const struct sockaddr_in* address = info->src_addr;
+    return address && address->sin_family == AF_INET && address->sin_addr.s_addr == htonl(INADDR_LOOPBACK);
+}
+
+// Frees `all`, and returns its entry for loopback as a list of adapters.
+static struct fi_info* as_adapters(struct fi_info* all) {
+    struct fi_info *loopback = all, *list = NULL;
+    while (loopback && !is_on_loopback(loopback)) loopback = loopback->next;
+    DEMAND(loopback);
+    snprintf(real_provider, sizeof real_provider, "%s", loopback->fabric_attr->prov_name);
+    for (long index = 0; index < adapters; index++) {
+        struct fi_info* adapter = REAL(fi_dupinfo)(loopback);
+        set_name(&adapter->fabric_attr->prov_name, "standin");
+        set_name(&adapter->domain_attr->name, (char[]){'a' + index, 0});
+        adapter->next = list;
+        list = adapter;
+    }
+    REAL(fi_freeinfo)(all);
+    return list;
+}
+
 int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t flags,
                const struct fi_info* hints, struct fi_info** found) {
     bool is_met = (hints->domain_attr->mr_mode & MR_MODES) == MR_MODES && hints->mode & FI_CONTEXT2;
     if (is_strict && !is_met) return -FI_ENODATA;
     int code = REAL(fi_getinfo)(version, node, service, flags, hints, found);
+    if (adapters && !code) *found = as_adapters(*found);
     for (struct fi_info* info = code ? NULL : *found; info && is_strict; info = info->next) {
         info->mode |= FI_CONTEXT2;
         info->domain_attr->mr_mode = MR_MODES;

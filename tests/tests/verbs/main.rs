@@ -14,6 +14,8 @@ use comm::Communicator;
 use iccl_tests::conformance::Options;
 use iccl_tests::fabric::{Counters, zero_copy};
 use iccl_tests::{Guests, Job, Libfabric, Outcome, Running, as_rank, is_rank, rma};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 const LIMIT: Duration = Duration::from_secs(900);
 
@@ -29,6 +31,7 @@ const PROGRAMS: &[(&str, fn())] = &[
     ("close", ending::close_while_receiving),
     ("read-only", zero_copy::send_from_read_only_memory),
     ("copies", zero_copy::all_gather_64_mib),
+    ("limit", move_data_with_no_more_locked_memory),
     ("remap", zero_copy::remap_between_calls),
     ("abort", zero_copy::abort_in_mid_transfer),
 ];
@@ -103,6 +106,16 @@ fn copies_little_and_uses_both_adapters(guests: &Guests) {
     assert!(reads.iter().any(|it| it.len() == 2 && !it.contains(&0)), "{reads:?}");
 }
 
+fn move_data_with_no_more_locked_memory() {
+    // This comes first, since the kernel refuses an open adapter to a thread whose rights change.
+    let mut rights = capabilities(None).unwrap();
+    rights.effective.remove(CapabilitySet::IPC_LOCK);
+    let limit = |current| setrlimit(Resource::Memlock, Rlimit { current, maximum: None }).unwrap();
+    limit(None);
+    set_capabilities(None, rights).unwrap();
+    zero_copy::move_data_under_a_limit(|_| limit(Some(0)));
+}
+
 fn survives_chaos(libfabric: &str, seed: u32, rounds: u32) {
     let mut chaos = Command::new(env!("CARGO_BIN_EXE_iccl-chaos"));
     chaos.args([
@@ -135,6 +148,7 @@ mod full {
     const REST: &[Check] = &[
         ("small-adapter", start_up::an_endpoint_that_cannot_be_opened_gives_tcp),
         ("crash", ending::libfabric_alone_crashes_without_our_parameters),
+        ("limit", |guests| _ = run(guests, 2, "limit")),
         ("remap", |guests| _ = run(guests, 2, "remap")),
         ("abort", |guests| _ = run(guests, 2, "abort")),
         ("order", |guests| _ = run(guests, 3, "order")),
