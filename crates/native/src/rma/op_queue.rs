@@ -240,8 +240,16 @@ impl OpQueue {
     pub(super) fn progress(&self, op_id: RmaOpId) -> ProgressMark {
         let backlog = self.backlogged.get(&op_id).and_then(|rank| self.backlogs.get(rank));
         if let Some((first, _)) = backlog.and_then(Backlog::front) {
-            // It depends on its own target alone, however busy the others are.
-            let outstanding = self.targets.get(&first.rank).map_or(0, |it| it.outstanding);
+            // It depends on its own target, however busy later operations keep the others. With
+            // nothing outstanding there, it is waiting for the room that the oldest one takes.
+            let (first, outstanding) = match self.targets.get(&first.rank) {
+                Some(target) => (first, target.outstanding),
+                None => {
+                    let oldest =
+                        self.backlogged.values().next().and_then(|it| self.backlogs.get(it));
+                    (oldest.and_then(Backlog::front).map_or(first, |(oldest, _)| oldest), 0)
+                }
+            };
             return ProgressMark(first.id, (first.done as u64) << 16 ^ outstanding as u64);
         }
         match self.awaited.get(&op_id).filter(|_| self.is_issued(op_id)) {
@@ -327,10 +335,12 @@ impl OpQueue {
 
     fn issue(&mut self) -> Result<bool> {
         let mut has_progressed = false;
-        let mut next_rank = 0;
-        while let Some((&rank, _)) = self.backlogs.range(next_rank..).next() {
+        // The targets share the room in the transport, so the oldest operation gets it first.
+        let fronts = self.backlogs.values().filter_map(Backlog::front);
+        let mut fronts = Vec::from_iter(fronts.map(|(first, _)| (first.id, first.rank)));
+        fronts.sort_unstable();
+        for (_, rank) in fronts {
             has_progressed |= self.issue_backlog(rank)?;
-            next_rank = rank + 1;
         }
         while let Some(entry) = self.entries.pop_front() {
             match entry {
