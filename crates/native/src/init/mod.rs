@@ -243,6 +243,10 @@ pub(crate) fn initialize(
         }
     };
     let path = paths.longest();
+    // All ranks have the same warning, so only one logs it.
+    if let Some(warning) = joined.selection.warning(path).filter(|_| peers.rank == 0) {
+        tracing::warn!("{warning}");
+    }
     let credits = match path.credits() {
         Credits::MIN => Credits::MIN,
         wanted => transports.raise_credits(wanted),

@@ -62,10 +62,6 @@ impl NetSetup {
         has_ring: bool,
     ) -> Result<Self> {
         let Some(net) = selection.net else { return Ok(Self::default()) };
-        // All ranks have the same warning, so only one logs it.
-        if let Some(fallback) = selection.fallback.as_ref().filter(|_| peers.rank == 0) {
-            tracing::warn!("{fallback}");
-        }
         if let Some(rank) = selection.lacks_ofi {
             warn_once(
                 peers,

@@ -1,10 +1,11 @@
 //! Checks the settings on which all ranks must agree, and selects the inter-node transport.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use iccl_core::settings::{BackendChoice, TransportChoice, name_of};
 use iccl_core::transport::TransportProvider;
-use iccl_core::{ErrorDetail, Result, Settings, Topology, check_agreement};
+use iccl_core::{ErrorDetail, NetworkPath, Result, Settings, Topology, check_agreement};
 
 use crate::peer_config::SETTING_NAMES;
 use crate::peers::PeerInfo;
@@ -23,9 +24,20 @@ pub(crate) struct TransportSelection<'a> {
     /// Whether `net` is used for local peers too.
     pub is_forced: bool,
     /// A warning, if `net` is a fallback for a faster transport.
-    pub fallback: Option<String>,
+    fallback: Option<String>,
+    /// Whether that warning rests on host names alone.
+    is_fallback_by_name: bool,
     /// A rank that has no RDMA adapter, or no libfabric in its build, if others have.
     pub lacks_ofi: Option<usize>,
+}
+
+impl TransportSelection<'_> {
+    /// The warning to log, given the `path` between the nodes. Machines that are far apart only
+    /// happen to have the same name.
+    pub(crate) fn warning(&self, path: NetworkPath) -> Option<&str> {
+        let is_far = path >= NetworkPath::new(Duration::from_millis(2), 0);
+        self.fallback.as_deref().filter(|_| !(self.is_fallback_by_name && is_far))
+    }
 }
 
 /// Every rank computes the same selection, or the same error.
@@ -81,6 +93,7 @@ pub(crate) fn negotiate<'a>(
     };
     let lacks_mpi = lacking_rank(TransportChoice::Mpi);
     let lacks_ofi = lacking_rank(TransportChoice::Ofi).filter(|_| second_node.is_some());
+    let is_fallback_by_name = shortage.is_none() && lacks_mpi.is_none();
     let fallback = match net.filter(|_| forced.is_none()) {
         None => None,
         Some(NetTransport::Tcp) if shortage.is_none() && lacks_mpi.is_some() => {
@@ -101,6 +114,7 @@ pub(crate) fn negotiate<'a>(
         net,
         is_forced,
         fallback,
+        is_fallback_by_name,
         lacks_ofi: lacks_ofi.filter(|_| lacks_mpi.is_none()),
     })
 }
