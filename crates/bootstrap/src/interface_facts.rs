@@ -19,8 +19,8 @@ pub(crate) struct InterfaceFacts {
     /// How many connections it takes to fill it.
     pub connections: usize,
     /// Whether a socket may be bound to it though its subnet has other interfaces of this node. By
-    /// default those answer ARP requests for its address too, and a packet that then arrives at one
-    /// of them resets a bound connection.
+    /// default those name its address in their ARP replies and requests too, and a packet that then
+    /// arrives at one of them resets a bound connection.
     pub may_be_bound: bool,
 }
 
@@ -32,13 +32,17 @@ impl Default for InterfaceFacts {
 
 impl InterfaceFacts {
     pub(crate) fn of(interface: &Interface) -> Self {
-        let arp_ignore = |name: &str| -> Option<u8> {
-            let path = format!("/proc/sys/net/ipv4/conf/{name}/arp_ignore");
-            fs::read_to_string(path).ok()?.trim().parse().ok()
-        };
         let device = interface.device();
+        let setting = |name: &str| {
+            let read =
+                |scope| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{scope}/{name}"));
+            ["all", device]
+                .map(|scope| read(scope).ok()?.trim().parse::<u8>().ok())
+                .into_iter()
+                .max()?
+        };
         let may_be_bound = interface.ip.is_ipv6()
-            || matches!(arp_ignore("all").max(arp_ignore(device)), Some(1 | 2));
+            || (matches!(setting("arp_ignore"), Some(1 | 2)) && setting("arp_announce") == Some(2));
         let directory = Path::new("/sys/class/net").join(device);
         Self { may_be_bound, ..Self::read(&directory, interface.index) }
     }

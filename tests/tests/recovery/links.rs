@@ -103,6 +103,7 @@ fn interfaces_of_one_subnet_share_the_data_if_each_answers_only_for_itself() {
     let hosts = Hosts::new(2);
     for (index, host) in hosts.iter().enumerate() {
         host.shell("echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore");
+        host.shell("echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce");
         host.shell(
             "for it in all default eth0; do echo 2 >/proc/sys/net/ipv4/conf/$it/rp_filter; done",
         );

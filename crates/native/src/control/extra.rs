@@ -171,8 +171,9 @@ impl Extras {
         let tried = self.links.entry((peer, lane)).or_default();
         // An index is never used twice, since the peer may have granted an attempt that failed here.
         let index = tried.len();
-        let permit = Permit::take(self.control_plane.peers.size());
-        let Some(permit) = permit.filter(|_| index < MAX_CONNECTIONS) else { return };
+        let ranks = self.control_plane.peers.size();
+        let is_allowed = index < MAX_CONNECTIONS && index <= extra_budget::per_peer(ranks);
+        let Some(permit) = Permit::take(ranks).filter(|_| is_allowed) else { return };
         tried.push(link.clone());
         let rpc = Rpc::new(peer, RpcKind::ConnectExtra(lane), vec![index as u8; REQUEST_BYTES]);
         self.in_flight.push((rpc, lane, Step::Connecting { index, link, permit }));

@@ -32,6 +32,12 @@ pub(super) fn is_scarce(ranks: usize) -> bool {
     IN_USE.load(Relaxed) >= MANY.min(budget(ranks) / 2)
 }
 
+/// How many extra connections a rank may try to one peer on one lane. All `ranks` may do so at once,
+/// and the peer needs a descriptor for each before it can decline it.
+pub(super) fn per_peer(ranks: usize) -> usize {
+    budget(ranks) / ranks.div_ceil(2)
+}
+
 /// A quarter of the descriptors that the first connections to all `ranks` would leave.
 fn budget(ranks: usize) -> usize {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);

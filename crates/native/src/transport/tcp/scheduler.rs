@@ -127,7 +127,8 @@ impl Scheduler {
             weight: FIRST_WEIGHT,
             reverse_rate: 0.0,
             backlog: 0.0,
-            flow,
+            // The first sample also has what the peer has ever sent on its own connections.
+            flow: TcpFlow { received: u64::MAX, ..flow },
             last_used: now,
         });
     }
