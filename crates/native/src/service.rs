@@ -88,7 +88,9 @@ impl Service {
             recovery: Mutex::default(),
             one_sided: OnceLock::new(),
             progress_thread: OnceLock::new(),
-            wait_policy: WaitPolicy::new(resources.cores == 0),
+            // Across nodes a poll is a system call, beside which a yield costs little. Nodes that
+            // are containers may share cores without our knowing.
+            wait_policy: WaitPolicy::new(resources.cores == 0 || resources.local_info.spans_nodes),
             resources,
             settings: settings.clone(),
             provider,
