@@ -3,11 +3,12 @@
 //! No test depends on how soon a link is found or measured. The ranks repeat their calls until the
 //! interfaces' counters show it, and the job's limit ends a run in which they never do.
 
+use std::process::Command;
 use std::{env, fs};
 
 use comm::ReduceOp::Sum;
 use comm::{Communicator, ErrorKind};
-use iccl_tests::{Hosts, Job, as_rank};
+use iccl_tests::{Hosts, Job, as_rank, command};
 
 use crate::partitions::{await_release, release};
 use crate::{assert_error, assert_members, world};
@@ -124,6 +125,34 @@ fn the_data_leaves_a_slow_network_on_which_the_ranks_have_met() {
     });
     let hosts = with_two_networks(["8mbit", "80mbit"]);
     hosts.start(&Job::new(2, program), &[0, 1]).wait().assert_success();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn several_connections_share_a_long_path() {
+    let program = as_rank(|| {
+        let world = world();
+        // Only the sockets that have carried a stripe count.
+        let busy = || {
+            let sockets =
+                command::output_of(Command::new("ss").args(["-Htin", "state", "established"]));
+            let sockets = String::from_utf8(sockets.stdout).unwrap();
+            let sent = sockets.split_whitespace().filter_map(|it| it.strip_prefix("bytes_sent:"));
+            sent.filter(|bytes| bytes.parse::<usize>().unwrap() > BYTES).count()
+        };
+        let mut missing = [1_u32];
+        while missing != [0] {
+            all_reduce(&world).unwrap();
+            missing = [u32::from(busy() < 2)];
+            world.all_reduce_in_place(&mut missing, Sum).unwrap();
+        }
+    });
+    let hosts = Hosts::new(2);
+    for host in hosts.iter() {
+        host.shell("echo 4096 16384 4194304 >/proc/sys/net/ipv4/tcp_wmem");
+    }
+    let job = Job::new(2, program).env("INFINICCL_NETWORK_PATH", "20ms,1Gbit");
+    hosts.start(&job, &[0, 1]).wait().assert_success();
 }
 
 #[test]

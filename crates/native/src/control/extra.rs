@@ -27,8 +27,9 @@ const REQUEST_BYTES: usize = 64 << 10;
 
 /// The connections that the transport asks for.
 pub(crate) enum Wanted {
-    /// Those that fill every link. The first connection is between these addresses.
-    Links { local: IpAddr, remote: IpAddr },
+    /// Those that fill every link, and at least `per_link` on each. The first connection is between
+    /// these addresses.
+    Links { local: IpAddr, remote: IpAddr, per_link: usize },
     /// One more over the link of the connection that has this index.
     Beside(usize),
 }
@@ -51,7 +52,7 @@ pub(super) struct Extras {
 }
 
 enum Step {
-    Asking { local: IpAddr, remote: IpAddr },
+    Asking { local: IpAddr, remote: IpAddr, per_link: usize },
     Connecting { index: usize, link: Link, permit: Permit },
 }
 
@@ -87,7 +88,7 @@ impl Extras {
         for (rpc @ Rpc { peer, kind, .. }, lane, step) in mem::take(&mut self.in_flight) {
             match (rpc.advance(|| self.connector(peer, kind, &step)), step) {
                 (Outcome::Pending(rpc), step) => self.in_flight.push((rpc, lane, step)),
-                (outcome, Step::Asking { local, remote }) => {
+                (outcome, Step::Asking { local, remote, per_link }) => {
                     let reply = if let Outcome::Answered { reply, .. } = &outcome {
                         reply
                     } else {
@@ -95,7 +96,8 @@ impl Extras {
                     };
                     let ends = reply.chunks_exact(size_of::<LinkEnd>());
                     let theirs = Vec::from_iter(ends.map(bytemuck::pod_read_unaligned));
-                    self.fill_links(peer, lane, self.link_ends().links(&theirs, local, remote));
+                    let links = self.link_ends().links(&theirs, local, remote);
+                    self.fill_links(peer, lane, links, per_link);
                 }
                 (outcome, Step::Connecting { index, link, permit }) => {
                     let rank = self.control_plane.peers.rank;
@@ -117,15 +119,15 @@ impl Extras {
 
     fn start(&mut self, peer: usize, lane: Lane, wanted: Wanted) {
         match wanted {
-            Wanted::Links { local, remote } => {
+            Wanted::Links { local, remote, per_link } => {
                 let links = self.link_ends().links(&[], local, remote);
                 if self.link_ends().are_several() || self.control_plane.has_several_addresses(peer)
                 {
                     self.links.insert((peer, lane), links);
                     let rpc = Rpc::new(peer, RpcKind::Interfaces, Vec::new());
-                    self.in_flight.push((rpc, lane, Step::Asking { local, remote }));
+                    self.in_flight.push((rpc, lane, Step::Asking { local, remote, per_link }));
                 } else {
-                    self.fill_links(peer, lane, links);
+                    self.fill_links(peer, lane, links, per_link);
                 }
             }
             Wanted::Beside(index) => {
@@ -142,7 +144,7 @@ impl Extras {
     }
 
     /// Connects over `links`, of which the first has a connection already.
-    fn fill_links(&mut self, peer: usize, lane: Lane, links: Vec<Link>) {
+    fn fill_links(&mut self, peer: usize, lane: Lane, links: Vec<Link>, per_link: usize) {
         self.links.entry((peer, lane)).or_insert_with(|| links[..1].to_vec());
         let rank = self.control_plane.peers.rank;
         if links.len() > 1 {
@@ -162,7 +164,10 @@ impl Extras {
         }
         // Every link gets one connection before any gets two.
         for turn in 0..MAX_CONNECTIONS {
-            let links = links.iter().skip((turn == 0).into()).filter(|it| turn < it.connections);
+            let links = links
+                .iter()
+                .skip((turn == 0).into())
+                .filter(|it| turn < it.connections.max(per_link));
             links.for_each(|link| self.connect(peer, lane, link.clone()));
         }
     }

@@ -200,10 +200,23 @@ impl TcpTransport {
         true
     }
 
+    /// How many connections to one peer it takes to keep the credits in flight on one link. Those to
+    /// other nodes share the credits, and each further connection has its own slow start.
+    fn connections_per_link(&self) -> usize {
+        const MAX_CONNECTIONS: usize = 4;
+        if self.credits == Credits::MIN {
+            return 1;
+        }
+        let needed = self.credits.bytes() / iccl_os::max_tcp_window().max(1) as usize;
+        let other_nodes = self.control_plane.peers.topology.nodes().len() - 1;
+        needed.min(MAX_CONNECTIONS) / other_nodes.max(1)
+    }
+
     #[cold]
     fn request_extras(&mut self, peer: usize, lane: Lane) {
+        let per_link = self.connections_per_link();
         let Some(channel) = self.routes[peer][lane as usize].channel_mut() else { return };
-        for wanted in channel.outgoing.wanted() {
+        for wanted in channel.outgoing.wanted(per_link) {
             if matches!(wanted, Wanted::Links { .. })
                 && self.control_plane.has_several_addresses(peer)
             {

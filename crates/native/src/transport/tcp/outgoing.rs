@@ -116,10 +116,12 @@ impl Outgoing {
         let (sender, now) = (Sender::new(index, data_socket), Instant::now());
         let scheduler = self.scheduler.get_or_insert_with(|| {
             let mut scheduler = Box::new(Scheduler::new(now));
-            scheduler.add(0, self.senders[0].flow(), now);
+            scheduler.add(0, 0, self.senders[0].flow(), now);
             scheduler
         });
-        scheduler.add(index, sender.flow(), now);
+        let link =
+            self.senders.iter().find(|it| it.ends == sender.ends).map_or(index, |it| it.index);
+        scheduler.add(index, link, sender.flow(), now);
         self.senders.push(sender);
         self.learning_since = self.learning_since.map(|_| now);
     }
@@ -256,15 +258,19 @@ impl Outgoing {
         self.large_bytes >= self.next_request
     }
 
-    /// The connections to ask for: at first those over other links, and later one beside each that
-    /// the kernel's socket buffers are about to limit.
+    /// The connections to ask for: at first those over other links, with `per_link` on each, and
+    /// later one beside each that the kernel's socket buffers are about to limit.
     #[cold]
-    pub(super) fn wanted(&mut self) -> Vec<Wanted> {
+    pub(super) fn wanted(&mut self, per_link: usize) -> Vec<Wanted> {
         let is_first = self.next_request == BYTES_BEFORE_SEARCH;
         self.next_request = self.large_bytes + BYTES_BETWEEN_CHECKS;
         if is_first {
             let ends = self.senders[0].ends;
-            return Vec::from_iter(ends.map(|(local, remote)| Wanted::Links { local, remote }));
+            return Vec::from_iter(ends.map(|(local, remote)| Wanted::Links {
+                local,
+                remote,
+                per_link,
+            }));
         }
         let mut wanted = Vec::new();
         for sender in self.senders.iter_mut().filter(|it| !it.has_asked) {

@@ -3,7 +3,7 @@
 //!
 //! What an interface claims says nothing of the path behind it, and a token bucket deceives a short
 //! probe. So a rate comes from the data itself: it is the bytes that have been delivered, divided by
-//! the time that they took. While a connection has unsent data, that is all the time that passes.
+//! the time that they took. While a connection's data is queued, that is all the time that passes.
 //! Otherwise it follows from the kernel's timing of the latest packets.
 
 use std::time::{Duration, Instant};
@@ -46,8 +46,13 @@ const PIECES_BETWEEN_PROBES: f64 = 200.0;
 /// packets may have been unlucky.
 const TRIAL_BYTES: u64 = 256 << 10;
 
+/// From this round-trip time, a path counts as long.
+const LONG_ROUND_TRIP: Duration = Duration::from_millis(1);
+
 struct Estimate {
     index: usize,
+    /// The index of the first connection over the same link.
+    link: usize,
     /// In bytes per second.
     rate: f64,
     /// The seconds of data that `rate` is the average of.
@@ -67,7 +72,10 @@ impl Estimate {
         // A receiver that does not read says nothing about the path.
         let waits_for_receiver = flow.in_flight + flow.segment > flow.receiver_window
             || flow.receiver_limited > self.flow.receiver_limited;
-        let time = if flow.unsent > 0 && delivered < self.backlog && !waits_for_receiver {
+        // On a short path, data that stays in flight is in a queue, perhaps behind other connections'.
+        let is_queued = flow.min_rtt < LONG_ROUND_TRIP && flow.in_flight > 2 * flow.segment;
+        let is_busy = flow.unsent > 0 || is_queued;
+        let time = if is_busy && delivered < self.backlog && !waits_for_receiver {
             elapsed
         } else {
             elapsed.min(delivered / flow.delivery_rate.max(1) as f64)
@@ -118,11 +126,12 @@ impl Scheduler {
         Self { estimates: Vec::new(), sampled: now }
     }
 
-    pub(super) fn add(&mut self, index: usize, flow: TcpFlow, now: Instant) {
+    pub(super) fn add(&mut self, index: usize, link: usize, flow: TcpFlow, now: Instant) {
         let measured = Some(flow.delivery_rate as f64).filter(|&rate| rate > 0.0);
         let rate = measured.map_or(FIRST_RATE, |rate| rate.clamp(MIN_RATE, FIRST_RATE));
         self.estimates.push(Estimate {
             index,
+            link,
             rate,
             weight: FIRST_WEIGHT,
             reverse_rate: 0.0,
@@ -157,6 +166,16 @@ impl Scheduler {
         let elapsed = self.sample_age(now).as_secs_f64();
         self.sampled = now;
         self.estimates.iter_mut().zip(flows).for_each(|(it, flow)| it.update(flow, elapsed));
+        // On a long path a new connection is slow only until it has been given enough to leave slow
+        // start, so those of one link count as equal.
+        let mut sums = [(0.0, 0.0); MAX_CONNECTIONS];
+        let is_long = |it: &&mut Estimate| it.flow.min_rtt >= LONG_ROUND_TRIP;
+        for it in self.estimates.iter_mut().filter(is_long) {
+            sums[it.link] = (sums[it.link].0 + it.rate, sums[it.link].1 + 1.0);
+        }
+        for it in self.estimates.iter_mut().filter(is_long) {
+            it.rate = sums[it.link].0 / sums[it.link].1;
+        }
     }
 
     /// Gives each piece of a payload of `len` bytes to the connection that would deliver it first.
@@ -217,7 +236,7 @@ mod tests {
         };
         let mut scheduler = Scheduler::new(start);
         for (index, &rate) in rates.iter().enumerate() {
-            scheduler.add(index, TcpFlow { delivery_rate: rate as u64, ..idle }, start);
+            scheduler.add(index, index, TcpFlow { delivery_rate: rate as u64, ..idle }, start);
         }
         let (mut sent, mut free_at) = (vec![0; rates.len()], vec![0.0_f64; rates.len()]);
         let (mut arrivals, mut lead) = (vec![0.0_f64; window], 0);
