@@ -142,7 +142,8 @@ fn survives_a_little_chaos() {
     survives_chaos("debian", 9014, 2);
 }
 
-mod full {
+/// `scripts/test.sh --verbs` runs these.
+mod full_on_verbs {
     use super::*;
 
     const REST: &[Check] = &[
