@@ -28,7 +28,7 @@ fn pattern(seed: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// All-gathers a [`pattern`] in place, and checks the result.
+/// All-gathers a pattern in place, and checks the result.
 pub fn all_gather(comm: &Communicator, buffer: &mut [u8], seed: usize) {
     let (expected, block) = (pattern(seed, buffer.len()), buffer.len() / comm.size());
     let own = comm.rank() * block..(comm.rank() + 1) * block;

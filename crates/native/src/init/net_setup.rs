@@ -65,7 +65,7 @@ impl NetSetup {
         if let Some(rank) = selection.lacks_ofi {
             warn_once(
                 peers,
-                format!("rank {rank} has no active RDMA adapter, or is built without it"),
+                format!("rank {rank} has no active RDMA adapter, or no libfabric in its build"),
             );
         }
         local_info.serves_local_peers = selection.is_forced;
@@ -85,14 +85,14 @@ impl NetSetup {
 /// A program may create many communicators, and each would have the same to say.
 fn warn_once(peers: &Peers, reason: impl Display) {
     static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        if peers.rank == 0 {
+    if peers.rank == 0 {
+        WARNED.call_once(|| {
             tracing::warn!(
                 "using TCP instead of libfabric between nodes, since {reason}. \
                  With INFINICCL_TRANSPORT=shm,tcp it is not tried"
             );
-        }
-    });
+        });
+    }
 }
 
 /// All ranks' attempt to set up one transport, which is TCP if there is no `provider`.

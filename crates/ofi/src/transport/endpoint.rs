@@ -30,7 +30,7 @@ const POLLS_PER_FULL_POLL: u32 = 64;
 /// take twice as much, since they serve both directions.
 const BUFFERED_CREDITS: usize = 4;
 
-const ADVICE: &str = "check the fabric, or set INFINICCL_TRANSPORT=tcp";
+const ADVICE: &str = "check the fabric, or set INFINICCL_TRANSPORT=shm,tcp";
 
 #[derive(Clone, Copy)]
 pub(super) struct PeerAddr {
