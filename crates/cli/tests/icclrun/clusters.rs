@@ -12,6 +12,10 @@ use crate::harness::ICCLRUN;
 const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 pub(crate) const LAUNCHERS: [&str; 3] = ["ssh", "ompi", "mpich"];
 
+/// For the start of a script that ends at once. MPICH's launcher dies of SIGPIPE if rank 0 has gone
+/// by the time that it forwards the end of the input.
+pub(crate) const READ_INPUT: &str = r#"[ "${PMI_RANK-}" != 0 ] || cat >/dev/null"#;
+
 /// Writes a cluster file of `slots` ranks on every host, and returns `program` on the first host.
 pub(crate) fn on_cluster(hosts: &Hosts, program: &str, slots: usize, keys: &str) -> Command {
     let nodes =
@@ -59,8 +63,8 @@ fn text_stays_text_on_every_node() {
     let directory = hosts.directory().join("it's $(odd) here");
     let program = directory.join("build/cpu/show me");
     fs::create_dir_all(program.parent().unwrap()).unwrap();
-    fs::write(&program, "#!/bin/sh\nprintf '<%s|%s|%s|%s>\\n' \"$(uname -n)\" \"$VALUE\" \"$@\"\n")
-        .unwrap();
+    let show = r#"printf '<%s|%s|%s|%s>\n' "$(uname -n)" "$VALUE" "$@""#;
+    fs::write(&program, format!("#!/bin/sh\n{READ_INPUT}\n{show}\n")).unwrap();
     fs::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     let value = TEXT.replace("$HOME", "$$HOME");
     let keys = format!("common_dir: {directory:?}\nbackend_env: {{VALUE: {value:?}}}");
@@ -94,7 +98,7 @@ fn all_ranks_get_one_fresh_secret_and_the_users_rendezvous() {
         let mut command = on_cluster(&hosts, ICCLRUN, 1, "common_dir: /");
         command.envs([("INFINICCL_JOB_SECRET", "outer"), ("INFINICCL_RENDEZVOUS", "a:1")]);
         let script = "echo ${#INFINICCL_JOB_SECRET} $INFINICCL_RENDEZVOUS $INFINICCL_JOB_SECRET";
-        command.args(["--launcher", launcher, "/bin/sh", "-c", script]);
+        command.args(["--launcher", launcher, "/bin/sh", "-c", &format!("{READ_INPUT}; {script}")]);
         let outcome = run([command]);
         let lines = Vec::from_iter(outcome.assert_success().ranks[0].output.lines());
         assert!(lines[0].starts_with("32 a:1 ") && lines == [lines[0]; 2], "{launcher}: {outcome}");
