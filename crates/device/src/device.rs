@@ -8,7 +8,7 @@ use std::{env, fmt};
 use iccl_core::{ErrorDetail, Result, Vendor};
 
 use crate::Runtime;
-use crate::abi::{ApiResult, VendorApi};
+use crate::abi::{ApiResult, VendorApi, call};
 use crate::pointers::HostKinds;
 
 /// What a process finds out about a device only once.
@@ -111,6 +111,12 @@ impl Device {
             .inspect_err(|error| tracing::debug!(%error, "a device's resource was not released"))
             .is_ok()
     }
+
+    /// As [`Self::release`], once all streams of the device are idle.
+    pub(crate) fn release_when_idle(self, release: impl FnOnce() -> ApiResult) -> bool {
+        _ = self.enter().map(|current| current.wait_for_abortable_streams());
+        self.release(|| self.runtime.synchronize().and_then(|()| release()))
+    }
 }
 
 impl DeviceGuard {
@@ -122,7 +128,9 @@ impl DeviceGuard {
 
     /// Blocks until all streams of the device are idle.
     pub fn synchronize(&self) -> Result<()> {
-        self.check(self.device.runtime.synchronize())
+        self.wait_for_abortable_streams();
+        // SAFETY: it takes no arguments.
+        self.check(unsafe { call!(self.device.runtime.common.synchronize) })
     }
 
     /// From now on, keeps this thread's calls from invalidating other threads' graph captures.

@@ -94,10 +94,7 @@ impl Drop for DeviceMemory {
         let free = close.map_or(runtime.common.free, |nvidia| nvidia.close_import);
         // SAFETY: the address came from the runtime, and synchronising completes all work that uses
         // it. Not every vendor documents that freeing does so.
-        self.device.release(|| unsafe {
-            runtime.synchronize()?;
-            call!(free, self.address)
-        });
+        self.device.release_when_idle(|| unsafe { call!(free, self.address) });
     }
 }
 
@@ -168,10 +165,7 @@ impl Drop for PinnedMemory {
         let unpin = unregister.map_or(common.free_pinned, |(_, unregister)| unregister);
         // SAFETY: the runtime pinned the address, and synchronising completes all work that uses
         // it.
-        let is_unpinned = self.device.release(|| unsafe {
-            self.device.runtime.synchronize()?;
-            call!(unpin, self.address)
-        });
+        let is_unpinned = self.device.release_when_idle(|| unsafe { call!(unpin, self.address) });
         if !is_unpinned {
             // Leak the pages. If their address were reused, the device would still map the old
             // ones.

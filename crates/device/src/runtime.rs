@@ -191,7 +191,8 @@ impl Runtime {
         outcome.map_err(|error| error.explained_by(&*self.vendor_api))
     }
 
-    /// Blocks until all streams of the current device are idle.
+    /// Blocks until all streams of the current device are idle, even if one of them is aborted
+    /// meanwhile. Its buffers may then hold anything.
     pub(crate) fn synchronize(&self) -> ApiResult<()> {
         // SAFETY: it takes no arguments.
         poll_uninterruptible(|waited| match unsafe { call!(self.common.synchronize) } {

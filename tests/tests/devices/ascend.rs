@@ -9,7 +9,7 @@ use iccl_tests::devices::Devices;
 use iccl_tests::{as_rank, raise};
 use rustix::process::Signal;
 
-use crate::runtimes::{call, out};
+use crate::runtimes::{call, out, try_call};
 use crate::sum_ones;
 use crate::unordered::pattern;
 
@@ -111,6 +111,31 @@ fn a_dead_peer_leaves_poison_and_a_stream_that_works() {
     for devices in [Devices::of("ascend ascend"), connecting] {
         devices.run(&devices.job(&program)).assert_success_but(&[1]);
     }
+}
+
+#[test]
+fn a_program_that_synchronises_the_device_itself_gets_an_error_when_its_peer_dies() {
+    const STREAM_ABORT: i32 = 107_023;
+    let program = as_rank(|| {
+        let comm = on_hccl();
+        let mut buffer = DeviceBuffer::from_slice(comm.device(), &[1.0_f32; 8]).unwrap();
+        if comm.rank() == 1 {
+            comm.recv(&mut [0_u8], 0, 1).unwrap();
+            raise(Signal::KILL);
+        }
+        comm.all_reduce_in_place(&mut buffer, Sum).unwrap();
+        _ = comm.send(&[0_u8], 1, 1);
+        // SAFETY: the stand-in is loaded, and the signatures are those of `acl_rt.h`.
+        let code = unsafe {
+            call((Vendor::Ascend, "libascendcl.so"), "aclrtSetDevice", [0; 3]);
+            try_call((Vendor::Ascend, "libascendcl.so"), "aclrtSynchronizeDevice", [0; 3])
+        };
+        // The abort may also have come first.
+        let is_poisoned = || buffer.to_vec().unwrap().iter().all(|it| it.is_nan());
+        assert!(code == STREAM_ABORT || (code == 0 && is_poisoned()), "{code}");
+    });
+    let devices = Devices::of("ascend ascend");
+    devices.run(&devices.job(program)).assert_success_but(&[1]);
 }
 
 #[test]

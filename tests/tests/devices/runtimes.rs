@@ -15,7 +15,21 @@ use iccl_tests::devices::Devices;
 /// # Safety
 ///
 /// The function takes no more than these integers and pointers, and they are valid for it.
-pub(crate) unsafe fn call((vendor, file): (Vendor, &str), name: &str, [a, b, c]: [usize; 3]) {
+pub(crate) unsafe fn call(library: (Vendor, &str), name: &str, arguments: [usize; 3]) {
+    // SAFETY: the requirements are the same.
+    assert_eq!(unsafe { try_call(library, name, arguments) }, 0, "{name}");
+}
+
+/// As [`call`], but returns the function's code.
+///
+/// # Safety
+///
+/// As for [`call`].
+pub(crate) unsafe fn try_call(
+    (vendor, file): (Vendor, &str),
+    name: &str,
+    [a, b, c]: [usize; 3],
+) -> i32 {
     let path = Standin::new(vendor).directory().join(file);
     let [path, symbol] = [path.to_str().unwrap(), name].map(|it| CString::new(it).unwrap());
     // SAFETY: `path` and `symbol` are C strings, and the caller guarantees that the function takes
@@ -23,7 +37,7 @@ pub(crate) unsafe fn call((vendor, file): (Vendor, &str), name: &str, [a, b, c]:
     unsafe {
         let function = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), symbol.as_ptr());
         let function: Option<extern "C" fn(usize, usize, usize) -> i32> = mem::transmute(function);
-        assert_eq!(function.expect(name)(a, b, c), 0, "{name}");
+        function.expect(name)(a, b, c)
     }
 }
 
