@@ -24,7 +24,9 @@ const STOP_ON_FAILURE: u64 = 1;
 const RELEASED: u64 = 1 << 62;
 
 /// The process's abortable streams.
-static STREAMS: PerProcess<Mutex<Vec<(Device, Weak<Progress>)>>> = PerProcess::new();
+static STREAMS: PerProcess<Mutex<Streams>> = PerProcess::new();
+
+type Streams = Vec<(Device, Weak<Progress>)>;
 
 /// What other threads can see of an [`AbortableStream`].
 struct Progress {
