@@ -215,9 +215,8 @@ abi! {
         readerr: Function<unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize>,
     }
 
-    struct fi_ops_ep { size: usize, cancel: Function<unsafe extern "C" fn(*mut fid, Void) -> isize> }
     struct fid_ep {
-        fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
+        fid: fid, ops: Unused, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
         rma: *const fi_ops_rma, tagged: Unused, atomic: *const fi_ops_atomic,
     }
     struct fi_ops_cm {

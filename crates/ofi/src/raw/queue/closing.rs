@@ -42,19 +42,10 @@ impl<N> Queue<N> {
         true
     }
 
-    /// Cancels or awaits all reads, and returns whether none is left in progress.
-    fn cancel_reads(&mut self) -> bool {
+    /// Ends all reads, and returns whether none is left in progress. `fi_cancel` is no help, since
+    /// `ofi_rxm` cancels only receives.
+    fn end_reads(&mut self) -> bool {
         let is_read = |op: &Outstanding<N>| op.source.is_some();
-        for (_, op) in self.outstanding.iter_mut().filter(|(_, op)| is_read(op)) {
-            let endpoint = &self.endpoints[0];
-            // SAFETY: the endpoint is open. `fi_cancel` ignores an operation that has begun, or
-            // that belongs to another endpoint.
-            unsafe {
-                if let Some(cancel) = (*(*endpoint.get()).ops).cancel {
-                    cancel(endpoint.fid(), op.buffer.context());
-                }
-            }
-        }
         if self.drain(is_read) {
             return true;
         }
@@ -89,7 +80,7 @@ impl<N> Queue<N> {
         // A shared transmit context of `sockets` goes on with a closed endpoint's work, and
         // crashes.
         (self.transmit_contexts.is_empty() || self.drain(|_| true))
-            && (!self.domain.provider.crashes_if_closed_mid_read || self.cancel_reads())
+            && (!self.domain.provider.crashes_if_closed_mid_read || self.end_reads())
     }
 }
 
