@@ -12,7 +12,7 @@ With no flag: the tests that need only Cargo and a C compiler. The others are li
 
 mpis=(openmpi)
 case ${1-} in
-'') selection=(--skip full:: --skip full_on_verbs::) ;;
+'') selection=(--skip full:: --skip full_on_verbs::) && mpis=() ;;
 --rigs) selection=(--include-ignored --skip full:: --skip full_on_verbs::) ;;
 --full) selection=(--include-ignored --skip full_on_verbs::) && mpis+=(mpich) && export ICCL_TEST_FULL=1 ;;
 --verbs) selection=(--include-ignored full_on_verbs::) ;;
@@ -24,17 +24,32 @@ cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 if [[ ${1-} == --verbs ]]; then
     exec cargo test --locked --workspace --test verbs -- "${selection[@]}"
 fi
-cargo test --locked --workspace --no-fail-fast -- "${selection[@]}"
-cargo test --locked --workspace --no-fail-fast --features all-devices --test devices --test toy_backend -- "${selection[@]}"
-cargo test --locked --workspace --no-fail-fast --features all-devices --test icclrun --test run -- devices
-if [[ $# == 0 ]]; then
-    echo "Skipped: the feature mpi, which needs --rigs."
-    exit
-fi
 
-for mpi in "${mpis[@]}"; do
-    # rsmpi does not notice that another MPI is asked for.
+# Every stage runs, so that one run shows all failures.
+failed=()
+stage() {
+    local name=$1
+    shift
+    cargo test --locked --workspace --no-fail-fast "$@" || failed+=("$name")
+}
+
+# rsmpi does not notice that another MPI is asked for.
+forget_mpi() {
     cargo clean --quiet -p mpi-sys -p iccl-mpi
-    MPICC=mpicc.$mpi cargo test --locked --workspace --features mpi --test mpi -- "${selection[@]}"
+}
+
+stage devices --features all-devices --test devices --test toy_backend -- "${selection[@]}"
+stage "icclrun with devices" --features all-devices --test icclrun --test run -- devices
+for mpi in "${mpis[@]}"; do
+    forget_mpi
+    MPICC=mpicc.$mpi stage "$mpi" --features mpi --test mpi -- "${selection[@]}"
 done
-cargo clean --quiet -p mpi-sys -p iccl-mpi
+forget_mpi
+# This is last, so that the programs in target/debug are left with the default features.
+stage "default features" -- "${selection[@]}"
+
+((${#mpis[@]})) || echo "Skipped: the feature mpi, which needs --rigs."
+for name in "${failed[@]}"; do
+    echo "Failed: $name" >&2
+done
+((${#failed[@]} == 0))
