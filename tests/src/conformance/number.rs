@@ -57,7 +57,9 @@ pub(super) fn from_float(dtype: DataType, value: f64) -> u64 {
 const _: () = assert!(cfg!(target_endian = "little"));
 
 pub(super) fn to_bytes(dtype: DataType, values: impl Iterator<Item = u64>) -> Vec<u8> {
-    values.flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size())).collect()
+    let mut bytes = Vec::with_capacity(values.size_hint().0 * dtype.size());
+    values.for_each(|bits| bytes.extend_from_slice(&bits.to_le_bytes()[..dtype.size()]));
+    bytes
 }
 
 pub(super) fn from_bytes(element: &[u8]) -> u64 {

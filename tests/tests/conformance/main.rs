@@ -123,10 +123,12 @@ fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
     passes_on_hosts(&[0, 2, 1, 0, 2], LONG_PATH);
 }
 
-/// Runs the algorithms for large calls at every size, on the hosts of `placement`.
+/// Runs the algorithms for large calls at every size, on the hosts of `placement`. Their routes do
+/// not depend on the type or the operator, so those are never crossed with every size.
 fn passes_with_the_algorithms_for_large_calls(placement: &[usize]) {
     let cases = (!is_full()).then_some(60);
-    let flags = Options { hosts: placement.into(), cases, ..options(9) }.to_string();
+    let flags =
+        Options { seed: 9, hosts: placement.into(), cases, ..Options::default() }.to_string();
     let algorithms =
         "all_reduce=pairwise all_gather=pairwise reduce_scatter=pairwise broadcast=binary";
     let job = job(placement.len(), &flags).env("INFINICCL_ALGORITHMS", algorithms);
