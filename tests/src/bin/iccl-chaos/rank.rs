@@ -56,8 +56,11 @@ pub(crate) fn run(seed: u64, is_real: bool) {
     // libfabric's `tcp` never closes a connection that it has not accepted by the time it is closed.
     let unaccepted =
         if env::var_os("FI_PROVIDER").is_some_and(|it| it == "tcp") { world.size() - 1 } else { 0 };
+    // The owner of CUDA IPC memory must keep it, with its table, while a stopped peer has it mapped.
+    let owns_ipc_memory =
+        world.rank() == 0 && world.device_path().is_some_and(|path| path.starts_with("ipc"));
     drop(world);
-    before.assert_regained(unaccepted);
+    before.assert_regained(unaccepted + usize::from(owns_ipc_memory));
 }
 
 /// Two buffers that peers can read without a copy, and an input that they cannot.
