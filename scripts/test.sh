@@ -38,13 +38,13 @@ forget_mpi() {
     cargo clean --quiet -p mpi-sys -p iccl-mpi
 }
 
-stage devices --features all-devices --test devices --test toy_backend -- "${selection[@]}"
-stage "icclrun with devices" --features all-devices --test icclrun --test run -- devices
 for mpi in "${mpis[@]}"; do
     forget_mpi
     MPICC=mpicc.$mpi stage "$mpi" --features mpi --test mpi -- "${selection[@]}"
 done
 forget_mpi
+stage devices --features all-devices --test devices --test toy_backend -- "${selection[@]}"
+stage "icclrun with devices" --features all-devices --test icclrun --test run -- devices
 # This is last, so that the programs in target/debug are left with the default features.
 stage "default features" -- "${selection[@]}"
 

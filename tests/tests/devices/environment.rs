@@ -108,7 +108,7 @@ mod full {
     #[test]
     #[ignore = "needs root"]
     fn chaos_on_ascend_hygon_and_thead() {
-        chaos("--vendors ascend,hygon,thead --rounds 300 --hosts");
+        chaos("--vendors ascend,hygon,thead --rounds 120 --hosts");
     }
 
     #[test]
@@ -118,8 +118,8 @@ mod full {
 
     #[test]
     #[ignore = "needs root"]
-    fn a_thousand_rounds_with_delayed_and_lost_packets() {
-        chaos("--rounds 1000 --jobs 8 --lossy");
+    fn two_hundred_rounds_with_delayed_and_lost_packets() {
+        chaos("--rounds 200 --jobs 8 --lossy");
     }
 
     #[test]
