@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use iccl_core::{Blocks, OpKind, ReduceOp, Senders, Stream};
 
+use crate::Scale;
 use crate::buffer::{Buffer, BufferMut, Region};
 
 /// An operation and its buffers `B`, which has not yet been validated or started. The functions in
@@ -20,8 +21,21 @@ pub struct Call<B> {
     /// moved.
     pub(crate) locate: fn(&mut B) -> (Region, Region),
     pub(crate) arguments: Arguments,
-    /// Kept apart from the arguments, so that a call without one pays nothing for it.
-    pub(crate) timeout: Option<Duration>,
+    pub(crate) options: Options,
+}
+
+/// What few calls have. It is kept apart from the arguments, so that the others pay nothing for it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    pub timeout: Option<Duration>,
+    pub scale: Option<Scale>,
+}
+
+impl Options {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.timeout.is_none() && self.scale.is_none()
+    }
 }
 
 /// The arguments of a call other than its buffers.
@@ -64,7 +78,34 @@ impl<B> Call<B> {
     /// ```
     #[inline]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
+        self.options.timeout = Some(timeout);
+        self
+    }
+
+    /// Makes a reduction with [`ReduceOp::Sum`] a *scaled sum*: each rank's elements are multiplied
+    /// by that rank's `scale` before they are added. The input itself is not changed.
+    ///
+    /// The ranks' scales may differ, but all ranks must have one. Floats that are narrower than
+    /// `f32` are multiplied and added as `f32`, and rounded once. With `f32` and `f64` each product
+    /// is rounded before it is added, and integers wrap.
+    ///
+    /// ```
+    /// use comm::{Communicator, ReduceOp, Scale, op};
+    ///
+    /// let world = Communicator::world()?;
+    /// let share_of_batch = Scale::new(1.0 / world.size() as f32);
+    /// let mut gradient = vec![3.0_f32; 1024];
+    /// world.run(op::all_reduce_in_place(&mut gradient, ReduceOp::Sum).scaled(share_of_batch))?;
+    /// assert!((gradient[0] - 3.0).abs() < 1e-3);
+    /// # Ok::<(), comm::Error>(())
+    /// ```
+    ///
+    /// The call is rejected if it is not a sum, or if the scale's type or memory does not suit its
+    /// buffers.
+    #[doc(alias("PreMulSum", "ncclRedOpCreatePreMulSum", "weighted"))]
+    #[inline]
+    pub fn scaled(mut self, scale: Scale) -> Self {
+        self.options.scale = Some(scale);
         self
     }
 
@@ -81,7 +122,7 @@ impl<B> Call<B> {
             output_blocks: None,
             stream: None,
         };
-        Self { buffers, locate, arguments, timeout: None }
+        Self { buffers, locate, arguments, options: Options::default() }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use iccl_core::{CallTimeout, Op, Result, check_timeout};
 use iccl_os::process::wait_for_drain;
 
 use crate::buffer::Region;
-use crate::call::{Arguments, Call, Receipt};
+use crate::call::{Arguments, Call, Options, Receipt};
 use crate::memory::{MemoryResolver, StreamDependency};
 use crate::stable_box::StableBox;
 use crate::validate::{RankInfo, build_op};
@@ -136,10 +136,10 @@ impl Communicator {
         let regions = (call.locate)(&mut call.buffers);
         // This is the fast path. `prepare` would move the operation right after writing it, and
         // that stalls the CPU for long enough to slow a small call.
-        if call.timeout.is_none() && self.resolver.is_known_host(regions) {
+        if call.options.is_empty() && self.resolver.is_known_host(regions) {
             return run(&build_op(call.arguments, regions, self.rank_info)?).map(Receipt);
         }
-        let (op, dependency) = self.prepare(call.arguments, call.timeout, regions)?;
+        let (op, dependency) = self.prepare(call.arguments, call.options, regions)?;
         let senders = run(&op);
         if let Some(dependency) = dependency {
             dependency.end();
@@ -167,7 +167,7 @@ impl Communicator {
     pub(crate) fn prepare(
         &self,
         arguments: Arguments,
-        timeout: Option<Duration>,
+        Options { timeout, scale }: Options,
         regions: (Region, Region),
     ) -> Result<(Op, Option<StreamDependency>)> {
         let (in_place, stream) = (arguments.in_place, arguments.stream);
@@ -175,10 +175,10 @@ impl Communicator {
         if let Some(timeout) = timeout {
             op.timeout = Some(CallTimeout::new(timeout)?);
         }
-        if self.resolver.is_known_host(regions) {
+        if scale.is_none() && self.resolver.is_known_host(regions) {
             return Ok((op, None));
         }
-        self.resolver.resolve(op, regions, self.rank(), in_place, stream)
+        self.resolver.resolve(op, regions, self.rank(), in_place, stream, scale)
     }
 
     /// Starts `call` as a non-blocking operation, and returns without waiting for any peer.
@@ -211,7 +211,7 @@ impl Communicator {
     ))]
     pub fn start<B: Send + 'static>(&self, call: Call<B>) -> Result<Request<B>, Failed<B>> {
         let (buffers, regions) = StableBox::new(call.buffers, call.locate);
-        let (op, dependency) = match self.prepare(call.arguments, call.timeout, regions) {
+        let (op, dependency) = match self.prepare(call.arguments, call.options, regions) {
             Ok(prepared) => prepared,
             Err(error) => return Err(Failed { error, buffers: buffers.into_inner() }),
         };

@@ -71,7 +71,7 @@ impl<'a> Group<'a> {
             );
         }
         check_queue_memory(self.ops.len(), 1)?;
-        let Call { mut buffers, locate, arguments, timeout } = call;
+        let Call { mut buffers, locate, arguments, options } = call;
         let regions = locate(&mut buffers);
         let is_borrowed = !mem::needs_drop::<B>()
             && !regions.0.lies_in(&buffers)
@@ -79,11 +79,11 @@ impl<'a> Group<'a> {
             && regions.0.hint.stream().or(regions.1.hint.stream()).is_none();
         // References need not be stored, because `'a` keeps their buffers borrowed.
         if is_borrowed {
-            self.ops.push(self.communicator.prepare(arguments, timeout, regions)?.0);
+            self.ops.push(self.communicator.prepare(arguments, options, regions)?.0);
             return Ok(());
         }
         let (mut buffers, regions) = StableBox::new(buffers, locate);
-        let (op, dependency) = self.communicator.prepare(arguments, timeout, regions)?;
+        let (op, dependency) = self.communicator.prepare(arguments, options, regions)?;
         match dependency {
             Some(dependency) => {
                 // SAFETY: a call has a stream dependency only if its operation points into device

@@ -31,6 +31,7 @@
 //! |---|---|
 //! | Create a communicator | [`Communicator::world`], [`Communicator::join`], [`Communicator::threads`]; [`Config`] for options |
 //! | Reduce, broadcast, gather, scatter or exchange data | The [collectives](Communicator#collectives); [`Blocks`] for counts and displacements |
+//! | Sum with a weight for each rank | [`Call::scaled`], [`Scale`] |
 //! | Send from one rank to another | The [point-to-point operations](Communicator#point-to-point) |
 //! | Overlap communication with computation | [`op`], [`Communicator::start`], [`Request`] |
 //! | Run several calls at once | [`Group`] |
@@ -111,6 +112,7 @@ mod recovery;
 mod rejoin;
 mod request;
 pub mod rma;
+mod scale;
 mod stable_box;
 mod trace;
 mod validate;
@@ -133,4 +135,5 @@ pub use logging::{ByDefault, init_logging, init_logging_or};
 pub use member::{Member, MemberHandle};
 pub use recovery::Recovery;
 pub use request::{Failed, Request};
+pub use scale::Scale;
 pub use world::{UniqueId, World};

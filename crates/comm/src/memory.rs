@@ -4,6 +4,7 @@
 use iccl_core::{ErrorDetail, Extent, Memory, Op, Operand, Result, Stream, Vendor};
 use iccl_device::{Device, MemoryType};
 
+use crate::Scale;
 use crate::buffer::Region;
 
 /// What a buffer's type tells about the memory that it is in.
@@ -91,8 +92,8 @@ impl MemoryResolver {
         is_host(input.hint) && is_host(output.hint)
     }
 
-    /// Sets the memory type and the stream of `op`, which `rank` has built from `input` and
-    /// `output`.
+    /// Sets the memory type, the stream and the scale of `op`, which `rank` has built from `input`
+    /// and `output`.
     #[inline(never)]
     pub(crate) fn resolve(
         &self,
@@ -101,6 +102,7 @@ impl MemoryResolver {
         rank: usize,
         in_place: bool,
         stream: Option<Stream>,
+        scale: Option<Scale>,
     ) -> Result<(Op, Option<StreamDependency>)> {
         let extents = op.extents(rank);
         let names = if in_place { ["buffer"; 2] } else { ["input", "output"] };
@@ -112,7 +114,10 @@ impl MemoryResolver {
         let is_one_buffer = read.is_some() && input.address == output.address;
         let written =
             if is_one_buffer { read } else { locate(names[1], extents.1, &op.output, output)? };
-        let Some(device) = self.device else { return Ok((op, None)) };
+        let Some(device) = self.device.filter(|_| !self.is_known_host((input, output))) else {
+            scale.map_or(Ok(()), |scale| scale.apply(&mut op, *self))?;
+            return Ok((op, None));
+        };
         op.memory = match (read, written) {
             (Some(read), Some(written)) if read != written => {
                 let [host, other] = if read == Memory::Host { names } else { [names[1], names[0]] };
@@ -123,6 +128,7 @@ impl MemoryResolver {
             // A call without data is treated as a device call, so that it does not block.
             _ => read.or(written).unwrap_or(Memory::Device),
         };
+        scale.map_or(Ok(()), |scale| scale.apply(&mut op, *self))?;
         let mut buffer_streams = [output.hint.stream(), input.hint.stream()];
         op.stream = stream.or(buffer_streams[0]).or(buffer_streams[1]).unwrap_or_default();
         if stream.is_none() && buffer_streams != [None; 2] {

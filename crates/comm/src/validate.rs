@@ -78,6 +78,7 @@ pub(crate) fn build_op(
         vector,
         dtype,
         reduce,
+        scale: None,
         peer,
         tag,
         count,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use crate::{Blocks, CallTimeout, DataType, Offer, ReduceOp, Signature};
+use crate::{Blocks, CallTimeout, DataType, Offer, RawScale, ReduceOp, Signature};
 
 /// The kind of an operation. A vector collective, such as `all_gather_v`, has the kind of its
 /// regular form.
@@ -201,6 +201,10 @@ pub struct Op {
     pub dtype: DataType,
     /// The operator of a reduction.
     pub reduce: Option<ReduceOp>,
+    /// What this rank's input is multiplied by, if the operator is a sum. It has the type of the
+    /// buffers or their [product type](DataType::product_type), and is on the device only if they
+    /// are, or if they are empty.
+    pub scale: Option<RawScale>,
     /// The root of a rooted collective, or the peer of a send or a receive. A receive with `None`
     /// matches any source.
     pub peer: Option<usize>,
@@ -233,6 +237,9 @@ pub struct Op {
     pub timeout: Option<CallTimeout>,
 }
 
+// Up to this size, an `Op` is copied without a call of `memcpy`.
+const _: () = assert!(size_of::<Op>() <= 128);
+
 impl Op {
     /// A barrier. It has no arguments, so it is also the base from which to build any other
     /// operation.
@@ -243,6 +250,7 @@ impl Op {
             vector: false,
             dtype: DataType::U8,
             reduce: None,
+            scale: None,
             peer: None,
             tag: 0,
             count: 0,

@@ -15,6 +15,7 @@ const ANNOUNCED: u8 = 2;
 const ON_DEVICES: u8 = 4;
 const GROUPED: u8 = 8;
 const CAPTURED: u8 = 16;
+const SCALED: u8 = 32;
 
 /// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
 // It is two whole words, since reading a word that was written byte by byte stalls a CPU.
@@ -60,7 +61,7 @@ impl Signature {
         let fields = Fields {
             detail: if op.kind.is_rooted() { op.peer.unwrap_or(0) as u32 } else { op.tag },
             kind: if op.kind.is_collective() { op.kind } else { OpKind::Send } as u8,
-            form: if op.vector { VECTOR } else { 0 },
+            form: if op.vector { VECTOR } else { 0 } | if op.scale.is_some() { SCALED } else { 0 },
             dtype: op.dtype as u8,
             reduce: op.reduce.map_or(NO_OPERATOR, |reduce| reduce as u8),
         };
@@ -187,7 +188,7 @@ impl fmt::Display for Signature {
             (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
         }
         if let Some(reduce) = ReduceOp::ALL.get(usize::from(reduce)) {
-            write!(f, ", {reduce}")?;
+            write!(f, ", {}{reduce}", if form & SCALED == 0 { "" } else { "scaled " })?;
         }
         if kind.is_rooted() {
             write!(f, ", root {detail}")?;

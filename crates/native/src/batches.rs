@@ -75,6 +75,12 @@ impl Batches {
         (RequestId(slot), BatchId(slot))
     }
 
+    /// Adds an operation to a batch that has not finished.
+    pub(crate) fn add_one(&mut self, BatchId(slot): BatchId) {
+        self.slots[slot].unfinished += 1;
+        self.unfinished += 1;
+    }
+
     /// Counts the collectives of `ops`, which have all finished unless there is a `request_id`.
     #[inline(always)]
     pub(crate) fn count_collectives(&mut self, ops: &[Op], request_id: Option<&RequestId>) {

@@ -1,4 +1,5 @@
-//! Bounds-checked access to user buffers. The engine touches user memory nowhere else.
+//! Bounds-checked access to user buffers. The engine touches user memory nowhere else, except to
+//! scale and round the pieces of a scaled sum.
 
 use std::ops::Range;
 use std::{ptr, slice};

@@ -24,6 +24,7 @@ mod isa;
 mod kernel_loop;
 mod mean;
 mod operator;
+mod scale;
 mod table;
 mod weighted;
 

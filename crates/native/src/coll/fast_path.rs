@@ -129,6 +129,9 @@ impl Collectives {
 
     #[inline(always)]
     fn find_single_chunk(&mut self, op: &Op) -> Result<Option<(PlanId, SingleChunk)>> {
+        if op.scale.is_some() {
+            return Ok(None);
+        }
         let id = self.plans.find(op)?;
         let cached = self.plans.get(id);
         Ok(SingleChunk::new(op, &cached.plan, cached.chunk_bytes(op))

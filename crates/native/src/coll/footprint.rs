@@ -59,7 +59,7 @@ impl Footprint {
     #[inline]
     pub(super) fn of(op: &Op, stage: Stage, plans: &PlanCache, transports: &Transports) -> Self {
         match stage {
-            Stage::Checking(..) | Stage::Offloaded => Self::TOO_LARGE,
+            Stage::Checking(..) | Stage::Offloaded | Stage::Scaled { .. } => Self::TOO_LARGE,
             _ if transports.network_credits().is_none() => Self::default(),
             Stage::SingleChunk(id, schedule) => {
                 let cached = plans.get(id);

@@ -3,7 +3,8 @@
 //! `plans` caches the plan for each kind, algorithm and root, `executor` runs a plan, and
 //! `fast_path` bypasses the queue for small blocking calls. `overlap` runs the first few queued calls
 //! at once, as far as their `footprint`s allow. Each reaches the transports through a
-//! `call_transport`, and the `inbox` holds the messages that are in another call's way.
+//! `call_transport`, and the `inbox` holds the messages that are in another call's way. `scaled`
+//! turns a scaled sum into plain ones.
 
 mod call_transport;
 mod executor;
@@ -13,6 +14,7 @@ mod inbox;
 mod overlap;
 mod plans;
 mod post_ahead;
+mod scaled;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -33,6 +35,7 @@ use self::inbox::Inbox;
 use self::overlap::RunningCalls;
 pub(crate) use self::plans::PlanCache;
 use self::plans::PlanId;
+use self::scaled::Scaler;
 use crate::batches::{BatchId, Batches};
 use crate::buffers::{Buffers, PendingOp, Reducer};
 use crate::monitor::PeerMonitor;
@@ -68,6 +71,7 @@ pub(crate) struct Collectives {
     /// compare calls, and may abort the process if they differ, so it must never be given such
     /// calls.
     barrier: PendingOp,
+    scaler: Scaler,
 }
 
 /// What runs the collectives of a batch.
@@ -117,6 +121,11 @@ enum Stage {
     /// Running the barrier that compares an offloaded call across ranks.
     Checking(PlanId, Chunking),
     Offloaded,
+    /// A scaled sum, which waits behind each of its rounds in turn.
+    Scaled {
+        runner: Runner,
+        next_round: usize,
+    },
 }
 
 impl Collectives {
@@ -143,6 +152,7 @@ impl Collectives {
             offload: None,
             // SAFETY: a barrier has no buffers.
             barrier: unsafe { PendingOp::new(&Op::barrier(), 0, 1) },
+            scaler: Scaler::new(kernels),
         }
     }
 
@@ -168,9 +178,30 @@ impl Collectives {
         runner: Runner,
         transports: &Transports,
     ) -> Result<()> {
+        if pending.op().scale.is_some() {
+            self.push_scaled(pending, batch, runner);
+            return Ok(());
+        }
         let state = self.fast_path.pop_front().map(|call| call.state);
         let has_begun = state.is_some();
         let state = state.unwrap_or_else(|| self.assign_seq(pending.op()));
+        let call = self.plan_call(pending, batch, state, runner, transports)?;
+        self.queue.push_back(call);
+        if has_begun {
+            self.adopt_next();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn plan_call(
+        &mut self,
+        pending: PendingOp,
+        batch: BatchId,
+        state: CallState,
+        runner: Runner,
+        transports: &Transports,
+    ) -> Result<QueuedCall> {
         let is_offloaded = runner.offloads(pending.op());
         let op = if is_offloaded { self.barrier.op() } else { pending.op() };
         let id = self.plans.find(op)?;
@@ -182,11 +213,7 @@ impl Collectives {
             None => Stage::Chunking(id, Chunking::new(op, plan, chunk_bytes)),
         };
         let footprint = Footprint::of(op, stage, &self.plans, transports);
-        self.queue.push_back(QueuedCall { pending, batch, state, stage, footprint });
-        if has_begun {
-            self.adopt_next();
-        }
-        Ok(())
+        Ok(QueuedCall { pending, batch, state, stage, footprint })
     }
 
     /// Does a bounded amount of work, and returns whether it made progress.
@@ -204,6 +231,11 @@ impl Collectives {
         let mut has_progressed = false;
         for _ in 0..credits::MESSAGES {
             if self.running.is_empty() {
+                if let Stage::Scaled { runner, next_round } = self.queue[0].stage
+                    && self.advance_scaled(runner, next_round, transports, batches)?
+                {
+                    return Ok(true);
+                }
                 self.begin_next(transports, monitor);
             }
             let mut progress = self.resume(0, transports, monitor)?;
@@ -305,8 +337,8 @@ impl Collectives {
             // SAFETY: a `PendingOp`'s buffers are valid while it exists, and it stays at the head
             // of the queue until the offload has finished it.
             (Stage::Offloaded, Some(offload)) => unsafe { offload.advance(pending.op()) }?,
-            (Stage::Offloaded, None) => {
-                return Err(ErrorDetail::Internal("no library is installed".into()).into());
+            (Stage::Offloaded, None) | (Stage::Scaled { .. }, _) => {
+                return Err(ErrorDetail::Internal("nothing can run the call".into()).into());
             }
         };
         let wait = match (transport.wait, hold) {
@@ -341,6 +373,7 @@ impl Collectives {
         self.fast_path.clear();
         self.running = RunningCalls::default();
         self.inbox.clear();
+        self.scaler.clear();
     }
 }
 

@@ -144,7 +144,7 @@ impl RunningCalls {
     fn admits(&self, next: &QueuedCall, network_credits: Option<(usize, usize)>) -> bool {
         let have_sent_all = self.sent_all == self.len();
         match (next.stage, network_credits) {
-            (Stage::Checking(..) | Stage::Offloaded, _) => false,
+            (Stage::Checking(..) | Stage::Offloaded | Stage::Scaled { .. }, _) => false,
             (Stage::SingleChunk(..), None) => have_sent_all && is_small(next.pending.op()),
             (Stage::Chunking(..), None) => false,
             (_, Some((bytes, _))) if have_sent_all => {
@@ -211,7 +211,7 @@ impl Collectives {
                 (cached.outline.sends * chunking.runs_per_step(), scratch_bytes)
             }
             // No call begins while the library has one. The barrier has no data, and so no scratch.
-            Stage::Checking(..) | Stage::Offloaded => (usize::MAX, 0),
+            Stage::Checking(..) | Stage::Offloaded | Stage::Scaled { .. } => (usize::MAX, 0),
         };
         let mut scratch = Scratch::default();
         if scratch_bytes > 0 {
@@ -400,7 +400,7 @@ impl Stage {
         match self {
             Self::SingleChunk(..) => true,
             Self::Chunking(_, chunking) => chunking.rounds() == 1,
-            Self::Checking(..) | Self::Offloaded => false,
+            Self::Checking(..) | Self::Offloaded | Self::Scaled { .. } => false,
         }
     }
 }

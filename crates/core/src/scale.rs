@@ -1,0 +1,71 @@
+//! A rank's factor in a scaled sum.
+
+use std::ptr;
+
+use crate::{DataType, Memory};
+
+/// One element: either its value, or its address on the rank's device.
+// It has no alignment, so that it fits beside the other small fields of an `Op`.
+#[derive(Clone, Copy, Debug)]
+pub struct RawScale {
+    /// The element followed by zeros, or else its address.
+    bytes: [u8; 8],
+    dtype: DataType,
+    memory: Memory,
+}
+
+/// Where the element of a [`RawScale`] is.
+#[derive(Clone, Copy, Debug)]
+pub enum ScaleSource {
+    /// These bytes begin with it.
+    Value([u8; 8]),
+    /// It is read from this address when the stream runs the call.
+    Device(*mut u8),
+}
+
+impl RawScale {
+    /// Copies the element at `address`.
+    ///
+    /// # Safety
+    ///
+    /// `address` is readable for one element of `dtype`, at any alignment.
+    #[inline]
+    pub unsafe fn read(address: *const u8, dtype: DataType) -> Self {
+        let mut bytes = [0; 8];
+        // SAFETY: the caller vouches for the element, and no type is longer than `bytes`.
+        unsafe { ptr::copy_nonoverlapping(address, bytes.as_mut_ptr(), dtype.size()) };
+        Self { bytes, dtype, memory: Memory::Host }
+    }
+
+    /// Refers to the element at `address` in device memory.
+    #[inline]
+    pub fn on_device(address: *const u8, dtype: DataType) -> Self {
+        let bytes = (address.expose_provenance() as u64).to_ne_bytes();
+        Self { bytes, dtype, memory: Memory::Device }
+    }
+
+    /// The element's type.
+    #[inline]
+    pub fn dtype(self) -> DataType {
+        self.dtype
+    }
+
+    /// Where the element is.
+    #[inline]
+    pub fn source(self) -> ScaleSource {
+        let address = u64::from_ne_bytes(self.bytes) as usize;
+        match self.memory {
+            Memory::Host => ScaleSource::Value(self.bytes),
+            Memory::Device => ScaleSource::Device(ptr::with_exposed_provenance_mut(address)),
+        }
+    }
+}
+
+impl DataType {
+    /// The type in which a scaled sum multiplies and adds elements of this type.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn product_type(self) -> Self {
+        if self.is_float() && self.size() < Self::F32.size() { Self::F32 } else { self }
+    }
+}
