@@ -21,6 +21,7 @@ from .torch import _devices
 from .torch._backend import Backend
 from .torch._batch import Batch
 from .torch._rank import Rank
+from .torch._tensors import is_known_float
 from .torch._work import Work
 
 __all__ = ["ProcessGroup"]
@@ -63,7 +64,7 @@ class ProcessGroup(ProcessGroupWrapper):  # type: ignore[misc]
         `errored` makes the manager drop the step.
         """
         this_rank = self.parent.this_rank
-        if not all(it.is_floating_point() and it.element_size() > 1 for it in tensors):
+        if not all(is_known_float(it.dtype) for it in tensors):
             return super().allreduce(tensors, opts)
         try:
             work = super().allreduce(tensors, opts)

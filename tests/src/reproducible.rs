@@ -1,6 +1,6 @@
 //! Reductions on a device whose bits are compared with those that the same ranks get on CPUs.
 
-use comm::{Communicator, DataType, Device, ReduceOp, Stream, bf16, f16, op};
+use comm::{Communicator, DataType, Device, ReduceOp, Stream, bf16, f8e4m3, f8e5m2, f16, op};
 
 use crate::arrays::{Arrays, Named};
 use crate::conformance::Failure;
@@ -37,6 +37,8 @@ pub fn elements(dtype: DataType, count: usize, seed: u64) -> Vec<u8> {
     for _ in 0..PERIOD {
         let value = (random.f64() - 0.5) * 2_f64.powi(random.i32(-12..4));
         match dtype {
+            DataType::F8E4M3 => period.push(f8e4m3::from_f32(value as f32 * 16.0).to_bits()),
+            DataType::F8E5M2 => period.push(f8e5m2::from_f32(value as f32 * 16.0).to_bits()),
             DataType::F16 => period.extend(f16::from_f64(value).to_ne_bytes()),
             DataType::Bf16 => period.extend(bf16::from_f64(value).to_ne_bytes()),
             DataType::F32 => period.extend((value as f32).to_ne_bytes()),

@@ -152,6 +152,7 @@ impl ApiKind {
             Bf16 => (Some(nccl::dtype::BF16), Some(cncl::dtype::BF16), Some(hccl::dtype::BF16)),
             F32 => (Some(nccl::dtype::F32), Some(cncl::dtype::F32), Some(hccl::dtype::F32)),
             F64 => (Some(nccl::dtype::F64), None, None),
+            // NCCL has the 8-bit floats, but rounds after every step, which leaves little of a sum.
             _ => (None, None, None),
         };
         match self {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use iccl_core::{DataType, ErrorDetail, Memory, Result};
+use iccl_core::{DataType, ErrorDetail, Memory, Result, f8e4m3, f8e5m2};
 
 pub(crate) use self::sealed::Region;
 use crate::HostBuffer;
@@ -86,7 +86,7 @@ macro_rules! elements {
 
 elements!(
     i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8, u16 => U16, u32 => U32, u64 => U64,
-    f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64
+    f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, f8e4m3 => F8E4M3, f8e5m2 => F8E5M2
 );
 
 macro_rules! slices {

@@ -129,7 +129,9 @@ pub use device_buffer::DeviceBuffer;
 pub use group::{Group, GroupBuffers};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
-pub use iccl_core::{Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor};
+pub use iccl_core::{
+    Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor, f8e4m3, f8e5m2,
+};
 #[cfg(feature = "logging")]
 pub use logging::{ByDefault, init_logging, init_logging_or};
 pub use member::{Member, MemberHandle};

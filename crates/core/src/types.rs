@@ -21,20 +21,22 @@ pub enum DataType {
     Bf16,
     F32,
     F64,
+    F8E4M3,
+    F8E5M2,
 }
 
 impl DataType {
     /// Every type.
     pub const ALL: &[Self] = {
         use DataType::*;
-        &[I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64]
+        &[I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64, F8E4M3, F8E5M2]
     };
 
     /// The size of one element in bytes.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -45,7 +47,14 @@ impl DataType {
     #[doc(hidden)]
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64) || self.is_fp8()
+    }
+
+    /// Whether the type is an 8-bit float.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 }
 
@@ -58,7 +67,8 @@ impl fmt::Display for DataType {
 /// How a reduction combines the ranks' elements.
 ///
 /// Elements are combined in a fixed order, so a result has the same bits on every rank and in
-/// every run. `f16` and `bf16` are accumulated as `f32` and rounded once.
+/// every run. Floats of 8 and 16 bits are accumulated as `f32` and rounded once. Those of 8 bits
+/// saturate, as in [`f8e4m3::from_f32`](crate::f8e4m3::from_f32).
 #[doc(alias("ncclRedOp_t", "MPI_Op"))]
 // The discriminants travel in call signatures, and equal the C API's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

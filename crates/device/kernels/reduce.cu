@@ -2,10 +2,10 @@
 // `crates/reduce`.
 //
 //
-// There is one loop, `reduce_vector`, in which a thread takes 16 bytes of every part. A *lane* is
-// the accumulator of one element. Each reduction defines how an element becomes a lane, how lanes
-// combine, and how a lane becomes an element again. The driver compiles all of this on first use,
-// so reductions that differ only in a constant share their code.
+// There is one loop, `reduce_vector`, in which a thread takes 16 bytes of every part, or 8 to add
+// or multiply 8-bit floats. A *lane* is the accumulator of one element. Each reduction defines how
+// an element becomes a lane, how lanes combine, and how a lane becomes an element again. The driver
+// compiles all of this on first use, so reductions that differ only in a constant share their code.
 //
 //
 // After a change, run `scripts/compile_kernels.py`.
@@ -121,19 +121,20 @@ struct Rounding : Reduction<Format, typename Format::Float> {
     static constexpr u32 UNROLL = ORDERED ? 1 : BATCH;
     static constexpr bool CONVERTS = sizeof(Float) == sizeof(float);
     u32 divisor;
-    __device__ explicit Rounding(u32 divisor) : divisor(divisor) {}
+    __device__ explicit Rounding(u32 divisor, Format format = {})
+        : Reduction<Format, Float>{format}, divisor(divisor) {}
     // Adding +0 would turn -0 into +0.
     __device__ Float identity() const { return OP == PROD ? 1.0 : -0.0; }
-    __device__ Float start(Word bits) const { return Format::widen(bits); }
+    __device__ Float start(Word bits) const { return this->widen(bits); }
     __device__ Float combine(Float a, Float b) const { return OP == PROD ? a * b : a + b; }
     __device__ Word finish(Float lane) const {
         if (divisor != 1) lane /= Float(divisor);
-        Word bits = Format::round(lane);
-        return lane != lane ? quiet_nan(Format::INF) : bits;
+        Word bits = this->round(lane);
+        return lane != lane ? quiet_nan(this->INF) : bits;
     }
 };
 
-// Sixteen bytes of elements.
+// Up to sixteen bytes of elements.
 struct alignas(16) Vector {
     u32 words[4];
 
@@ -171,7 +172,17 @@ struct Args {
     StackEntry* stack;
 };
 
-// Reduces the 16 bytes at `offset` of every part.
+template <typename W> __device__ __forceinline__ Vector load(const char* from) {
+    if constexpr (W::LANES * W::BITS == 64) {
+        const uint2 loaded = *reinterpret_cast<const uint2*>(from);
+        return {{loaded.x, loaded.y, 0, 0}};
+    } else {
+        const uint4 loaded = *reinterpret_cast<const uint4*>(from);
+        return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+    }
+}
+
+// Reduces the vector at `offset` of every part.
 template <typename R>
 __device__ __forceinline__ Lanes<R> reduce_vector(const Args& args, R r, u64 offset) {
     Lanes<R> identity;
@@ -193,9 +204,7 @@ __device__ __forceinline__ Lanes<R> reduce_vector(const Args& args, R r, u64 off
             const u32 rank = R::ORDERED ? steps[i] & RANK_MASK : steps[i];
             const char* part = rank == args.own_rank ? args.own : args.parts + rank * args.stride;
             // This cannot be `__ldg`, since the own part may be the output.
-            const uint4 loaded =
-                i < remaining ? *reinterpret_cast<const uint4*>(part + offset) : uint4{};
-            values[i] = {{loaded.x, loaded.y, loaded.z, loaded.w}};
+            values[i] = i < remaining ? load<R>(part + offset) : Vector{};
         }
 
 #pragma unroll R::UNROLL
@@ -232,15 +241,17 @@ __device__ __forceinline__ Lanes<R> reduce_vector(const Args& args, R r, u64 off
 // Writes the first `count` elements of `vector`, or all of them.
 template <typename W> __device__ __forceinline__ void store(char* to, Vector vector, u64 count) {
     const u32* words = vector.words;
-    if (count >= W::LANES && reinterpret_cast<u64>(to) % sizeof(Vector) == 0) {
-        *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+    constexpr u32 BYTES = W::LANES * W::BITS / 8;
+    if (count >= W::LANES && reinterpret_cast<u64>(to) % BYTES == 0) {
+        if constexpr (BYTES == 8) *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+        else *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
         return;
     }
     auto* elements = reinterpret_cast<typename W::Stored*>(to);
     u64 low = vector.get<W64>(0), high = vector.get<W64>(1);
 #pragma unroll 1
     for (u32 l = 0; l < W::LANES && l < count; l++) {
-        elements[l] = typename W::Stored((l < W::LANES / 2 ? low : high) >> l * W::BITS % 64);
+        elements[l] = typename W::Stored((l < 64 / W::BITS ? low : high) >> l * W::BITS % 64);
     }
 }
 
@@ -260,12 +271,14 @@ __device__ __forceinline__ void write(const Args& args, To to, const Lanes<R>& l
     }
 }
 
-// Writes 16-bit floats as `float`s, or the reverse.
+// Writes narrower floats as `float`s, or the reverse.
 template <typename R>
 __device__ __forceinline__ void convert(const Args& args, R r, const Lanes<R>& lanes, u64 at) {
-    if constexpr (R::BITS == 16) write(args, Rounding<Single, SUM, false>(r.divisor), lanes, at);
-    else if (args.out_dtype == F16) write(args, Rounding<Half, SUM, false>(r.divisor), lanes, at);
-    else write(args, Rounding<Bfloat, SUM, false>(r.divisor), lanes, at);
+    const u32 to = args.out_dtype;
+    if constexpr (R::BITS < 32) write(args, Rounding<Single, SUM, false>(r.divisor), lanes, at);
+    else if (to == F16) write(args, Rounding<Half, SUM, false>(r.divisor), lanes, at);
+    else if (to == BF16) write(args, Rounding<Bfloat, SUM, false>(r.divisor), lanes, at);
+    else write(args, Rounding<Fp8, SUM, false>(r.divisor, Fp8(to)), lanes, at);
 }
 
 template <typename R> __device__ __forceinline__ void run(const Args& args, R r) {
@@ -291,11 +304,13 @@ __device__ __forceinline__ void run_integers(const Args& args, bool is_signed, O
     else run(args, MinMax<W>(is_signed, op));
 }
 
-template <typename Format> __device__ __forceinline__ void run_floats(const Args& args, Op op) {
+template <typename Format>
+__device__ __forceinline__ void run_floats(const Args& args, Op op, Format format = {}) {
     const u32 divisor = op == AVG ? args.divisor : 1;
-    if (op == PROD) run(args, Rounding<Format, PROD, true>(1));
-    else if (args.order) run(args, Rounding<Format, SUM, true>(divisor));
-    else run(args, Rounding<Format, SUM, false>(divisor));
+    if (op == PROD) run(args, Rounding<Format, PROD, true>(1, format));
+    // Beside the conversions of 8-bit floats, an unrolled loop would save too little.
+    else if (args.order || Format::BITS == 8) run(args, Rounding<Format, SUM, true>(divisor, format));
+    else run(args, Rounding<Format, SUM, false>(divisor, format));
 }
 
 // Reduces `count` elements of each of `ranks` parts, at most 65536, into `out`.
@@ -305,9 +320,9 @@ template <typename Format> __device__ __forceinline__ void run_floats(const Args
 // once, or is null to reduce from left to right. An average is divided by `divisor`, which for
 // integers is `ranks`.
 //
-// `out_dtype` is `dtype`, except that a sum, product or average may turn F16 or BF16 into F32, or
-// the reverse. `out` is aligned for an element. It overlaps no part, but it may be `own` if the
-// types are the same. Blocks have 256 threads; any grid will do.
+// `out_dtype` is `dtype`, except that a sum, product or average may turn a narrower float into
+// F32, or the reverse. `out` is aligned for an element. It overlaps no part, but it may be `own` if
+// the types are the same. Blocks have 256 threads; any grid will do.
 extern "C" __global__ void __launch_bounds__(256, 4)
 iccl_fold(char* out, const char* parts, u64 stride_bytes, u64 count, u32 dtype, u32 op, u32 ranks,
           const u32* order, const char* own, u32 own_rank, u32 divisor, u32 out_dtype) {
@@ -325,6 +340,10 @@ iccl_fold(char* out, const char* parts, u64 stride_bytes, u64 count, u32 dtype, 
     case U32: return run_integers<W32, u64>(args, is_signed, reduce_op);
     case I64:
     case U64: return run_integers<W64, WideSum>(args, is_signed, reduce_op);
+    case F8E4M3:
+    case F8E5M2:
+        if (compares) return run(args, FloatMinMax<W8>(Fp8(dtype).INF, reduce_op));
+        return run_floats(args, reduce_op, Fp8(dtype));
     case F16:
     case BF16:
         if (compares) {

@@ -121,14 +121,14 @@ impl ExecTarget<'_> {
     }
 }
 
-/// A floating-point [`DataType`] as a kernel takes it.
+/// A floating-point [`DataType`] of at least 16 bits, as a kernel takes it.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Float(u32);
 
 impl Float {
     pub(crate) fn new(dtype: DataType) -> Result<Self> {
-        if dtype.is_float() {
+        if dtype.is_float() && !dtype.is_fp8() {
             return Ok(Self(dtype as u32));
         }
         Err(ErrorDetail::argument(

@@ -32,15 +32,21 @@ pub(crate) struct Array {
 
 #[pymethods]
 impl Array {
-    /// With `is_float8`, the capsule's bytes are 8-bit floats, for which its producer has no DLPack
-    /// code.
+    /// With `float8`, the capsule's bytes are the 8-bit floats of that name, for which its producer
+    /// has no DLPack code.
     #[new]
-    #[pyo3(signature = (capsule, name, is_float8=false))]
-    fn new(capsule: Bound<'_, PyCapsule>, name: PyBackedStr, is_float8: bool) -> PyResult<Self> {
+    #[pyo3(signature = (capsule, name, float8=None))]
+    fn new(
+        capsule: Bound<'_, PyCapsule>,
+        name: PyBackedStr,
+        float8: Option<PyBackedStr>,
+    ) -> PyResult<Self> {
         let problem = |problem: String| reject(&name, problem);
         let (mut tensor, flags) = open(&capsule).map_err(problem)?;
-        if is_float8 {
-            tensor.dtype.code = Code::kDLFloat8_e4m3.0 as u8;
+        if let Some(float8) = float8.as_deref() {
+            let known = FLOAT8.iter().find(|&&(_, name)| name == float8);
+            let unknown = || problem(format!("has an unsupported dtype: {float8}"));
+            tensor.dtype.code = known.ok_or_else(unknown)?.0.0 as u8;
         }
         let device = match tensor.device.device_type {
             DeviceType::kDLCPU | DeviceType::kDLCUDAHost | DeviceType::kDLROCMHost => None,
@@ -138,6 +144,22 @@ unsafe fn contiguous_len(tensor: &DLTensor) -> Result<usize, String> {
     Ok(len as usize)
 }
 
+/// DLPack's 8-bit floats, and the names that PyTorch, JAX and ml_dtypes give them.
+const FLOAT8: [(Code, &str); 8] = [
+    (Code::kDLFloat8_e3m4, "float8_e3m4"),
+    (Code::kDLFloat8_e4m3, "float8_e4m3"),
+    (Code::kDLFloat8_e4m3b11fnuz, "float8_e4m3b11fnuz"),
+    (Code::kDLFloat8_e4m3fn, "float8_e4m3fn"),
+    (Code::kDLFloat8_e4m3fnuz, "float8_e4m3fnuz"),
+    (Code::kDLFloat8_e5m2, "float8_e5m2"),
+    (Code::kDLFloat8_e5m2fnuz, "float8_e5m2fnuz"),
+    (Code::kDLFloat8_e8m0fnu, "float8_e8m0fnu"),
+];
+
+fn float8_name(code: Code) -> Option<&'static str> {
+    FLOAT8.iter().find(|&&(known, _)| known == code).map(|&(_, name)| name)
+}
+
 /// An array's element type, expressed as `parts` values of a type that the library knows. A complex
 /// number has two parts.
 #[derive(Clone, Copy, PartialEq)]
@@ -150,15 +172,16 @@ pub(crate) struct Element {
 impl Element {
     fn of(DLDataType { code, bits, lanes }: DLDataType) -> Result<Self, String> {
         use DataType::*;
-        let (code, float8) =
-            (Code(code.into()), Code::kDLFloat8_e3m4.0..=Code::kDLFloat8_e8m0fnu.0);
+        let code = Code(code.into());
         let (candidates, parts): (&[_], _) = match code {
             Code::kDLInt => (&[I8, I16, I32, I64], 1),
             Code::kDLUInt => (&[U8, U16, U32, U64], 1),
             Code::kDLFloat => (&[F16, F32, F64], 1),
             Code::kDLBfloat => (&[Bf16], 1),
             Code::kDLComplex => (&[F16, F32, F64], 2),
-            _ if code == Code::kDLBool || float8.contains(&code.0) => (&[U8], 1),
+            Code::kDLFloat8_e4m3fn => (&[F8E4M3], 1),
+            Code::kDLFloat8_e5m2 => (&[F8E5M2], 1),
+            _ if code == Code::kDLBool || float8_name(code).is_some() => (&[U8], 1),
             _ => (&[], 1),
         };
         let fits = |dtype: &&DataType| lanes == 1 && 8 * dtype.size() * parts == usize::from(bits);
@@ -173,6 +196,7 @@ impl Element {
         use ReduceOp::*;
         match (self.code, op) {
             (Code::kDLInt | Code::kDLUInt | Code::kDLFloat | Code::kDLBfloat, _)
+            | (Code::kDLFloat8_e4m3fn | Code::kDLFloat8_e5m2, _)
             | (Code::kDLComplex, Sum | Avg) => Some(op),
             (Code::kDLBool, Sum | Max) => Some(Max),
             (Code::kDLBool, Prod | Min) => Some(Min),
@@ -183,6 +207,9 @@ impl Element {
 
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = float8_name(self.code) {
+            return f.write_str(name);
+        }
         let family = match self.code {
             Code::kDLBool => return f.write_str("bool"),
             Code::kDLInt => "int",

@@ -42,11 +42,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         kernels.simd()
     );
     println!(
-        "    {}",
+        "      {}",
         ReduceOp::ALL.iter().map(|op| format!("{op:>8}{:8}", "")).collect::<String>()
     );
     for &dtype in DataType::ALL {
-        print!("{dtype:4}");
+        print!("{dtype:6}");
         for &op in ReduceOp::ALL {
             let rate = (ranks * bytes) as f64 / seconds(dtype, op, bytes / dtype.size());
             print!("{:8.1} ({:5.1})", rate / 1e9, seconds(dtype, op, 2) * 1e9);

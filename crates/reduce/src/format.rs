@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Neg;
 
 use bytemuck::{Pod, cast, cast_slice, pod_read_unaligned};
+use iccl_core::{f8e4m3, f8e5m2};
 
 use crate::isa::Isa;
 use crate::kernel_loop::{Load, Store, map};
@@ -152,6 +153,43 @@ impl Store<f32> for F16 {
     }
 }
 
+/// `f8e4m3` as `f32`, by way of the `f16` that has the same exponent and fraction. The biases of
+/// the two differ by 8, so that is 256 times too small, for subnormals too.
+pub(crate) struct F8E4M3;
+
+impl Load for F8E4M3 {
+    type Stored = i8;
+    type Lane = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(isa: impl Isa, values: [i8; N]) -> [f32; N] {
+        const TOP_OF_EXPONENT: u16 = 0x4000;
+        let halves = map(values, |value| {
+            let half = (value as u16) << 7 & !TOP_OF_EXPONENT;
+            // Only the next value after a NaN carries into that bit, which makes the half a NaN.
+            half | half.wrapping_add(1 << 7) & TOP_OF_EXPONENT
+        });
+        map(isa.widen_f16(halves), |lane| lane * 256.0)
+    }
+}
+
+store!(F8E4M3, floats: true, |lane: f32, _| -> f8e4m3 { f8e4m3::from_f32(lane) });
+
+/// `f8e5m2` as `f32`, by way of the `f16` of which it is the high half.
+pub(crate) struct F8E5M2;
+
+impl Load for F8E5M2 {
+    type Stored = u8;
+    type Lane = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(isa: impl Isa, values: [u8; N]) -> [f32; N] {
+        isa.widen_f16(map(values, |value| u16::from(value) << 8))
+    }
+}
+
+store!(F8E5M2, floats: true, |lane: f32, _| -> f8e5m2 { f8e5m2::from_f32(lane) });
+
 /// A float with its sign flipped, so that a maximum can be computed as the cheaper minimum.
 pub(crate) struct Negated<F>(PhantomData<F>);
 
@@ -175,43 +213,49 @@ impl<F: Pod + Neg<Output = F> + Store<F>> Store<F> for Negated<F> {
     }
 }
 
-/// A 16-bit float with `FRACTION` bits of fraction, as an integer that sorts in the same order,
-/// with every NaN above the numbers if `NAN_HIGH` and below them if not.
-pub(crate) struct SortKey<const FRACTION: u32, const NAN_HIGH: bool>;
+/// A float of 8 or 16 bits that has `NANS` NaNs of each sign, as an integer of the type `Bits` that
+/// sorts in the same order, with every NaN above the numbers if `NAN_HIGH` and below them if not.
+pub(crate) struct SortKey<Bits, const NANS: i16, const NAN_HIGH: bool>(PhantomData<Bits>);
 
-impl<const FRACTION: u32, const NAN_HIGH: bool> SortKey<FRACTION, NAN_HIGH> {
-    const NANS_PER_SIGN: i16 = (1 << FRACTION) - 1;
-    const INFINITY: i16 = i16::MAX - Self::NANS_PER_SIGN;
-    const NAN: i16 = Self::INFINITY | 1 << (FRACTION - 1);
-    /// NaNs sort at both ends. Adding this wraps those of one end around to the other.
-    const ROTATION: i16 = if NAN_HIGH { -Self::NANS_PER_SIGN } else { Self::NANS_PER_SIGN };
+macro_rules! sort_keys {
+    ($($bits:ty),*) => {$(
+        impl<const NANS: i16, const NAN_HIGH: bool> SortKey<$bits, NANS, NAN_HIGH> {
+            /// The greatest number, which is infinity if the type has one.
+            const TOP: $bits = <$bits>::MAX - NANS as $bits;
+            const NAN: $bits = <$bits>::MAX - (NANS / 2) as $bits;
+            /// NaNs sort at both ends. Adding this wraps those of one end around to the other.
+            const ROTATION: $bits = (if NAN_HIGH { -NANS } else { NANS }) as $bits;
+
+            /// Turns sign and magnitude into an integer of the same order, and back.
+            #[inline(always)]
+            fn flip_negative(bits: $bits) -> $bits {
+                bits ^ (bits >> (<$bits>::BITS - 1) & <$bits>::MAX)
+            }
+        }
+
+        impl<const NANS: i16, const NAN_HIGH: bool> Load for SortKey<$bits, NANS, NAN_HIGH> {
+            type Stored = $bits;
+            type Lane = $bits;
+
+            #[inline(always)]
+            fn load<const N: usize>(_: impl Isa, values: [$bits; N]) -> [$bits; N] {
+                map(values, |bits| Self::flip_negative(bits).wrapping_add(Self::ROTATION))
+            }
+        }
+
+        impl<const NANS: i16, const NAN_HIGH: bool> Store<$bits> for SortKey<$bits, NANS, NAN_HIGH> {
+            type Stored = $bits;
+            const USES_FLOATS: bool = false;
+
+            #[inline(always)]
+            fn store<const N: usize>(_: impl Isa, lanes: [$bits; N], _: u32) -> [$bits; N] {
+                map(lanes, |key| {
+                    let bits = Self::flip_negative(key.wrapping_sub(Self::ROTATION));
+                    if bits & <$bits>::MAX > Self::TOP { Self::NAN } else { bits }
+                })
+            }
+        }
+    )*};
 }
 
-/// Turns sign and magnitude into an integer of the same order, and back.
-#[inline(always)]
-fn flip_negative(bits: i16) -> i16 {
-    bits ^ (bits >> 15 & i16::MAX)
-}
-
-impl<const FRACTION: u32, const NAN_HIGH: bool> Load for SortKey<FRACTION, NAN_HIGH> {
-    type Stored = i16;
-    type Lane = i16;
-
-    #[inline(always)]
-    fn load<const N: usize>(_: impl Isa, values: [i16; N]) -> [i16; N] {
-        map(values, |bits| flip_negative(bits).wrapping_add(Self::ROTATION))
-    }
-}
-
-impl<const FRACTION: u32, const NAN_HIGH: bool> Store<i16> for SortKey<FRACTION, NAN_HIGH> {
-    type Stored = i16;
-    const USES_FLOATS: bool = false;
-
-    #[inline(always)]
-    fn store<const N: usize>(_: impl Isa, lanes: [i16; N], _: u32) -> [i16; N] {
-        map(lanes, |key| {
-            let bits = flip_negative(key.wrapping_sub(Self::ROTATION));
-            if bits & i16::MAX > Self::INFINITY { Self::NAN } else { bits }
-        })
-    }
-}
+sort_keys!(i8, i16);

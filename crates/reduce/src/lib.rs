@@ -3,10 +3,12 @@
 //! A kernel reduces any number of buffers from left to right in one pass over memory:
 //!
 //! - Integer sums and products wrap. An integer average is the exact mean, truncated toward zero.
-//! - `f16` and `bf16` are added and multiplied as `f32`, and rounded once, to nearest even.
+//! - Floats of 8 and 16 bits are added and multiplied as `f32`, and rounded once, to nearest even.
+//!   Those of 8 bits saturate, except that an infinity stays one in `f8e5m2`.
 //! - A floating-point average is the sum divided by the number of ranks.
 //! - Min and max propagate NaN, and -0 is below +0.
-//! - Every NaN that a kernel writes is positive and quiet, and has no payload.
+//! - Every NaN that a kernel writes is positive and quiet, and has no payload. `f8e4m3` has only
+//!   one positive NaN.
 //!
 //! None of this depends on the instruction set, the count, the alignment or the calling thread's
 //! floating-point mode.
@@ -57,7 +59,7 @@ pub const MAX_PARTIAL_SIZE: usize = 16;
 pub const fn partial_size(dtype: DataType, op: ReduceOp) -> usize {
     use {DataType::*, ReduceOp::*};
     match (dtype, op) {
-        (F16 | Bf16, Sum | Prod | Avg) | (I8 | U8 | I16 | U16, Avg) => 4,
+        (F8E4M3 | F8E5M2 | F16 | Bf16, Sum | Prod | Avg) | (I8 | U8 | I16 | U16, Avg) => 4,
         (I32 | U32 | I64 | U64, Avg) => 2 * dtype.size(),
         _ => dtype.size(),
     }

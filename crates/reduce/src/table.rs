@@ -7,7 +7,7 @@
 use iccl_core::{DataType, ReduceOp};
 
 use crate::Kernel;
-use crate::format::{Bf16, Bf16Pairs, F16, Negated, SortKey};
+use crate::format::{Bf16, Bf16Pairs, F8E4M3, F8E5M2, F16, Negated, SortKey};
 use crate::isa::Isa;
 use crate::kernel_loop::{Load, Operator, Store};
 use crate::mean::{Divided, Mean, WideSum};
@@ -30,6 +30,9 @@ pub(crate) const fn table<I: Isa>() -> Table {
         };
     }
     macro_rules! float {
+        ($float:ty, bits: $bits:ty, nans: $nans:literal) => {
+            float!($float, in f32, max: SortKey<$bits, $nans, true>, Max, min: SortKey<$bits, $nans, false>)
+        };
         ($float:ty, in $partial:ty, max: $max:ty, $max_op:ty, min: $min:ty) => {
             [
                 staged::<I, $float, $partial, Sum, $float>(),
@@ -49,9 +52,9 @@ pub(crate) const fn table<I: Isa>() -> Table {
         integer!(u16, wraps as u16, sums in u32, divides as u16),
         integer!(u32, wraps as u32, sums in u64, divides as i32),
         integer!(u64, wraps as u64, sums in WideSum, divides as i64),
-        float!(F16, in f32, max: SortKey<10, true>, Max, min: SortKey<10, false>),
+        float!(F16, bits: i16, nans: 1023),
         {
-            let mut bf16 = float!(Bf16, in f32, max: SortKey<7, true>, Max, min: SortKey<7, false>);
+            let mut bf16 = float!(Bf16, bits: i16, nans: 127);
             bf16[ReduceOp::Sum as usize][0][0] = kernel::<I, Bf16Pairs, Sum, Bf16Pairs>();
             bf16[ReduceOp::Prod as usize][0][0] = kernel::<I, Bf16Pairs, Prod, Bf16Pairs>();
             bf16[ReduceOp::Avg as usize][0][0] = kernel::<I, Bf16Pairs, Sum, Divided<Bf16Pairs>>();
@@ -59,6 +62,8 @@ pub(crate) const fn table<I: Isa>() -> Table {
         },
         float!(f32, in f32, max: Negated<f32>, Min, min: f32),
         float!(f64, in f64, max: Negated<f64>, Min, min: f64),
+        float!(F8E4M3, bits: i8, nans: 1),
+        float!(F8E5M2, bits: i8, nans: 3),
     ]
 }
 

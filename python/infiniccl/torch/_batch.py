@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._errors import invalid_argument
 from .._native import Array, Call
 from ._devices import module_of
-from ._tensors import allocate, check_writable, copy, export, is_plain, plain
+from ._tensors import allocate, check_writable, copy, export, is_known_float, is_plain, plain
 from ._tracing import has_dispatch_mode
 
 
@@ -56,11 +56,11 @@ class Batch:
     def has_integers_on_device(self) -> bool:
         """Returns whether some output cannot show a failure as NaN, which is called poisoning it.
 
-        That includes float8, since the poison's bit pattern is not NaN in every float8 format.
+        That includes the float8 formats that the library moves as bytes.
         """
         for tensor in self.on_device:
             dtype = tensor.dtype
-            if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
+            if not (is_known_float(dtype) or dtype.is_complex):
                 return True
         return False
 

@@ -14,6 +14,13 @@ from .._native import Array
 # A subclass may only wrap other tensors, and have no memory of its own.
 PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided
+# The library moves the other 8-bit floats as bytes.
+_KNOWN_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def is_known_float(dtype: torch.dtype) -> bool:
+    """Returns whether the library reduces `dtype` as real floats, in which poison is NaN."""
+    return dtype.is_floating_point and (dtype.itemsize > 1 or dtype in _KNOWN_FLOAT8)
 
 
 def is_plain(tensor: Tensor, name: str) -> bool:
@@ -55,7 +62,8 @@ def export(tensor: Tensor, name: str) -> Array:
     except (BufferError, RuntimeError) as error:
         if tensor.is_floating_point() and tensor.element_size() == 1 and not tensor.is_meta:
             # Older versions of torch export no float8.
-            return Array(to_dlpack(tensor.view(torch.uint8)), name, is_float8=True)
+            float8 = str(tensor.dtype).removeprefix("torch.")
+            return Array(to_dlpack(tensor.view(torch.uint8)), name, float8)
         problem = f"of {tensor.dtype} on {tensor.device} cannot be used: {error}"
         raise invalid_argument(name, problem) from error
     return Array(capsule, name)

@@ -116,9 +116,26 @@ def check_sparse_gradients_are_averaged():
 
 
 def check_float8_moves():
-    tensor = values(RANK, dtype=torch.float8_e4m3fn)
-    dist.broadcast(tensor, ROOT)
-    same(tensor.float(), values(ROOT))
+    for dtype in torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz:
+        tensor = values(RANK).cpu().to(dtype).to(DEVICE)
+        dist.broadcast(tensor, ROOT)
+        same(tensor.cpu().float(), values(ROOT).cpu())
+
+
+def check_float8_is_reduced_as_float32_and_saturates():
+    """The first two ranks hold every pair of values."""
+    pairs = torch.arange(1 << 16)
+    bits = [((pairs >> 8 * (rank % 2)) * (rank | 1) % 256).to(torch.uint8) for rank in range(SIZE)]
+    for dtype in torch.float8_e4m3fn, torch.float8_e5m2:
+        inputs, most = [it.view(dtype) for it in bits], torch.finfo(dtype).max
+        for op, combine in [*REDUCTIONS, (ReduceOp.AVG, operator.add)]:
+            wide = functools.reduce(combine, [it.float() for it in inputs])
+            wide /= torch.full_like(wide, SIZE if op == ReduceOp.AVG else 1)
+            stays = wide.isinf() & (dtype == torch.float8_e5m2)
+            expected = torch.where(stays, wide, wide.clamp(-most, most)).to(dtype).float()
+            dist.all_reduce(tensor := inputs[RANK].to(DEVICE, copy=True), op)
+            actual = tensor.cpu().float()
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check_a_large_tensor_and_one_on_the_host():

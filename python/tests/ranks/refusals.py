@@ -29,7 +29,8 @@ def check_types():
     assert_rejected(
         "tensor", "bool.*avg", dist.all_reduce, zeros(2, dtype=torch.bool), ReduceOp.AVG
     )
-    assert_rejected("tensor", "float8", dist.all_reduce, zeros(2).to(torch.float8_e5m2))
+    unknown = zeros(2, dtype=torch.uint8).view(torch.float8_e5m2fnuz)
+    assert_rejected("tensor", "float8_e5m2fnuz", dist.all_reduce, unknown)
     assert_rejected(
         "tensor", "bits8", dist.broadcast, zeros(2, dtype=torch.uint8).view(torch.bits8), 0
     )

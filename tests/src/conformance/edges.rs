@@ -21,6 +21,7 @@ type Known = (DataType, ReduceOp, Vec<u64>, u64);
 pub(super) fn known_results(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
     let size = suite.comm.size();
     let mut known = extremes(size, rng);
+    known.extend(fp8_results(size));
     if !suite.options.foreign_arithmetic {
         known.extend(wide_partial_results(size));
         known.extend(nan_and_zero(size, suite.options.full, rng));
@@ -67,6 +68,21 @@ fn extremes(size: usize, rng: &mut Rng) -> Vec<Known> {
         })
     };
     [U8, U16, U32, U64].map(pair).concat()
+}
+
+/// These hold under any library, since none is given the arithmetic of 8-bit floats.
+fn fp8_results(size: usize) -> Vec<Known> {
+    let sum =
+        |dtype, first: &[u64], result| (dtype, Sum, padded(first, 0, size, u64::from), result);
+    let mut known = vec![
+        // 448 saturates, and so does -57344. An infinity stays.
+        (F8E4M3, Sum, vec![0x7e; size], 0x7e),
+        (F8E5M2, Sum, vec![0xfb; size], 0xfb),
+        sum(F8E5M2, &[0x7c, 0xfb], 0x7c),
+    ];
+    // 16 + 1 + 1 is 18, although 16 + 1 rounds to 16.
+    known.extend((size >= 3).then(|| sum(F8E4M3, &[0x58, 0x38, 0x38], 0x59)));
+    known
 }
 
 fn wide_partial_results(size: usize) -> Vec<Known> {

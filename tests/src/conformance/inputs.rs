@@ -32,6 +32,7 @@ pub(super) fn revealing(dtype: DataType, ranks: usize, rng: &mut Rng) -> Vec<u64
 }
 
 /// A column whose partial results all fit `dtype` exactly, in any order. It has no NaN and no -0.
+/// `dtype` has more than 8 bits if it is a float.
 pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) -> Vec<u64> {
     let encode = |value: i128| match precision(dtype) {
         Some(_) => from_float(dtype, value as f64),
@@ -77,7 +78,7 @@ fn special(dtype: DataType, rng: &mut Rng) -> u64 {
 mod tests {
     use comm::DataType::*;
 
-    use super::super::number::{to_float, to_integer};
+    use super::super::number::{is_fp8, to_float, to_integer};
     use super::super::reference::{Nodes, foreign_bound, reduce};
     use super::*;
 
@@ -120,16 +121,19 @@ mod tests {
 
     #[test]
     fn rounding_partial_results_gives_other_bits() {
-        for (dtype, op) in [(F16, Sum), (F16, Prod), (Bf16, Sum), (Bf16, Prod)] {
-            assert_shows(dtype, op, 3, |column| reduce_narrowly(dtype, op, column));
+        for dtype in [F8E4M3, F8E5M2, F16, Bf16] {
+            for op in [Sum, Prod] {
+                assert_shows(dtype, op, 3, |column| reduce_narrowly(dtype, op, column));
+            }
         }
     }
 
     #[test]
     fn exact_columns_allow_any_order_and_precision() {
         let mut rng = Rng::with_seed(1);
+        let types = Vec::from_iter(DataType::ALL.iter().copied().filter(|&it| !is_fp8(it)));
         for _ in 0..5000 {
-            let (dtype, op) = (pick(DataType::ALL, &mut rng), pick(ReduceOp::ALL, &mut rng));
+            let (dtype, op) = (pick(&types, &mut rng), pick(ReduceOp::ALL, &mut rng));
             let ranks = pick(&[1, 2, 3, 5, 8, 300], &mut rng);
             let mut column = exact(dtype, op, ranks, &mut rng);
             let ours = reduce(dtype, op, &column, &Nodes::new(vec![0; ranks]));

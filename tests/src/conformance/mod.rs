@@ -50,7 +50,8 @@ pub struct Options {
     #[arg(long, value_delimiter = ',')]
     pub hosts: Vec<usize>,
     /// Another library reduces, in an order and a precision of its own. Inputs are then exact in any
-    /// order, and the mean of n floats may be off by n + 2 roundings of their mean magnitude
+    /// order, and the mean of n floats may be off by n + 2 roundings of their mean magnitude.
+    /// 8-bit floats must still have our bits
     #[arg(long)]
     pub foreign_arithmetic: bool,
     /// Put most buffers on the rank's device, if it has one, and order the calls as streams need

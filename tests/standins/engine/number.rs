@@ -15,6 +15,8 @@ pub(crate) enum Type {
     Bf16,
     F32,
     F64,
+    E4M3,
+    E5M2,
 }
 
 /// In the order of the operator codes, which all vendors share.
@@ -28,9 +30,9 @@ pub(crate) enum Op {
 }
 
 impl Type {
-    pub(crate) const ALL: [Self; 12] = {
+    pub(crate) const ALL: [Self; 14] = {
         use Type::*;
-        [I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64]
+        [I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64, E4M3, E5M2]
     };
 
     pub(crate) fn size(self) -> usize {
@@ -48,7 +50,7 @@ impl Op {
 /// Calls a function that is generic over an [`Element`].
 macro_rules! for_type {
     ($dtype:expr, $function:ident $arguments:tt) => {{
-        use $crate::number::{Bf16, F16, Type};
+        use $crate::number::{Bf16, E4M3, E5M2, F16, Type};
         match $dtype {
             Type::I8 => $function::<i8> $arguments,
             Type::I16 => $function::<i16> $arguments,
@@ -62,6 +64,8 @@ macro_rules! for_type {
             Type::Bf16 => $function::<Bf16> $arguments,
             Type::F32 => $function::<f32> $arguments,
             Type::F64 => $function::<f64> $arguments,
+            Type::E4M3 => $function::<E4M3> $arguments,
+            Type::E5M2 => $function::<E5M2> $arguments,
         }
     }};
 }
@@ -79,7 +83,8 @@ pub(crate) trait Wide: Copy {
 pub(crate) trait Element: Copy {
     type Wide: Wide;
     fn widen(self) -> Self::Wide;
-    /// Wraps, or rounds to even. Every NaN becomes the positive quiet one without payload.
+    /// Wraps, or rounds to even. Every NaN becomes the positive quiet one without payload. An 8-bit
+    /// float saturates, except for an infinity that it has.
     fn narrow(wide: Self::Wide) -> Self;
 
     fn load(bytes: &[u8]) -> Self::Wide {
@@ -223,5 +228,48 @@ impl Element for F16 {
             it => round_off(it.to_bits() - Self::REBIAS, 13),
         };
         Self(magnitude | (wide.to_bits() >> 16) as u16 & 0x8000)
+    }
+}
+
+/// An 8-bit float with `FRACTION` bits of fraction.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Fp8<const FRACTION: u32>(u8);
+
+pub(crate) type E4M3 = Fp8<3>;
+pub(crate) type E5M2 = Fp8<2>;
+
+impl<const FRACTION: u32> Fp8<FRACTION> {
+    const HAS_INFINITY: bool = FRACTION == 2;
+    const GREATEST: u8 = if Self::HAS_INFINITY { 0x7b } else { 0x7e };
+    const BIAS: u32 = (1 << (6 - FRACTION)) - 1;
+    /// The reciprocal of the smallest subnormal.
+    const STEPS: f32 = (1 << (Self::BIAS - 1 + FRACTION)) as f32;
+    /// The difference of the exponents' biases, in an `f32`'s bits.
+    const REBIAS: u32 = (127 - Self::BIAS) << 23;
+}
+
+impl<const FRACTION: u32> Element for Fp8<FRACTION> {
+    type Wide = f32;
+
+    fn widen(self) -> f32 {
+        let magnitude = match self.0 & 0x7f {
+            0x7c if Self::HAS_INFINITY => f32::INFINITY,
+            bits if bits > Self::GREATEST => f32::NAN,
+            bits if bits >> FRACTION == 0 => f32::from(bits) / Self::STEPS,
+            bits => f32::from_bits((u32::from(bits) << (23 - FRACTION)) + Self::REBIAS),
+        };
+        f32::from_bits(magnitude.to_bits() | u32::from(self.0 & 0x80) << 24)
+    }
+
+    fn narrow(wide: f32) -> Self {
+        let magnitude = match wide.abs() {
+            it if it.is_nan() => return Self(if Self::HAS_INFINITY { 0x7e } else { 0x7f }),
+            f32::INFINITY if Self::HAS_INFINITY => 0x7c,
+            it if it >= Self(Self::GREATEST).widen() => Self::GREATEST,
+            it if it < Self(1 << FRACTION).widen() => (it * Self::STEPS).round_ties_even() as u8,
+            it => round_off(it.to_bits() - Self::REBIAS, 23 - FRACTION) as u8,
+        };
+        Self(magnitude | (wide.to_bits() >> 24) as u8 & 0x80)
     }
 }

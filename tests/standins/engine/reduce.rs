@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::argument::Argument;
 use crate::error::{ApiError, Outcome, VALUE, crash, require};
 use crate::memory::Span;
-use crate::number::{Bf16, Element, F16, Op, Type, Wide, for_type};
+use crate::number::{Bf16, E4M3, E5M2, Element, F16, Op, Type, Wide, for_type};
 use crate::queue::Work;
 use crate::state::State;
 
@@ -43,13 +43,11 @@ pub(crate) fn prepare(state: &State, device: usize, parameters: Argument) -> Out
     require((1..=1 << 16).contains(&ranks), VALUE, "the number of ranks is out of range")?;
     require(count < 1 << 40 && stride < 1 << 40, VALUE, "the count or the stride is absurd")?;
     require(stride.is_multiple_of(ALIGN), VALUE, "the stride is misaligned")?;
+    let is_narrow = |it| matches!(it, Type::E4M3 | Type::E5M2 | Type::F16 | Type::Bf16);
     let can_convert = !matches!(op, Op::Max | Op::Min)
-        && matches!(
-            (dtype, out_dtype),
-            (Type::F16 | Type::Bf16, Type::F32) | (Type::F32, Type::F16 | Type::Bf16)
-        );
+        && matches!((dtype, out_dtype), (it, Type::F32) | (Type::F32, it) if is_narrow(it));
     require(dtype == out_dtype || can_convert, VALUE, "the types cannot be converted")?;
-    let is_float = matches!(dtype, Type::F16 | Type::Bf16 | Type::F32 | Type::F64);
+    let is_float = is_narrow(dtype) || matches!(dtype, Type::F32 | Type::F64);
     let can_divide = if is_float { divisor > 0 } else { divisor == ranks };
     require(op != Op::Avg || can_divide, VALUE, "the divisor is wrong")?;
     if count == 0 {
@@ -86,6 +84,10 @@ impl Job {
         match (self.dtype, self.out_dtype) {
             (Type::F16, Type::F32) => reduce::<F16, f32>(self, steps),
             (Type::Bf16, Type::F32) => reduce::<Bf16, f32>(self, steps),
+            (Type::E4M3, Type::F32) => reduce::<E4M3, f32>(self, steps),
+            (Type::E5M2, Type::F32) => reduce::<E5M2, f32>(self, steps),
+            (Type::F32, Type::E4M3) => reduce::<f32, E4M3>(self, steps),
+            (Type::F32, Type::E5M2) => reduce::<f32, E5M2>(self, steps),
             (Type::F32, Type::F16) => reduce::<f32, F16>(self, steps),
             (Type::F32, Type::Bf16) => reduce::<f32, Bf16>(self, steps),
             (dtype, _) => for_type!(dtype, same(self, steps)),

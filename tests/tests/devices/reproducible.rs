@@ -2,7 +2,7 @@
 
 use std::env;
 
-use comm::DataType::{Bf16, F16, F32, F64, I32};
+use comm::DataType::{Bf16, F8E4M3, F8E5M2, F16, F32, F64, I32};
 use comm::ReduceOp::{Avg, Max, Prod, Sum};
 use comm::{Communicator, Config, DataType, ReduceOp, Stream};
 use iccl_standins::Counters;
@@ -157,6 +157,21 @@ fn sixteen_bit_floats_leave_their_node_widened() {
         large_calls_move_a_rings_bytes(comm, cases(6, F16, Prod, LARGE / 3, 1), limits);
     });
     run(&program, "000111");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn eight_bit_floats_leave_a_large_node_widened() {
+    let program = as_rank(|| {
+        let comm = &world();
+        // Two partial results of four bytes are shorter than the inputs of nine ranks.
+        let [all_reduce, ..] = cases(9, F8E4M3, Avg, LARGE / 4, 1);
+        let [_, reduce_scatter, _] = cases(9, F8E5M2, Sum, LARGE / 4, 0);
+        for case in [all_reduce, reduce_scatter] {
+            measure(comm, case);
+        }
+    });
+    run(&program, "000001111");
 }
 
 #[test]

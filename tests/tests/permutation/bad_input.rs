@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use comm::permute::{self, Shape};
-use comm::{DataType, ErrorKind, RawBuffer, Untyped};
+use comm::{DataType, ErrorKind, RawBuffer, Untyped, f8e4m3};
 use iccl_tests::permutation::{EDITS, Edited};
 
 use crate::examples::{MAP, TOPK_IDX, X};
@@ -47,6 +47,11 @@ fn small_buffers_and_wrong_types() {
         permute::unpermute(&[0_u8; 6], &MAP, shape, &mut [0; 4]).run(),
         "input",
         "f16, bf16",
+    );
+    assert_rejected(
+        permute::unpermute(&[f8e4m3::MAX; 6], &MAP, shape, &mut [f8e4m3::MAX; 4]).run(),
+        "input",
+        "holds f8e4m3, but must hold f16",
     );
     let [input, mut output] =
         [DataType::F16, DataType::Bf16].map(|it| Untyped::new([0_u8; 12], it).unwrap());

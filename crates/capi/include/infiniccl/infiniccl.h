@@ -86,11 +86,13 @@ typedef enum {
   infinicclFloat = 10,
   infinicclFloat64 = 11,
   infinicclDouble = 11,
-  infinicclNumTypes = 12
+  infinicclFloat8e4m3 = 12,  // Reaches 448, and has no infinity. Reductions saturate.
+  infinicclFloat8e5m2 = 13,  // Reaches 57344. Reductions saturate, but keep an infinity.
+  infinicclNumTypes = 14
 } infinicclDataType_t;
 
 // How a reduction combines the ranks' elements. Reductions are deterministic: the order is fixed,
-// so a result has the same bits on every rank and in every run. 16-bit floats are accumulated in 32
+// so a result has the same bits on every rank and in every run. Narrow floats are accumulated in 32
 // bits and rounded once. Inside a vendor's library, this requires the option `reproducible`.
 typedef enum {
   infinicclSum = 0,   // Integers wrap.

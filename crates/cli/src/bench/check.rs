@@ -2,11 +2,12 @@
 //!
 //! Every input element is a function of its rank and its index. Those that are only moved are
 //! random bits. Those that are reduced are small integers, chosen so that the result is exact in
-//! every type and in any order of evaluation, which makes the comparison one of bits.
+//! every type and in any order of evaluation, which makes the comparison one of bits. An 8-bit
+//! float is too short for that, but the library promises to round its exact result only once.
 
 use std::ops::Range;
 
-use comm::{Communicator, DataType, ReduceOp, Result, bf16, f16};
+use comm::{Communicator, DataType, ReduceOp, Result, bf16, f8e4m3, f8e5m2, f16};
 
 use crate::bench::buffers::Buffers;
 use crate::bench::calls::Workload;
@@ -179,7 +180,11 @@ impl Data<'_> {
             ReduceOp::Prod if is_among(6) => 1 + random(rank, 2),
             ReduceOp::Prod => 1,
             // The differences between consecutive ranks cancel, so the mean is a whole number.
-            ReduceOp::Avg => 8 + random(ranks, 8) + random(rank, 8) - random((rank + 1) % ranks, 8),
+            ReduceOp::Avg => {
+                let spread = if self.case.dtype.is_fp8() { 3 } else { 8 };
+                let next = random((rank + 1) % ranks, spread);
+                spread + random(ranks, spread) + random(rank, spread) - next
+            }
             _ => random(rank, 128),
         }
     }
@@ -200,6 +205,8 @@ impl Data<'_> {
 /// The bits of the small integer `value` as a `dtype`.
 fn encode(value: u64, dtype: DataType) -> u64 {
     match dtype {
+        DataType::F8E4M3 => f8e4m3::from_f32(value as f32).to_bits().into(),
+        DataType::F8E5M2 => f8e5m2::from_f32(value as f32).to_bits().into(),
         DataType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DataType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
         DataType::F32 => (value as f32).to_bits().into(),

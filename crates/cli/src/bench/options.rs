@@ -76,7 +76,8 @@ pub(crate) struct Options {
     #[arg(short = 'f', long, value_name = "N", value_parser = at_least(1))]
     stepfactor: Option<usize>,
 
-    /// Element types: all, or any of int8 to int64, uint8 to uint64, half, bfloat16, float, double
+    /// Element types: all, or any of int8 to int64, uint8 to uint64, half, bfloat16, float, double,
+    /// f8e4m3, f8e5m2
     #[arg(short = 'd', long, value_name = "TYPE", value_delimiter = ',', value_parser = types)]
     #[arg(default_value = "float")]
     datatype: Vec<&'static [DataType]>,

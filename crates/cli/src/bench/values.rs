@@ -43,11 +43,6 @@ pub(super) fn operations(text: &str) -> Result<&'static [Operation], String> {
 }
 
 pub(super) fn types(text: &str) -> Result<&'static [DataType], String> {
-    if matches!(text, "f8e4m3" | "f8e5m2") {
-        return Err(
-            "this library has no 8-bit floating-point types; uint8 moves the same bytes".into()
-        );
-    }
     select(text, DataType::ALL, type_name)
 }
 

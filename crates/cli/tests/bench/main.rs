@@ -39,7 +39,7 @@ fn results(arguments: &str) -> Vec<Value> {
 fn every_operation_type_and_operator_is_checked() {
     let rows = results("all --ranks 3 -b 1K -e 1K -d all -o all");
     assert!(
-        rows.len() == 4 * 12 * 5 + 11 * 12 + 1
+        rows.len() == 4 * 14 * 5 + 11 * 14 + 1
             && rows
                 .iter()
                 .all(|row| row["out_of_place"]["wrong"] == 0 || row["operation"] == "barrier")

@@ -145,7 +145,6 @@ fn a_value_that_cannot_be_honoured_is_refused_with_the_reason() {
         ("-M 1", "device memory"),
         ("-R 2", "symmetric"),
         ("-o mulsum", "premultiplier"),
-        ("-d f8e4m3", "8-bit"),
         ("-K 1", "needs --per_iter_timing"),
         ("-g 3 --ranks 2", "ask for 3"),
         ("--one-sided -u 1", "--unalign"),

@@ -293,7 +293,7 @@ impl<'a> Step<'a, Combine<'a, DispatchBackward>> {
 impl<K> Operation for Combine<'_, K> {
     fn check(&self) -> Result<()> {
         let Payload { name, dtype, .. } = self.payload;
-        if !dtype.is_float() {
+        if !dtype.is_float() || dtype.is_fp8() {
             return Err(ErrorDetail::argument(
                 name,
                 format!("holds {dtype}, but must hold f16, bf16, f32 or f64"),

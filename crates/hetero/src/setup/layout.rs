@@ -28,37 +28,35 @@ pub(crate) struct DeviceInfo {
     pub is_oversubscribed: u32,
 }
 
-/// A set of pairs of a type and an operator.
+/// A set of pairs of a type and an operator: a byte for each type, with a bit for each operator. It
+/// is whole words long, so that [`DeviceInfo`] has no padding.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Reductions(u64);
+pub(crate) struct Reductions([u8; DataType::ALL.len().next_multiple_of(8)]);
 
 impl Reductions {
     pub(crate) fn of(has: impl Fn(DataType, ReduceOp) -> bool) -> Self {
-        let pairs = DataType::ALL
-            .iter()
-            .flat_map(|&dtype| ReduceOp::ALL.iter().map(move |&op| (dtype, op)));
-        Self(
-            pairs
-                .filter(|&(dtype, op)| has(dtype, op))
-                .map(|(dtype, op)| Self::bit(dtype, op))
-                .sum(),
-        )
+        let mut set = Self::zeroed();
+        for &dtype in DataType::ALL {
+            let ops = ReduceOp::ALL.iter().filter(|&&op| has(dtype, op));
+            set.0[dtype as usize] = ops.map(|&op| Self::bit(op)).sum();
+        }
+        set
     }
 
     #[inline]
-    pub(crate) fn has(self, dtype: DataType, op: ReduceOp) -> bool {
-        self.0 & Self::bit(dtype, op) != 0
+    pub(crate) fn has(&self, dtype: DataType, op: ReduceOp) -> bool {
+        self.0[dtype as usize] & Self::bit(op) != 0
     }
 
-    pub(crate) fn is_empty(self) -> bool {
-        self.0 == 0
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|&ops| ops == 0)
     }
 
     #[inline]
-    fn bit(dtype: DataType, op: ReduceOp) -> u64 {
-        const { assert!(DataType::ALL.len() * ReduceOp::ALL.len() <= 64) };
-        1 << (dtype as usize * ReduceOp::ALL.len() + op as usize)
+    fn bit(op: ReduceOp) -> u8 {
+        const { assert!(ReduceOp::ALL.len() <= 8) };
+        1 << op as u8
     }
 }
 

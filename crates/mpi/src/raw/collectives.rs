@@ -115,8 +115,8 @@ impl Communicator {
 
 /// MPI's datatype and operator for a reduction that we leave to it.
 ///
-/// MPI has no 16-bit floats and no average, and its minimum and maximum may drop a NaN. Releases in
-/// wide use saturate sums of 8 and 16 bits, or compare unsigned integers as signed.
+/// MPI has no 8-bit or 16-bit floats and no average, and its minimum and maximum may drop a NaN.
+/// Releases in wide use saturate sums of 8 and 16 bits, or compare unsigned integers as signed.
 #[inline]
 fn handles(dtype: DataType, reduce: ReduceOp) -> Option<(ffi::MPI_Datatype, ffi::MPI_Op)> {
     // SAFETY: these statics are constants of rsmpi's C shim, which nothing writes.

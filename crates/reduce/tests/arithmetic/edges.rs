@@ -32,12 +32,22 @@ pub(crate) fn worked_examples(kernels: Kernels) {
     floats(F16, Avg, &[60000.0, 60000.0], 60000.0);
     floats(F32, Sum, &[1e8, 1.0, -1e8], 0.0);
     floats(F32, Sum, &[1e8, -1e8, 1.0], 1.0);
-    for dtype in [F16, Bf16, F32, F64] {
+    floats(F8E4M3, Sum, &[16.0, 1.0, 1.0, 1.0, 1.0], 20.0);
+    floats(F8E4M3, Sum, &[448.0, 448.0, -448.0, -416.0], 32.0);
+    floats(F8E5M2, Avg, &[57344.0, 57344.0], 57344.0);
+    // Overflow saturates, but an infinity stays.
+    check(F8E4M3, Sum, vec![0x7e, 0x7e], 0x7e);
+    check(F8E4M3, Prod, vec![0xfe; 17], 0xfe);
+    check(F8E5M2, Sum, vec![0xfb, 0xfb], 0xfb);
+    check(F8E5M2, Sum, vec![0x7c, 0xfb], 0x7c);
+    for dtype in [F8E4M3, F8E5M2, F16, Bf16, F32, F64] {
         floats(dtype, Sum, &[-0.0, -0.0], -0.0);
         floats(dtype, Min, &[0.0, -0.0, 0.0], -0.0);
         floats(dtype, Max, &[-0.0, 0.0, -0.0], 0.0);
         floats(dtype, Max, &[1.0, f64::NAN, 2.0], f64::NAN);
-        floats(dtype, Sum, &[f64::INFINITY, f64::NEG_INFINITY], f64::NAN);
+        if dtype != F8E4M3 {
+            floats(dtype, Sum, &[f64::INFINITY, f64::NEG_INFINITY], f64::NAN);
+        }
     }
     integers(I8, Avg, &[100, 100], 100);
     integers(I8, Sum, &[100, 100], -56);

@@ -7,6 +7,7 @@ mod buffers;
 mod edges;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod float_mode;
+mod fp8;
 mod random;
 mod reference;
 
@@ -31,6 +32,9 @@ fn main() -> ExitCode {
         edges::every_half_widens_exactly,
         edges::halves_round_to_nearest_even,
         edges::every_half_is_ordered,
+        fp8::every_value_widens_exactly,
+        fp8::floats_round_to_nearest_even_and_saturate,
+        fp8::every_pair_matches_the_reference,
         edges::integer_means_are_exact_for_every_number_of_ranks,
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         float_mode::is_ignored_and_kept,

@@ -63,7 +63,6 @@ fn for_all(kernels: Kernels, check: impl Fn(Case, &[Values], usize)) {
 fn random_inputs(dtype: DataType, inputs: usize, count: usize, seed: [u8; 16]) -> Vec<Values> {
     let mut rng = TestRng::from_seed(RngAlgorithm::XorShift, &seed);
     let specials = special_values(dtype);
-    let is_float = matches!(dtype, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64);
     let mut values = vec![Vec::new(); inputs];
     for _ in 0..count {
         let mix = rng.next_u32() % 4;
@@ -73,7 +72,7 @@ fn random_inputs(dtype: DataType, inputs: usize, count: usize, seed: [u8; 16]) -
             input.push(u128::from(match mix {
                 _ if special => specials[bits as usize % specials.len()],
                 2 => bits & all_ones(dtype),
-                _ if is_float => from_float(dtype, bits as i64 as f64 / 4e18),
+                _ if dtype.is_float() => from_float(dtype, bits as i64 as f64 / 4e18),
                 _ => bits & all_ones(dtype) | 1,
             }));
         }

@@ -1,6 +1,6 @@
 //! Checks our reduce kernel: its partial results, and its replay between a library's transfers.
 
-use comm::DataType::{Bf16, F16, F32};
+use comm::DataType::{Bf16, F8E4M3, F8E5M2, F16, F32};
 use comm::ReduceOp::{Avg, Prod, Sum};
 use comm::{Communicator, Config, DeviceBuffer, Stream, Vendor};
 use iccl_core::Topology;
@@ -49,9 +49,10 @@ pub(crate) fn partial_results(comm: &Communicator, _: &Gpu) -> Checked<String> {
     let (kernel, stream) = (ReduceKernel::load(current)?, Stream::default());
     let order = ReduceKernel::order(&Topology::from_labels([0, 0, 1, 1]));
     let mut order = DeviceBuffer::from_slice(comm.device(), &order)?;
-    for (dtype, op) in [F16, Bf16].into_iter().flat_map(|it| [Sum, Prod, Avg].map(|op| (it, op))) {
+    let narrow = [F8E4M3, F8E5M2, F16, Bf16];
+    for (dtype, op) in narrow.into_iter().flat_map(|it| [Sum, Prod, Avg].map(|op| (it, op))) {
         // Four inputs, two partial results, and the two results.
-        let mut bytes = elements(dtype, 2 * STRIDE, 7);
+        let mut bytes = elements(dtype, 4 * STRIDE / dtype.size(), 7);
         bytes.resize(8 * STRIDE, 0);
         let mut memory = DeviceBuffer::from_slice(comm.device(), &bytes)?;
         let start = memory.as_mut_ptr().cast::<u8>();

@@ -48,7 +48,7 @@ static_assert(CountsFrom(0, infinicclSuccess, infinicclUnhandledError, infiniccl
 static_assert(CountsFrom(0, infinicclInt8, infinicclInt16, infinicclInt32, infinicclInt64,
                          infinicclUInt8, infinicclUInt16, infinicclUInt32, infinicclUInt64,
                          infinicclFloat16, infinicclBFloat16, infinicclFloat32, infinicclFloat64,
-                         infinicclNumTypes), "types");
+                         infinicclFloat8e4m3, infinicclFloat8e5m2, infinicclNumTypes), "types");
 static_assert(CountsFrom(0, infinicclSum, infinicclProd, infinicclMax, infinicclMin, infinicclAvg,
                          infinicclNumOps), "operators");
 static_assert(sizeof(infinicclUniqueId) == 128 && alignof(infinicclUniqueId) == 1, "id");

@@ -45,6 +45,8 @@ CASE(types) {
   TYPE(infinicclFloat, float, infinicclSum, 0.5, 1, 2, 3.5);
   TYPE(infinicclFloat64, double, infinicclSum, 0.5, 1, 2, 3.5);
   TYPE(infinicclDouble, double, infinicclSum, 0.5, 1, 2, 3.5);
+  TYPE(infinicclFloat8e4m3, uint8_t, infinicclSum, 0x38, 0x38, 0x38, 0x44);
+  TYPE(infinicclFloat8e5m2, uint8_t, infinicclSum, 0x3C, 0x3C, 0x3C, 0x42);
 }
 
 CASE(broadcasts) {

@@ -19,7 +19,7 @@ static int in[12], out[12];
 
 CASE(enums_and_ranks) {
   REJECTED(infinicclAllReduce(in, out, 1, infinicclNumTypes, infinicclSum, comm, NULL),
-          "infinicclAllReduce: `datatype` is 12, but must be 0 to 11");
+          "infinicclAllReduce: `datatype` is 14, but must be 0 to 13");
   REJECTED(infinicclSend(in, 0, (infinicclDataType_t)-1, 0, comm, NULL), "`datatype` is -1");
   REJECTED(infinicclAllReduce(in, out, 1, I32, infinicclNumOps, comm, NULL), "`op` is 5");
   REJECTED(infinicclReduce(in, out, 1, I32, infinicclSum, 3, comm, NULL), "`root` is 3");
