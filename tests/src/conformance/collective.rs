@@ -8,7 +8,7 @@ use iccl_core::OpKind::{self, *};
 
 use super::call::{Call, Form};
 use super::memory::{Memory, PERIOD, Pattern};
-use super::number::{is_fp8, to_bytes};
+use super::number::to_bytes;
 use super::{Suite, inputs, pick, reference, rng_for};
 
 /// A collective, as all ranks see it.
@@ -141,14 +141,9 @@ impl Collective {
         Blocks::with_offsets(&counts, &offsets).expect("the counts are small")
     }
 
-    /// Whether another library may do the arithmetic. None is ever given that of 8-bit floats.
-    fn is_foreign(&self, suite: &Suite<'_>) -> bool {
-        suite.options.foreign_arithmetic && !is_fp8(self.dtype)
-    }
-
     /// One period of the columns that are reduced for `block`'s reader.
     fn columns(&self, block: Block, suite: &Suite<'_>) -> impl Iterator<Item = Vec<u64>> {
-        let (ranks, is_foreign) = (suite.comm.size(), self.is_foreign(suite));
+        let (ranks, is_foreign) = (suite.comm.size(), suite.options.foreign_arithmetic);
         let mut rng = rng_for(self.seed, [0, 0, block.1.unwrap_or(0)]);
         (0..self.len(block).min(PERIOD)).map(move |_| match &self.given {
             Some((column, _)) => column.clone(),
@@ -173,7 +168,7 @@ impl Collective {
         }
         let mut bounds = Vec::new();
         let results = self.columns(block, suite).map(|column| {
-            if self.is_foreign(suite) {
+            if suite.options.foreign_arithmetic {
                 bounds.extend(reference::foreign_bound(dtype, op, &column));
             }
             let given = self.given.as_ref().map(|(_, result)| *result);

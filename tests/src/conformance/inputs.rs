@@ -4,7 +4,7 @@ use comm::DataType;
 use comm::ReduceOp::{self, *};
 use fastrand::Rng;
 
-use super::number::{all_ones, from_float, from_integer, is_signed, precision};
+use super::number::{all_ones, from_float, from_integer, is_fp8, is_signed, precision};
 use super::pick;
 
 /// A column that shows a wrong order, an early rounding, an overflow or a mishandled special value.
@@ -32,7 +32,8 @@ pub(super) fn revealing(dtype: DataType, ranks: usize, rng: &mut Rng) -> Vec<u64
 }
 
 /// A column whose partial results all fit `dtype` exactly, in any order. It has no NaN and no -0.
-/// `dtype` has more than 8 bits if it is a float.
+///
+/// Those of 8-bit floats fit only `f32`, so as to show if one is left to a library that rounds them.
 pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) -> Vec<u64> {
     let encode = |value: i128| match precision(dtype) {
         Some(_) => from_float(dtype, value as f64),
@@ -40,6 +41,9 @@ pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) 
     };
     let sign = |rng: &mut Rng| if is_signed(dtype) && rng.bool() { -1 } else { 1 };
     let mut column: Vec<_> = match (op, precision(dtype)) {
+        _ if is_fp8(dtype) => (0..ranks)
+            .map(|rank| if rank < 6 { float(dtype, rng.i32(-2..=2), rng) } else { encode(1) })
+            .collect(),
         (Max | Min, Some(_)) => column(ranks, rng, |rng| float(dtype, rng.i32(-14..=14), rng)),
         (Max | Min, None) => column(ranks, rng, |rng| rng.u64(..=all_ones(dtype))),
         (Prod, _) => (0..ranks)
@@ -78,7 +82,7 @@ fn special(dtype: DataType, rng: &mut Rng) -> u64 {
 mod tests {
     use comm::DataType::*;
 
-    use super::super::number::{is_fp8, to_float, to_integer};
+    use super::super::number::{to_float, to_integer};
     use super::super::reference::{Nodes, foreign_bound, reduce};
     use super::*;
 

@@ -51,7 +51,7 @@ pub struct Options {
     pub hosts: Vec<usize>,
     /// Another library reduces, in an order and a precision of its own. Inputs are then exact in any
     /// order, and the mean of n floats may be off by n + 2 roundings of their mean magnitude.
-    /// 8-bit floats must still have our bits
+    /// 8-bit floats must still be rounded only once
     #[arg(long)]
     pub foreign_arithmetic: bool,
     /// Put most buffers on the rank's device, if it has one, and order the calls as streams need

@@ -6,7 +6,7 @@ use std::cmp;
 use comm::DataType::{self, F64};
 use comm::ReduceOp::{self, *};
 
-use super::number::{from_float, from_integer, precision, to_float, to_integer};
+use super::number::{from_float, from_integer, is_fp8, precision, to_float, to_integer};
 
 /// Which ranks share a node.
 pub(super) struct Nodes {
@@ -78,9 +78,9 @@ pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], nodes: &Node
 /// How far another library's result for exact inputs may be from ours, if it may differ at all.
 ///
 /// Only a mean of floats may. A library can round 1/n, each product by it and each partial sum,
-/// and ours is rounded once.
+/// and ours is rounded once. None is given 8-bit floats.
 pub(super) fn foreign_bound(dtype: DataType, op: ReduceOp, column: &[u64]) -> Option<f64> {
-    let rounding = 2_f64.powi(-precision(dtype).filter(|_| op == Avg)?);
+    let rounding = 2_f64.powi(-precision(dtype).filter(|_| op == Avg && !is_fp8(dtype))?);
     let ranks = column.len() as f64;
     let magnitude = column.iter().map(|&bits| to_float(dtype, bits).abs()).sum::<f64>() / ranks;
     Some((ranks + 2.0) * rounding * magnitude)
