@@ -3,13 +3,17 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use iccl_core::nccl_variables::NcclVariables;
 use iccl_core::settings::Env;
-use iccl_core::{Context, Result};
+use iccl_core::{Context, NameList, Result};
 use iccl_os::SocketAddress;
 use if_addrs::IfAddr;
 
 /// Bridges to containers and virtual machines have the same address on every node.
 const PRIVATE_BRIDGES: [&str; 6] = ["docker", "br-", "virbr", "lxcbr", "lxdbr", "podman"];
+
+const NAME_SYNTAX: &str = "the beginnings of interface names, separated by commas (after `=` whole \
+                           names, after `^` those to avoid)";
 
 /// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,23 +108,34 @@ impl Interface {
         }
     }
 
-    /// The interfaces that `INFINICCL_SOCKET_IFNAME` names, if it is set. It is an error if it
-    /// names none.
+    /// The interfaces that `INFINICCL_SOCKET_IFNAME` or NCCL's variables name, if any is set. It is
+    /// an error if they name none.
     pub fn chosen() -> Result<Option<Vec<Self>>> {
-        const NAME: &str = "INFINICCL_SOCKET_IFNAME";
-        let env = Env::process();
-        if env.get(NAME).is_none() {
+        Self::chosen_among(Self::up_or_not, &Env::process(), &NcclVariables::followed())
+    }
+
+    fn chosen_among(
+        list_all: impl FnOnce() -> Result<Vec<Self>>,
+        env: &Env<'_>,
+        nccl: &NcclVariables<'_>,
+    ) -> Result<Option<Vec<Self>>> {
+        let by_name = [(env, "INFINICCL_SOCKET_IFNAME"), (&nccl.0, "NCCL_SOCKET_IFNAME")];
+        let by_name = by_name.into_iter().find(|(env, name)| env.get(name).is_some());
+        let family = nccl.socket_family();
+        let Some((env, name)) = by_name.or(family.map(|_| (&nccl.0, "NCCL_SOCKET_FAMILY"))) else {
             return Ok(None);
-        }
-        let all = Self::up_or_not()?;
+        };
+        let mut all = list_all()?;
         let listed = Vec::from_iter(Self::usable(all.clone(), None).map(|it| it.to_string()));
         let accepts = format!(
-            "the beginnings of interface names, separated by commas (after `=` whole names, after \
-             `^` those to avoid), and this host has {}",
+            "{}{}, and this host has {}",
+            by_name.map_or("the family of some interface's address", |_| NAME_SYNTAX),
+            by_name.and(family).map_or("", |_| " with an address of NCCL_SOCKET_FAMILY"),
             if listed.is_empty() { "none".into() } else { listed.join(", ") }
         );
-        env.parse(NAME, &accepts, |text| {
-            let mut chosen = choose(&all, text);
+        all.retain(|it| family.is_none_or(|family| family.includes(it.ip)));
+        env.parse(name, &accepts, |text| {
+            let mut chosen = if by_name.is_some() { choose(&all, text) } else { all };
             let is_any_up = chosen.iter().any(|it| it.is_up && !it.ip.is_loopback());
             chosen.retain(|it| it.is_up || !is_any_up);
             Some(chosen).filter(|chosen| !chosen.is_empty())
@@ -161,15 +176,10 @@ fn on_every_link(address: SocketAddr) -> Vec<SocketAddr> {
 
 /// The interfaces that `pattern`, in the syntax of `NCCL_SOCKET_IFNAME`, names, in its order.
 fn choose(all: &[Interface], pattern: &str) -> Vec<Interface> {
-    let (avoid, pattern) = pattern.strip_prefix('^').map_or((false, pattern), |rest| (true, rest));
-    let (is_exact, pattern) =
-        pattern.strip_prefix('=').map_or((false, pattern), |rest| (true, rest));
-    let position = |Interface { name, .. }: &Interface| {
-        let mut words = pattern.split(',').map(str::trim).filter(|word| !word.is_empty());
-        words.position(|word| if is_exact { name == word } else { name.starts_with(word) })
-    };
+    let list = NameList::new(pattern);
+    let position = |it: &Interface| list.entries().position(|entry| list.matches(entry, &it.name));
     let mut chosen: Vec<_> =
-        all.iter().filter(|it| position(it).is_none() == avoid).cloned().collect();
+        all.iter().filter(|it| position(it).is_none() == list.excludes).cloned().collect();
     chosen.sort_by_key(position);
     chosen
 }
@@ -202,5 +212,24 @@ mod tests {
             let names: Vec<_> = choose(&all, pattern).into_iter().map(|it| it.name).collect();
             assert_eq!(names.join(" "), expected, "{pattern}");
         }
+    }
+
+    #[test]
+    fn nccls_variables_choose_unless_ours_does() {
+        let chosen = |variables: &[(&str, &str)]| {
+            let all = [("eth0", "10.0.0.1"), ("eth0", "fd00::1"), ("ib0", "10.1.0.1")];
+            let all = all.map(|(name, ip)| Interface::for_test(name, ip.parse().unwrap(), 1));
+            let nccl = NcclVariables(Env::of(variables));
+            let chosen = Interface::chosen_among(|| Ok(all.into()), &Env::of(variables), &nccl);
+            chosen.map(|it| Vec::from_iter(it.iter().flatten().map(|it| it.ip.to_string())))
+        };
+        let (name, family) = ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY");
+        assert_eq!(chosen(&[(name, "^eth")]).unwrap(), ["10.1.0.1"]);
+        let both = [(name, "eth"), ("INFINICCL_SOCKET_IFNAME", "ib")];
+        assert_eq!(chosen(&both).unwrap(), ["10.1.0.1"]);
+        assert_eq!(chosen(&[(family, "AF_INET6")]).unwrap(), ["fd00::1"]);
+        assert_eq!(chosen(&[(name, "eth"), (family, "AF_INET")]).unwrap(), ["10.0.0.1"]);
+        let error = chosen(&[(name, "ib"), (family, "AF_INET6")]).unwrap_err().to_string();
+        assert!([name, family, "ib0 (10.1.0.1)"].iter().all(|it| error.contains(it)), "{error}");
     }
 }

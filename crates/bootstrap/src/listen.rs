@@ -34,7 +34,7 @@ pub fn listen(scope: ListenScope, route: Option<IpAddr>) -> Result<(Vec<Socket>,
         (ListenScope::Network, Some(chosen)) => {
             let addresses = Vec::from_iter(Interface::usable(chosen, route).map(|it| it.at(0)));
             let bound = ports.bind(|port| bind_each(&addresses, port));
-            bound.context("listen on the interfaces that INFINICCL_SOCKET_IFNAME names")?
+            bound.context("listen on the interfaces that the settings name")?
         }
         (ListenScope::Network, None) => {
             let listed = Interface::usable(Interface::all()?, route).map(|interface| interface.ip);

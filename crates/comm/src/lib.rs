@@ -129,6 +129,8 @@ pub use device_buffer::DeviceBuffer;
 pub use group::{Group, GroupBuffers};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
+#[doc(hidden)]
+pub use iccl_core::nccl_variables::follow_nccl_variables;
 pub use iccl_core::{
     Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor, f8e4m3, f8e5m2,
 };

@@ -31,6 +31,7 @@ const KNOWN: &[&str] = &[
     "POINTERS",
     "PORT_RANGE",
     "RANK",
+    "REAL_NCCL",
     "REMOTE_SHELL",
     "RENDEZVOUS",
     "RENDEZVOUS_FD",

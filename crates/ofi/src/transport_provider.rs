@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use iccl_core::Result;
+use iccl_core::nccl_variables::NcclVariables;
 use iccl_core::rma::RmaEndpoint;
 use iccl_core::settings::{OfiSettings, TransportChoice};
 use iccl_core::transport::{LocalInfo, Subnets, TransportEndpoint, TransportProvider};
@@ -30,9 +31,12 @@ impl OfiTransportProvider {
         Self { settings, is_optional: false, find_device, device: OnceLock::new() }
     }
 
-    /// The network for a rank that has asked for none, if its node has an active RDMA adapter.
+    /// The network for a rank that has asked for none, if its node has an active RDMA adapter that
+    /// NCCL's variables allow.
     pub fn optional(settings: OfiSettings, find_device: FindDevice) -> Option<Self> {
-        let has_adapter = !Sysfs::real().active_adapters().is_empty();
+        let (sysfs, nccl) = (Sysfs::real(), NcclVariables::followed());
+        let has_adapter = !nccl.disables_rdma()
+            && sysfs.active_adapters().iter().any(|it| sysfs.is_allowed(it, &nccl));
         has_adapter.then(|| Self { is_optional: true, ..Self::required(settings, find_device) })
     }
 }

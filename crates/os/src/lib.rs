@@ -7,6 +7,7 @@
 
 mod backoff;
 mod close_on_fork;
+pub mod debug_file;
 pub mod idle;
 mod keepalive_timer;
 pub mod loader;

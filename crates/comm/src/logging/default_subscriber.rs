@@ -14,7 +14,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use super::{ByDefault, Stderr};
+use super::{ByDefault, Output};
 use crate::process_info;
 
 /// The maximum number of lines that one call site may print in a period.
@@ -24,8 +24,12 @@ const PERIOD: Duration = Duration::from_secs(60);
 /// The number of recent messages that are remembered, so that they are not printed again.
 const HISTORY_LEN: usize = 256;
 
+/// The target of the event with which the drop-in says that it is in use.
+const VERSION_TARGET: &str = "infiniccl::version";
+
 pub(super) struct DefaultSubscriber {
     shown: ByDefault,
+    shows_version: bool,
     history: Mutex<History>,
 }
 
@@ -44,8 +48,8 @@ struct Fields {
 }
 
 impl DefaultSubscriber {
-    pub(super) fn new(shown: ByDefault) -> Self {
-        Self { shown, history: Mutex::default() }
+    pub(super) fn new(shown: ByDefault, shows_version: bool) -> Self {
+        Self { shown, shows_version, history: Mutex::default() }
     }
 }
 
@@ -85,13 +89,16 @@ impl Visit for Fields {
 
 impl Subscriber for DefaultSubscriber {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        let shows_failures = self.shown == ByDefault::WarningsAndFailures;
-        let level = *metadata.level();
-        metadata.is_event() && (level == Level::WARN || (level == Level::ERROR && shows_failures))
+        metadata.is_event()
+            && match *metadata.level() {
+                Level::ERROR => self.shown == ByDefault::WarningsAndFailures,
+                Level::WARN => true,
+                _ => self.shows_version && metadata.target() == VERSION_TARGET,
+            }
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::WARN)
+        Some(if self.shows_version { LevelFilter::INFO } else { LevelFilter::WARN })
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -103,10 +110,14 @@ impl Subscriber for DefaultSubscriber {
         };
         let who = process_info::rank(fields.rank)
             .map_or_else(|| format!("pid {}", std::process::id()), |rank| format!("rank {rank}"));
-        let kind = if *metadata.level() == Level::WARN { "warning" } else { "error" };
+        let kind = match *metadata.level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        };
         let end =
             if remaining == 0 { " (more like this are shown with INFINICCL_LOG=warn)" } else { "" };
-        _ = Stderr.write_all(format!("infiniccl: {who}: {kind}: {message}{end}\n").as_bytes());
+        _ = Output.write_all(format!("infiniccl: {who}: {kind}{message}{end}\n").as_bytes());
     }
 
     // No span is enabled.

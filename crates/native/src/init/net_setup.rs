@@ -65,7 +65,10 @@ impl NetSetup {
         if let Some(rank) = selection.lacks_ofi {
             warn_once(
                 peers,
-                format!("rank {rank} has no active RDMA adapter, or no libfabric in its build"),
+                format!(
+                    "rank {rank} has no active RDMA adapter that it may use, or no libfabric in its \
+                     build"
+                ),
             );
         }
         local_info.serves_local_peers = selection.is_forced;

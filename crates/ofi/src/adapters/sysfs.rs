@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use iccl_core::nccl_variables::NcclVariables;
 use iccl_os::procfs::parse_cpu_list;
 
 /// A directory that is laid out as `/sys` is.
@@ -37,6 +38,14 @@ impl Sysfs<'_> {
         let names = entries(&self.0.join("class/infiniband"))
             .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
         names.filter(|name| self.active_ports(name).next().is_some()).collect()
+    }
+
+    /// Whether `NCCL_IB_HCA` allows some active port of `adapter`, or it has none.
+    pub(crate) fn is_allowed(self, adapter: &str, nccl: &NcclVariables<'_>) -> bool {
+        let name = |path: PathBuf| path.file_name().unwrap_or_default().display().to_string();
+        let (ports, adapter) = (self.active_ports(adapter), name(self.directory(adapter)));
+        let mut ports = ports.peekable();
+        ports.peek().is_none() || ports.any(|port| nccl.allows_port(&adapter, &name(port)))
     }
 
     /// The name of the kernel's driver, if the adapter is hardware.

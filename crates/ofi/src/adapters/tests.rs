@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use iccl_core::nccl_variables::NcclVariables;
+use iccl_core::settings::Env;
 use tempfile::TempDir;
 
 use super::*;
@@ -111,6 +113,14 @@ fn a_subnet_that_one_rank_lacks_is_not_used() {
     let [a, mut b] = [1, 2].map(|node| Node::new(|switch| [10, 0, switch, node]));
     b.addresses.retain(|(name, _)| name == "mlx5_2");
     assert_eq!(rails([(&a, device(0)), (&b, device(0))]), ["mlx5_2"; 2]);
+}
+
+#[test]
+fn nccl_ib_hca_applies_to_the_active_ports_of_a_domains_adapter() {
+    let node = Node::new(|switch| [10, 0, 0, switch]);
+    let nccl = NcclVariables(Env::of(&[("NCCL_IB_HCA", "=mlx5_0:1,mlx5_1:2")]));
+    let is_allowed = |domain| Sysfs(node.sysfs.path()).is_allowed(domain, &nccl);
+    assert_eq!(["mlx5_0-rdm", "mlx5_1", "mlx5_2"].map(is_allowed), [true, false, false]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::net::IpAddr;
 use std::sync::Once;
 
+use iccl_core::nccl_variables::NcclVariables;
 use iccl_core::settings::Env;
 use iccl_core::transport::{LocalInfo, Subnets};
 use iccl_core::{Context, Error, ErrorDetail, Result};
@@ -123,6 +124,8 @@ fn best_provider(
     if all.is_empty() && !must_be_tested {
         all = Provider::list(purpose, local_info, None)?;
     }
+    let (listed, nccl) = (all.len(), NcclVariables::followed());
+    all.retain(|it| !it.name.starts_with("verbs") || Sysfs::real().is_allowed(&it.device, &nccl));
     let named = Env::process().get("FI_PROVIDER");
     let usable = all.iter().filter(|it| it.is_software || !is_child);
     let ranked = usable.filter_map(|it| {
@@ -135,8 +138,9 @@ fn best_provider(
             Purpose::Rma => "of RMA and atomics",
         };
         let among = named.map(|it| format!(" among FI_PROVIDER={it:?}")).unwrap_or_default();
+        let allowed = if all.len() < listed { " on the adapters of NCCL_IB_HCA" } else { "" };
         return Err(unsupported(format!(
-            "libfabric has no provider {need}{among}; fi_info lists those here"
+            "libfabric has no provider {need}{among}{allowed}; fi_info lists those here"
         )));
     };
     all.retain(|it| it.name == best);
