@@ -2,7 +2,7 @@
 //!
 //! - Each vendor is a row in `vendors`, which names its files, their directories, and which of
 //!   four `abi`s they have. `search` finds the files, `look_alikes` checks whose they are, and a
-//!   [`Runtime`] is a row that has been loaded.
+//!   [`Runtime`] is a row that has been loaded. `drop_in` finds the NCCL that our own hides.
 //! - A [`Device`] is one GPU or other accelerator. Entering it makes it the thread's current device
 //!   and returns a [`DeviceGuard`], through which all work is enqueued.
 //! - [`DeviceMemory`], [`PinnedMemory`], [`Event`] and [`OwnedStream`] own a runtime's resources.
@@ -20,6 +20,7 @@ mod abi;
 mod abortable;
 mod captured_calls;
 mod device;
+mod drop_in;
 mod graph;
 mod look_alikes;
 mod memory;

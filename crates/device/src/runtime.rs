@@ -13,9 +13,9 @@ use libloading::Library;
 
 use crate::abi::{Abi, ApiError, ApiResult, Common, VendorApi, call, with_output};
 use crate::device::DeviceData;
-use crate::look_alikes;
 use crate::search::{Found, is_loaded, search};
 use crate::vendors::{VENDORS, VendorSpec, feature_of, has_device, is_built};
+use crate::{drop_in, look_alikes};
 
 /// The code that CUDA and similar runtimes return when they find no device.
 pub(crate) const NO_DEVICE: c_int = 100;
@@ -182,6 +182,7 @@ impl Runtime {
             {
                 return Err(format!("is not in {}, where the runtime is", root.display()));
             }
+            drop_in::separate(found.library)?;
             accept(found.library)
         })
     }

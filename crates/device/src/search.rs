@@ -1,10 +1,12 @@
 //! Finds a vendor's library, or reports every place where it was looked for.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, iter};
 
+use iccl_core::Vendor;
 use libloading::Library;
 
+use crate::drop_in::{self, NCCL, REAL_NCCL};
 use crate::vendors::VendorSpec;
 
 /// An open library. It is never closed, because vendors' libraries leave threads running.
@@ -15,9 +17,18 @@ pub(crate) struct Found {
     pub root: Option<PathBuf>,
 }
 
+/// Some files to try.
+struct Place {
+    /// What the error calls it if none of them exists.
+    name: String,
+    paths: Vec<PathBuf>,
+    /// See [`Found::root`].
+    root: Option<PathBuf>,
+}
+
 /// Opens each of `files` until `accept` succeeds, and returns its result. The search covers the
-/// directories that the vendor's variables name, then the loader's path, then the default
-/// directories.
+/// directories that the vendor's variables name, then the loader's path, then what the drop-in
+/// hides from the loader, then the default directories.
 ///
 /// The error lists every place that was tried.
 pub(crate) fn search<T>(
@@ -25,18 +36,49 @@ pub(crate) fn search<T>(
     files: &[&str],
     accept: impl Fn(Found) -> Result<T, String>,
 ) -> Result<T, String> {
-    let VendorSpec { root_variables: variables, default_roots, directories, .. } = *spec;
+    let VendorSpec { vendor, root_variables: variables, default_roots, directories, .. } = *spec;
+    let is_nvidias_nccl = vendor == Vendor::Nvidia && files == [NCCL];
+    if is_nvidias_nccl && let Some(path) = drop_in::named_library() {
+        let name = format!("{}, which {REAL_NCCL} names", path.display());
+        return first_accepted([Place { name, paths: vec![path], root: None }], files, accept);
+    }
+    let in_directory = |directory: PathBuf, name, root| Place {
+        name,
+        paths: files.iter().map(|file| directory.join(file)).collect(),
+        root,
+    };
+    let under = |root: PathBuf| {
+        directories.iter().map(move |it| {
+            in_directory(root.join(it), root.join(it).display().to_string(), Some(root.clone()))
+        })
+    };
     let named = variables.iter().filter_map(env::var_os).filter(|root| !root.is_empty());
-    let named = named.filter_map(|root| std::path::absolute(root).ok());
-    let under =
-        |root: PathBuf| directories.iter().map(move |it| (root.join(it), Some(root.clone())));
+    let named = named.filter_map(|root| std::path::absolute(root).ok()).flat_map(under);
+    let by_name = in_directory(PathBuf::new(), "the loader's path (LD_LIBRARY_PATH)".into(), None);
+    // The request by name may be what loads the drop-in, so this is evaluated after it.
+    let hidden = iter::once_with(|| {
+        let paths = (files == [NCCL]).then(|| drop_in::hidden_libraries(vendor))??;
+        let name = "this process, the rest of the loader's path or Python's packages".into();
+        Some(Place { name, paths, root: None })
+    });
     let defaults = default_roots.iter().map(PathBuf::from).flat_map(under);
-    let places = named.flat_map(under).chain([(PathBuf::new(), None)]).chain(defaults);
+    let places = named.chain([by_name]).chain(hidden.flatten()).chain(defaults);
+    first_accepted(places, files, accept).map_err(|problems| match variables.first() {
+        Some(name) => format!("{problems}; {name} names the installation"),
+        None if is_nvidias_nccl => format!("{problems}; {REAL_NCCL} names NVIDIA's file"),
+        None => problems,
+    })
+}
 
+fn first_accepted<T>(
+    places: impl IntoIterator<Item = Place>,
+    files: &[&str],
+    accept: impl Fn(Found) -> Result<T, String>,
+) -> Result<T, String> {
     let (mut absent, mut problems) = (Vec::new(), Vec::new());
-    for (directory, root) in places {
+    for Place { name, paths, root } in places {
         let before = problems.len();
-        for path in files.iter().map(|file| directory.join(file)) {
+        for path in paths {
             let found = |library| Found { library, path: path.clone(), root: root.clone() };
             match open(&path).map(|opened| opened.map(found).and_then(&accept)) {
                 Some(Ok(accepted)) => return Ok(accepted),
@@ -45,18 +87,11 @@ pub(crate) fn search<T>(
             }
         }
         if problems.len() == before {
-            absent.push(if directory.is_absolute() {
-                directory.display().to_string()
-            } else {
-                "the loader's path (LD_LIBRARY_PATH)".into()
-            });
+            absent.push(name);
         }
     }
     if !absent.is_empty() {
         problems.push(format!("there is no {} in {}", files.join(" or "), absent.join(", ")));
-    }
-    if let Some(name) = variables.first() {
-        problems.push(format!("{name} names the installation"));
     }
     Err(problems.join("; "))
 }

@@ -17,7 +17,11 @@ pub fn vendor_library(runtime: &Runtime) -> Option<Result<&'static CclLibrary>> 
     }
     let loaded = LOADED[vendor as usize].get_or_init(|| {
         let flavor = CclFlavor::of(vendor, runtime.path());
-        runtime.find_library(flavor.file(), |library| CclLibrary::load(library, flavor))
+        let loaded = runtime.find_library(flavor.file(), |it| CclLibrary::load(it, flavor))?;
+        if matches!(flavor, CclFlavor::Nccl | CclFlavor::Rccl) {
+            iccl_os::debug_file::leave_name_to_vendor();
+        }
+        Ok(loaded)
     });
     Some(loaded.as_ref().map_err(|cause| {
         let action = format!("load the collective library for {vendor} devices");

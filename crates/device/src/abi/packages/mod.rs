@@ -186,6 +186,27 @@ fn nccl() {
 
 #[test]
 #[ignore = "needs the vendors' packages, from .ci/install"]
+fn nccl_stops_calling_a_library_that_was_loaded_before_it() {
+    const INVALID_ARGUMENT: i32 = 4;
+    let directory = tempfile::tempdir().unwrap();
+    let [source, earlier] = ["earlier.c", "earlier.so"].map(|name| directory.path().join(name));
+    fs::write(&source, "int ncclBroadcast(void) { return 77; }").unwrap();
+    succeed(output(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&earlier, &source])));
+    // SAFETY: the first library is the line above. `ncclBcast` has six arguments that fit a word. It
+    // passes them to `ncclBroadcast`, which rejects a null communicator before it uses the others.
+    unsafe {
+        let flags = libc::RTLD_NOW | libc::RTLD_GLOBAL;
+        std::mem::forget(libloading::os::unix::Library::open(Some(&earlier), flags).unwrap());
+        type Bcast = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> i32;
+        let bcast = *open(&installed("nccl/lib/libnccl.so.2")).get::<Bcast>(b"ncclBcast").unwrap();
+        assert_eq!(bcast(0, 0, 0, 0, 0, 0), 77);
+        iccl_os::loader::bind_to_itself(bcast as usize, &["nccl"]).unwrap();
+        assert_eq!(bcast(0, 0, 0, 0, 0, 0), INVALID_ARGUMENT);
+    }
+}
+
+#[test]
+#[ignore = "needs the vendors' packages, from .ci/install"]
 fn every_ptx_file_assembles() {
     let entries =
         |path: PathBuf| fs::read_dir(path).into_iter().flatten().map(|it| it.unwrap().path());

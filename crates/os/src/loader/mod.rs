@@ -1,8 +1,16 @@
 //! Queries to the dynamic loader about the shared objects in this process.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+mod rebind;
+mod search_path;
+
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
+
+pub use rebind::bind_to_itself;
+pub use search_path::search_path;
 
 /// Keeps the shared object that contains `address` loaded, even if somebody calls `dlclose` on it.
 pub fn pin(address: *const c_void) {
@@ -46,6 +54,16 @@ pub fn object_of(address: usize) -> Option<CString> {
         let name = info.assume_init().dli_fname;
         (!name.is_null()).then(|| CStr::from_ptr(name).into())
     }
+}
+
+/// Returns the path by which the program was started, with its links unresolved.
+pub fn executed_path() -> Option<PathBuf> {
+    // SAFETY: this entry is 0, or the address of a C string that lasts as long as the process.
+    let name = unsafe {
+        let address = libc::getauxval(libc::AT_EXECFN) as usize;
+        (address != 0).then(|| CStr::from_ptr(std::ptr::with_exposed_provenance::<c_char>(address)))
+    };
+    name.map(|name| OsStr::from_bytes(name.to_bytes()).into())
 }
 
 /// Returns the paths of all loaded shared objects.
