@@ -41,6 +41,8 @@ pub(crate) struct Options {
     pub grace: Duration,
     /// The directory that gets a copy of each rank's output.
     pub log_dir: Option<PathBuf>,
+    /// Whether ranks load the drop-in `libnccl.so.2`. Off by default.
+    pub nccl: bool,
 }
 
 impl Options {
@@ -54,6 +56,7 @@ impl Options {
             max_restarts: 0,
             grace: Duration::from_secs(30),
             log_dir: None,
+            nccl: false,
         }
     }
 }

@@ -24,6 +24,7 @@
 mod agent;
 mod bench;
 mod cluster;
+mod drop_in;
 mod icclrun;
 mod job;
 #[cfg(feature = "manuals")]
@@ -40,6 +41,7 @@ use std::ffi::OsString;
 
 pub use bench::iccl_bench;
 pub use cluster::{Cluster, Diagnostic};
+pub use drop_in::drop_in_path;
 #[cfg(feature = "manuals")]
 pub use manuals::write_manuals;
 pub use replace_backends::replaced_backends;
@@ -49,6 +51,7 @@ pub use replace_backends::replaced_backends;
 pub fn icclrun(words: &[OsString]) -> u8 {
     match words {
         [_, flag] if flag == plan::EXPAND_FLAG => plan::expand(),
+        [_, flag] if flag == plan::PRELOAD_FLAG => plan::print_preload(),
         _ => icclrun::icclrun(words),
     }
 }

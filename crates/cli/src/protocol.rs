@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::env::Variable;
+use crate::drop_in;
 
 /// Flow control: how many bytes of one stream an agent may send before [`Request::Printed`]
 /// acknowledges some. A slow reader then blocks the rank that writes, but never delays a signal or
@@ -106,6 +107,8 @@ pub(crate) struct LaunchSpec {
     /// What `command` will add to `env`, as a cluster file writes it.
     pub(crate) backend_env: Vec<Variable>,
     pub(crate) pin: bool,
+    /// Whether the agent adds to `env` what makes ranks load its drop-in `libnccl.so.2`.
+    pub(crate) nccl: bool,
     /// Whether to bind a port for rank 0.
     pub(crate) listen: bool,
     /// Whether rank 0 reads [`Request::Input`], or else the agent's own standard input.
@@ -119,6 +122,15 @@ pub(crate) struct LaunchSpec {
 }
 
 impl LaunchSpec {
+    /// Adds the variables of [`Self::nccl`].
+    pub(crate) fn preload_drop_in(&mut self) -> iccl_core::Result<()> {
+        if self.nccl {
+            let variables = drop_in::variables(|name| self.variable(name))?;
+            self.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
+        }
+        Ok(())
+    }
+
     /// The value that the ranks get for the variable `name`, unless that is empty.
     pub(crate) fn variable(&self, name: &str) -> Option<OsString> {
         let given = self.env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.clone());

@@ -40,11 +40,13 @@ pub(crate) fn names_source_directory(name: &str) -> bool {
     name.eq_ignore_ascii_case("INFINICCL_ROOT")
 }
 
-/// This process's `INFINICCL_*` settings, which ranks on other hosts need too.
-pub(crate) fn settings() -> Vec<(String, OsString)> {
+/// This process's `INFINICCL_*` settings, which ranks on other hosts need too. With `nccl`, they
+/// also need NCCL's, except the one that identifies this host.
+pub(crate) fn settings(nccl: bool) -> Vec<(String, OsString)> {
     let all = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-    let mut settings: Vec<_> =
-        all.filter(|(name, _)| name.starts_with("INFINICCL_") && !is_placement(name)).collect();
+    let is_ours = |name: &str| name.starts_with("INFINICCL_") && !is_placement(name);
+    let is_nccls = |name: &str| nccl && name.starts_with("NCCL_") && name != "NCCL_HOSTID";
+    let mut settings = Vec::from_iter(all.filter(|(name, _)| is_ours(name) || is_nccls(name)));
     settings.sort();
     settings
 }

@@ -111,7 +111,8 @@ fn run_agent(
     subreaper::adopt_orphans(c"iccl-agent")?;
     let children = SignalFd::open(&[Signal::CHILD])?;
 
-    let Request::Prepare(spec) = connection.receive()? else { return Ok(()) };
+    let Request::Prepare(mut spec) = connection.receive()? else { return Ok(()) };
+    spec.preload_drop_in().map_err(|error| AgentError { message: error.to_string(), status: 1 })?;
     let listener = spec.listen.then(ports::listen).transpose();
     let listener =
         listener.map_err(|cause| AgentError::cannot("bind a port for rank 0", &cause))?;

@@ -69,6 +69,14 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "NAMES", value_parser = replace_backends::parse_flag)]
     replace_backends: Option<OsString>,
 
+    /// Use InfiniCCL where the program calls NCCL, by preloading the drop-in libnccl.so.2
+    #[arg(long)]
+    pub(super) nccl: bool,
+
+    /// Print the path of the drop-in libnccl.so.2, for LD_PRELOAD under another launcher
+    #[arg(long, exclusive = true)]
+    pub(super) nccl_path: bool,
+
     /// Start each line of output with its rank
     #[arg(long)]
     pub(super) label: bool,
@@ -117,7 +125,7 @@ pub(crate) struct Arguments {
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
-    #[arg(required_unless_present_any = ["build", "agent", "info", "status"])]
+    #[arg(required_unless_present_any = ["build", "agent", "info", "nccl_path", "status"])]
     pub(super) command: Vec<OsString>,
 }
 
@@ -152,7 +160,7 @@ impl Arguments {
     }
 
     fn uses_cluster_file(&self) -> bool {
-        let is_launch = !(self.info || self.agent || self.status.is_some());
+        let is_launch = !(self.info || self.nccl_path || self.agent || self.status.is_some());
         is_launch && self.ranks.is_none() && !self.has_host_list()
     }
 

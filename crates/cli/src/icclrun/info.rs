@@ -6,9 +6,11 @@ use std::{env, thread};
 use iccl_bootstrap::mpi::Library;
 use iccl_bootstrap::{Interface, Launch};
 use iccl_core::settings::unknown_variables;
-use iccl_core::{Result, Settings, Vendor};
+use iccl_core::{Error, Result, Settings, Vendor};
 use iccl_device::{HAS_NCCL, Runtime, feature_of, has_device, is_built};
 use iccl_reduce::Kernels;
+
+use crate::drop_in;
 
 const PROGRAMS: [&str; 6] = ["mpirun", "mpirun.openmpi", "mpirun.mpich", "srun", "torchrun", "ssh"];
 
@@ -28,6 +30,7 @@ pub(crate) fn report() -> String {
         ("programs", list(PROGRAMS.into_iter().filter_map(find_program))),
         ("MPI", list(Library::loaded())),
         ("libraries", list(["libpmix.so.2"].into_iter().filter(|name| loads(name)))),
+        ("drop-in", drop_in::installed().map_or_else(none, |path| path.display().to_string())),
         ("interfaces", or_error(interfaces.map(list))),
         ("settings", or_error(settings.clone().map(|_| list(variables())))),
     ];
@@ -46,6 +49,10 @@ fn list(items: impl IntoIterator<Item: Display>) -> String {
 
 fn or_error(outcome: Result<String>) -> String {
     outcome.unwrap_or_else(|error| format!("error: {error}"))
+}
+
+fn none(reason: Error) -> String {
+    format!("none: {reason}")
 }
 
 fn find_program(name: &str) -> Option<String> {
@@ -76,7 +83,7 @@ fn devices(vendor: Vendor) -> Option<(&'static str, String)> {
         let library = library.unwrap_or("no NCCL in this build".into());
         format!("{} devices by {}, {library}", runtime.device_count(), runtime.path().display())
     };
-    let found = || Runtime::of(vendor).map_or_else(|error| format!("none: {error}"), describe);
+    let found = || Runtime::of(vendor).map_or_else(none, describe);
     (is_built(vendor) || has_device(vendor)).then(|| (vendor.name(), found()))
 }
 

@@ -10,6 +10,7 @@ mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use iccl_core::{Context, ErrorDetail, Result};
@@ -20,19 +21,22 @@ use crate::agent::{LIST_DEVICES_FLAG, list_devices, serve_as_agent};
 use crate::cluster::Cluster;
 use crate::job::{Job, Options};
 use crate::plan::{ClusterJob, Plan};
-use crate::replace_backends;
+use crate::{drop_in, replace_backends};
 
 fn run(words: &[OsString]) -> Result<u8> {
     let arguments = Arguments::read(words);
     let defaults = Options::new(words);
     let icclrun = defaults.program.clone();
     if arguments.info {
-        return print(&info::report());
+        return print(info::report());
     }
     if let Some(pid) = arguments.status {
-        return print(&status::report(pid, arguments.json)?);
+        return print(status::report(pid, arguments.json)?);
     }
     comm::init_logging_or(comm::ByDefault::Warnings)?;
+    if arguments.nccl_path {
+        return print([drop_in::drop_in_path()?.as_os_str().as_bytes(), b"\n"].concat());
+    }
     if arguments.agent {
         return serve_as_agent(&icclrun).map(|()| 0);
     }
@@ -43,6 +47,7 @@ fn run(words: &[OsString]) -> Result<u8> {
         max_restarts: arguments.max_restarts,
         grace: arguments.grace.unwrap_or(defaults.grace),
         log_dir: arguments.log_dir.clone(),
+        nccl: arguments.nccl,
         ..defaults
     };
     let exports = exports::read(&arguments.exports)?;
@@ -92,7 +97,7 @@ fn execute(plan: Plan, dry_run: bool) -> Result<u8> {
         eprintln!("icclrun: {note}");
     }
     if dry_run {
-        return print(&plan.to_string());
+        return print(plan.to_string());
     }
     for build in &plan.builds {
         eprintln!("icclrun: building on {}", build.node);
@@ -101,8 +106,8 @@ fn execute(plan: Plan, dry_run: bool) -> Result<u8> {
     plan.launch()
 }
 
-fn print(text: &str) -> Result<u8> {
-    match io::stdout().write_all(text.as_bytes()) {
+fn print(text: impl AsRef<[u8]>) -> Result<u8> {
+    match io::stdout().write_all(text.as_ref()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("print"),
         _ => Ok(0),
     }

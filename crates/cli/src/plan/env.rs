@@ -6,12 +6,11 @@
 
 use std::collections::HashMap;
 use std::env;
-use std::io::{self, Write};
 
 use iccl_core::{ErrorDetail, Result};
 
-use super::ClusterJob;
-use super::shell::{export, path, prepend, quote};
+use super::shell::{export, prepend, quote};
+use super::{ClusterJob, call_back};
 use crate::cluster::env::{Environment, PATH_LIKE, Variable, literal};
 use crate::cluster::{Cluster, Node};
 use crate::variables::SECRET;
@@ -86,50 +85,29 @@ fn script(job: &ClusterJob, node: &Node) -> String {
     steps.join("; ")
 }
 
-/// This surrounds what [`expand`] prints. A preloaded library may print too, and that must not be
-/// executed.
-const MARKER: &str = "__icclrun_script__";
-
-/// The commands that run [`expand`] in the first `icclrun` that works. A candidate may be built for
-/// another architecture, or be InfiniCCL's.
+/// The commands that run [`expand`] on `node`.
 fn call_expand(job: &ClusterJob, node: &Node, variables: &[&Variable]) -> String {
-    let input = quote(&serde_json::json!(variables).to_string());
+    let input = format!("{SCRIPT_VARIABLE}={}", quote(&serde_json::json!(variables).to_string()));
     let bin = job.cluster.prefix(node) + "/bin";
-    let candidates =
-        job.icclrun.to_str().map(path).into_iter().chain([path(&format!("{bin}/icclrun"))]);
-    let candidates = Vec::from_iter(candidates).join(" ");
-    let missing = quote(&format!(
+    let installed = format!("{bin}/icclrun");
+    let candidates = Vec::from_iter(job.icclrun.to_str().into_iter().chain([&*installed]));
+    let missing = format!(
         "has no icclrun that runs in {bin} or PATH, and needs one for the `$` in `backend_env`; \
          pass --build"
-    ));
-    format!(
-        "for _p in {candidates} icclrun ''; do \
-         [ -n \"$_p\" ] || {{ printf 'icclrun: node %s %s\\n' \"$(uname -n)\" {missing} >&2; exit 127; }}; \
-         _e=$({SCRIPT_VARIABLE}={input} \"$_p\" {EXPAND_FLAG} 2>/dev/null </dev/null) && break; \
-         done; _e=${{_e#*{MARKER}}}; eval \"${{_e%{MARKER}*}}\""
-    )
+    );
+    call_back::ask(&candidates, &input, EXPAND_FLAG, &missing)
 }
 
-/// Runs on a node. Prints the commands that set the variables in [`SCRIPT_VARIABLE`], or commands
-/// that print an error and exit. Returns the exit status, which is 0 in both cases.
+/// Runs on a node, and answers with the values of the variables in [`SCRIPT_VARIABLE`].
 pub(crate) fn expand() -> u8 {
     let input = env::var(SCRIPT_VARIABLE).ok().and_then(|text| serde_json::from_str(&text).ok());
     let Some::<Vec<Variable>>(variables) = input else { return 1 };
     let mut environment = Environment::of_this_process();
-    let mut script = String::new();
-    for variable in &variables {
-        match environment.set(variable) {
-            Ok(value) => script.extend(value.map(|value| export(&variable.0, &value) + "\n")),
-            Err(problem) => {
-                let system = rustix::system::uname();
-                let message =
-                    format!("icclrun: node {}: {problem}", system.nodename().to_string_lossy());
-                script = format!("printf '%s\\n' {} >&2; exit 1\n", quote(&message));
-                break;
-            }
-        }
-    }
-    write!(io::stdout(), "{MARKER}{script}{MARKER}").is_err().into()
+    let values = variables.iter().filter_map(|variable| {
+        let value = environment.set(variable).transpose()?;
+        Some(value.map(|value| (&*variable.0, value)).map_err(|problem| problem.to_string()))
+    });
+    call_back::answer(values.collect())
 }
 
 /// The file's top-level variables, expanded on this host. A variable is left out if it uses a name

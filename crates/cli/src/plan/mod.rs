@@ -1,12 +1,14 @@
 //! Turns a cluster file and a program into the commands that build and start a job.
 
 mod build;
+mod call_back;
 mod env;
 mod features;
 mod forwarding;
 mod host_list;
 mod mpirun;
 mod node_script;
+mod preload;
 mod rank;
 mod remote;
 mod shell;
@@ -25,6 +27,7 @@ pub(crate) use self::build::Build;
 use self::env::EnvScripts;
 pub(crate) use self::env::{EXPAND_FLAG, expand};
 pub(crate) use self::host_list::ListedHost;
+pub(crate) use self::preload::{PRELOAD_FLAG, print_preload};
 use self::remote::RemoteShell;
 use self::shell::Invocation;
 use crate::cluster::Cluster;
@@ -116,8 +119,7 @@ impl ClusterJob {
                     .find(|location| location.local)
                     .ok_or(ErrorDetail::Usage(problem.into()))?;
                 let scripts = EnvScripts::new(self, [location.node]);
-                let words =
-                    rank::command(&self.cluster, location.node, scripts.load(0), program, args);
+                let words = rank::command(self, location.node, scripts.load(0), program, args);
                 Ok(Start::Exec(Invocation {
                     private_env: scripts.variables,
                     ..Invocation::of(words)

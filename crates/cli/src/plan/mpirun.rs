@@ -60,7 +60,7 @@ pub(super) fn plan(
         }
     }
     if open_mpi {
-        let settings = variables::settings().into_iter().map(|(name, _)| name);
+        let settings = variables::settings(job.options.nccl).into_iter().map(|(name, _)| name);
         let names = settings.chain(secret(&job.cluster)?.map(|_| SECRET.into()));
         let names = names.chain([JOB_SECRET.into()]);
         repeated.extend(names.flat_map(|name| ["-x".into(), name]));
@@ -72,7 +72,7 @@ pub(super) fn plan(
         if !open_mpi {
             prologue.insert(0, END_HYDRAS_JOB.into());
         }
-        commands.push((index, rank::command(&job.cluster, location.node, prologue, program, args)));
+        commands.push((index, rank::command(job, location.node, prologue, program, args)));
     }
     for run in commands.chunk_by(|a, b| a.1 == b.1) {
         let (first, command) = &run[0];

@@ -3,23 +3,26 @@
 use iccl_core::settings::Env;
 
 use super::shell::{self, join, path, prepend, quote};
+use super::{ClusterJob, preload};
 use crate::cluster::env::Variable;
 use crate::cluster::{Cluster, Node, feature_of};
 
 /// Runs the commands in `prologue`, then finds `program` on `node`, and runs it.
 pub(super) fn command(
-    cluster: &Cluster,
+    job: &ClusterJob,
     node: &Node,
     prologue: Vec<String>,
     program: &str,
     args: &[String],
 ) -> Vec<String> {
+    let cluster = &job.cluster;
     let prefix = cluster.prefix(node);
     let mut steps = vec![prepend("LD_LIBRARY_PATH", &path(&format!("{prefix}/lib")))];
     if feature_of(&node.kind).is_some() {
         steps.push(format!(r#"export INFINICCL_DEVICE="${{INFINICCL_DEVICE:-{}}}""#, node.kind));
     }
     steps.extend(prologue);
+    steps.extend(preload::commands(job, node));
     // The arguments go inside the script, since `mpirun` would take a `:` among them for the start
     // of another program.
     steps.push(format!("set -- {}", join(args)));

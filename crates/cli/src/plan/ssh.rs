@@ -23,7 +23,8 @@ pub(super) fn plan(
     args: &[String],
 ) -> Result<Start> {
     let cluster = &job.cluster;
-    let settings = variables::settings().into_iter().map(|(name, value)| (name.into(), value));
+    let settings = variables::settings(job.options.nccl);
+    let settings = settings.into_iter().map(|(name, value)| (name.into(), value));
     let env: Vec<_> = settings.chain(variables::credentials(env::secret(cluster)?)?).collect();
     let mut on_host = HashMap::<_, usize>::new();
     for location in locations {
@@ -51,7 +52,7 @@ pub(super) fn plan(
         let agent =
             || os(remote.run(cluster, node, &agent(&job.icclrun, &cluster.prefix(node), &node.ip)));
         let scripts = EnvScripts::new(job, [node]);
-        let command = os(rank::command(cluster, node, scripts.load(0), program, args));
+        let command = os(rank::command(job, node, scripts.load(0), program, args));
         let scripts =
             scripts.variables.into_iter().map(|(name, script)| (name.into(), script.into()));
         let backend_env = rank::variables(cluster, node);

@@ -101,6 +101,7 @@ pub(crate) fn run(blocks: Vec<RankBlock>, root: Option<String>, options: Options
             env,
             backend_env,
             pin,
+            nccl: options.nccl,
             listen,
             relay_input,
             streams,

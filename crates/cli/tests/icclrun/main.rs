@@ -14,6 +14,7 @@ mod grace;
 mod harness;
 mod locked_down;
 mod look_alikes;
+mod nccl;
 mod pinning;
 mod replace_backends;
 mod replacement;
