@@ -1,8 +1,7 @@
 //! The arrays of the functions for mixtures of experts, whose lengths follow from their sizes.
 
 use comm::{DataType, RawBuffer};
-
-use crate::error::{CError, Outcome};
+use iccl_ffi::error::{CError, Outcome};
 
 /// Wraps an array whose length C does not pass, and which is assumed to be as long as needed.
 ///

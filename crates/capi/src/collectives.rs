@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 
 use comm::op;
+use iccl_ffi::arguments::unsigned;
+use iccl_ffi::operation::Shape;
 
-use crate::arguments::unsigned;
 use crate::communicator::infinicclComm_t;
-use crate::operation::{Shape, submit};
+use crate::operation::submit;
 use crate::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t};
 
 /// Reduces the `count` elements of every rank's `sendbuff` with `op`, and stores the result in

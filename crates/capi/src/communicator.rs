@@ -1,15 +1,15 @@
 //! Creating, querying and destroying communicators.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::{ptr, slice};
+use std::ptr;
 
 use comm::{Communicator, Config, UniqueId};
+use iccl_ffi::arguments::{Out, list, non_null, unsigned, write_result};
+use iccl_ffi::error::{CError, Outcome, entry};
+use iccl_ffi::handles::Table;
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::{Out, non_null, unsigned, write_result};
 use crate::config::{infinicclConfig_t, read_config};
-use crate::error::{CError, Outcome, entry};
-use crate::handles::Table;
-use crate::recording::{self, group_entry};
 use crate::versioned::Versioned;
 use crate::{infinicclResult_t, world};
 
@@ -93,7 +93,7 @@ fn reject_infinicore(first_argument: usize) -> Outcome {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn infinicclGetUniqueId(id: *mut infinicclUniqueId) -> infinicclResult_t {
     let make = || {
-        crate::error::init_logging()?;
+        iccl_ffi::error::init_logging()?;
         Ok(infinicclUniqueId { internal: bytemuck::cast(UniqueId::new()?.to_bytes()) })
     };
     // SAFETY: the header requires `id` to be null or writable.
@@ -140,7 +140,7 @@ fn join(
     rank: c_int,
     config: Config,
 ) -> Outcome {
-    crate::error::init_logging()?;
+    iccl_ffi::error::init_logging()?;
     let (size, rank) = (unsigned("nranks", nranks)?, unsigned("rank", rank)?);
     // `comm` checks this too, but in a group that would be after the other ranks have begun to
     // join.
@@ -149,7 +149,7 @@ fn join(
     }
     let id = UniqueId::from_bytes(bytemuck::bytes_of(&id.internal))?;
     let config = config.current_device()?;
-    recording::submit_join(Box::new(move || {
+    recording::submit_job(Box::new(move || {
         COMMUNICATORS.insert(|| Ok(config.join(&id, rank, size)?)).map(|handle| comm.set(handle))
     }))
 }
@@ -199,16 +199,14 @@ pub unsafe extern "C" fn infinicclCommShrink(
         recording::reject_in_group()?;
         let parent = COMMUNICATORS.get(comm)?;
         // SAFETY: the header requires `config` to be null or as long as it claims, and the list to
-        // have `excludeRanksCount` entries. `non_null` checks the list's address.
-        let ranks: &[c_int] = unsafe {
+        // have `excludeRanksCount` entries.
+        let ranks = unsafe {
             reject_options(config)?;
-            match unsigned("excludeRanksCount", excludeRanksCount)? {
-                0 => &[],
-                count => slice::from_raw_parts(
-                    non_null("excludeRanksList", excludeRanksList)?.as_ptr(),
-                    count,
-                ),
-            }
+            list(
+                "excludeRanksList",
+                excludeRanksList,
+                unsigned("excludeRanksCount", excludeRanksCount)?,
+            )?
         };
         let excluded = ranks.iter().map(|&rank| unsigned("excludeRanksList", rank));
         let excluded: Vec<usize> = excluded.collect::<Outcome<_>>()?;

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable};
 use comm::{Config, Device};
+use iccl_ffi::error::{CError, Outcome};
 
-use crate::error::{CError, Outcome};
 use crate::timeout::timeout_of;
 use crate::versioned::Versioned;
 

@@ -7,13 +7,14 @@ use comm::DataType::I64;
 use comm::experts::CountedAllToAll;
 use comm::{Communicator, Stream};
 use iccl_core::lock;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::entry;
+use iccl_ffi::handles::Table;
+use iccl_ffi::operation::DataTypeCode;
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::write_result;
 use crate::arrays::{array, array_of};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
-use crate::error::entry;
-use crate::handles::Table;
-use crate::recording::{self, group_entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 
 /// The working memory of a counted all-to-all: one whose counts are in the same memory as its data,

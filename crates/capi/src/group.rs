@@ -1,11 +1,13 @@
 //! Groups of calls that run concurrently.
 
-use crate::arguments::Out;
-use crate::error::{CError, Outcome, entry};
+use iccl_ffi::arguments::Out;
+use iccl_ffi::error::{CError, entry};
+use iccl_ffi::group;
+use iccl_ffi::recording::{self, group_entry};
+
+use crate::communicator::COMMUNICATORS;
 use crate::infinicclResult_t;
-use crate::operation::Sender;
-use crate::recording::{self, CommGroup, group_entry};
-use crate::request::{StartedGroup, infinicclRequest_t};
+use crate::request::{self, infinicclRequest_t};
 
 /// Opens a group on this thread. Until the group ends, operations are validated and recorded, but
 /// nothing is sent. Groups may be nested, and may span several communicators.
@@ -23,27 +25,8 @@ pub extern "C" fn infinicclGroupStart() -> infinicclResult_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclGroupEnd() -> infinicclResult_t {
     group_entry("infinicclGroupEnd", || {
-        let ((), parts) = recording::close(|| Ok(()))?;
-        match <[CommGroup; 1]>::try_from(parts) {
-            // A group on one communicator runs on this thread, and needs no progress thread.
-            Ok([CommGroup { group, senders, .. }]) => {
-                Sender::store_all(senders, group.run()?.senders())
-            }
-            Err(parts) if recording::need_threads(&parts) => {
-                let run = |CommGroup { group, senders, .. }| {
-                    move || {
-                        Ok(group
-                            .run()
-                            .map(|receipt| Sender::store_all(senders, receipt.senders()))?)
-                    }
-                };
-                recording::run_on_threads(parts.into_iter().map(run))
-                    .into_iter()
-                    .collect::<Outcome>()?;
-            }
-            Err(parts) => StartedGroup::start(parts)?.wait()?,
-        }
-        Ok(())
+        let ((), parts) = recording::close(|| Ok(()), |handle| COMMUNICATORS.get(handle))?;
+        group::run(parts)
     })
 }
 
@@ -55,14 +38,15 @@ pub unsafe extern "C" fn infinicclGroupEndAsync(
     request: *mut infinicclRequest_t,
 ) -> infinicclResult_t {
     group_entry("infinicclGroupEndAsync", || {
-        let (request, parts) = recording::close(|| {
+        let validate = || {
             if recording::is_open() {
                 return Err(CError::usage("an inner group cannot start before the one around it"));
             }
             // SAFETY: the header requires `request` to be null or writable.
             unsafe { Out::new("request", request) }
-        })?;
-        request.set(StartedGroup::start_with_handle(parts)?);
+        };
+        let (request, parts) = recording::close(validate, |handle| COMMUNICATORS.get(handle))?;
+        request.set(request::start(parts)?);
         Ok(())
     })
 }

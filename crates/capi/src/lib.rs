@@ -52,17 +52,11 @@ pub mod experts;
 pub mod counted;
 
 // Their helpers.
-mod arguments;
 mod arrays;
 mod enums;
-mod error;
-mod handles;
 mod operation;
-mod recording;
 mod versioned;
 mod words;
 
-pub use enums::{
-    infinicclAtomicOp_t, infinicclCompare_t, infinicclDataType_t, infinicclRedOp_t,
-    infinicclResult_t,
-};
+pub use enums::{infinicclAtomicOp_t, infinicclCompare_t, infinicclDataType_t, infinicclRedOp_t};
+pub use iccl_ffi::Status as infinicclResult_t;

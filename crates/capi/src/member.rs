@@ -4,14 +4,14 @@ use std::ffi::{c_char, c_int, c_void};
 use std::slice;
 
 use comm::{Config, Member, MemberHandle};
+use iccl_ffi::arguments::{non_null, unsigned, write_result};
+use iccl_ffi::error::{CError, Outcome, entry, init_logging};
+use iccl_ffi::handles::Table;
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::{non_null, unsigned, write_result};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::config::{infinicclConfig_t, read_config};
-use crate::error::{CError, Outcome, entry, init_logging};
-use crate::handles::Table;
 use crate::infinicclResult_t;
-use crate::recording::{self, group_entry};
 
 /// A member: a process's place in one communicator after another, whoever the other ranks are.
 pub type infinicclMember_t = *mut c_void;

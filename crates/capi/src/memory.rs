@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard};
 
 use comm::HostBuffer;
 use iccl_core::lock;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::{CError, Outcome, entry};
 
-use crate::arguments::write_result;
-use crate::error::{CError, Outcome, entry};
 use crate::infinicclResult_t;
 
 /// Every buffer that has not been freed, by its address.

@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 
 use comm::rma::{Atomic, Context, Place, Signal};
 use comm::{Communicator, DataType, RawBuffer};
+use iccl_ffi::arguments::{unsigned, write_result};
+use iccl_ffi::error::{CError, Outcome, entry};
+use iccl_ffi::handles::Table;
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::{unsigned, write_result};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::enums::infinicclAtomicOp_t;
-use crate::error::{CError, Outcome, entry};
-use crate::handles::Table;
-use crate::recording::{self, group_entry};
 use crate::windows::{WINDOWS, infinicclWindow_t};
 use crate::words::{read, with_word, write_unless_null};
 use crate::{infinicclDataType_t, infinicclResult_t};

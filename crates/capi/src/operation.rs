@@ -1,91 +1,14 @@
 //! The common path from an operation's C arguments to a call of `comm`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
-use comm::{Call, Communicator, DataType, RawBuffer, Stream};
+use comm::{Communicator, Stream};
+use iccl_ffi::error::Outcome;
+use iccl_ffi::operation::{Operation, run_or_record};
+use iccl_ffi::recording::group_entry;
 
-use crate::arguments::Out;
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
-use crate::error::{CError, Outcome};
-use crate::recording::{self, group_entry};
-use crate::{infinicclDataType_t, infinicclResult_t};
-
-/// The length and type of a buffer, or of one rank's block.
-#[derive(Clone, Copy)]
-pub(crate) struct Shape {
-    pub name: &'static str,
-    pub count: usize,
-    dtype: DataType,
-}
-
-impl Shape {
-    /// Describes `count` elements. Errors refer to the count as the argument `name`.
-    #[inline]
-    pub(crate) fn new(
-        name: &'static str,
-        count: usize,
-        dtype: infinicclDataType_t,
-    ) -> Outcome<Self> {
-        Self { name, count, dtype: dtype.check()? }.times(1)
-    }
-
-    /// Returns the shape of a buffer that has a block of this shape for each rank.
-    #[inline]
-    pub(crate) fn per_rank(self, comm: &Communicator) -> Outcome<Self> {
-        self.times(comm.size())
-    }
-
-    #[inline]
-    fn times(self, blocks: usize) -> Outcome<Self> {
-        let Self { name, count, dtype } = self;
-        if count.checked_mul(blocks * dtype.size()).is_none_or(|bytes| bytes > isize::MAX as usize)
-        {
-            let each = if blocks == 1 { "" } else { " for each rank" };
-            let problem = format_args!("asks for {count} x {dtype}{each}, whose bytes overflow");
-            return Err(CError::argument(name, problem));
-        }
-        Ok(Self { count: count * blocks, ..self })
-    }
-
-    /// Returns the buffer of this shape at `address`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`RawBuffer::new`].
-    #[inline]
-    pub(crate) unsafe fn at(self, address: *const c_void) -> RawBuffer {
-        // SAFETY: the caller keeps `self.count` elements at `address` valid while calls use them.
-        unsafe { RawBuffer::new(address.cast_mut(), self.count, self.dtype) }
-    }
-}
-
-/// A call and, if it receives from any rank, the place for the sender's rank.
-pub(crate) struct Operation<B> {
-    pub call: Call<B>,
-    pub sender: Option<Sender>,
-}
-
-/// Where to store the sender's rank after a receive from any rank, if the caller wants it.
-pub(crate) struct Sender(pub Option<Out<c_int>>);
-
-impl Sender {
-    /// Stores the ranks of a [`comm::Receipt`] in the callers' output parameters.
-    #[inline]
-    pub(crate) fn store_all(senders: impl IntoIterator<Item = Self>, ranks: &[usize]) {
-        for (sender, &rank) in senders.into_iter().zip(ranks) {
-            if let Self(Some(out)) = sender {
-                out.set(rank as c_int);
-            }
-        }
-    }
-}
-
-impl<B> From<Call<B>> for Operation<B> {
-    #[inline]
-    fn from(call: Call<B>) -> Self {
-        Self { call, sender: None }
-    }
-}
+use crate::infinicclResult_t;
 
 /// Runs the call that `describe` builds, or adds it to this thread's open group. Errors name the
 /// exported `function`.
@@ -102,14 +25,7 @@ pub(crate) unsafe fn submit<B: Send + 'static>(
 ) -> infinicclResult_t {
     group_entry(function, || {
         let comm = COMMUNICATORS.get(handle)?;
-        let Operation { call, sender } = describe(&comm)?;
         // SAFETY: the caller passes null, or a stream of the rank's device that outlives the call.
-        let stream = unsafe { Stream::from_raw(stream) };
-        let call = call.on(stream);
-        if recording::is_open() {
-            return recording::add(handle, &comm, Operation { call, sender }, stream);
-        }
-        Sender::store_all(sender, comm.run(call)?.senders());
-        Ok(())
+        run_or_record(handle, &comm, describe(&comm)?, unsafe { Stream::from_raw(stream) })
     })
 }

@@ -5,9 +5,10 @@ use std::ffi::{c_int, c_uchar, c_void};
 use comm::DataType::{F32, I32, U8};
 use comm::Stream;
 use comm::permute::{self, Shape, Task};
+use iccl_ffi::error::{Outcome, entry};
+use iccl_ffi::operation::DataTypeCode;
 
 use crate::arrays::{array, is_given, with_c_names};
-use crate::error::{Outcome, entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 
 /// The sizes of a token permutation between a `[tokens, hidden]` array and a `[rows, hidden]`

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 
 use comm::op;
+use iccl_ffi::arguments::{Out, unsigned};
+use iccl_ffi::operation::{Operation, Sender, Shape};
 
-use crate::arguments::{Out, unsigned};
 use crate::communicator::infinicclComm_t;
-use crate::operation::{Operation, Sender, Shape, submit};
+use crate::operation::submit;
 use crate::{infinicclDataType_t, infinicclResult_t};
 
 /// Sends `count` elements to `peer`, with tag 0. This may block until `peer` receives them. Two

@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use comm::Recovery;
+use iccl_ffi::arguments::{Out, non_null, write_result};
+use iccl_ffi::error::{Outcome, entry};
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::{Out, non_null, write_result};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
-use crate::error::{Outcome, entry};
 use crate::infinicclResult_t;
-use crate::recording::{self, group_entry};
 
 /// Agrees with the other survivors on which ranks of `comm` are gone, and creates a communicator of
 /// the rest, in the same order. Every rank that is still running must call this. It aborts `comm`,

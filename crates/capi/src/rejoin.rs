@@ -1,9 +1,10 @@
 //! Joining the replacements that `icclrun` starts for dead ranks.
 
-use crate::arguments::write_result;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::recording::{self, group_entry};
+
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::infinicclResult_t;
-use crate::recording::{self, group_entry};
 
 /// Aborts `comm`, and creates a communicator of all the job's ranks, including the replacements
 /// that `icclrun --max-restarts` has started. Every surviving rank must call this, and matches a

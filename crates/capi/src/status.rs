@@ -2,9 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 
-use crate::arguments::write_result;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::{entry, last_culprit, last_error};
+
 use crate::communicator::infinicclComm_t;
-use crate::error::{entry, last_culprit, last_error};
 use crate::infinicclResult_t;
 
 const fn number(digits: &str) -> c_int {

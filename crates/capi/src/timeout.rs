@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use crate::arguments::write_result;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::{CError, Outcome, entry};
+use iccl_ffi::recording::{self, group_entry};
+
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
-use crate::error::{CError, Outcome, entry};
 use crate::infinicclResult_t;
-use crate::recording::{self, group_entry};
 
 /// Converts the argument `seconds` to a timeout. A value too large to represent means no timeout.
 pub(crate) fn timeout_of(seconds: f64) -> Outcome<Duration> {

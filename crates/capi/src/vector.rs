@@ -4,11 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::slice;
 
 use comm::{Blocks, Communicator, RawBuffer, op};
+use iccl_ffi::arguments::{non_null, unsigned};
+use iccl_ffi::error::{CError, Outcome};
+use iccl_ffi::operation::Shape;
 
-use crate::arguments::{non_null, unsigned};
 use crate::communicator::infinicclComm_t;
-use crate::error::{CError, Outcome};
-use crate::operation::{Shape, submit};
+use crate::operation::submit;
 use crate::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t};
 
 /// The name and the address of an argument that has an entry for each rank.

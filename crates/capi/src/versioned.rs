@@ -3,9 +3,8 @@
 use std::ptr;
 
 use bytemuck::Pod;
-
-use crate::arguments::non_null;
-use crate::error::{CError, Outcome};
+use iccl_ffi::arguments::non_null;
+use iccl_ffi::error::{CError, Outcome};
 
 /// A C struct that starts with `size_t struct_size`.
 ///

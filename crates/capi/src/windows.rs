@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 
 use comm::rma::Window;
+use iccl_ffi::arguments::{Out, unsigned, write_result};
+use iccl_ffi::error::{CError, entry};
+use iccl_ffi::handles::Table;
+use iccl_ffi::recording::{self, group_entry};
 
-use crate::arguments::{Out, unsigned, write_result};
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::enums::infinicclCompare_t;
-use crate::error::{CError, entry};
-use crate::handles::Table;
-use crate::recording::{self, group_entry};
 use crate::words::{read, with_word, write_unless_null};
 use crate::{infinicclDataType_t, infinicclResult_t};
 

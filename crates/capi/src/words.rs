@@ -3,18 +3,17 @@
 use std::ffi::c_void;
 
 use comm::rma::Word;
-
-use crate::error::{CError, Outcome};
+use iccl_ffi::error::{CError, Outcome};
 
 /// Evaluates `$body` with `$word` as the type that `$datatype` names.
 macro_rules! with_word {
     ($datatype:expr, $word:ident => $body:expr) => {
-        match $datatype.check()? {
+        match iccl_ffi::operation::DataTypeCode::check($datatype)? {
             comm::DataType::I32 => with_word!(@ i32, $word, $body),
             comm::DataType::U32 => with_word!(@ u32, $word, $body),
             comm::DataType::I64 => with_word!(@ i64, $word, $body),
             comm::DataType::U64 => with_word!(@ u64, $word, $body),
-            other => Err($crate::error::CError::argument(
+            other => Err(iccl_ffi::error::CError::argument(
                 "datatype",
                 format_args!("is {other}, but a word is an integer of 32 or 64 bits"),
             )),

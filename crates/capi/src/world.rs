@@ -5,9 +5,9 @@ use std::sync::{Mutex, MutexGuard};
 
 use comm::World;
 use iccl_core::lock;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::{Outcome, entry, init_logging};
 
-use crate::arguments::write_result;
-use crate::error::{Outcome, entry, init_logging};
 use crate::infinicclResult_t;
 
 /// Set from `infinicclInit` to `infinicclFinalize`.

@@ -103,6 +103,12 @@ impl Communicator {
         self.rank_info.size
     }
 
+    /// Returns a random number that is the same on all ranks of this communicator.
+    #[doc(hidden)]
+    pub fn id(&self) -> u64 {
+        self.backend.service().id().into()
+    }
+
     /// Returns the name of the backend that runs the calls, as it is written in
     /// `INFINICCL_BACKEND`.
     pub fn backend(&self) -> &str {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fmt, mem};
 
-use iccl_core::{CallTimeout, ErrorDetail, MAX_CALLS, Op, Result};
+use iccl_core::{CallTimeout, ErrorDetail, MAX_CALLS, Memory, Op, Result};
 use iccl_native::check_queue_memory;
 use iccl_os::process::wait_for_drain;
 
@@ -115,6 +115,12 @@ impl<'a> Group<'a> {
     #[doc(hidden)]
     pub fn share_timeout(&mut self, timeout: CallTimeout) {
         self.timeout = Some(timeout);
+    }
+
+    /// Returns whether all of the calls are on device memory, and so are only enqueued.
+    #[doc(hidden)]
+    pub fn is_on_device(&self) -> bool {
+        self.ops.iter().all(|op| op.memory == Memory::Device)
     }
 
     #[inline]

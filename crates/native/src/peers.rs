@@ -19,6 +19,12 @@ use crate::status::{ProcessTag, RankStatus, StatusTable, Waits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct CommunicatorId(pub(crate) u64);
 
+impl From<CommunicatorId> for u64 {
+    fn from(id: CommunicatorId) -> Self {
+        id.0
+    }
+}
+
 impl fmt::Display for CommunicatorId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:08x}", self.0 as u32)

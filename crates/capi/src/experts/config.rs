@@ -4,9 +4,10 @@ use std::ffi::c_int;
 
 use bytemuck::{Pod, Zeroable};
 use comm::experts::{GroupConfig, Layer};
+use iccl_ffi::arguments::unsigned;
+use iccl_ffi::error::{CError, Outcome};
+use iccl_ffi::operation::DataTypeCode;
 
-use crate::arguments::unsigned;
-use crate::error::{CError, Outcome};
 use crate::infinicclDataType_t;
 use crate::versioned::Versioned;
 

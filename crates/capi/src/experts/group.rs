@@ -6,16 +6,16 @@ use std::sync::{Arc, Mutex};
 use comm::Communicator;
 use comm::experts::{ExpertGroup, Plan};
 use iccl_core::lock;
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::entry;
+use iccl_ffi::handles::Table;
+use iccl_ffi::recording::{self, group_entry};
 
 use super::config::{
     group_field, infinicclEpGroupConfig_t, infinicclEpLayerConfig_t, layer_field, read_layer,
 };
-use crate::arguments::write_result;
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
-use crate::error::entry;
-use crate::handles::Table;
 use crate::infinicclResult_t;
-use crate::recording::{self, group_entry};
 use crate::versioned::Versioned;
 
 /// An expert group: one rank's handle on the experts of a mixture-of-experts model, which are

@@ -6,10 +6,10 @@ use comm::DataType::{F32, U8};
 use comm::experts::{ExpertGroup, Plan};
 use comm::{DataType, Stream};
 use iccl_core::lock;
+use iccl_ffi::recording::{self, group_entry};
 
 use super::group::{PLANS, infinicclEpPlan_t};
 use crate::arrays::{array, array_of, is_given, with_c_names};
-use crate::recording::{self, group_entry};
 use crate::{infinicclDataType_t, infinicclResult_t};
 
 /// Runs `body` as the exported `function`. It gets the validated `types` and the length of a row.

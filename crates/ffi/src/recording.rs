@@ -2,32 +2,24 @@
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
-use std::thread;
+use std::ops::Deref;
 use std::time::Duration;
 
-use comm::{Communicator, Device, Group, Stream};
+use comm::{Communicator, Stream};
 
-use crate::communicator::{COMMUNICATORS, infinicclComm_t};
+use crate::Status;
 use crate::error::{CError, Outcome, catch_panic};
-use crate::infinicclResult_t;
-use crate::operation::{Operation, Sender};
+use crate::group::{CommGroup, need_threads, run_on_threads};
+use crate::handles::Handle;
+use crate::operation::Operation;
 
-/// Joins a communicator and stores its handle.
-pub(crate) type Join = Box<dyn FnOnce() -> Outcome + Send>;
-
-/// A group's calls on one communicator.
-pub(crate) struct CommGroup {
-    handle: infinicclComm_t,
-    has_device: bool,
-    uses_per_thread_stream: bool,
-    pub group: Group<'static>,
-    pub senders: Vec<Sender>,
-}
+/// Work that may wait for other ranks, such as creating a communicator.
+pub type Job = Box<dyn FnOnce() -> Outcome + Send>;
 
 #[derive(Default)]
 struct Recording {
     parts: Vec<CommGroup>,
-    joins: Vec<Join>,
+    jobs: Vec<Job>,
     first_error: Option<CError>,
     timeout: Option<Duration>,
 }
@@ -36,7 +28,7 @@ struct Recording {
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static RECORDING: ManuallyDrop<RefCell<Recording>> = const {
-        let empty = Recording { parts: Vec::new(), joins: Vec::new(), first_error: None, timeout: None };
+        let empty = Recording { parts: Vec::new(), jobs: Vec::new(), first_error: None, timeout: None };
         ManuallyDrop::new(RefCell::new(empty))
     };
 }
@@ -45,26 +37,28 @@ fn with<T>(change: impl FnOnce(&mut Recording) -> T) -> T {
     RECORDING.with(|recording| change(&mut recording.borrow_mut()))
 }
 
+/// Whether this thread has an open group.
 #[inline]
-pub(crate) fn is_open() -> bool {
+pub fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-pub(crate) fn open() {
+/// Opens a group on this thread, which may be inside another.
+pub fn open() {
     DEPTH.set(DEPTH.get() + 1);
 }
 
 /// Runs `body` as the exported `function`. If it fails, so does the open group, if there is one.
 #[inline(always)]
-pub(crate) fn group_entry(function: &str, body: impl FnOnce() -> Outcome) -> infinicclResult_t {
+pub fn group_entry(function: &str, body: impl FnOnce() -> Outcome) -> Status {
     match catch_panic(body) {
-        Ok(()) => infinicclResult_t::SUCCESS,
+        Ok(()) => Status::SUCCESS,
         Err(error) => fail_group(error.context(function)),
     }
 }
 
 #[cold]
-fn fail_group(error: CError) -> infinicclResult_t {
+fn fail_group(error: CError) -> Status {
     if is_open() {
         let first_error =
             error.context("the group sends nothing, since one of its calls was refused");
@@ -73,28 +67,22 @@ fn fail_group(error: CError) -> infinicclResult_t {
     error.report()
 }
 
-pub(crate) fn reject_in_group() -> Outcome {
+/// Fails if this thread has an open group.
+pub fn reject_in_group() -> Outcome {
     if is_open() { Err(CError::usage("this call cannot be part of a group")) } else { Ok(()) }
 }
 
 /// Adds `operation` to the open group.
 #[inline(never)]
 pub(crate) fn add<B: Send + 'static>(
-    handle: infinicclComm_t,
+    handle: Handle,
     comm: &Communicator,
     operation: Operation<B>,
     stream: Stream,
 ) -> Outcome {
     with(|Recording { parts, .. }| {
-        let index = parts.iter().position(|part| part.handle == handle).unwrap_or_else(|| {
-            let has_device = comm.device() != Device::CPU;
-            parts.push(CommGroup {
-                handle,
-                has_device,
-                uses_per_thread_stream: false,
-                group: comm.group(),
-                senders: Vec::new(),
-            });
+        let index = parts.iter().position(|part| part.handle() == handle).unwrap_or_else(|| {
+            parts.push(CommGroup::new(handle, comm, stream));
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
@@ -106,7 +94,7 @@ pub(crate) fn add<B: Send + 'static>(
 }
 
 /// Gives all calls of the open group `timeout`.
-pub(crate) fn set_timeout(timeout: Duration) -> Outcome {
+pub fn set_timeout(timeout: Duration) -> Outcome {
     if !is_open() {
         return Err(no_open_group());
     }
@@ -118,21 +106,24 @@ fn no_open_group() -> CError {
     CError::usage("this thread has no open group")
 }
 
-/// Runs `join`, or leaves it to the end of the open group.
-pub(crate) fn submit_join(join: Join) -> Outcome {
+/// Runs `job`, or leaves it to the end of the open group, whose jobs all run at the same time.
+pub fn submit_job(job: Job) -> Outcome {
     if !is_open() {
-        return join();
+        return job();
     }
-    with(|recording| recording.joins.push(join));
+    with(|recording| recording.jobs.push(job));
     Ok(())
 }
 
-/// Closes the innermost group. If that was the outermost, this joins its communicators and returns
-/// its calls, unless `validate` fails or one of the calls was rejected.
-pub(crate) fn close<T>(validate: impl FnOnce() -> Outcome<T>) -> Outcome<(T, Vec<CommGroup>)> {
+/// Closes the innermost group. If that was the outermost, this runs its jobs and returns its calls,
+/// unless `validate` fails or one of the calls was rejected. `find` looks up a communicator.
+pub fn close<T, C: Deref<Target = Communicator>>(
+    validate: impl FnOnce() -> Outcome<T>,
+    find: impl Fn(Handle) -> Outcome<C>,
+) -> Outcome<(T, Vec<CommGroup>)> {
     let depth = DEPTH.get().checked_sub(1);
     DEPTH.set(depth.ok_or_else(no_open_group)?);
-    let Recording { mut parts, joins, first_error, timeout } = with(|recording| {
+    let Recording { mut parts, jobs, first_error, timeout } = with(|recording| {
         if is_open() {
             Recording { first_error: recording.first_error.clone(), ..Recording::default() }
         } else {
@@ -154,38 +145,14 @@ pub(crate) fn close<T>(validate: impl FnOnce() -> Outcome<T>) -> Outcome<(T, Vec
         }
     }
     for part in &parts {
-        let comm = COMMUNICATORS.get(part.handle)?;
+        let comm = find(part.handle())?;
         // If one communicator is known to have failed, do not start the calls on the others.
         if parts.len() > 1 {
             comm.status()?;
         }
     }
-    if !joins.is_empty() {
-        run_on_threads(joins).into_iter().collect::<Outcome>()?;
+    if !jobs.is_empty() {
+        run_on_threads(jobs).into_iter().collect::<Outcome>()?;
     }
     Ok((validated, parts))
-}
-
-/// Whether each of `parts` needs its own thread. Enqueueing a call on a device may wait for another
-/// rank, which could be one of the other parts.
-pub(crate) fn need_threads(parts: &[CommGroup]) -> bool {
-    parts.len() > 1 && parts.iter().any(|part| part.has_device)
-}
-
-/// Runs each of `jobs` on a thread of its own, since they may wait for each other.
-pub(crate) fn run_on_threads<T: Send>(
-    jobs: impl IntoIterator<Item: FnOnce() -> Outcome<T> + Send>,
-) -> Vec<Outcome<T>> {
-    thread::scope(|scope| {
-        let spawn = |job| thread::Builder::new().name("iccl-group".into()).spawn_scoped(scope, job);
-        let threads: Vec<_> = jobs.into_iter().map(spawn).collect();
-        let outcomes = threads.into_iter().map(|thread| match thread {
-            Ok(thread) => thread.join().map_err(CError::of_panic)?,
-            Err(cause) => Err(CError::new(
-                infinicclResult_t::SYSTEM_ERROR,
-                format_args!("cannot start a thread: {cause}"),
-            )),
-        });
-        outcomes.collect()
-    })
 }

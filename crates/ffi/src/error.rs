@@ -2,18 +2,19 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::infinicclResult_t;
+use crate::Status;
 
-pub(crate) type Outcome<T = ()> = Result<T, CError>;
+/// The result of a C function's body.
+pub type Outcome<T = ()> = Result<T, CError>;
 
 /// A result code, its message and its culprit. They are boxed, so that an [`Outcome`] is returned
 /// in registers.
 #[derive(Clone, Debug)]
-pub(crate) struct CError(Box<(infinicclResult_t, String, Option<usize>)>);
+pub struct CError(Box<(Status, String, Option<usize>)>);
 
 /// `comm`'s names for arguments, and the header's where they differ.
 const C_NAMES: &[(&str, &str)] = &[
@@ -37,25 +38,27 @@ thread_local! {
 }
 
 impl CError {
+    /// An error that blames no rank.
     #[cold]
-    pub(crate) fn new(code: infinicclResult_t, message: impl Display) -> Self {
+    pub fn new(code: Status, message: impl Display) -> Self {
         Self(Box::new((code, message.to_string(), None)))
     }
 
     /// Rejects the argument `name`. `problem` continues a sentence that starts with the name.
     #[cold]
-    pub(crate) fn argument(name: &str, problem: impl Display) -> Self {
-        Self::new(infinicclResult_t::INVALID_ARGUMENT, format_args!("`{name}` {problem}"))
+    pub fn argument(name: &str, problem: impl Display) -> Self {
+        Self::new(Status::INVALID_ARGUMENT, format_args!("`{name}` {problem}"))
     }
 
+    /// Rejects a call that cannot be made now, or at all.
     #[cold]
-    pub(crate) fn usage(message: impl Display) -> Self {
-        Self::new(infinicclResult_t::INVALID_USAGE, message)
+    pub fn usage(message: impl Display) -> Self {
+        Self::new(Status::INVALID_USAGE, message)
     }
 
     /// Converts `error`, and calls the argument that it rejects `name`.
     #[cold]
-    pub(crate) fn renamed(error: &comm::Error, name: &str) -> Self {
+    pub fn renamed(error: &comm::Error, name: &str) -> Self {
         let rust_name = format!("`{}`", error.argument().unwrap_or(name));
         let message = error.to_string().replacen(&rust_name, &format!("`{name}`"), 1);
         Self::of(error, message)
@@ -63,7 +66,7 @@ impl CError {
 
     #[cold]
     fn of(error: &comm::Error, message: String) -> Self {
-        Self(Box::new((infinicclResult_t::of(error.kind()), message, error.culprit())))
+        Self(Box::new((Status::of(error.kind()), message, error.culprit())))
     }
 
     #[cold]
@@ -71,34 +74,30 @@ impl CError {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
         let message = format_args!("internal error, please report it: {text}");
-        Self::new(infinicclResult_t::INTERNAL_ERROR, message)
+        Self::new(Status::INTERNAL_ERROR, message)
     }
 
     /// Returns this error, with `context` in front of its message.
     #[cold]
-    pub(crate) fn context(&self, context: impl Display) -> Self {
+    pub fn context(&self, context: impl Display) -> Self {
         let (code, message, culprit) = &*self.0;
         Self(Box::new((*code, format!("{context}: {message}"), *culprit)))
     }
 
     /// Makes this the thread's last error, and returns its code.
     #[cold]
-    pub(crate) fn report(self) -> infinicclResult_t {
+    pub fn report(self) -> Status {
         let (code, message, culprit) = *self.0;
         // A program's first call may be the one that fails.
         _ = init_logging();
         // The log's rate limit is per call site. Two sites keep rejected calls from crowding out a
         // communicator's failure.
-        if code == infinicclResult_t::INVALID_ARGUMENT || code == infinicclResult_t::INVALID_USAGE {
+        if code == Status::INVALID_ARGUMENT || code == Status::INVALID_USAGE {
             tracing::error!(target: "infiniccl::rejected", "{message}");
         } else {
             tracing::error!("{message}");
         }
-        let fits = |&end: &usize| message.is_char_boundary(end);
-        let end = (0..MESSAGE_BYTES).rfind(fits).unwrap_or(0);
-        let mut text = [0; MESSAGE_BYTES];
-        text[..end].copy_from_slice(&message.as_bytes()[..end]);
-        LAST_ERROR.set(text);
+        set_last_error(&message);
         LAST_CULPRIT.set(culprit);
         code
     }
@@ -115,55 +114,62 @@ impl From<comm::Error> for CError {
 }
 
 /// Starts the log, which by default shows each warning and failure once.
-pub(crate) fn init_logging() -> comm::Result<()> {
+pub fn init_logging() -> comm::Result<()> {
     comm::init_logging_or(comm::ByDefault::WarningsAndFailures)
 }
 
+/// Makes `message` this thread's last error message.
+pub fn set_last_error(message: &str) {
+    let end = (0..MESSAGE_BYTES).rfind(|&end| message.is_char_boundary(end)).unwrap_or(0);
+    let mut text = [0; MESSAGE_BYTES];
+    text[..end].copy_from_slice(&message.as_bytes()[..end]);
+    LAST_ERROR.set(text);
+}
+
+/// Returns a copy of this thread's last error message.
+pub fn last_message() -> String {
+    let text = LAST_ERROR.get();
+    CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// Returns this thread's last error message, at an address that stays valid as long as the thread.
-pub(crate) fn last_error() -> *const c_char {
+pub fn last_error() -> *const c_char {
     LAST_ERROR.with(|text| text.as_ptr().cast_const().cast())
 }
 
 /// Returns the culprit of this thread's last error, or -1.
-pub(crate) fn last_culprit() -> c_int {
+pub fn last_culprit() -> c_int {
     LAST_CULPRIT.get().map_or(-1, |rank| rank as c_int)
 }
 
 /// Runs `body`, and turns a panic into an error.
 #[inline(always)]
-pub(crate) fn catch_panic(body: impl FnOnce() -> Outcome) -> Outcome {
+pub fn catch_panic(body: impl FnOnce() -> Outcome) -> Outcome {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(CError::of_panic(panic)))
 }
 
 /// Runs `body` as the exported `function`.
 #[inline(always)]
-pub(crate) fn entry(function: &str, body: impl FnOnce() -> Outcome) -> infinicclResult_t {
+pub fn entry(function: &str, body: impl FnOnce() -> Outcome) -> Status {
     match catch_panic(body) {
-        Ok(()) => infinicclResult_t::SUCCESS,
+        Ok(()) => Status::SUCCESS,
         Err(error) => error.context(function).report(),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::ffi::CStr;
-
     use super::*;
-
-    fn last_text() -> String {
-        // SAFETY: the text ends in a NUL, and nothing replaces it meanwhile.
-        unsafe { CStr::from_ptr(last_error()) }.to_str().unwrap().to_owned()
-    }
 
     #[test]
     fn a_panic_becomes_an_internal_error() {
-        assert_eq!(entry("f", || panic!("slot {}", 7)), infinicclResult_t::INTERNAL_ERROR);
-        assert_eq!(last_text(), "f: internal error, please report it: slot 7");
+        assert_eq!(entry("f", || panic!("slot {}", 7)), Status::INTERNAL_ERROR);
+        assert_eq!(last_message(), "f: internal error, please report it: slot 7");
     }
 
     #[test]
     fn a_long_message_is_cut_between_characters() {
         CError::usage("é".repeat(MESSAGE_BYTES)).report();
-        assert_eq!(last_text(), "é".repeat(MESSAGE_BYTES / 2 - 1));
+        assert_eq!(last_message(), "é".repeat(MESSAGE_BYTES / 2 - 1));
     }
 }

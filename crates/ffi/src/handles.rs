@@ -23,8 +23,11 @@ const TAG_SHIFT: u32 = INDEX_BITS + u32::BITS;
 /// The increment of the generation in a slot's state.
 const GENERATION: u64 = 1 << u32::BITS;
 
+/// What C has in place of a value.
+pub type Handle = *mut c_void;
+
 /// Maps the handles of one kind to their values.
-pub(crate) struct Table<T> {
+pub struct Table<T> {
     /// The top byte of every handle, which distinguishes it from other tables' handles and from
     /// addresses.
     tag: u8,
@@ -53,7 +56,7 @@ struct Slot<T> {
 unsafe impl<T: Send + Sync> Sync for Slot<T> {}
 
 /// A counted reference, which keeps a handle's value alive.
-pub(crate) struct HandleRef<'a, T> {
+pub struct HandleRef<'a, T> {
     table: &'a Table<T>,
     slot: &'a Slot<T>,
     index: usize,
@@ -61,7 +64,7 @@ pub(crate) struct HandleRef<'a, T> {
 
 impl<T> Table<T> {
     /// Creates a table for the argument `name`, which must be `what`.
-    pub(crate) const fn new(tag: u8, name: &'static str, what: &'static str) -> Self {
+    pub const fn new(tag: u8, name: &'static str, what: &'static str) -> Self {
         Self {
             tag,
             description: (name, what),
@@ -72,7 +75,7 @@ impl<T> Table<T> {
 
     /// Creates a handle for the value that `make` returns. If the table is full, `make` is not
     /// called.
-    pub(crate) fn insert(&self, make: impl FnOnce() -> Outcome<T>) -> Outcome<*mut c_void> {
+    pub fn insert(&self, make: impl FnOnce() -> Outcome<T>) -> Outcome<Handle> {
         let index = self.reserve()?;
         let value = make().inspect_err(|_| self.free_list().freed.push(index))?;
         let (page, offset) = locate(index);
@@ -90,18 +93,18 @@ impl<T> Table<T> {
 
     /// Returns the value of a valid handle.
     #[inline]
-    pub(crate) fn get(&self, handle: *mut c_void) -> Outcome<HandleRef<'_, T>> {
+    pub fn get(&self, handle: Handle) -> Outcome<HandleRef<'_, T>> {
         self.acquire(handle, 1).ok_or_else(|| self.reject(handle))
     }
 
     /// Invalidates a handle, and takes over its reference to the value.
-    pub(crate) fn remove(&self, handle: *mut c_void) -> Outcome<HandleRef<'_, T>> {
+    pub fn remove(&self, handle: Handle) -> Outcome<HandleRef<'_, T>> {
         self.acquire(handle, GENERATION).ok_or_else(|| self.reject(handle))
     }
 
     /// Adds `step` to the state of the handle's slot, if the handle is valid.
     #[inline]
-    fn acquire(&self, handle: *mut c_void, step: u64) -> Option<HandleRef<'_, T>> {
+    fn acquire(&self, handle: Handle, step: u64) -> Option<HandleRef<'_, T>> {
         let (tag, index) = (handle.addr() >> TAG_SHIFT, handle.addr() % (1 << INDEX_BITS));
         let generation = u64::from((handle.addr() >> INDEX_BITS) as u32);
         if tag != usize::from(self.tag) || index == 0 || generation.is_multiple_of(2) {
@@ -132,7 +135,7 @@ impl<T> Table<T> {
     }
 
     #[cold]
-    fn reject(&self, handle: *mut c_void) -> CError {
+    fn reject(&self, handle: Handle) -> CError {
         let (name, what) = self.description;
         let value = if handle.is_null() { "null".to_owned() } else { format!("{handle:p}") };
         CError::argument(name, format_args!("is {value}, but must be {what}"))
@@ -158,6 +161,13 @@ impl<T> Deref for HandleRef<'_, T> {
 }
 
 impl<T> HandleRef<'_, T> {
+    /// Whether another thread is using the value.
+    pub fn is_shared(&self) -> bool {
+        let state = self.slot.state.load(Acquire);
+        let of_the_handle = state / GENERATION % 2;
+        state % GENERATION > 1 + of_the_handle
+    }
+
     /// # Safety
     ///
     /// The slot's last reference must just have been released.
@@ -196,7 +206,8 @@ mod tests {
         let (table, value) = (table(), Arc::new(7));
         let handle = table.insert(|| Ok(Arc::clone(&value))).unwrap();
         let reference = table.get(handle).unwrap();
-        drop(table.remove(handle).unwrap());
+        assert!(!reference.is_shared() && table.get(handle).unwrap().is_shared());
+        assert!(table.remove(handle).unwrap().is_shared() && !reference.is_shared());
         assert!(table.get(handle).is_err() && table.remove(handle).is_err());
         assert_eq!((**reference, Arc::strong_count(&value)), (7, 2));
         drop(reference);
