@@ -16,6 +16,10 @@ pub trait DeviceBackend: Health {
     /// [`Health::status`].
     fn synchronize(&self) -> Result<()>;
 
+    /// Whether no operation or replay is in flight, so that leaving would wait for no stream and no
+    /// proxy. This does not wait either.
+    fn is_idle(&self) -> bool;
+
     /// Whether collectives on device memory can be captured in a graph and replayed.
     fn supports_graph_replay(&self) -> bool;
 

@@ -59,7 +59,9 @@ pub fn report(error: &Error, member: impl FnOnce(usize) -> Option<WorldRank>) {
 /// Reports that `rank` of `size` could not join. The ranks may not have exchanged their world
 /// ranks, so the culprit is known only if they are numbered as in the job.
 pub fn report_start(error: &Error, rank: usize, size: usize) {
-    if let Some(own) = Reporter::current().filter(|own| (own.rank, own.size) == (rank, size)) {
+    if let Some(own) = Reporter::current().filter(|own| (own.rank, own.size) == (rank, size))
+        && !iccl_core::clock::Cancellation::is_this_thread_cancelled()
+    {
         own.report_culprit(error.culprit().unwrap_or(rank), error);
     }
 }

@@ -6,7 +6,7 @@ use std::{fmt, slice};
 
 use iccl_backend::{Backend, DeviceBackend, Tentative};
 use iccl_core::settings::MAX_TIMEOUT;
-use iccl_core::{CallTimeout, Op, Result, check_timeout};
+use iccl_core::{CallTimeout, Memory, Op, Result, check_timeout};
 use iccl_os::process::wait_for_drain;
 
 use crate::buffer::Region;
@@ -168,6 +168,14 @@ impl Communicator {
         self.backend.devices().map_or_else(|| self.status(), DeviceBackend::synchronize)
     }
 
+    /// Returns whether no group, request or clone refers to this rank, and none of its calls is in
+    /// flight on a stream. This does not wait.
+    #[doc(hidden)]
+    pub fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.backend) == 1
+            && self.backend.devices().is_none_or(DeviceBackend::is_idle)
+    }
+
     /// Validates a call, and determines which memory its buffers are in.
     #[inline(always)]
     pub(crate) fn prepare(
@@ -184,7 +192,14 @@ impl Communicator {
         if scale.is_none() && self.resolver.is_known_host(regions) {
             return Ok((op, None));
         }
-        self.resolver.resolve(op, regions, self.rank(), in_place, stream, scale)
+        let resolved = self.resolver.resolve(op, regions, self.rank(), in_place, stream, scale)?;
+        if resolved.0.memory == Memory::Host
+            && self.config.orders_host_memory
+            && let Some((device, stream)) = self.resolver.device.zip(stream)
+        {
+            device.enter()?.synchronize_stream(stream)?;
+        }
+        Ok(resolved)
     }
 
     /// Starts `call` as a non-blocking operation, and returns without waiting for any peer.

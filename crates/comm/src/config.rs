@@ -36,6 +36,7 @@ pub struct Config {
     index: Option<usize>,
     reproducible: Option<bool>,
     on_unreported_error: Option<fn(&Error)>,
+    pub(crate) orders_host_memory: bool,
     backend: Option<Arc<dyn BackendProvider>>,
 }
 
@@ -110,6 +111,15 @@ impl Config {
     #[must_use]
     pub fn hold_poisoned_integers(mut self, end_process: fn(&Error)) -> Self {
         self.on_unreported_error = Some(end_process);
+        self
+    }
+
+    /// Makes a call on host memory wait for its stream first, if it has one. NCCL's clients may pass
+    /// pinned memory that the stream is still writing.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn order_host_memory(mut self) -> Self {
+        self.orders_host_memory = true;
         self
     }
 

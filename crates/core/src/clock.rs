@@ -4,8 +4,10 @@
 //! waiter therefore reads the clock often, and treats a long gap between two readings as a
 //! suspension.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 /// The maximum time that is counted between two readings of the clock.
@@ -34,6 +36,46 @@ impl Stopwatch {
         let gap = now - self.last_read.replace(now);
         self.counted.set(self.counted.get() + gap.min(MAX_GAP));
         self.counted.get()
+    }
+}
+
+/// Lets one thread make all the [`Deadline`]s of another pass at once.
+#[derive(Clone, Debug, Default)]
+pub struct Cancellation(Arc<AtomicBool>);
+
+thread_local! {
+    static CANCELLATION: RefCell<Option<Cancellation>> = const { RefCell::new(None) };
+}
+
+impl Cancellation {
+    /// Runs `work`, whose deadlines pass as soon as this is cancelled.
+    pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Cancellation>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                _ = CANCELLATION.try_with(|own| own.replace(self.0.take()));
+            }
+        }
+        let outer = CANCELLATION.try_with(|own| own.replace(Some(self.clone())));
+        let _restore = Restore(outer.ok().flatten());
+        work()
+    }
+
+    /// Cancels the work, which notices when it next wakes.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+
+    /// Whether [`Self::cancel`] has been called.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+
+    /// Whether this thread is in work that has been cancelled.
+    pub fn is_this_thread_cancelled() -> bool {
+        let is_cancelled =
+            |own: &RefCell<Option<Self>>| own.borrow().iter().any(Self::is_cancelled);
+        CANCELLATION.try_with(is_cancelled).unwrap_or(false)
     }
 }
 
@@ -70,6 +112,9 @@ impl Deadline {
 
     /// The time until the deadline.
     pub fn remaining(&self) -> Duration {
+        if Cancellation::is_this_thread_cancelled() {
+            return Duration::ZERO;
+        }
         self.limit.saturating_sub(self.waited())
     }
 
@@ -87,6 +132,14 @@ impl Deadline {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cancellation_ends_only_the_deadlines_of_its_work() {
+        let (cancellation, deadline) = (Cancellation::default(), Deadline::after(1000 * MAX_GAP));
+        assert!(!cancellation.run(|| deadline.has_passed()));
+        cancellation.cancel();
+        assert!(cancellation.run(|| deadline.has_passed()) && !deadline.has_passed());
+    }
 
     #[test]
     fn a_suspension_counts_for_one_gap_on_every_deadline_of_a_wait() {

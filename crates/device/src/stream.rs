@@ -67,8 +67,8 @@ impl Event {
     /// Records the event after all the work that is on `stream` now.
     #[inline]
     pub fn record(&self, current: &DeviceGuard, stream: Stream) -> Result<()> {
-        // SAFETY: `self` owns the event, and a `Stream` has a valid handle.
-        current.check(unsafe { current.vendor_api().record(self.handle, stream.as_raw()) })
+        // SAFETY: `self` owns the event.
+        unsafe { current.record_event(self.handle, stream) }
     }
 
     /// Makes `stream` wait for the event's latest recording.
@@ -121,6 +121,16 @@ impl DeviceGuard {
     pub fn synchronize_stream(&self, stream: Stream) -> Result<()> {
         // SAFETY: a `Stream` has a valid handle.
         self.check(unsafe { call!(self.device.runtime.common.synchronize_stream, stream.as_raw()) })
+    }
+
+    /// Records an event of the program's after all the work that is on `stream` now.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a live event of this device.
+    pub unsafe fn record_event(&self, event: *mut c_void, stream: Stream) -> Result<()> {
+        // SAFETY: the caller passes a live event, and a `Stream` has a valid handle.
+        self.check(unsafe { self.vendor_api().record(event, stream.as_raw()) })
     }
 
     /// Makes `later` wait for all the work that is on `earlier` now.

@@ -8,6 +8,7 @@ pub mod error;
 pub mod group;
 pub mod handles;
 pub mod operation;
+pub mod operators;
 pub mod recording;
 mod status;
 

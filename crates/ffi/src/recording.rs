@@ -106,6 +106,11 @@ fn no_open_group() -> CError {
     CError::usage("this thread has no open group")
 }
 
+/// Whether the open group has jobs, which have therefore not begun.
+pub fn has_jobs() -> bool {
+    with(|recording| !recording.jobs.is_empty())
+}
+
 /// Runs `job`, or leaves it to the end of the open group, whose jobs all run at the same time.
 pub fn submit_job(job: Job) -> Outcome {
     if !is_open() {

@@ -182,6 +182,10 @@ impl DeviceBackend for HeteroBackend {
         self.status()
     }
 
+    fn is_idle(&self) -> bool {
+        !self.rank().service().is_forked_child() && self.inner.dispatcher.is_idle().unwrap_or(false)
+    }
+
     fn supports_graph_replay(&self) -> bool {
         self.rank().layout.is_single_island()
     }

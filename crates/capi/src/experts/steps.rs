@@ -6,6 +6,7 @@ use comm::DataType::{F32, U8};
 use comm::experts::{ExpertGroup, Plan};
 use comm::{DataType, Stream};
 use iccl_core::lock;
+use iccl_ffi::operation::DataTypeCode;
 use iccl_ffi::recording::{self, group_entry};
 
 use super::group::{PLANS, infinicclEpPlan_t};

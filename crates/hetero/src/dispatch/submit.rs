@@ -228,9 +228,11 @@ impl Dispatcher {
 
     /// Waits until all announcements of this rank's messages are complete.
     pub(crate) fn finish_announcements(&self) -> Result<()> {
-        wait_until(|| {
-            self.rank.service().check().map(|()| Arc::strong_count(&self.announcing) == 1)
-        })
+        wait_until(|| self.rank.service().check().map(|()| !self.is_announcing()))
+    }
+
+    pub(super) fn is_announcing(&self) -> bool {
+        Arc::strong_count(&self.announcing) > 1
     }
 
     #[inline]
@@ -400,7 +402,7 @@ impl Drain for Dispatcher {
             .device_state
             .as_ref()
             .and_then(|device_state| device_state.events.oldest_while_sending());
-        let queued = queued.or((Arc::strong_count(&self.announcing) > 1).then_some(0));
+        let queued = queued.or(self.is_announcing().then_some(0));
         let queued = queued.into_iter().chain(replayed).reduce(u64::wrapping_add);
         let progress = queued.zip(self.rank.service().progress());
         self.drain_timer.keep_waiting(progress.map(|(queued, count)| queued.wrapping_add(count)))

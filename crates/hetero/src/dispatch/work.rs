@@ -90,6 +90,21 @@ impl Dispatcher {
         self.wait(Work { collective_job, message_job, on_device, ..Work::default() }).map(drop)
     }
 
+    /// Whether the streams and the proxies have finished every call and replay. This calls the
+    /// driver.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        let proxies = [&self.collectives, &self.messages];
+        if self.is_announcing() || !proxies.iter().all(|it| it.has_finished(it.latest())) {
+            return Ok(false);
+        }
+        let Some(device_state) = &self.rank.device_state else { return Ok(true) };
+        let current = device_state.device.enter()?;
+        current.ignoring_captures(|| {
+            Ok(device_state.events.is_complete(&current, u64::MAX)?
+                && device_state.replays.is_idle(&current)?)
+        })
+    }
+
     /// Drops the buffers of the detached batches that are complete. Dropping one may wait for the
     /// whole device, so no lock is held meanwhile.
     pub(crate) fn reap_detached(&self) {

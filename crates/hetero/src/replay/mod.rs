@@ -75,6 +75,11 @@ impl Replays {
         self.enqueue_begin(rank, batch, first, &mut lock(&self.captured_channels), context)
     }
 
+    /// Whether no replay is in flight. Without event nodes, only one that has begun a call shows.
+    pub(crate) fn is_idle(&self, current: &DeviceGuard) -> Result<bool> {
+        Ok(self.words.progress().running.is_none() && self.order.has_passed_replays(current)?)
+    }
+
     /// A count that changes as the replays advance, if an exit must still wait for them.
     pub(crate) fn progress_at_exit(&self, service: &Service) -> Option<u64> {
         // This is read first, so that the last count that is published is final.

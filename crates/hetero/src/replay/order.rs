@@ -145,6 +145,12 @@ impl ReplayOrder {
         }
     }
 
+    /// Whether the event after the latest replay is complete, if there is one.
+    pub(super) fn has_passed_replays(&self, current: &DeviceGuard) -> Result<bool> {
+        let events = self.events.as_ref().filter(|_| self.has_captured());
+        events.map_or(Ok(true), |events| events.replays.is_complete(current))
+    }
+
     /// Whether an exit must wait for replays. The exiting thread must not call the driver, so it
     /// leaves the question to [`Self::answer_exit`].
     pub(super) fn holds_up_exit(&self) -> bool {

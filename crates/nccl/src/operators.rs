@@ -1,0 +1,55 @@
+//! Reduction operators.
+
+use std::ffi::{c_int, c_void};
+
+use comm::{Call, ReduceOp};
+use iccl_ffi::arguments::write_result;
+use iccl_ffi::error::Outcome;
+use iccl_ffi::handles::Handle;
+use iccl_ffi::operation::DataTypeCode;
+use iccl_ffi::operators::Operators;
+
+use crate::export::export;
+use crate::operations::Type;
+use crate::state::{COMMS, Ready};
+
+pub(crate) static OPERATORS: Operators = {
+    use ReduceOp::*;
+    Operators::new(&[Sum, Prod, Max, Min, Avg])
+};
+
+/// An `ncclRedOp_t`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct RedOp(c_int);
+
+impl RedOp {
+    /// Returns the call that `reduce` builds with this operator.
+    #[inline(always)]
+    pub(crate) fn apply<B>(
+        self,
+        comm: &Ready,
+        reduce: impl FnOnce(ReduceOp) -> Call<B>,
+    ) -> Outcome<Call<B>> {
+        OPERATORS.apply(comm.handle, self.0, reduce)
+    }
+}
+
+export! {
+    fn ncclRedOpCreatePreMulSum(
+        op: *mut c_int, scalar: *const c_void, datatype: Type, residence: c_int, comm: Handle,
+    ) {
+        // SAFETY: `op` is null or writable, and `scalar` is null or an element of `datatype` in the
+        // memory that `residence` names.
+        unsafe {
+            write_result("op", op, || {
+                COMMS.get(comm)?;
+                OPERATORS.create(comm, scalar, datatype.check()?, residence)
+            })
+        }
+    }
+
+    fn ncclRedOpDestroy(op: c_int, comm: Handle) {
+        OPERATORS.destroy(comm, op)
+    }
+}
