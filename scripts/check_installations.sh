@@ -43,12 +43,21 @@ check_benchmark() {
     "$1" all_reduce --ranks 3 -b 1K -e 1K -n 2 | grep 'Out of bounds values : 0 OK'
 }
 
+# A program that knows only NCCL's names must get the drop-in under the icclrun $1.
+check_drop_in() {
+    HOME=$PWD "$1" --nccl -n 1 python3 -c '
+import ctypes
+assert ctypes.CDLL("libnccl.so").ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0' 2>&1 |
+        grep 'is in use in place of NCCL'
+}
+
 install_package() {
     python3 -m venv venv
     venv/bin/pip install --quiet numpy "$1"
     cp -- "$source/examples/python/all_reduce.py" .
     on_three_ranks venv/bin/icclrun venv/bin/python all_reduce.py
     check_benchmark venv/bin/iccl-bench
+    check_drop_in venv/bin/icclrun
 }
 
 # By way of the source distribution, which must therefore be whole.
@@ -97,6 +106,7 @@ cmake_project() {
     cmake -S project -B build -DCMAKE_PREFIX_PATH="$PWD/prefix"
     cmake --build build
     on_three_ranks prefix/bin/icclrun build/all_reduce
+    check_drop_in prefix/bin/icclrun
     [[ -s prefix/share/man/man1/icclrun.1 ]]
 }
 

@@ -6,7 +6,8 @@ usage="usage: $0 PREFIX [CARGO FLAGS]
 
 Installs icclrun and iccl-bench with their man pages and shell completions, and libinfiniccl with
 its headers, a pkg-config file and a CMake package. Links to iccl-bench with the names of
-nccl-tests' programs go in libexec/infiniccl/nccl-tests.
+nccl-tests' programs go in libexec/infiniccl/nccl-tests. The drop-in libnccl.so.2 goes in
+lib/infiniccl, where only 'icclrun --nccl' looks for it.
 The flags go to 'cargo build'. The profile is 'release' unless they name another."
 
 case ${1-} in
@@ -38,14 +39,14 @@ fi
 
 # A prefix that cannot be written should not cost a build first.
 for directory in "$prefix"/{bin,include/infiniccl,lib/pkgconfig,lib/cmake/InfiniCCL,share/man/man1} \
-    "$prefix/$nccl_tests" \
+    "$prefix/$nccl_tests" "$prefix/lib/infiniccl" \
     "$prefix"/share/{bash-completion/completions,fish/vendor_completions.d,zsh/site-functions}; do
     mkdir -p -- "$directory"
     [[ -w $directory ]] || fail "cannot write to $directory"
 done
 
 # Cargo's messages say where it put each file, whatever the flags and its configuration are.
-messages=$("${CARGO:-cargo}" build --manifest-path "$root/Cargo.toml" -p iccl-capi -p iccl-cli \
+messages=$("${CARGO:-cargo}" build --manifest-path "$root/Cargo.toml" -p iccl-capi -p iccl-cli -p iccl-nccl \
     --features iccl-cli/manuals --message-format json-render-diagnostics "${profile[@]}" "$@")
 
 # Prints the path of the built file whose name matches $1.
@@ -99,6 +100,7 @@ icclrun=$(built icclrun)
 bench=$(built iccl-bench)
 shared=$(built libinfiniccl.so)
 archive=$(built libinfiniccl.a)
+drop_in=$(built libinfiniccl_nccl.so)
 write_manuals=$(built iccl-manuals)
 share=$(mktemp -d)
 trap 'rm -rf -- "$share"' EXIT
@@ -115,6 +117,9 @@ put_link "libinfiniccl.so.$version" "lib/$soname"
 # The linker looks for this name, and so do programs that were linked to an unversioned library.
 put_link "$soname" lib/libinfiniccl.so
 put 644 lib/libinfiniccl.a <"$archive"
+# In lib, the loader would give it to every program that uses NCCL.
+put 755 lib/infiniccl/libnccl.so.2 <"$drop_in"
+put_link libnccl.so.2 lib/infiniccl/libnccl.so
 for header in "$capi"/include/infiniccl/*.h; do
     put 644 "include/infiniccl/${header##*/}" <"$header"
 done

@@ -18,7 +18,7 @@ if [[ ${1-} == --same-wheel ]]; then
     shift
 else
     rm -rf -- "$wheels"
-    maturin build --quiet --locked --profile quick --out "$wheels"
+    "$python" python/build_wheel.py --quiet --locked --profile quick --out "$wheels"
 fi
 # The installed commands name their interpreter, so each Python installs the wheel for itself.
 rm -rf -- "$site"

@@ -66,6 +66,12 @@ mod _native {
     }
 
     #[pyfunction]
+    fn drop_in_path() -> PyResult<OsString> {
+        comm::init_logging_or(comm::ByDefault::Warnings).or_raise()?;
+        Ok(iccl_cli::drop_in_path().or_raise()?.into())
+    }
+
+    #[pyfunction]
     fn log(message: &str, is_warning: bool) -> PyResult<()> {
         comm::init_logging_or(comm::ByDefault::Warnings).or_raise()?;
         if is_warning {

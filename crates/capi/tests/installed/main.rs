@@ -5,6 +5,7 @@
 mod abi;
 mod behaviour;
 mod cluster;
+mod drop_in;
 mod log;
 mod manual;
 mod packaging;
