@@ -187,7 +187,7 @@ impl fmt::Display for Signature {
             (true, true) => write!(f, "({count} x {dtype} between the two")?,
             (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
         }
-        if let Some(reduce) = ReduceOp::ALL.get(usize::from(reduce)) {
+        if let Some(reduce) = ReduceOp::WITH_HIDDEN.get(usize::from(reduce)) {
             write!(f, ", {}{reduce}", if form & SCALED == 0 { "" } else { "scaled " })?;
         }
         if kind.is_rooted() {
@@ -255,6 +255,6 @@ mod tests {
     fn tables_are_in_the_order_of_the_discriminants() {
         assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
         assert!(DataType::ALL.iter().enumerate().all(|(i, &dtype)| dtype as usize == i));
-        assert!(ReduceOp::ALL.iter().enumerate().all(|(i, &reduce)| reduce as usize == i));
+        assert!(ReduceOp::WITH_HIDDEN.iter().enumerate().all(|(i, &reduce)| reduce as usize == i));
     }
 }

@@ -84,11 +84,19 @@ pub enum ReduceOp {
     Min,
     /// The mean. For integers it is exact, then truncated toward zero.
     Avg,
+    /// NCCL's mean: the sum of integers wraps before it is divided. For floats it is `Avg`.
+    #[doc(hidden)]
+    WrappingAvg,
 }
 
 impl ReduceOp {
     /// Every operator.
     pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg];
+
+    /// [`Self::ALL`] and the operator that only the drop-in uses, by their discriminants.
+    #[doc(hidden)]
+    pub const WITH_HIDDEN: &[Self] =
+        &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::WrappingAvg];
 }
 
 impl fmt::Display for ReduceOp {

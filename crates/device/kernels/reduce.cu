@@ -13,7 +13,7 @@
 #include "formats.cuh"
 
 // The discriminants of `ReduceOp`.
-enum Op : u32 { SUM, PROD, MAX, MIN, AVG };
+enum Op : u32 { SUM, PROD, MAX, MIN, AVG, WRAPPING_AVG };
 
 // An entry of `order` has a rank, whether its value is pushed on a stack or reduced into the top,
 // and how many times the top two values are then combined.
@@ -109,6 +109,20 @@ template <typename W, typename Sum> struct Mean : Reduction<W, Sum> {
         Word mean = Word(divide(sum, ranks, is_inexact));
         // Toward zero is upward for a negative mean.
         return (mean + (is_inexact && mean < bias)) ^ bias;
+    }
+};
+
+// A sum of integers that wraps, and is then divided toward zero.
+template <typename W> struct WrappingMean : Wrapping<W, SUM> {
+    using Word = typename W::Word;
+    Word sign;
+    u32 ranks;
+    __device__ WrappingMean(bool is_signed, u32 ranks)
+        : sign(is_signed ? W::SIGN : 0), ranks(ranks) {}
+    __device__ Word finish(Word sum) const {
+        const bool is_negative = sum & sign;
+        const Word magnitude = ((is_negative ? -sum : sum) & W::ONES) / ranks;
+        return (is_negative ? -magnitude : magnitude) & W::ONES;
     }
 };
 
@@ -301,12 +315,13 @@ __device__ __forceinline__ void run_integers(const Args& args, bool is_signed, O
     if (op == SUM) run(args, Wrapping<W, SUM>());
     else if (op == PROD) run(args, Wrapping<W, PROD>());
     else if (op == AVG) run(args, Mean<W, Sum>(is_signed, args.divisor));
+    else if (op == WRAPPING_AVG) run(args, WrappingMean<W>(is_signed, args.divisor));
     else run(args, MinMax<W>(is_signed, op));
 }
 
 template <typename Format>
 __device__ __forceinline__ void run_floats(const Args& args, Op op, Format format = {}) {
-    const u32 divisor = op == AVG ? args.divisor : 1;
+    const u32 divisor = op >= AVG ? args.divisor : 1;
     if (op == PROD) run(args, Rounding<Format, PROD, true>(1, format));
     // Beside the conversions of 8-bit floats, an unrolled loop would save too little.
     else if (args.order || Format::BITS == 8) run(args, Rounding<Format, SUM, true>(divisor, format));

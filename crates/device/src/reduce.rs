@@ -89,6 +89,7 @@ impl ReduceKernel {
     pub fn partial_type(dtype: DataType, op: ReduceOp) -> Option<DataType> {
         match (dtype, op) {
             (_, ReduceOp::Max | ReduceOp::Min) => Some(dtype),
+            (_, ReduceOp::WrappingAvg) => None,
             _ if dtype.is_float() && dtype.size() < 4 => Some(DataType::F32),
             _ => (op != ReduceOp::Avg || dtype.is_float()).then_some(dtype),
         }

@@ -59,7 +59,8 @@ pub const MAX_PARTIAL_SIZE: usize = 16;
 pub const fn partial_size(dtype: DataType, op: ReduceOp) -> usize {
     use {DataType::*, ReduceOp::*};
     match (dtype, op) {
-        (F8E4M3 | F8E5M2 | F16 | Bf16, Sum | Prod | Avg) | (I8 | U8 | I16 | U16, Avg) => 4,
+        (F8E4M3 | F8E5M2 | F16 | Bf16, Sum | Prod | Avg | WrappingAvg)
+        | (I8 | U8 | I16 | U16, Avg) => 4,
         (I32 | U32 | I64 | U64, Avg) => 2 * dtype.size(),
         _ => dtype.size(),
     }

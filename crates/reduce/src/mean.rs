@@ -58,6 +58,19 @@ store!(Mean<i32>, floats: true, |sum: u64, ranks| -> u32 {
 });
 store!(Mean<i64>, floats: true, |sum: WideSum, ranks| -> u64 { sum.mean(ranks) });
 
+/// Divides a sum that has wrapped: `L` widens it as it would one element, and `S` divides that.
+pub(crate) struct Wrapped<L, S>(PhantomData<(L, S)>);
+
+impl<Bits: Pod, L: Load, S: Store<L::Lane>> Store<Bits> for Wrapped<L, S> {
+    type Stored = S::Stored;
+    const USES_FLOATS: bool = true;
+
+    #[inline(always)]
+    fn store<const N: usize>(isa: impl Isa, sums: [Bits; N], ranks: u32) -> [S::Stored; N] {
+        S::store(isa, L::load(isa, map(sums, bytemuck::cast)), ranks)
+    }
+}
+
 /// A sum of bytes has at most 24 bits, so `f32` holds it. A mean that is no integer is at least
 /// 2^-16 from one, and `f32` resolves that below 256, so rounding never carries it there.
 #[inline(always)]

@@ -10,11 +10,11 @@ use crate::Kernel;
 use crate::format::{Bf16, Bf16Pairs, F8E4M3, F8E5M2, F16, Negated, SortKey};
 use crate::isa::Isa;
 use crate::kernel_loop::{Load, Operator, Store};
-use crate::mean::{Divided, Mean, WideSum};
+use crate::mean::{Divided, Mean, WideSum, Wrapped};
 use crate::operator::{Max, Min, Prod, Sum};
 
 /// Indexed by the discriminants of the type, the operator, the input's form and the output's.
-pub(crate) type Table = [[ByForms; ReduceOp::ALL.len()]; DataType::ALL.len()];
+pub(crate) type Table = [[ByForms; ReduceOp::WITH_HIDDEN.len()]; DataType::ALL.len()];
 type ByForms = [[Kernel; 2]; 2];
 
 pub(crate) const fn table<I: Isa>() -> Table {
@@ -26,6 +26,7 @@ pub(crate) const fn table<I: Isa>() -> Table {
                 direct::<I, $int, Max>(),
                 direct::<I, $int, Min>(),
                 staged::<I, Mean<$int>, $sum, Sum, Mean<$divided>>(),
+                staged::<I, $unsigned, $unsigned, Sum, Wrapped<Mean<$int>, Mean<$divided>>>(),
             ]
         };
     }
@@ -39,6 +40,7 @@ pub(crate) const fn table<I: Isa>() -> Table {
                 staged::<I, $float, $partial, Prod, $float>(),
                 direct::<I, $max, $max_op>(),
                 direct::<I, $min, Min>(),
+                staged::<I, $float, $partial, Sum, Divided<$float>>(),
                 staged::<I, $float, $partial, Sum, Divided<$float>>(),
             ]
         };

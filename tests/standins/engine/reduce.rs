@@ -22,6 +22,8 @@ struct Job {
     dtype: Type,
     out_dtype: Type,
     op: Op,
+    /// Whether a sum of integers is cut to its type before it is divided.
+    wraps: bool,
 }
 
 /// An entry of `order`.
@@ -38,7 +40,10 @@ pub(crate) fn prepare(state: &State, device: usize, parameters: Argument) -> Out
     let small = |it: Argument| it.get::<u32>().map(|it| it as usize);
     let type_of = |it| Type::ALL.get(small(it)?).copied().ok_or(ApiError(VALUE, "unknown type"));
     let (dtype, out_dtype) = (type_of(dtype)?, type_of(out_dtype)?);
-    let op = *Op::ALL.get(small(op)?).ok_or(ApiError(VALUE, "unknown operator"))?;
+    // The kernel has one more operator than NCCL's five: an average whose sum of integers wraps.
+    let wraps = small(op)? == Op::ALL.len();
+    let op = if wraps { Some(&Op::Avg) } else { Op::ALL.get(small(op)?) };
+    let op = *op.ok_or(ApiError(VALUE, "unknown operator"))?;
     let (ranks, own_rank, divisor) = (small(ranks)?, small(own_rank)?, small(divisor)?);
     require((1..=1 << 16).contains(&ranks), VALUE, "the number of ranks is out of range")?;
     require(count < 1 << 40 && stride < 1 << 40, VALUE, "the count or the stride is absurd")?;
@@ -72,6 +77,7 @@ pub(crate) fn prepare(state: &State, device: usize, parameters: Argument) -> Out
         dtype,
         out_dtype,
         op,
+        wraps: wraps && !is_float,
     };
     Ok(Arc::new(move || _ = job.steps().and_then(|steps| job.run(&steps))))
 }
@@ -138,6 +144,7 @@ fn reduce<E: Element, Out: Element<Wide = E::Wide>>(job: &Job, steps: &[Step]) -
         // SAFETY: the stream has reached the work that owns the span, and no part is borrowed.
         let out = unsafe { job.out.bytes() }?.chunks_exact_mut(size_of::<Out>());
         for (to, value) in out.skip(first).zip(stack.pop()?) {
+            let value = if job.wraps { E::narrow(value).widen() } else { value };
             Out::store(to, if job.op == Op::Avg { value.divide(job.divisor) } else { value });
         }
     }

@@ -62,7 +62,7 @@ impl Route {
 pub(crate) fn partial_op(dtype: DataType, reduce: ReduceOp) -> Option<ReduceOp> {
     match (dtype, reduce) {
         (DataType::Bf16 | DataType::F32 | DataType::F64, ReduceOp::Avg) => Some(ReduceOp::Sum),
-        (_, ReduceOp::Avg) => None,
+        (_, ReduceOp::Avg | ReduceOp::WrappingAvg) => None,
         _ => Some(reduce),
     }
 }

@@ -55,7 +55,7 @@ impl Reductions {
 
     #[inline]
     fn bit(op: ReduceOp) -> u8 {
-        const { assert!(ReduceOp::ALL.len() <= 8) };
+        const { assert!(ReduceOp::WITH_HIDDEN.len() <= 8) };
         1 << op as u8
     }
 }

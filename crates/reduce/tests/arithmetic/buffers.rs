@@ -29,8 +29,9 @@ impl Case {
 
     /// Every type with every operator.
     pub(crate) fn all(kernels: Kernels) -> impl Iterator<Item = Self> {
-        let with_each_op =
-            move |&dtype| ReduceOp::ALL.iter().map(move |&op| Self::new(kernels, dtype, op));
+        let with_each_op = move |&dtype| {
+            ReduceOp::WITH_HIDDEN.iter().map(move |&op| Self::new(kernels, dtype, op))
+        };
         DataType::ALL.iter().flat_map(with_each_op)
     }
 

@@ -50,6 +50,7 @@ pub(crate) fn worked_examples(kernels: Kernels) {
         }
     }
     integers(I8, Avg, &[100, 100], 100);
+    integers(I8, WrappingAvg, &[100, 100], -28);
     integers(I8, Sum, &[100, 100], -56);
     integers(I64, Avg, &[(1 << 53) + 1; 2], (1 << 53) + 1);
     for dtype in [I8, I16, I32, I64] {

@@ -15,8 +15,8 @@ pub(crate) fn reduce(dtype: DataType, op: ReduceOp, nodes: &[Vec<u64>], ranks: u
             |a, b| combine_floats(dtype, op, a, b),
         );
         let result = match (op, dtype) {
-            (Avg, F64) => total / ranks as f64,
-            (Avg, _) => f64::from(total as f32 / ranks as f32),
+            (Avg | WrappingAvg, F64) => total / ranks as f64,
+            (Avg | WrappingAvg, _) => f64::from(total as f32 / ranks as f32),
             _ => total,
         };
         from_float(dtype, result).into()
@@ -31,7 +31,11 @@ pub(crate) fn reduce(dtype: DataType, op: ReduceOp, nodes: &[Vec<u64>], ranks: u
                 _ => a + b,
             },
         );
-        let result = if op == Avg { total / ranks as i128 } else { total };
+        let result = match op {
+            Avg => total / ranks as i128,
+            WrappingAvg => to_integer(dtype, total as u64 & all_ones(dtype)) / ranks as i128,
+            _ => total,
+        };
         result as u128 & u128::from(all_ones(dtype))
     }
 }
