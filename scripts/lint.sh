@@ -11,7 +11,7 @@ if git ls-files --eol | grep '^i/-text'; then
 fi
 
 cargo fmt --all --check
-features=mpi,all-devices,manuals,iccl-python/extension
+features=mpi,all-devices,manuals,iccl-cudarc/client,iccl-python/extension
 cargo clippy --locked --workspace --all-targets --features $features -- -D warnings
 # Only this crate has code that a feature turns off.
 cargo clippy --locked -p comm -- -D warnings
