@@ -10,7 +10,7 @@ use crate::state::Ready;
 
 /// Ends the innermost group. If that is the outermost, it is run, unless `verdict` is an error.
 pub(crate) fn end(verdict: Outcome) -> Outcome<Progress> {
-    let closed = recording::close(|| verdict, Ready::of);
+    let closed = recording::close(|| verdict, Ready::despite_jobs);
     let progress = jobs::end_group();
     iccl_ffi::group::run(closed?.1).map(|()| progress)
 }

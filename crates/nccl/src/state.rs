@@ -140,6 +140,16 @@ impl Ready {
     pub(crate) fn of(handle: Handle) -> Outcome<Self> {
         let state = COMMS.get(handle)?;
         state.await_jobs()?;
+        Self::new(handle, state)
+    }
+
+    /// For the end of a group, whose own jobs have yet to run. Its calls have waited for the others.
+    pub(crate) fn despite_jobs(handle: Handle) -> Outcome<Self> {
+        Self::new(handle, COMMS.get(handle)?)
+    }
+
+    #[inline]
+    fn new(handle: Handle, state: HandleRef<'static, Arc<Comm>>) -> Outcome<Self> {
         state.communicator()?;
         Ok(Self { handle, state })
     }
@@ -152,7 +162,7 @@ impl Deref for Ready {
     fn deref(&self) -> &Communicator {
         match self.state.started.get() {
             Some(Ok(communicator)) => communicator,
-            _ => unreachable!("`Ready::of` has seen the communicator"),
+            _ => unreachable!("`Ready::new` has seen the communicator"),
         }
     }
 }
