@@ -1,6 +1,6 @@
 //! NCCL's option structs. Most of their fields tune NCCL's kernels, and mean nothing here.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
@@ -94,9 +94,11 @@ struct CollectiveFields {
 pub(crate) unsafe fn launch_event(config: *const Header) -> Outcome<Option<usize>> {
     // SAFETY: the caller passes a struct that is as long as it claims.
     let fields: CollectiveFields = unsafe { Header::fields(config) }?;
-    let algorithms = ptr::with_exposed_provenance::<c_char>(fields.algorithms);
+    let algorithms = ptr::with_exposed_provenance::<u8>(fields.algorithms);
     // SAFETY: a string that is not null has at least its NUL.
-    if fields.forces_algorithms != 0 && !algorithms.is_null() && unsafe { *algorithms } != 0 {
+    let first = unsafe { algorithms.as_ref() };
+    // A list that starts with `^` only rules algorithms out, as XLA's does.
+    if fields.forces_algorithms != 0 && !matches!(first, None | Some(0 | b'^')) {
         let problem = "names NCCL's algorithms, which InfiniCCL does not have; \
                        leave it null, or set `forceAlgSelection` to 0";
         return Err(CError::argument("config->algSelection", problem));
