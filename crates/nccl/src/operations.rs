@@ -105,21 +105,21 @@ operations! {
     fn ncclAllReduce | ncclAllReduceConfig(
         sendbuff: Input, recvbuff: Output, count: usize, datatype: Type, op: RedOp
     ) = (count, datatype), |comm, all| {
-        op.apply(comm, |op| op::all_reduce(all.at(sendbuff), all.at(recvbuff), op))
+        op.apply(comm, datatype, |op| op::all_reduce(all.at(sendbuff), all.at(recvbuff), op))
     };
 
     fn ncclReduce | ncclReduceConfig(
         sendbuff: Input, recvbuff: Output, count: usize, datatype: Type, op: RedOp, root: c_int
     ) = (count, datatype), |comm, all| {
         let root = unsigned("root", root)?;
-        op.apply(comm, |op| op::reduce(all.at(sendbuff), all.at(recvbuff), op, root))
+        op.apply(comm, datatype, |op| op::reduce(all.at(sendbuff), all.at(recvbuff), op, root))
     };
 
     fn ncclReduceScatter | ncclReduceScatterConfig(
         sendbuff: Input, recvbuff: Output, recvcount: usize, datatype: Type, op: RedOp
     ) = (recvcount, datatype), |comm, block| {
         let all = block.per_rank(comm)?;
-        op.apply(comm, |op| op::reduce_scatter(all.at(sendbuff), block.at(recvbuff), op))
+        op.apply(comm, datatype, |op| op::reduce_scatter(all.at(sendbuff), block.at(recvbuff), op))
     };
 
     fn ncclBroadcast | ncclBroadcastConfig(

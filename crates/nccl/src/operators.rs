@@ -24,14 +24,19 @@ pub(crate) static OPERATORS: Operators = {
 pub(crate) struct RedOp(c_int);
 
 impl RedOp {
-    /// Returns the call that `reduce` builds with this operator.
+    /// Returns the call that `reduce` builds with this operator, for elements of `datatype`.
     #[inline(always)]
     pub(crate) fn apply<B>(
         self,
         comm: &Ready,
+        datatype: Type,
         reduce: impl FnOnce(ReduceOp) -> Call<B>,
     ) -> Outcome<Call<B>> {
-        OPERATORS.apply(comm.handle, self.0, reduce)
+        // NCCL's average of integers divides a sum that has wrapped, and nccl-tests expects that.
+        let wraps = || datatype.check().is_ok_and(|dtype| !dtype.is_float());
+        OPERATORS.apply(comm.handle, self.0, |op| {
+            reduce(if op == ReduceOp::Avg && wraps() { ReduceOp::WrappingAvg } else { op })
+        })
     }
 }
 
