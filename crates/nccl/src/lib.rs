@@ -29,7 +29,7 @@ mod result;
 mod state;
 
 use std::ffi::c_int;
-use std::sync::Once;
+use std::sync::OnceLock;
 
 use iccl_ffi::error::{Outcome, init_logging};
 
@@ -42,17 +42,17 @@ static MARKER: c_int = NCCL_VERSION;
 
 /// Prepares the process. Every function calls this first, unless it needs a communicator.
 fn set_up() -> Outcome {
-    static ONCE: Once = Once::new();
-    let mut outcome = Ok(());
-    ONCE.call_once(|| {
+    static OUTCOME: OnceLock<Outcome> = OnceLock::new();
+    let outcome = OUTCOME.get_or_init(|| {
         comm::follow_nccl_variables();
-        outcome = init_logging();
+        let logging = init_logging();
         let [major, minor, patch] = [10_000, 100, 1].map(|unit| NCCL_VERSION / unit % 100);
         tracing::info!(
             target: "infiniccl::version",
             "InfiniCCL {} is in use in place of NCCL {major}.{minor}.{patch}",
             env!("CARGO_PKG_VERSION")
         );
+        Ok(logging?)
     });
-    Ok(outcome?)
+    outcome.clone()
 }
