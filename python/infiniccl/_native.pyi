@@ -61,6 +61,7 @@ class Call:
         tag: int | None = None,
         input_counts: Iterable[int] | None = None,
         output_counts: Iterable[int] | None = None,
+        scale: float | Array | None = None,
     ) -> Call: ...
     @property
     def is_streamed(self) -> bool: ...

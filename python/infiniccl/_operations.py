@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, Literal, TypeVar
+from numbers import Number
+from typing import Any, Generic, Literal, TypeVar
 
 from . import _native
 from ._arrays import Array, Stream, borrow, stream_handle
@@ -24,6 +25,9 @@ class Operations(ABC, Generic[Outcome, Received]):
     for each rank; without it, all blocks have the same size. An input may overlap its output only
     if they are the same array, or if one is this rank's block of the other. An invalid argument
     raises `InvalidArgument` before anything is sent.
+
+    With `scale`, a sum first multiplies this rank's elements by it. It is a number or an array of
+    one element, which on a device is read when the call runs. All ranks pass one, or none does.
     """
 
     def __init__(
@@ -55,19 +59,38 @@ class Operations(ABC, Generic[Outcome, Received]):
             return in_place, in_place
         return self._input(input), self._output(output)
 
+    def _scale(self, scale: Any) -> Any:
+        if scale is None or isinstance(scale, Number) or not hasattr(scale, "__dlpack__"):
+            return scale
+        return borrow(scale, "scale", self._array_stream, False)
+
     def all_reduce(
-        self, input: Array, output: Array | None = None, *, op: ReduceOp = "sum"
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input` into every rank's `output`, or in place without `output`."""
-        return self._submit(Call("all_reduce", *self._both(input, output), op))
+        arrays = self._both(input, output)
+        if scale is None:
+            return self._submit(Call("all_reduce", *arrays, op))
+        return self._submit(Call("all_reduce", *arrays, op, scale=self._scale(scale)))
 
     def reduce(
-        self, input: Array, output: Array | None = None, *, root: int, op: ReduceOp = "sum"
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        root: int,
+        op: ReduceOp = "sum",
+        scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input` into `root`'s `output`, or in place without `output`."""
-        if root != self._comm.rank:
-            return self._submit(Call("reduce", self._input(input), None, op, root))
-        return self._submit(Call("reduce", *self._both(input, output), op, root))
+        is_root = root == self._comm.rank
+        arrays = self._both(input, output) if is_root else (self._input(input), None)
+        return self._submit(Call("reduce", *arrays, op, root, scale=self._scale(scale)))
 
     def broadcast(self, input: Array, output: Array | None = None, *, root: int) -> Outcome:
         """Copies `root`'s `input` to every rank's `output`, or in place without `output`."""
@@ -109,10 +132,12 @@ class Operations(ABC, Generic[Outcome, Received]):
         *,
         op: ReduceOp = "sum",
         counts: Sequence[int] | None = None,
+        scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input`, and puts each block of the result in its rank's `output`."""
         arrays = self._input(input), self._output(output)
-        return self._submit(Call("reduce_scatter", *arrays, op, input_counts=counts))
+        call = Call("reduce_scatter", *arrays, op, input_counts=counts, scale=self._scale(scale))
+        return self._submit(call)
 
     def all_to_all(
         self,

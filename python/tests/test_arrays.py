@@ -29,6 +29,40 @@ def test_every_type_has_every_reduction():
     on_threads(3, body)
 
 
+def test_a_sum_takes_a_number_or_an_array_as_each_ranks_scale():
+    def body(comm):
+        weights = np.array([2, 1, 3])
+        for dtype in ["uint8", "int64", "float16", "float32", "float64"]:
+            mine, total = EVERY[comm.rank].astype(dtype), (weights @ EVERY).astype(dtype)
+            for scale in int(weights[comm.rank]), weights[comm.rank : comm.rank + 1].astype(dtype):
+                whole, part, at_root = np.zeros(6, dtype), np.zeros(2, dtype), mine.copy()
+                comm.all_reduce(mine, whole, scale=scale)
+                comm.nonblocking.reduce_scatter(mine, part, scale=scale).wait()
+                comm.reduce(at_root, root=1, scale=scale)
+                assert_array_equal(whole, total)
+                assert_array_equal(part, total.reshape(3, 2)[comm.rank])
+                assert_array_equal(at_root, total if comm.rank == 1 else EVERY[comm.rank])
+
+    on_threads(3, body)
+
+
+def test_a_scale_must_suit_its_sum():
+    def body(comm):
+        for dtype, options, words in [
+            ("int32", {"scale": 0.5}, "an integer that fits int32"),
+            ("uint8", {"scale": 256}, "an integer that fits uint8"),
+            ("float32", {"scale": "2"}, "a real number"),
+            ("float32", {"scale": np.ones(2, "float32")}, "one real number"),
+            ("float32", {"scale": np.ones(1)}, "is f64, but must be f32"),
+            ("float32", {"scale": 2, "op": "max"}, "needs the operator sum"),
+            ("bool", {"scale": 1}, "has no scaled sum"),
+        ]:
+            with pytest.raises(infiniccl.InvalidArgument, match=words):
+                comm.all_reduce(np.ones(3, dtype), **options)
+
+    on_threads(1, body)
+
+
 def test_bools_reduce_logically_and_complex_numbers_by_their_parts():
     def body(comm):
         for op, expected in {"sum": [1, 1, 0], "prod": [1, 0, 0]}.items():

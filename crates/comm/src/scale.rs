@@ -76,9 +76,6 @@ impl Scale {
                 return reject(format!("at {address:p} is in host memory, and not on the device"));
             }
         }
-        if op.memory == Memory::Device || resolver.device.is_some() {
-            return Err(ErrorDetail::Unsupported("a scaled sum with devices".into()).into());
-        }
         op.scale = Some(self.0);
         Ok(())
     }

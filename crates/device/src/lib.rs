@@ -9,7 +9,8 @@
 //! - An [`AbortableStream`] runs the calls of a collective library that cannot abort them itself.
 //! - A [`Module`] is our own PTX, which provides [`Kernel`]s on NVIDIA's GPUs: the
 //!   [`ReduceKernel`], and the [`PoisonKernels`] that fill the outputs of a failed call with 0xFF.
-//!   The [`BeginKernel`] compares the calls in the replays of a graph.
+//!   The [`BeginKernel`] compares the calls in the replays of a graph, and the [`ScaleKernel`]
+//!   computes the products of a scaled sum.
 //!
 //! A stream has *passed* some work once that work is complete. A *stream wait* is a stream memory
 //! operation, such as `cuStreamWaitValue64`, that blocks a stream until a word has a value.
@@ -30,6 +31,7 @@ mod poison;
 mod reduce;
 mod replay;
 mod runtime;
+mod scale;
 mod search;
 mod stream;
 mod vendors;
@@ -45,5 +47,6 @@ pub use poison::{CheckArgs, PoisonKernels, StampArgs, Token, TokenRole, TokenSpe
 pub use reduce::{ReduceInputs, ReduceKernel, Reduction};
 pub use replay::{BeginArgs, BeginEntry, BeginKernel, ReplayLog, ReplayRecord, ReplaySlot};
 pub use runtime::Runtime;
+pub use scale::ScaleKernel;
 pub use stream::{Event, OwnedStream};
 pub use vendors::{HAS_NCCL, feature_of, has_device, is_built};

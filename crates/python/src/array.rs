@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::{fmt, ptr, slice};
 
-use comm::{DataType, Device, Memory, RawBuffer, ReduceOp};
+use comm::{DataType, Device, Memory, RawBuffer, ReduceOp, Scale};
 use dlpack_ffi::{
     DLDataType, DLDataTypeCode as Code, DLDeviceType as DeviceType, DLManagedTensor,
     DLManagedTensorVersioned, DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_READ_ONLY,
@@ -78,6 +78,28 @@ impl Array {
 impl Array {
     pub(crate) fn check_writable(&self) -> PyResult<()> {
         if self.is_writable { Ok(()) } else { Err(reject(&self.name, "is read-only")) }
+    }
+
+    /// Returns the array's one element as a scale. In host memory, it is read at once.
+    ///
+    /// # Safety
+    ///
+    /// `self` outlives the calls that have the scale.
+    pub(crate) unsafe fn as_scale(&self) -> PyResult<Scale> {
+        let Self { element, len, .. } = *self;
+        if len != 1 || element.reduction(ReduceOp::Prod) != Some(ReduceOp::Prod) {
+            let problem = format!("holds {len} x {element}, but must hold one real number");
+            return Err(reject(&self.name, problem));
+        }
+        let address = ptr::with_exposed_provenance(self.address);
+        // SAFETY: the capsule keeps its element valid in the memory that it names, and the caller
+        // keeps `self` alive. Python code that writes it meanwhile gets unspecified values.
+        Ok(unsafe {
+            match self.device {
+                Some(_) => Scale::on_device(address, element.dtype),
+                None => Scale::read(address, element.dtype),
+            }
+        })
     }
 
     /// Returns the array as a buffer for a rank on the device `own`.

@@ -2,12 +2,13 @@
 
 use std::ptr;
 
-use comm::{Blocks, DataType, Device, Memory, RawBuffer, ReduceOp, Stream, op};
+use comm::{Blocks, DataType, Device, Memory, RawBuffer, ReduceOp, Scale, Stream, op};
 use iccl_core::OpKind;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::{raise_as, reject, unsigned, unsigned_list};
+use crate::scale::scale_for;
 
 /// An operation, which keeps its arrays alive. For an in-place call, both are the same array.
 #[pyclass(frozen, module = "infiniccl._native")]
@@ -17,6 +18,8 @@ pub(crate) struct Call {
     arrays: [Option<Py<Array>>; 2],
     blocks: [Option<Blocks>; 2],
     reduce: ReduceOp,
+    /// The scale of a sum, and the object that it came from, which may own its memory.
+    scale: Option<(Scale, Py<PyAny>)>,
     peer: Option<usize>,
     tag: u32,
 }
@@ -25,7 +28,8 @@ pub(crate) struct Call {
 impl Call {
     #[new]
     #[pyo3(signature = (
-        kind, input=None, output=None, op=None, peer=None, tag=None, input_counts=None, output_counts=None
+        kind, input=None, output=None, op=None, peer=None, tag=None, input_counts=None, output_counts=None,
+        scale=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -37,6 +41,7 @@ impl Call {
         tag: Option<&Bound<'_, PyAny>>,
         input_counts: Option<&Bound<'_, PyAny>>,
         output_counts: Option<&Bound<'_, PyAny>>,
+        scale: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let found = OpKind::ALL.iter().find(|it| it.name() == kind);
         let kind = *found.ok_or_else(|| reject("kind", "is not an operation"))?;
@@ -56,8 +61,13 @@ impl Call {
         if peer.is_none() && (kind.is_rooted() || kind == OpKind::Send) {
             return Err(reject(peer_name, "is None, but must be a rank"));
         }
+        let scale = read.zip(scale).map(|(input, given)| {
+            // SAFETY: the call keeps `given`, as it keeps its arrays.
+            unsafe { scale_for(input, given) }.map(|scale| (scale, given.clone().unbind()))
+        });
         Ok(Self {
             kind,
+            scale: scale.transpose()?,
             blocks: [blocks(names[0], input_counts)?, blocks(names[1], output_counts)?],
             reduce: read
                 .filter(|_| kind.is_reduction())
@@ -182,6 +192,10 @@ impl Call {
                 let [sent, received] = blocks.clone().map(Option::unwrap_or_default);
                 op::all_to_all_v(input, &sent, output, &received)
             }
+        };
+        let call = match self.scale {
+            Some((scale, _)) => call.scaled(scale),
+            None => call,
         };
         sink.take(call.on(stream))
     }

@@ -12,6 +12,7 @@ mod member;
 mod options;
 mod rejoin;
 mod request;
+mod scale;
 mod shared;
 mod side_stream;
 mod store;

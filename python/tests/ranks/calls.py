@@ -69,6 +69,11 @@ def check_averages_and_scaled_sums():
         same((part, whole), (every().sum(0).chunk(SIZE)[RANK] / 2, values(RANK)))
         dist.all_reduce(whole, dist._make_nccl_premul_sum(factor))
         same(whole, every().sum(0) / 2)
+    # bfloat16 lacks 257, so rounding the factor or its product would give 0.
+    for factor in 257.0 - RANK, torch.tensor([257.0 - RANK], device=DEVICE):
+        tensor = zeros(3, dtype=torch.bfloat16) + {0: 1, 1: -1}.get(RANK, 0)
+        dist.all_reduce(tensor, dist._make_nccl_premul_sum(factor))
+        same(tensor, zeros(3, dtype=torch.bfloat16) + 1)
 
 
 def check_bools_reduce_as_on_gloo():

@@ -4,6 +4,7 @@ use comm::{Blocks, Communicator, RawBuffer, ReduceOp, op};
 use iccl_core::OpKind;
 
 use super::memory::{Memory, View};
+use super::scaled::OwnScale;
 
 /// One of the API's methods.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,7 @@ pub(super) struct Call {
     pub name: String,
     pub form: Form,
     pub op: ReduceOp,
+    pub scale: Option<OwnScale>,
     /// The root, or the peer of a send or receive.
     pub peer: usize,
     pub tag: u32,
@@ -30,6 +32,12 @@ pub(super) struct Call {
 /// Accepts the values that [`op`] creates, whatever their buffer types.
 pub(super) trait Sink {
     fn take<B: Send + 'static>(&mut self, call: comm::Call<B>) -> comm::Result<()>;
+}
+
+impl Sink for &Communicator {
+    fn take<B: Send + 'static>(&mut self, call: comm::Call<B>) -> comm::Result<()> {
+        self.run(call).map(drop)
+    }
 }
 
 /// Invokes `make!` with the name and the arguments of the method for `call`.
@@ -74,7 +82,11 @@ macro_rules! dispatch {
 
 impl Call {
     /// Makes the call through the method that blocks.
-    pub(super) fn run(&mut self, comm: &Communicator) -> comm::Result<()> {
+    pub(super) fn run(&mut self, mut comm: &Communicator) -> comm::Result<()> {
+        if self.scale.is_some() {
+            // SAFETY: no method takes a scale, but this sink blocks as they do.
+            return unsafe { self.submit(&mut comm) };
+        }
         macro_rules! method {
             ($name:ident $arguments:tt) => { comm.$name $arguments };
         }
@@ -89,8 +101,11 @@ impl Call {
     ///
     /// `self` is neither used nor dropped until the call has finished or failed.
     pub(super) unsafe fn submit(&mut self, sink: &mut impl Sink) -> comm::Result<()> {
+        let scale = self.scale.as_ref().map(|it| it.scale);
         macro_rules! value {
-            ($name:ident $arguments:tt) => { sink.take(op::$name $arguments) };
+            ($name:ident $arguments:tt) => {
+                sink.take(scale.into_iter().fold(op::$name $arguments, comm::Call::scaled))
+            };
         }
         // SAFETY: the caller guarantees that `self`, which owns the memory, is not used or dropped
         // until the call has ended.

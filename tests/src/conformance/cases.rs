@@ -11,6 +11,7 @@ use super::call::Form;
 use super::collective::{Collective, forms};
 use super::counts::{self, Count};
 use super::messages::{self, Message};
+use super::scaled::{self, Scales};
 use super::{Checked, Suite, edges, invalid_arguments, pick, rng_for, split};
 
 type Check = fn(&Suite<'_>, &mut Rng) -> Checked;
@@ -27,6 +28,7 @@ const FIXED: &[(&str, Check)] = &[
     ("a late rank at a barrier", edges::late_barrier),
     ("overlapping input blocks", edges::overlapping_inputs),
     ("owned buffers", edges::owned_buffers),
+    ("scaled sums", scaled::every_type),
     ("invalid arguments", invalid_arguments::check),
     ("tags out of order", messages::tags_out_of_order),
     ("receives from any rank", messages::from_any),
@@ -52,11 +54,19 @@ impl CollectiveSpec {
 
     pub(super) fn draw(self, suite: &Suite<'_>, rng: &mut Rng) -> Collective {
         let Self { form, arithmetic, root, count } = self;
-        let (dtype, op) =
+        let (dtype, mut op) =
             arithmetic.unwrap_or((pick(DataType::ALL, rng), pick(ReduceOp::ALL, rng)));
         let root = root.unwrap_or(rng.usize(..suite.comm.size()));
         let count = count.unwrap_or_else(|| pick(&counts::interesting(form.kind, suite), rng));
-        Collective { form, dtype, op, root, count: count.of(dtype), seed: rng.u64(..), given: None }
+        let (count, seed, mut scales) = (count.of(dtype), rng.u64(..), None);
+        // Where the operator is open, a scaled sum is as likely as any other.
+        if arithmetic.is_none()
+            && form.kind.is_reduction()
+            && rng.usize(..=ReduceOp::ALL.len()) == 0
+        {
+            (op, scales) = (ReduceOp::Sum, Some(Scales::draw(dtype, suite, rng)));
+        }
+        Collective { form, dtype, op, scales, root, count, seed, given: None }
     }
 }
 

@@ -9,6 +9,7 @@ use iccl_core::OpKind::{self, *};
 use super::call::{Call, Form};
 use super::memory::{Memory, PERIOD, Pattern};
 use super::number::to_bytes;
+use super::scaled::Scales;
 use super::{Suite, inputs, pick, reference, rng_for};
 
 /// A collective, as all ranks see it.
@@ -17,6 +18,7 @@ pub(super) struct Collective {
     pub form: Form,
     pub dtype: DataType,
     pub op: ReduceOp,
+    pub scales: Option<Scales>,
     pub root: usize,
     /// The length of a block. The blocks of a vector collective have lengths near or below it.
     pub count: usize,
@@ -88,7 +90,18 @@ impl Collective {
         let form = Form { in_place: is_shared && rng.u8(..4) > 0, ..self.form };
         let name = format!("{self}{}", if is_shared && !form.in_place { ", aliased" } else { "" });
         let views = if form.in_place { [buffer; 2] } else { views };
-        Call { name, form, op: self.op, peer: self.root, tag: 0, memory, views, blocks: layouts }
+        let scale = self.scales.as_ref().map(|it| it.own(rank, suite.location(self.seed), rng));
+        Call {
+            name,
+            form,
+            op: self.op,
+            scale,
+            peer: self.root,
+            tag: 0,
+            memory,
+            views,
+            blocks: layouts,
+        }
     }
 
     /// Returns the input and output blocks. A reduction's output is identified by one of its
@@ -147,6 +160,9 @@ impl Collective {
         let mut rng = rng_for(self.seed, [0, 0, block.1.unwrap_or(0)]);
         (0..self.len(block).min(PERIOD)).map(move |_| match &self.given {
             Some((column, _)) => column.clone(),
+            None if is_foreign && self.scales.is_some() => {
+                inputs::small(self.dtype, ranks, &mut rng)
+            }
             None if is_foreign => inputs::exact(self.dtype, self.op, ranks, &mut rng),
             None => inputs::revealing(self.dtype, ranks, &mut rng),
         })
@@ -172,7 +188,10 @@ impl Collective {
                 bounds.extend(reference::foreign_bound(dtype, op, &column));
             }
             let given = self.given.as_ref().map(|(_, result)| *result);
-            given.unwrap_or_else(|| reference::reduce(dtype, op, &column, &suite.nodes))
+            given.unwrap_or_else(|| match &self.scales {
+                Some(scales) => reference::scaled_sum(dtype, &column, scales, &suite.nodes),
+                None => reference::reduce(dtype, op, &column, &suite.nodes),
+            })
         });
         Pattern { bytes: to_bytes(dtype, results), bounds }
     }
@@ -196,6 +215,9 @@ impl fmt::Display for Collective {
         write!(f, " of {count} x {dtype}")?;
         if kind.is_reduction() {
             write!(f, " by {op}")?;
+        }
+        if let Some(scales) = &self.scales {
+            write!(f, " with scales of {}", scales.dtype)?;
         }
         if kind.is_rooted() {
             write!(f, " at root {root}")?;

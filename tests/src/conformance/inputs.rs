@@ -60,6 +60,27 @@ pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) 
     column
 }
 
+/// The scales of a scaled sum. Most of a float's are near 1, so that they hide no input.
+pub(super) fn scales(dtype: DataType, ranks: usize, rng: &mut Rng) -> Vec<u64> {
+    match (precision(dtype), rng.u8(..8)) {
+        (None, _) | (_, 0) => revealing(dtype, ranks, rng),
+        // With one scale for all, the large values of a revealing column still cancel.
+        (_, 1..4) => vec![float(dtype, 0, rng); ranks],
+        _ => column(ranks, rng, |rng| float(dtype, rng.i32(-2..=1), rng)),
+    }
+}
+
+/// A column of 1 to 3 with either sign. Sums of the products of two such are exact in any order.
+pub(super) fn small(dtype: DataType, ranks: usize, rng: &mut Rng) -> Vec<u64> {
+    column(ranks, rng, |rng| {
+        let value = rng.i128(1..=3) * if is_signed(dtype) && rng.bool() { -1 } else { 1 };
+        match precision(dtype) {
+            Some(_) => from_float(dtype, value as f64),
+            None => from_integer(dtype, value),
+        }
+    })
+}
+
 fn column(ranks: usize, rng: &mut Rng, value: impl Fn(&mut Rng) -> u64) -> Vec<u64> {
     (0..ranks).map(|_| value(rng)).collect()
 }

@@ -52,7 +52,17 @@ impl Message {
         memory.expect(views[1], pattern);
         let name = format!("{kind} of {count} x {dtype} from {from} to {to} with tag {tag}");
         let form = Form { kind, is_vector: false, in_place: false };
-        Call { name, form, op: ReduceOp::Sum, peer, tag, memory, views, blocks: Default::default() }
+        Call {
+            name,
+            form,
+            op: ReduceOp::Sum,
+            scale: None,
+            peer,
+            tag,
+            memory,
+            views,
+            blocks: Default::default(),
+        }
     }
 }
 

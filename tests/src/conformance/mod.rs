@@ -5,7 +5,8 @@
 //!
 //! - `collective` and `messages` turn a case into `call`s, which a `batch` submits in one of the
 //!   API's modes. Each call has its own `memory` with guard bytes, all of which is compared.
-//! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths.
+//! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths. `scaled`
+//!   makes the scales of scaled sums.
 //! - `edges`, `invalid_arguments` and `split` are the hand-written cases.
 
 mod batch;
@@ -20,6 +21,7 @@ mod memory;
 mod messages;
 mod number;
 mod reference;
+mod scaled;
 mod split;
 
 use std::fmt;

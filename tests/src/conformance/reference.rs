@@ -3,10 +3,11 @@
 
 use std::cmp;
 
-use comm::DataType::{self, F64};
+use comm::DataType::{self, F32, F64};
 use comm::ReduceOp::{self, *};
 
 use super::number::{from_float, from_integer, is_fp8, precision, to_float, to_integer};
+use super::scaled::Scales;
 
 /// Which ranks share a node.
 pub(super) struct Nodes {
@@ -73,6 +74,19 @@ pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], nodes: &Node
     };
     let total = nodes.reduce_in_order(|rank| to_float(dtype, column[rank]), combine);
     from_float(dtype, if op == Avg { round(total / column.len() as f64) } else { total })
+}
+
+/// The sum of `column`, with each rank's element multiplied by its scale.
+pub(super) fn scaled_sum(dtype: DataType, column: &[u64], scales: &Scales, nodes: &Nodes) -> u64 {
+    let pairs = column.iter().copied().zip(scales.column.iter().copied());
+    if precision(dtype).is_none() {
+        let products = pairs.map(|(bits, scale)| bits.wrapping_mul(scale));
+        return from_integer(dtype, products.fold(0, u64::wrapping_add).into());
+    }
+    let wide = if dtype == F64 { F64 } else { F32 };
+    let product = |(bits, scale)| to_float(dtype, bits) * to_float(scales.dtype, scale);
+    let products = Vec::from_iter(pairs.map(|pair| from_float(wide, product(pair))));
+    from_float(dtype, to_float(wide, reduce(wide, Sum, &products, nodes)))
 }
 
 /// How far another library's result for exact inputs may be from ours, if it may differ at all.

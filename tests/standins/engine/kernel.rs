@@ -9,7 +9,7 @@ use crate::error::{ApiError, HANDLE, NOT_FOUND, Outcome, VALUE, require};
 use crate::queue::Work;
 use crate::slots::Slot;
 use crate::state::State;
-use crate::{counters, device, poison, reduce, replay};
+use crate::{counters, device, poison, reduce, replay, scale};
 
 struct Kernel {
     name: &'static str,
@@ -21,6 +21,7 @@ struct Kernel {
 
 const KERNELS: &[Kernel] = &[
     Kernel { name: "iccl_fold", threads: Some(256), prepare: reduce::prepare },
+    Kernel { name: "iccl_scale", threads: Some(256), prepare: scale::prepare },
     Kernel { name: "iccl_stamp", threads: Some(256), prepare: poison::stamp },
     Kernel { name: "iccl_check", threads: Some(256), prepare: poison::check },
     Kernel { name: "iccl_begin", threads: Some(256), prepare: replay::begin },

@@ -21,6 +21,7 @@ mod queue;
 mod reduce;
 mod replay;
 mod runtime;
+mod scale;
 #[path = "../src/slots.rs"]
 mod slots;
 mod state;

@@ -20,6 +20,7 @@ mod recovery;
 mod replays;
 mod reproducible;
 mod runtimes;
+mod scaled;
 mod staged_messages;
 mod streams;
 mod traffic;

@@ -18,6 +18,7 @@ fn checks(ranks: &str, variables: &[(&str, &str)], path: &str) {
     outcome.assert_printed(0, "a replay that a rank misses: timed out");
     let replays = if path == "vendor" { "replayed" } else { "skipped" };
     outcome.assert_printed(0, &format!("reproducible reductions in a graph: {replays}"));
+    outcome.assert_printed(0, "scaled sums in a graph: replayed");
     outcome.assert_printed(0, "an abort while a graph lives: poisoned");
 }
 

@@ -48,7 +48,9 @@ pub(super) fn types(text: &str) -> Result<&'static [DataType], String> {
 
 pub(super) fn operators(text: &str) -> Result<&'static [ReduceOp], String> {
     if text == "mulsum" {
-        return Err("this library has no sum with a premultiplier; avg is the nearest".into());
+        return Err(
+            "iccl-bench does not time the sum with a premultiplier; avg is the nearest".into()
+        );
     }
     select(text, ReduceOp::ALL, |op| op.to_string())
 }

@@ -10,5 +10,6 @@ mod groups;
 mod harness;
 mod raw_buffers;
 mod requests;
+mod scaled;
 mod sharing;
 mod split;

@@ -44,6 +44,9 @@ impl Route {
             Mode::Vendor | Mode::Ipc if rank.intra().is_some_and(|it| it.supports(op)) => {
                 Self::Direct
             }
+            // Only the host backend scales staged data.
+            _ if op.scale.is_some() && fits(rank.chunk) => Self::HostCall,
+            _ if op.scale.is_some() => Self::Chunked,
             Mode::Islands
                 if !fits(MAX_SMALL_BYTES)
                     && op.reduce.is_none_or(|it| partial_op(op.dtype, it).is_some_and(reduces)) =>

@@ -3,7 +3,7 @@
 //! A call runs through a buffer that all ranks map, which has a slot for each rank and one for
 //! results. A rank writes only its own slot, and does not finish before its readers have. The GPU
 //! runs one process at a time and switches slowly, so rank 0, the leader, does all the arithmetic
-//! of a reduction.
+//! of a reduction. In a scaled sum, each rank puts its products in its slot.
 //!
 //! Streams signal each other through flags in shared host memory. The waiter clears the flag again,
 //! so the enqueued work contains no sequence number and a graph can replay it.
@@ -12,15 +12,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use iccl_compose::longest_block;
-use iccl_core::{Op, OpKind, ReduceOp, Result};
-use iccl_device::{CopyDirection, DeviceGuard, ReduceInputs, ReduceKernel};
+use iccl_core::{Conversion, DataType, Op, OpKind, ReduceOp, Result};
+use iccl_device::{CopyDirection, DeviceGuard, ReduceInputs, ReduceKernel, Reduction, ScaleKernel};
 use iccl_native::{Service, SharedWords};
 
 use super::ipc_memory::{BUFFERS, Buffer, IpcMemory};
 use super::transfer::Transfer;
 use super::{StreamBackend, StreamContext};
 use crate::pinned_words::PinnedWords;
-use crate::round::{Round, chunk_schedule, max_blocks};
+use crate::round::{Round, Side, chunk_schedule, max_blocks};
 
 const LEADER: usize = 0;
 
@@ -50,6 +50,7 @@ pub(crate) struct Ipc {
     flags: Arc<SharedWords>,
     pinned: PinnedWords,
     reduce_kernel: &'static ReduceKernel,
+    scale_kernel: &'static ScaleKernel,
 }
 
 impl Ipc {
@@ -61,7 +62,8 @@ impl Ipc {
         Ok(IpcMemory::connect(service, current)?.and_then(|memory| {
             let pinned = PinnedWords::new(current, &flags)?;
             let reduce_kernel = ReduceKernel::load(current)?;
-            Ok(Self { rank, size, memory, flags, pinned, reduce_kernel })
+            let scale_kernel = ScaleKernel::load(current)?;
+            Ok(Self { rank, size, memory, flags, pinned, reduce_kernel, scale_kernel })
         }))
     }
 
@@ -71,9 +73,14 @@ impl Ipc {
             return UNKNOWN_LEN;
         }
         let blocks = if op.reduce.is_some() { max_blocks(op.kind, self.size) } else { self.size };
-        let block = (longest_block(op) * op.dtype.size()).next_multiple_of(ALIGN);
+        let block = (longest_block(op) * slot_type(op).size()).next_multiple_of(ALIGN);
         block.saturating_mul(blocks * (self.size + 1))
     }
+}
+
+/// The type of the elements that the ranks put in their slots.
+fn slot_type(op: &Op) -> DataType {
+    if op.scale.is_some() { op.dtype.product_type() } else { op.dtype }
 }
 
 fn flag_count(size: usize) -> usize {
@@ -91,7 +98,10 @@ impl Call<'_> {
     unsafe fn reduce(&self, op: &Op, reduce: ReduceOp) -> Result<()> {
         let (size, context) = (self.ipc.size, self.context);
         let (me, stride, results) = (self.ipc.rank, self.stride(), self.slot(size));
-        let (rounds, followers) = (chunk_schedule(op, size, stride, longest_block(op)), 1..size);
+        let (input, own) = (slot_type(op), (0, self.slot(0).cast_const()));
+        let reduction = Reduction { op: reduce, input, output: op.dtype, divisor: size, own };
+        let capacity = stride / input.size() * op.dtype.size();
+        let (rounds, followers) = (chunk_schedule(op, size, capacity, longest_block(op)), 1..size);
         for number in 0..rounds.count {
             let Round { input, output } = Round::new(op, me, size, rounds, number);
             let (first, count) = (self.slot(0).cast_const(), input.len() / op.dtype.size());
@@ -107,14 +117,13 @@ impl Call<'_> {
                         self.wait_and_clear(Flag::Full(rank, me))?;
                     }
                 }
-                context.pack(&input, self.slot(me), CopyDirection::WithinDevice)?;
+                self.fill_slot(op, &input)?;
                 if me == LEADER {
-                    self.ipc.reduce_kernel.run(
+                    self.ipc.reduce_kernel.compute(
                         context.current,
                         results,
                         parts,
-                        op.dtype,
-                        reduce,
+                        reduction,
                         context.stream,
                     )?;
                     for rank in followers.clone() {
@@ -132,6 +141,28 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Packs `input`, or its products if `op` is a scaled sum, into this rank's slot.
+    ///
+    /// # Safety
+    ///
+    /// The pieces and the scale stay valid until the stream has passed this, and the slot is free
+    /// and has room for them.
+    unsafe fn fill_slot(&self, op: &Op, input: &Side) -> Result<()> {
+        let (slot, width) = (self.slot(self.ipc.rank), op.dtype.size());
+        let StreamContext { current, stream, .. } = self.context;
+        let Some(scale) = op.scale else {
+            // SAFETY: the caller vouches for the pieces and the slot.
+            return unsafe { self.context.pack(input, slot, CopyDirection::WithinDevice) };
+        };
+        input.runs().into_iter().try_for_each(|(run, at)| {
+            let to = slot.wrapping_add(at / width * slot_type(op).size());
+            let products = Conversion { from: run.address, to, count: run.len / width };
+            // SAFETY: the caller vouches for the pieces, the scale and the slot, and `comm` has
+            // checked their alignment.
+            unsafe { self.ipc.scale_kernel.run(current, products, op.dtype, scale, stream) }
+        })
     }
 
     /// Each slot is divided into one region per reader, so only pairs need to agree on lengths.

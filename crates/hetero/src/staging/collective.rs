@@ -85,7 +85,7 @@ impl Collective {
             // SAFETY: a staged call's buffers are on the device, so the proxy does not touch them.
             unsafe { call.serve_steps(rank, Steps { captured: Some(id), ..call.steps }) }
         };
-        let key = (!self.op.vector).then_some(self.signature);
+        let key = (!self.op.vector && self.op.scale.is_none()).then_some(self.signature);
         self.steps.captured = Some(ring(rank)?.capture(key, serve)?);
         Ok(())
     }

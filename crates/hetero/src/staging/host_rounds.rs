@@ -2,15 +2,16 @@
 //! which the network sends and into which it receives.
 
 use iccl_compose::Rounds;
-use iccl_core::{Op, OpKind, Result};
+use iccl_core::{Op, OpKind, RawScale, Result, ScaleSource};
 use iccl_device::CopyDirection;
 
+use super::collective::ring;
 use super::islands::{Inter, Intra};
 use super::ring::Slot;
 use crate::dispatch::route::{Route, uses_device};
 use crate::intra::{StreamContext, VendorCcl};
 use crate::rank::Rank;
-use crate::round::{Round, Side, chunk_schedule, is_root_in_place};
+use crate::round::{Round, Side, Span, chunk_schedule, is_root_in_place};
 
 pub(super) struct HostRounds<'a> {
     op: &'a Op,
@@ -65,6 +66,14 @@ impl<'a> HostRounds<'a> {
         }
     }
 
+    /// If the call's scale is on the device: its address, and the word of pinned memory in which
+    /// round `number` brings it to the proxy.
+    fn staged_scale(&self, number: usize) -> Result<Option<(Span, *mut u8)>> {
+        let Some(scale) = self.op.scale else { return Ok(None) };
+        let ScaleSource::Device(address) = scale.source() else { return Ok(None) };
+        Ok(Some((Span { address, len: scale.dtype().size() }, ring(self.rank)?.scale_word(number))))
+    }
+
     /// Enqueues the copies of round `number` to `slot`.
     ///
     /// # Safety
@@ -78,7 +87,11 @@ impl<'a> HostRounds<'a> {
     ) -> Result<()> {
         let input = self.round(number).input;
         // SAFETY: the caller keeps the buffers valid, and `chunk_schedule` made a side fit a slot.
+        // The scale is valid for as long, and fits its word.
         unsafe {
+            if let Some((Span { address, len }, word)) = self.staged_scale(number)? {
+                context.copy(word, address, len, CopyDirection::ToHost)?;
+            }
             match self.library_in_rounds().filter(|_| self.op.kind.is_reduction()) {
                 Some(library) => Intra::new(self.op, library, context).reduce(&input, slot.input),
                 None => context.pack(&input, slot.input, CopyDirection::ToHost),
@@ -132,17 +145,19 @@ impl<'a> HostRounds<'a> {
         let vector = op.vector || self.route == Route::Islands && !self.is_hierarchical();
         let ProxyState { inter, packed: [packed_input, packed_output] } = state;
         let is_one_call = inter.is_none();
+        let scale = match op.scale.zip(self.staged_scale(number)?) {
+            // SAFETY: the word is pinned, and the stream has filled it together with the slot.
+            Some((scale, (_, word))) => Some(unsafe { RawScale::read(word, scale.dtype()) }),
+            None => op.scale,
+        };
         // SAFETY: each slot below holds the round's packed pieces, and nobody else uses it.
         let mut exchange = |slot: Slot| unsafe {
             match inter {
                 Some(inter) => inter.run(op, rounds, number, slot),
-                None => rank.exchange(round.as_op(
-                    op,
-                    rank.number(),
-                    slot.input,
-                    slot.output,
-                    vector,
-                )?),
+                None => {
+                    let call = round.as_op(op, rank.number(), slot.input, slot.output, vector)?;
+                    rank.exchange(Op { scale, ..call })
+                }
             }
         };
         if let Some(slot) = slot {

@@ -43,6 +43,9 @@ enum Counter {
 
 const COUNTER_STRIDE: usize = 128;
 
+/// After the counters, each slot has a word for the scale of a scaled sum.
+const SCALES_OFFSET: usize = (Counter::Opened as usize + 1) * COUNTER_STRIDE;
+
 /// A slot's two buffers, of one chunk each.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot {
@@ -122,7 +125,7 @@ impl Ring {
     ) -> Result<Self> {
         Ok(Self {
             memory,
-            counters: PinnedMemory::new(current, (Counter::Opened as usize + 1) * COUNTER_STRIDE)?,
+            counters: PinnedMemory::new(current, SCALES_OFFSET + SLOTS * size_of::<u64>())?,
             chunk,
             second_stream,
             captured: CapturedCalls::default(),
@@ -138,6 +141,11 @@ impl Ring {
     pub(crate) fn slot(&self, round: usize) -> Slot {
         let input = self.memory.as_ptr().wrapping_add(2 * (round % SLOTS) * self.chunk);
         Slot { input, output: input.wrapping_add(self.chunk) }
+    }
+
+    /// A word of pinned memory that belongs to the input of the slot of `round`.
+    pub(super) fn scale_word(&self, round: usize) -> *mut u8 {
+        self.counters.as_ptr().wrapping_add(SCALES_OFFSET + round % SLOTS * size_of::<u64>())
     }
 
     /// Ends all current and future waits for the proxy.

@@ -8,6 +8,7 @@ mod groups;
 mod messages;
 mod replays;
 mod reproducible;
+mod scaled;
 
 use std::process::ExitCode;
 use std::thread;
@@ -52,6 +53,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("a hundred small calls in a graph", replays::many_calls),
     ("reproducible reductions in a graph", reproducible::graph),
     ("the reduce kernel's partial results", reproducible::partial_results),
+    ("scaled sums in a graph", scaled::graph),
     ("staged messages in a graph", messages::graph),
     ("an abort while a graph lives", abort),
 ];

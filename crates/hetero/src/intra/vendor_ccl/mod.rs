@@ -4,6 +4,7 @@
 mod blocks;
 mod pipeline;
 mod reducer;
+mod scaled;
 mod shares;
 
 use std::sync::Arc;
@@ -68,8 +69,8 @@ pub(crate) struct VendorCcl {
     pub position: usize,
     /// The reductions that every island's library gets right.
     reductions: Reductions,
-    /// It holds an island's chunk with its padding, the pieces of an in-place all-to-all, or the
-    /// inputs of our reduce kernel. Its length is the same on all members.
+    /// It holds an island's chunk with its padding, the pieces of an in-place all-to-all, the
+    /// inputs of our reduce kernel, or the products of a scaled sum. Its length is the same on all members.
     scratch: DeviceMemory,
     scratch_len: usize,
     reducer: Option<Reducer>,
@@ -107,7 +108,7 @@ impl VendorCcl {
     /// The operator, if `op` is a reduction that the library must not be given.
     #[inline]
     fn missing_reduction(&self, op: &Op) -> Option<ReduceOp> {
-        op.reduce.filter(|&reduce| !self.reductions.has(op.dtype, reduce))
+        op.reduce.filter(|&reduce| op.scale.is_some() || !self.reductions.has(op.dtype, reduce))
     }
 
     /// `op` as a call of the library, in which its root or other end has the rank `peer`.
@@ -139,15 +140,20 @@ impl VendorCcl {
 
     /// The length of one part, when the scratch memory is divided into `parts`.
     fn stride(&self, parts: usize) -> usize {
-        self.scratch_len / parts / PART_ALIGN * PART_ALIGN
+        part_len(self.scratch_len, parts)
     }
+}
+
+/// The length of one part, when `len` bytes of the scratch memory are divided into `parts`.
+fn part_len(len: usize, parts: usize) -> usize {
+    len / parts / PART_ALIGN * PART_ALIGN
 }
 
 /// The bytes of scratch memory for an island that has all `ranks`. A round carries a piece for each
 /// rank, and must be long enough to hide its launch. That matters most if our kernel `reduces_all`.
 fn scratch_for(ranks: usize, reduces_all: bool) -> usize {
     const MIN_SCRATCH: usize = 8 << 20;
-    const { assert!(MIN_SCRATCH >= MAX_GATHERED_BYTES) };
+    const { assert!(MIN_SCRATCH / 2 >= MAX_GATHERED_BYTES) };
     let piece = if reduces_all { 4 << 20 } else { 2 << 20 };
     if ranks == 1 { piece } else { (ranks * piece).clamp(MIN_SCRATCH, 32 << 20) }
 }
@@ -186,7 +192,10 @@ impl StreamBackend for VendorCcl {
         unsafe {
             match ops {
                 [op] if !self.can_group(op) => match (self.missing_reduction(op), &self.reducer) {
-                    (Some(reduce), Some(reducer)) => reducer.enqueue(self, op, reduce, context),
+                    (Some(reduce), Some(reducer)) => match op.scale {
+                        Some(scale) => self.scaled_sum(op, scale, reducer, context),
+                        None => reducer.enqueue(self, op, reduce, self.scratch_len, context),
+                    },
                     (Some(_), None) => Err(ErrorDetail::Internal("no kernel".into()).into()),
                     (None, _) if op.reduce.is_some() => self.reduce_blocks(op, context),
                     (None, _) => self.move_blocks(op, self.position, context),

@@ -11,7 +11,7 @@ use iccl_core::{DataType, Op, OpKind, ReduceOp, Result};
 use iccl_device::{CopyDirection, ReduceInputs, ReduceKernel, Reduction};
 
 use super::shares::Shares;
-use super::{VendorCcl, message};
+use super::{VendorCcl, message, part_len};
 use crate::intra::StreamContext;
 use crate::round::Span;
 
@@ -47,12 +47,14 @@ pub(super) struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
+    /// The slots are in the first `room` bytes of the scratch memory.
     pub(super) fn new(
         library: &'a VendorCcl,
         op: &'a Op,
         reduce: ReduceOp,
         shares: Shares<'a>,
         part_type: DataType,
+        room: usize,
         context: StreamContext<'a>,
     ) -> Self {
         let (me, groups) = (library.position, shares.groups.nodes());
@@ -64,7 +66,7 @@ impl<'a> Pipeline<'a> {
         let for_partials = || groups.iter().map(|it| 1 + for_delegate(it.len())).max();
         let slots =
             groups.len() * part_slots + has_partials.then(for_partials).flatten().unwrap_or(0);
-        let stride = library.stride(slots);
+        let stride = part_len(room, slots);
         let longest = shares.all.iter().map(|share| share.elements.len()).max().unwrap_or(0);
         let delegated = (0..shares.all.len()).filter(|&index| shares.delegate(group, index) == me);
         Self {

@@ -8,7 +8,9 @@ use std::ptr;
 
 use iccl_ccl::Call;
 use iccl_core::{DataType, Op, OpKind, ReduceOp, Result, Topology};
-use iccl_device::{CopyDirection, DeviceGuard, DeviceMemory, ReduceInputs, ReduceKernel};
+use iccl_device::{
+    CopyDirection, DeviceGuard, DeviceMemory, ReduceInputs, ReduceKernel, ScaleKernel,
+};
 
 use super::pipeline::Pipeline;
 use super::shares::{Shares, cut};
@@ -20,7 +22,8 @@ use crate::intra::StreamContext;
 pub(super) const MAX_GATHERED_BYTES: usize = 2 << 20;
 
 pub(super) struct Reducer {
-    kernel: &'static ReduceKernel,
+    pub kernel: &'static ReduceKernel,
+    pub scale_kernel: &'static ScaleKernel,
     /// Each rank is a group of its own, so the owners receive the inputs themselves.
     by_rank: Grouping,
     /// Each node is a group, if there are several.
@@ -57,10 +60,12 @@ impl Reducer {
         let (apart, nodes) = (|count| Topology::from_labels(0..count), topology.nodes().len());
         let by_rank = Grouping::new(current, apart(topology.size()), topology)?;
         let by_node = (nodes > 1).then(|| Grouping::new(current, topology.clone(), &apart(nodes)));
-        Ok(Self { kernel, by_rank, by_node: by_node.transpose()? })
+        let scale_kernel = ScaleKernel::load(current)?;
+        Ok(Self { kernel, scale_kernel, by_rank, by_node: by_node.transpose()? })
     }
 
-    /// Enqueues `op`, whose operator is `reduce`.
+    /// Enqueues `op`, whose operator is `reduce`. It uses the first `room` bytes of the scratch
+    /// memory, which are at least half.
     ///
     /// # Safety
     ///
@@ -71,6 +76,7 @@ impl Reducer {
         library: &VendorCcl,
         op: &Op,
         reduce: ReduceOp,
+        room: usize,
         context: StreamContext<'_>,
     ) -> Result<()> {
         let ranks = library.members.len();
@@ -92,7 +98,7 @@ impl Reducer {
         };
         let (grouping, partial) = by_node.filter(is_shorter).unwrap_or((&self.by_rank, op.dtype));
         let shares = Shares::of(op, &grouping.groups, is_small);
-        let pipeline = Pipeline::new(library, op, reduce, shares, partial, context);
+        let pipeline = Pipeline::new(library, op, reduce, shares, partial, room, context);
         // SAFETY: the caller keeps the buffers valid and other submitters out, and `grouping` has
         // the order for the groups of `shares`.
         unsafe {
@@ -121,7 +127,7 @@ impl Reducer {
         let (ranks, order) = (library.members.len(), self.by_rank.order());
         let inputs = ReduceInputs { first, stride, ranks, count: op.count, order };
         // SAFETY: the caller keeps the buffers valid and other submitters out. With several ranks,
-        // the scratch memory has at least `MAX_GATHERED_BYTES`.
+        // half of the scratch memory has at least `MAX_GATHERED_BYTES`.
         unsafe {
             context.copy(input, op.input.address, len, CopyDirection::WithinDevice)?;
             library.submit(&[move_bytes(OpKind::AllGather, 0, stride, input, first)], context)?;
