@@ -27,7 +27,8 @@ pub unsafe extern "C" fn infinicclAllReduce(
     unsafe {
         submit("infinicclAllReduce", comm, stream, |_| {
             let shape = Shape::new("count", count, datatype)?;
-            Ok(op::all_reduce(shape.at(sendbuff), shape.at(recvbuff), op.check()?).into())
+            let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
+            Ok(op.apply(comm, |op| op::all_reduce(input, output, op))?.into())
         })
     }
 }
@@ -51,7 +52,8 @@ pub unsafe extern "C" fn infinicclReduce(
         submit("infinicclReduce", comm, stream, |_| {
             let shape = Shape::new("count", count, datatype)?;
             let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
-            Ok(op::reduce(input, output, op.check()?, unsigned("root", root)?).into())
+            let root = unsigned("root", root)?;
+            Ok(op.apply(comm, |op| op::reduce(input, output, op, root))?.into())
         })
     }
 }
@@ -183,10 +185,10 @@ pub unsafe extern "C" fn infinicclReduceScatter(
     // SAFETY: the header requires the buffers, at the lengths that the counts imply, and `stream`,
     // to stay valid until the call has completed.
     unsafe {
-        submit("infinicclReduceScatter", comm, stream, |comm| {
+        submit("infinicclReduceScatter", comm, stream, |ranks| {
             let block = Shape::new("recvcount", recvcount, datatype)?;
-            let (input, output) = (block.per_rank(comm)?.at(sendbuff), block.at(recvbuff));
-            Ok(op::reduce_scatter(input, output, op.check()?).into())
+            let (input, output) = (block.per_rank(ranks)?.at(sendbuff), block.at(recvbuff));
+            Ok(op.apply(comm, |op| op::reduce_scatter(input, output, op))?.into())
         })
     }
 }

@@ -10,6 +10,7 @@ use iccl_ffi::handles::Table;
 use iccl_ffi::recording::{self, group_entry};
 
 use crate::config::{infinicclConfig_t, read_config};
+use crate::operators::OPERATORS;
 use crate::versioned::Versioned;
 use crate::{infinicclResult_t, world};
 
@@ -322,5 +323,8 @@ pub extern "C" fn infinicclCommAbort(comm: infinicclComm_t) -> infinicclResult_t
 /// communicator after the last of them.
 #[unsafe(no_mangle)]
 pub extern "C" fn infinicclCommDestroy(comm: infinicclComm_t) -> infinicclResult_t {
-    entry("infinicclCommDestroy", || COMMUNICATORS.remove(comm).map(drop))
+    entry("infinicclCommDestroy", || {
+        OPERATORS.destroy_all(comm);
+        COMMUNICATORS.remove(comm).map(drop)
+    })
 }

@@ -3,11 +3,14 @@
 use std::ffi::c_int;
 
 use comm::rma::{Atomic, Compare};
-use comm::{DataType, ReduceOp};
+use comm::{Call, DataType, ReduceOp};
 use iccl_core::rma::AtomicOp;
 use iccl_ffi::arguments::choose;
 use iccl_ffi::error::Outcome;
 use iccl_ffi::operation::DataTypeCode;
+
+use crate::communicator::infinicclComm_t;
+use crate::operators::OPERATORS;
 
 /// An index into [`DataType::ALL`].
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
@@ -21,17 +24,27 @@ impl DataTypeCode for infinicclDataType_t {
     }
 }
 
-/// An index into [`ReduceOp::ALL`].
+/// An index into [`ReduceOp::ALL`], or the number of an operator that the program has created.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct infinicclRedOp_t(c_int);
+pub struct infinicclRedOp_t(pub(crate) c_int);
 
 impl infinicclRedOp_t {
-    #[inline]
-    pub(crate) fn check(self) -> Outcome<ReduceOp> {
-        choose("op", self.0, ReduceOp::ALL)
+    /// Returns the call that `reduce` builds, with this operator of `comm`.
+    #[inline(always)]
+    pub(crate) fn apply<B>(
+        self,
+        comm: infinicclComm_t,
+        reduce: impl FnOnce(ReduceOp) -> Call<B>,
+    ) -> Outcome<Call<B>> {
+        OPERATORS.apply(comm, self.0, reduce)
     }
 }
+
+/// Which memory a scalar is in.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct infinicclScalarResidence_t(pub(crate) c_int);
 
 /// An index into [`AtomicOp::ALL`].
 #[derive(Clone, Copy, Debug)]

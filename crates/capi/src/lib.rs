@@ -31,6 +31,8 @@ pub mod collectives;
 
 pub mod vector;
 
+pub mod operators;
+
 pub mod point_to_point;
 
 pub mod group;
@@ -58,5 +60,8 @@ mod operation;
 mod versioned;
 mod words;
 
-pub use enums::{infinicclAtomicOp_t, infinicclCompare_t, infinicclDataType_t, infinicclRedOp_t};
+pub use enums::{
+    infinicclAtomicOp_t, infinicclCompare_t, infinicclDataType_t, infinicclRedOp_t,
+    infinicclScalarResidence_t,
+};
 pub use iccl_ffi::Status as infinicclResult_t;

@@ -191,12 +191,12 @@ pub unsafe extern "C" fn infinicclReduceScatterv(
     // SAFETY: the header requires the buffers, at the lengths that the counts imply, and `stream`,
     // to stay valid until the call has completed. Counts and displacements have an entry per rank.
     unsafe {
-        submit("infinicclReduceScatterv", comm, stream, |comm| {
-            let layout = Layout::read(comm, ("recvcounts", recvcounts), None)?;
+        submit("infinicclReduceScatterv", comm, stream, |ranks| {
+            let layout = Layout::read(ranks, ("recvcounts", recvcounts), None)?;
             let input = layout.at(sendbuff, datatype)?;
             let output =
-                Shape::new("recvcounts", layout.count(comm.rank()), datatype)?.at(recvbuff);
-            Ok(op::reduce_scatter_v(input, &layout.blocks, output, op.check()?).into())
+                Shape::new("recvcounts", layout.count(ranks.rank()), datatype)?.at(recvbuff);
+            Ok(op.apply(comm, |op| op::reduce_scatter_v(input, &layout.blocks, output, op))?.into())
         })
     }
 }

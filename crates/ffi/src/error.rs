@@ -25,6 +25,7 @@ const C_NAMES: &[(&str, &str)] = &[
     ("input_blocks", "sdispls"),
     ("output_blocks", "rdispls"),
     ("size", "nranks"),
+    ("scale", "scalar"),
     ("excluded", "excludeRanksList"),
 ];
 

@@ -100,8 +100,16 @@ typedef enum {
   infinicclMax = 2,   // NaN propagates, and +0 is above -0.
   infinicclMin = 3,   // NaN propagates, and -0 is below +0.
   infinicclAvg = 4,   // For integers it is exact, then truncated toward zero.
-  infinicclNumOps = 5
+  infinicclNumOps = 5,
+  // The operators from infinicclRedOpCreatePreMulSum have numbers up to this.
+  infinicclMaxRedOp = 0x7fffffff
 } infinicclRedOp_t;
+
+// Which memory the scalar of infinicclRedOpCreatePreMulSum is in.
+typedef enum {
+  infinicclScalarDevice = 0,        // The device's. It is read each time that a reduction runs.
+  infinicclScalarHostImmediate = 1  // The host's. It is read when the operator is created.
+} infinicclScalarResidence_t;
 
 // An atomic operation on a word, which is an aligned 32-bit or 64-bit integer in a window.
 typedef enum {
@@ -605,6 +613,24 @@ infinicclResult_t infinicclAllToAllv(const void *sendbuff,
                                      infinicclDataType_t datatype,
                                      infinicclComm_t comm,
                                      void *stream);
+
+// Creates an operator for the reductions of `comm`, which multiplies this rank's elements by
+// `*scalar` and then sums them over the ranks. Each rank creates its own, with any scalar, and
+// this call involves no other rank. All ranks of a reduction must pass such an operator, or none.
+//
+// `datatype` is the scalar's type. It must be that of the reductions, or infinicclFloat32 if they
+// are of narrower floats. Those are multiplied and added in 32 bits, and rounded once. Integers
+// wrap. A scalar on the device must stay valid, and may not change while a reduction runs.
+infinicclResult_t infinicclRedOpCreatePreMulSum(infinicclRedOp_t *op,
+                                                const void *scalar,
+                                                infinicclDataType_t datatype,
+                                                infinicclScalarResidence_t residence,
+                                                infinicclComm_t comm);
+
+// Destroys an operator that was created for `comm`. Calls that have been made with it are not
+// affected, even if they are in an open group or on a stream. Destroying `comm` destroys its
+// operators too.
+infinicclResult_t infinicclRedOpDestroy(infinicclRedOp_t op, infinicclComm_t comm);
 
 // Sends `count` elements to `peer`, with tag 0. This may block until `peer` receives them. Two
 // ranks that both send before they receive must therefore use a group, and so must a rank that

@@ -91,8 +91,16 @@ typedef enum {
   infinicclMax = 2,   // NaN propagates, and +0 is above -0.
   infinicclMin = 3,   // NaN propagates, and -0 is below +0.
   infinicclAvg = 4,   // For integers it is exact, then truncated toward zero.
-  infinicclNumOps = 5
+  infinicclNumOps = 5,
+  // The operators from infinicclRedOpCreatePreMulSum have numbers up to this.
+  infinicclMaxRedOp = 0x7fffffff
 } infinicclRedOp_t;
+
+// Which memory the scalar of infinicclRedOpCreatePreMulSum is in.
+typedef enum {
+  infinicclScalarDevice = 0,        // The device's. It is read each time that a reduction runs.
+  infinicclScalarHostImmediate = 1  // The host's. It is read when the operator is created.
+} infinicclScalarResidence_t;
 
 // An atomic operation on a word, which is an aligned 32-bit or 64-bit integer in a window.
 typedef enum {

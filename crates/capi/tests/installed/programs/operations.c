@@ -18,6 +18,36 @@ CASE(reductions) {
   }
 }
 
+CASE(scaled_sums) {
+  const int mine[RANKS] = {1, rank, -2};
+  const size_t counts[RANKS] = {1, 1, 1};
+  int scalar = rank + 2, all[RANKS], at_root[RANKS], own[2];
+  infinicclRedOp_t op;
+  OK(infinicclRedOpCreatePreMulSum(&op, &scalar, I32, infinicclScalarHostImmediate, comm));
+  scalar = 0;
+  OK(infinicclAllReduce(mine, all, RANKS, I32, op, comm, NULL));
+  HOLDS(all, 9, 11, -18);
+  REJECTED(infinicclAllReduce(mine, all, 1, F32, op, comm, NULL), "`scalar` is i32");
+  infinicclComm_t other = another_world();
+  REJECTED(infinicclAllReduce(mine, all, 1, I32, op, other, NULL), "created for `comm`");
+  OK(infinicclCommDestroy(other));
+
+  OK(infinicclGroupStart());
+  OK(infinicclReduce(mine, at_root, RANKS, I32, op, 1, comm, NULL));
+  OK(infinicclReduceScatter(mine, &own[0], 1, I32, op, comm, NULL));
+  OK(infinicclReduceScatterv(mine, &own[1], counts, I32, op, comm, NULL));
+  OK(infinicclRedOpDestroy(op, comm));
+  OK(infinicclGroupEnd());
+  HOLDS(own, all[rank], all[rank]);
+  if (rank == 1) HOLDS(at_root, 9, 11, -18);
+
+  REJECTED(infinicclAllReduce(mine, all, 1, I32, op, comm, NULL), "has not been destroyed");
+  REJECTED(infinicclRedOpDestroy(infinicclSum, comm), "`op` is 0");
+  REJECTED(infinicclRedOpCreatePreMulSum(&op, NULL, I32, infinicclScalarDevice, comm),
+           "`scalar` is null");
+  in_step(comm);
+}
+
 // No other type gives `want` as the result of these three, nor leaves the next element alone.
 #define TYPE(dtype, type, op, a, b, c, want)                              \
   do {                                                                    \
