@@ -89,8 +89,8 @@ class Operations(ABC, Generic[Outcome, Received]):
     ) -> Outcome:
         """Reduces all ranks' `input` into `root`'s `output`, or in place without `output`."""
         is_root = root == self._comm.rank
-        arrays = self._both(input, output) if is_root else (self._input(input), None)
-        return self._submit(Call("reduce", *arrays, op, root, scale=self._scale(scale)))
+        source, target = self._both(input, output) if is_root else (self._input(input), None)
+        return self._submit(Call("reduce", source, target, op, root, scale=self._scale(scale)))
 
     def broadcast(self, input: Array, output: Array | None = None, *, root: int) -> Outcome:
         """Copies `root`'s `input` to every rank's `output`, or in place without `output`."""
