@@ -43,6 +43,6 @@ def compare_with_one_process(losses: torch.Tensor, device: str) -> None:
     alone = torch.stack(list(train(transformer(device), device, 0, 1)))
     error = ((losses - alone).abs() / alone).max().item()
     report(f"loss {losses[0]:.4f} to {losses[-1]:.4f}, within {error:.1e} of one process's")
-    # Without the other ranks' gradients, the error is hundreds of times as large.
+    # Only the order of the additions differs.
     if not error < 1e-4:
         raise SystemExit(f"the losses are {losses.tolist()}, and not {alone.tolist()}")

@@ -8,5 +8,6 @@ mod cluster;
 mod drop_in;
 mod log;
 mod manual;
+mod nccl_clients;
 mod packaging;
 mod prefix;

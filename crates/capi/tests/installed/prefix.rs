@@ -34,7 +34,7 @@ pub(crate) fn install(prefix: impl AsRef<OsStr>) {
     // In the workspace's target directory, this would replace programs that other tests are running.
     let flags = ["--target-dir", "a build", "--profile=dev", "--config=profile.dev.opt-level=0"];
     let mut script = install_script();
-    script.current_dir(scratch()).arg(prefix).arg("--features=nccl").args(flags);
+    script.current_dir(scratch()).arg(prefix).arg("--features=nccl,metax").args(flags);
     // This builds nothing more, but makes Cargo put the rlib where `build_rust` looks for it.
     script.arg("--package=comm");
     let output = output_within(&mut script, BUILD_LIMIT);
