@@ -138,7 +138,12 @@ impl Launch {
             }
             (None, Discovery::Store(store)) => match store.substitute()? {
                 Some(library) => return self.bootstrap_through_mpi(library, deadline),
-                None => store.rendezvous(me, number, deadline)?,
+                None => {
+                    let rendezvous = store.rendezvous(me, number, deadline)?;
+                    // Finding rank 0 may have used up the time. If this rank gave up now, the others
+                    // would wait for it just long enough to use up that of its next attempt too.
+                    return rendezvous.join(rank, size, &deadline.extended(deadline.waited()));
+                }
             },
             (None, Discovery::Unknown) => {
                 let problem = "the launcher gives its ranks no way to find each other; set \
