@@ -56,7 +56,7 @@ scales = torch.arange(1.0, SIZE + 1, device="cuda")
 own_scale: dict[str, Any] = {"host": RANK + 1.0, "device": scales[RANK : RANK + 1]}
 for where, scale in own_scale.items():
     out = own.clone()
-    dist.all_reduce(out, dist._make_nccl_premul_sum(scale))
+    dist.all_reduce(out, dist._make_nccl_premul_sum(scale))  # type: ignore[attr-defined]
     compare(f"PREMUL_SUM, scale on the {where}", out, (every * scales[:, None]).sum(0))
 
 # torch refuses this on older GPUs.
