@@ -18,21 +18,18 @@ pub struct CommGroup {
     /// The same for all ranks of a communicator.
     communicator_id: u64,
     device: Device,
-    /// The stream of the first call.
-    stream: Stream,
-    pub(crate) uses_per_thread_stream: bool,
+    streams: Vec<Stream>,
     pub(crate) group: Group<'static>,
     pub(crate) senders: Vec<Sender>,
 }
 
 impl CommGroup {
-    pub(crate) fn new(handle: Handle, comm: &Communicator, stream: Stream) -> Self {
+    pub(crate) fn new(handle: Handle, comm: &Communicator) -> Self {
         Self {
             handle: handle.addr(),
             communicator_id: comm.id(),
             device: comm.device(),
-            stream,
-            uses_per_thread_stream: false,
+            streams: Vec::new(),
             group: comm.group(),
             senders: Vec::new(),
         }
@@ -42,13 +39,33 @@ impl CommGroup {
         ptr::without_provenance_mut(self.handle)
     }
 
-    /// Whether this must be enqueued after `earlier`. A stream runs its calls in turn, so every rank
-    /// must put those of different communicators on it in the same order.
-    fn follows(&self, earlier: &Self) -> bool {
-        (self.device, self.stream) == (earlier.device, earlier.stream)
+    /// Notes that one of the calls is on `stream`.
+    pub(crate) fn add_stream(&mut self, stream: Stream) {
+        if self.device != Device::CPU && !self.streams.contains(&stream) {
+            self.streams.push(stream);
+        }
+    }
+
+    pub(crate) fn uses_per_thread_stream(&self) -> bool {
+        let is_per_thread = |vendor| self.streams.iter().any(|it| it.is_per_thread(vendor));
+        self.device.vendor().is_some_and(is_per_thread)
+    }
+
+    /// Whether one thread can enqueue `other` and then this, without waiting for itself.
+    fn can_follow(&self, other: &Self) -> bool {
+        self.device == other.device
+            && self.communicator_id != other.communicator_id
             && self.group.is_on_device()
-            && earlier.group.is_on_device()
-            && self.communicator_id != earlier.communicator_id
+            && other.group.is_on_device()
+    }
+
+    /// Whether the calls of both run in the order in which they are enqueued, which must then be the
+    /// same on every rank. The default stream, whose handles are 0 and 1, is ordered with the others.
+    fn shares_a_stream(&self, other: &Self) -> bool {
+        let has_default = |part: &Self| part.streams.iter().any(|it| it.as_raw().addr() <= 1);
+        has_default(self)
+            || has_default(other)
+            || self.streams.iter().any(|stream| other.streams.contains(stream))
     }
 
     fn start(self) -> Started {
@@ -62,19 +79,22 @@ pub fn run(parts: Vec<CommGroup>) -> Outcome {
         Sender::store_all(senders, group.run()?.senders());
         Ok(())
     };
-    match <[CommGroup; 1]>::try_from(parts) {
-        // A group on one communicator runs on this thread, and needs no progress thread.
-        Ok([part]) => run(part),
-        Err(parts) if need_threads(&parts) => {
-            let run_in_turn = |parts: Vec<CommGroup>| {
-                // Each is run even after a failure, since that poisons its outputs.
-                Vec::from_iter(parts.into_iter().map(run)).into_iter().collect::<Outcome>()
-            };
-            run_on_threads(by_stream(parts).into_iter().map(|parts| move || run_in_turn(parts)))
-                .into_iter()
-                .collect()
+    let run_in_turn = |parts: Vec<CommGroup>| {
+        // Each is run even after a failure, since that poisons its outputs.
+        let mut outcome = Ok(());
+        for part in parts {
+            outcome = outcome.and(run(part));
         }
-        Err(parts) => StartedGroup::start(parts)?.wait(),
+        outcome
+    };
+    if need_threads(&parts) {
+        let jobs = by_thread(parts).into_iter().map(|parts| move || run_in_turn(parts));
+        run_on_threads(jobs).into_iter().collect()
+    } else if parts.len() > 1 && parts[0].device == Device::CPU {
+        StartedGroup::start(parts)?.wait()
+    } else {
+        // This needs no progress thread.
+        run_in_turn(parts)
     }
 }
 
@@ -92,7 +112,7 @@ impl StartedGroup {
             let start = |parts: Vec<CommGroup>| {
                 move || Ok(Vec::from_iter(parts.into_iter().map(CommGroup::start)))
             };
-            for outcome in run_on_threads(by_stream(parts).into_iter().map(start)) {
+            for outcome in run_on_threads(by_thread(parts).into_iter().map(start)) {
                 started.extend(outcome.unwrap_or_else(|error| vec![(Err(error), Vec::new())]));
             }
         } else {
@@ -130,17 +150,33 @@ impl StartedGroup {
 /// Whether `parts` need threads. Enqueueing a call on a device may wait for another rank, which
 /// could be one of the other parts.
 pub(crate) fn need_threads(parts: &[CommGroup]) -> bool {
-    parts.len() > 1 && parts.iter().any(|part| part.device != Device::CPU)
+    parts.len() > 1
+        && parts.iter().any(|part| part.device != Device::CPU)
+        && assign_threads(parts).iter().any(|&thread| thread > 0)
+}
+
+/// Returns the number of the thread that enqueues each of `parts`.
+fn assign_threads(parts: &[CommGroup]) -> Vec<usize> {
+    let (mut threads, mut count) = (Vec::with_capacity(parts.len()), 0);
+    for part in parts {
+        let earlier = |thread| parts.iter().zip(&threads).filter(move |(_, it)| **it == thread);
+        let fits = |&thread: &usize| {
+            earlier(thread).all(|(other, _)| part.can_follow(other))
+                && earlier(thread).any(|(other, _)| part.shares_a_stream(other))
+        };
+        let thread = (0..count).find(fits).unwrap_or(count);
+        count = count.max(thread + 1);
+        threads.push(thread);
+    }
+    threads
 }
 
 /// Sorts `parts` into lists, each of which one thread enqueues in order.
-fn by_stream(parts: Vec<CommGroup>) -> Vec<Vec<CommGroup>> {
+fn by_thread(parts: Vec<CommGroup>) -> Vec<Vec<CommGroup>> {
     let mut lists: Vec<Vec<CommGroup>> = Vec::new();
-    for part in parts {
-        match lists.iter_mut().find(|list| list.iter().all(|earlier| part.follows(earlier))) {
-            Some(list) => list.push(part),
-            None => lists.push(vec![part]),
-        }
+    for (thread, part) in assign_threads(&parts).into_iter().zip(parts) {
+        lists.resize_with(lists.len().max(thread + 1), Vec::new);
+        lists[thread].push(part);
     }
     lists
 }

@@ -82,12 +82,11 @@ pub(crate) fn add<B: Send + 'static>(
 ) -> Outcome {
     with(|Recording { parts, .. }| {
         let index = parts.iter().position(|part| part.handle() == handle).unwrap_or_else(|| {
-            parts.push(CommGroup::new(handle, comm, stream));
+            parts.push(CommGroup::new(handle, comm));
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
-        parts[index].uses_per_thread_stream |=
-            comm.device().vendor().is_some_and(|it| stream.is_per_thread(it));
+        parts[index].add_stream(stream);
         parts[index].senders.extend(operation.sender);
         Ok(())
     })
@@ -139,7 +138,7 @@ pub fn close<T, C: Deref<Target = Communicator>>(
         return Err(error);
     }
     let validated = validate()?;
-    if need_threads(&parts) && parts.iter().any(|part| part.uses_per_thread_stream) {
+    if need_threads(&parts) && parts.iter().any(CommGroup::uses_per_thread_stream) {
         return Err(CError::usage(
             "a group on several devices cannot use the per-thread default stream",
         ));
