@@ -21,6 +21,8 @@ pub fn open() -> Result<()> {
     let open = || -> io::Result<_> {
         // Ranks may share the file, and must then not overwrite each other's lines.
         let file = File::options().create(true).append(true).open(&name)?;
+        // This marks it as in use, where the file system has locks.
+        _ = file.try_lock_shared();
         // `/dev/stdout` is a link, and what it leads to is not ours to empty.
         if fs::symlink_metadata(&name)?.is_file() {
             file.set_len(0)?;
@@ -46,6 +48,10 @@ pub fn leave_name_to_vendor() {
     if named.is_some() && named == ours {
         let mut renamed = path.clone().into_os_string();
         renamed.push(".infiniccl");
-        _ = fs::rename(path, renamed);
+        // An older file of that name is replaced, unless a rank that is running writes to it.
+        let is_in_use = File::open(&renamed).is_ok_and(|it| it.try_lock().is_err());
+        if !is_in_use {
+            _ = fs::rename(path, renamed);
+        }
     }
 }
