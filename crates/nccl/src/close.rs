@@ -12,7 +12,7 @@ use crate::export::export;
 use crate::jobs;
 use crate::operators::OPERATORS;
 use crate::result::Progress;
-use crate::state::{Busy, COMMS, Comm, Flag, Ready};
+use crate::state::{COMMS, Comm, Flag, Ready};
 
 /// How long an abort waits for calls that may be about to complete. A stream can pass a call a
 /// moment before our threads have finished their part of it.
@@ -23,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// Clients abort every communicator that they are done with, so one that is idle must not fail on
 /// the other ranks, which may still be receiving its last call's data.
 pub(crate) fn end_calls(comm: &HandleRef<'_, Arc<Comm>>) {
-    comm.cancellation.cancel();
+    comm.cancel_job();
     let Ok(communicator) = comm.communicator() else { return };
     let is_idle = idle::poll(|waited| {
         if communicator.status().is_err() || waited > GRACE {
@@ -57,9 +57,7 @@ export! {
         if comm.state.has(Flag::Revoked) || !comm.state.set(Flag::Finalized) {
             return Err(CError::argument("comm", "has already been finalized or revoked"));
         }
-        let busy = Busy::new(&comm.state);
-        let wait = move || Ok(busy.0.communicator()?.synchronize()?);
-        jobs::submit(comm.state.is_non_blocking, wait)
+        jobs::submit_on(&comm.state, |comm| Ok(comm.communicator()?.synchronize()?))
     }
 
     fn ncclCommDestroy(comm: Handle) {

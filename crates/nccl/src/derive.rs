@@ -14,7 +14,7 @@ use crate::config::{self, Header};
 use crate::export::export;
 use crate::init::{self, RawId};
 use crate::result::Progress;
-use crate::state::{Busy, Comm, Flag, Ready};
+use crate::state::{Comm, Flag, Ready};
 use crate::{close, jobs};
 
 const SPLIT_NOCOLOR: c_int = -1;
@@ -66,9 +66,8 @@ export! {
         if color == SPLIT_NOCOLOR {
             // SAFETY: `newcomm` is null or writable.
             unsafe { Out::new("newcomm", newcomm) }?.set(ptr::null_mut());
-            let busy = Busy::new(&parent.state);
-            let take_part = move || Ok(usable(&busy.0)?.split(None, 0).map(drop)?);
-            return jobs::submit(parent.state.is_non_blocking, take_part);
+            let take_part = |parent: &Comm| Ok(usable(parent)?.split(None, 0).map(drop)?);
+            return jobs::submit_on(&parent.state, take_part);
         }
         // NCCL takes any other number for a color, a negative one too.
         let split = move |parent: &Comm| {

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use comm::Communicator;
+use iccl_core::clock::Cancellation;
 use iccl_ffi::arguments::non_null;
 use iccl_ffi::error::{Outcome, catch_panic};
 use iccl_ffi::handles::Handle;
@@ -38,6 +39,16 @@ pub(crate) fn submit(
     Ok(Progress::InProgress)
 }
 
+/// Submits a `job` that uses `comm`, and creates no communicator.
+pub(crate) fn submit_on(
+    comm: &Arc<Comm>,
+    job: impl FnOnce(&Comm) -> Outcome + Send + 'static,
+) -> Outcome<Progress> {
+    let cancellation = Cancellation::default();
+    let busy = Busy::new(comm, &cancellation);
+    submit(comm.is_non_blocking, move || cancellation.run(|| job(&busy.0)))
+}
+
 /// Returns how far the jobs of the group that has just ended have come.
 pub(crate) fn end_group() -> Progress {
     if !recording::is_open() && HAS_NON_BLOCKING.take() {
@@ -48,7 +59,8 @@ pub(crate) fn end_group() -> Progress {
 }
 
 /// Stores a new handle in the argument `name` at once, and submits the job that gives it the
-/// communicator which `start` creates. `parent` counts as busy until then.
+/// communicator which `start` creates. `parent` counts as busy until then, and as in NCCL it
+/// decides whether this blocks. Aborting either of the two cancels the job.
 ///
 /// If this fails, the handle is null. If the job fails later, the handle keeps its error.
 ///
@@ -62,7 +74,10 @@ pub(crate) unsafe fn create(
     start: impl FnOnce() -> Outcome<Communicator> + Send + 'static,
 ) -> Outcome<Progress> {
     let (out, comm) = (non_null(name, handle)?, Comm::new(is_non_blocking));
-    let (busy, parent) = (Busy::new(&comm), parent.map(Busy::new));
+    let is_non_blocking = parent.map_or(is_non_blocking, |parent| parent.is_non_blocking);
+    let cancellation = Cancellation::default();
+    let busy = Busy::new(&comm, &cancellation);
+    let parent = parent.map(|parent| Busy::new(parent, &cancellation));
     let new = COMMS.insert(|| Ok(comm))?;
     // SAFETY: `non_null` has checked `out`, and the caller keeps it writable during this call.
     let store = |handle| unsafe { out.write(handle) };
@@ -70,7 +85,7 @@ pub(crate) unsafe fn create(
     store(new);
     let job = move || {
         let (_parent, busy) = (parent, busy);
-        let started = busy.0.cancellation.run(start);
+        let started = cancellation.run(start);
         let outcome = started.as_ref().map(drop).map_err(Clone::clone);
         busy.0.finish_start(started);
         outcome

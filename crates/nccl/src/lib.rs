@@ -31,6 +31,7 @@ mod state;
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use iccl_core::settings::Env;
 use iccl_ffi::error::{Outcome, init_logging};
 
 /// The release of NCCL whose symbols we export, as `ncclGetVersion` gives it.
@@ -52,6 +53,9 @@ fn set_up() -> Outcome {
             "InfiniCCL {} is in use in place of NCCL {major}.{minor}.{patch}",
             env!("CARGO_PKG_VERSION")
         );
+        if Env::process().get("NCCL_COMM_ID").is_some() {
+            tracing::warn!("NCCL_COMM_ID is ignored: all ranks must be given one rank's unique id");
+        }
         Ok(logging?)
     });
     outcome.clone()

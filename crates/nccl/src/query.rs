@@ -52,7 +52,7 @@ impl Team {
     fn world(comm: Handle) -> Self {
         let mut team = Self { size: 0, rank: 0, stride: 1 };
         entry("ncclTeamWorld", || {
-            let comm = Ready::of(comm)?;
+            let comm = Ready::started(comm)?;
             (team.size, team.rank) = (comm.size() as c_int, comm.rank() as c_int);
             Ok(())
         });
@@ -96,22 +96,22 @@ export! {
 
     fn ncclCommCount(comm: Handle, count: *mut c_int) {
         // SAFETY: `count` is null or writable.
-        unsafe { write_result("count", count, || Ok(Ready::of(comm)?.size() as c_int)) }
+        unsafe { write_result("count", count, || Ok(Ready::started(comm)?.size() as c_int)) }
     }
 
     fn ncclCommUserRank(comm: Handle, rank: *mut c_int) {
         // SAFETY: `rank` is null or writable.
-        unsafe { write_result("rank", rank, || Ok(Ready::of(comm)?.rank() as c_int)) }
+        unsafe { write_result("rank", rank, || Ok(Ready::started(comm)?.rank() as c_int)) }
     }
 
     /// A CPU rank gets -1.
     fn ncclCommCuDevice(comm: Handle, device: *mut c_int) {
         // SAFETY: `device` is null or writable.
-        unsafe { write_result("device", device, || Ok(device_index(&*Ready::of(comm)?))) }
+        unsafe { write_result("device", device, || Ok(device_index(&*Ready::started(comm)?))) }
     }
 
     fn ncclCommQueryProperties(comm: Handle, props: *mut Header) {
-        let comm = Ready::of(comm)?;
+        let comm = Ready::started(comm)?;
         let known = Properties {
             rank: comm.rank() as c_int,
             size: comm.size() as c_int,

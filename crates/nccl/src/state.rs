@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use comm::{Communicator, UniqueId};
 use iccl_core::clock::Cancellation;
+use iccl_core::lock;
 use iccl_ffi::error::{CError, Outcome};
 use iccl_ffi::handles::{Handle, HandleRef, Table};
 use iccl_ffi::recording;
@@ -28,8 +29,8 @@ pub(crate) enum Flag {
 pub(crate) struct Comm {
     /// The outcome of the start-up, once it has ended.
     started: OnceLock<Outcome<Communicator>>,
-    /// Ends the start-up early.
-    pub cancellation: Cancellation,
+    /// Ends the latest job early.
+    cancellation: Mutex<Cancellation>,
     pub is_non_blocking: bool,
     /// The jobs that create this communicator or use it, and have not ended.
     jobs: AtomicUsize,
@@ -76,6 +77,11 @@ impl Comm {
         idle::poll(|_| (!self.has_jobs()).then_some(Ok(())))
     }
 
+    /// Makes the job that is running give up waiting for other ranks.
+    pub(crate) fn cancel_job(&self) {
+        lock(&self.cancellation).cancel();
+    }
+
     /// Sets `flag`, and returns whether it was clear.
     pub(crate) fn set(&self, flag: Flag) -> bool {
         self.flags.fetch_or(flag as u32, AcqRel) & flag as u32 == 0
@@ -113,7 +119,8 @@ fn not_ready() -> CError {
 pub(crate) struct Busy(pub Arc<Comm>);
 
 impl Busy {
-    pub(crate) fn new(comm: &Arc<Comm>) -> Self {
+    pub(crate) fn new(comm: &Arc<Comm>, cancellation: &Cancellation) -> Self {
+        *lock(&comm.cancellation) = cancellation.clone();
         comm.jobs.fetch_add(1, AcqRel);
         Self(Arc::clone(comm))
     }
@@ -141,6 +148,11 @@ impl Ready {
         let state = COMMS.get(handle)?;
         state.await_jobs()?;
         Self::new(handle, state)
+    }
+
+    /// For a query, which waits only for the start-up.
+    pub(crate) fn started(handle: Handle) -> Outcome<Self> {
+        Self::despite_jobs(handle).or_else(|_| Self::of(handle))
     }
 
     /// For the end of a group, whose own jobs have yet to run. Its calls have waited for the others.
