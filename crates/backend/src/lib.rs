@@ -42,7 +42,7 @@ pub trait Backend: Send + Sync {
 
     /// Starts all of `ops`, or none of them. Collectives run in the order in which they were
     /// started. Point-to-point operations progress independently of collectives, even if nobody
-    /// waits for them.
+    /// waits for them. A backend that does not pass them on to its service must apply [`Op::scale`].
     ///
     /// # Safety
     ///
