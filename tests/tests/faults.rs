@@ -319,6 +319,36 @@ fn a_lost_host_is_named_at_the_deadline() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_slow_host_hears_of_a_failure_before_its_reporter_leaves() {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        if world.rank() == 1 {
+            world.send(&[0_u8], 0, 0).unwrap();
+            raise(Signal::STOP);
+            return assert_error(&until_it_fails(&world), ErrorKind::Aborted, Some(0), &[]);
+        }
+        world.recv(&mut [0_u8], 1, 0).unwrap();
+        thread::sleep(Duration::from_millis(100));
+        world.abort();
+        world.status().unwrap_err();
+        println!("aborted");
+        if env::var("EXITS").unwrap() == "1" {
+            process::exit(0);
+        }
+    });
+    for exits in ["0", "1"] {
+        let hosts = Hosts::new(2);
+        let mut running = hosts.start(&Job::new(2, &program).env("EXITS", exits), &[0, 1]);
+        running.wait_for_stop(1);
+        running.wait_for_output(0, "aborted");
+        thread::sleep(Duration::from_millis(100));
+        running.signal(1, Signal::CONT);
+        running.wait().assert_success();
+    }
+}
+
+#[test]
 fn a_zero_copy_buffer_that_was_reused_is_never_taken_for_the_data() {
     let ranks = Config::new().threads(2).unwrap();
     let mut buffer = HostBuffer::<u8>::zeroed(32 << 10).unwrap();

@@ -23,6 +23,7 @@ mod extra_budget;
 mod framed_conn;
 mod keepalive;
 mod keepalive_conn;
+mod notices;
 mod probe;
 mod purpose;
 mod rpc;
@@ -50,6 +51,7 @@ use self::data_socket::DataSockets;
 pub(crate) use self::extra::{MAX_CONNECTIONS, Wanted};
 pub(crate) use self::framed_conn::FramedConn;
 pub(crate) use self::keepalive::{Loss, View};
+use self::notices::Notices;
 use self::purpose::Purpose;
 use self::rpc::{Rpc, RpcKind};
 use self::thread::ControlThread;
@@ -76,6 +78,8 @@ pub(crate) struct ControlPlane {
     state: Mutex<State>,
     state_changed: Condvar,
     has_connections: AtomicBool,
+    /// Whether each of this rank's failure notices has been acknowledged or given up.
+    has_broadcast_failure: AtomicBool,
     answer_inquiry: OnceLock<AnswerInquiry>,
 }
 
@@ -120,7 +124,6 @@ struct State {
     /// By rank, its latest connection for the recovery thread, which may not have started yet.
     recovery_sockets: HashMap<usize, Socket>,
     recovery_waker: Option<Arc<Waker>>,
-    has_broadcast_failure: bool,
     is_closing: bool,
 }
 
@@ -143,7 +146,7 @@ pub(crate) struct Duties {
 pub(crate) struct ControlHandle {
     control_plane: Arc<ControlPlane>,
     thread: Option<JoinHandle<()>>,
-    notify_deadline: OnceLock<Instant>,
+    notices: Arc<Notices>,
 }
 
 impl ControlPlane {
@@ -172,13 +175,17 @@ impl ControlPlane {
             state: Mutex::default(),
             state_changed: Condvar::new(),
             has_connections: AtomicBool::new(false),
+            has_broadcast_failure: AtomicBool::new(false),
             answer_inquiry: OnceLock::new(),
         });
         let control_thread = ControlThread::new(Arc::clone(&control_plane), listeners, duties);
         let thread = Some(process::spawn("iccl-control", move || control_thread.run())?);
         // Until the ring is closed, the neighbour's death would look like a partition.
         control_plane.wait_until(&Deadline::after(NOTIFY_TIMEOUT), |state| state.is_ring_closed);
-        Ok(ControlHandle { control_plane, thread, notify_deadline: OnceLock::new() })
+        let notices =
+            Arc::new(Notices { control_plane: Arc::clone(&control_plane), since: OnceLock::new() });
+        process::drain_at_exit(&notices);
+        Ok(ControlHandle { control_plane, thread, notices })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -377,18 +384,13 @@ impl ControlHandle {
     /// If this rank has a failure to broadcast, waits briefly for the other nodes to acknowledge
     /// it.
     pub(crate) fn flush_failure(&self) {
-        if self.control_plane.peers.is_first_reporter() {
-            self.control_plane.wake_thread();
-            let end = *self.notify_deadline.get_or_init(|| Instant::now() + NOTIFY_TIMEOUT);
-            let deadline = Deadline::after(end.saturating_duration_since(Instant::now()));
-            self.control_plane.wait_until(&deadline, |state| state.has_broadcast_failure);
-        }
+        self.notices.flush();
     }
 }
 
 impl Drop for ControlHandle {
     fn drop(&mut self) {
-        self.flush_failure();
+        process::drain(&*self.notices);
         self.control_plane.state().is_closing = true;
         self.control_plane.wake_thread();
         if let Some(thread) = self.thread.take() {

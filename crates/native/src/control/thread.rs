@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use iccl_bootstrap::{Acceptor, FIREWALL_ADVICE, Hello};
@@ -299,8 +299,7 @@ impl ControlThread {
         let is_notice = |it: &Rpc| it.kind == RpcKind::FailureNotice;
         self.rpcs.retain(|it| !(is_notice(it) && notified.contains(&topology.node_of(it.peer))));
         if self.has_sent_notices && !self.rpcs.iter().any(is_notice) {
-            self.control_plane.state().has_broadcast_failure = true;
-            self.control_plane.state_changed.notify_all();
+            self.control_plane.has_broadcast_failure.store(true, Release);
         }
     }
 
