@@ -262,6 +262,10 @@ fn a_stopped_peer_holds_up_no_exit_over_libfabric() {
         let mut running = job.start();
         (0..2).for_each(|rank| _ = running.wait_for_output(rank, "awaiting the cue"));
         running.signal(1, signal);
+        // Until one of its threads has taken the signal, the others run on and could see the cue.
+        if signal == Signal::STOP {
+            running.wait_for_stop(1);
+        }
         cue.give();
         running.wait_for_end(0);
         running.signal(1, Signal::KILL);
