@@ -17,6 +17,7 @@ on_every_rig! {
     a_receive_that_is_polled_for_times_out,
     messages_with_another_tag_do_not_extend_the_deadline,
     an_idle_receive_notices_a_death,
+    an_idle_probe_notices_a_death,
     an_idle_receive_lets_its_peer_leave,
     unexpected_messages_may_exceed_a_receivers_buffer,
     ranks_that_are_both_out_of_buffer_space_go_on,
@@ -190,6 +191,31 @@ fn an_idle_receive_notices_a_death(rig: &Rig) {
         }
         let error = world.status().unwrap_err();
         assert_eq!((error.kind(), error.culprit()), (ErrorKind::PeerLost, Some(1)), "{error}");
+    });
+    rig.start(&Job::new(2, program)).wait().assert_success_but(&[1]);
+}
+
+/// The probes have no timeout. What the dead rank had sent is still received.
+fn an_idle_probe_notices_a_death(rig: &Rig) {
+    let program = as_rank(|| {
+        let world = Communicator::world().unwrap();
+        let other = world.split(Some(0), 0).unwrap().unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            world.send(&[7_u8], 0, 1).unwrap();
+            world.recv(&mut [0_u8], 0, 0).unwrap();
+            raise(Signal::KILL);
+        }
+        let envelope = world.probe(None, None).unwrap();
+        world.send(&[0_u8], 1, 0).unwrap();
+        let blocked = other.run(op::probe(None, None).timeout(Duration::MAX)).unwrap_err();
+        assert_eq!(world.recv_vec::<u8>(None, None).unwrap(), (vec![7], envelope));
+        while world.try_probe(None, None).is_ok() {
+            thread::sleep(Duration::from_millis(10));
+        }
+        for error in [blocked, world.status().unwrap_err()] {
+            assert_eq!((error.kind(), error.culprit()), (ErrorKind::PeerLost, Some(1)), "{error}");
+        }
     });
     rig.start(&Job::new(2, program)).wait().assert_success_but(&[1]);
 }

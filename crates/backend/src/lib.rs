@@ -18,7 +18,7 @@ mod native;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use iccl_core::{Op, RequestId, Result, Senders};
+use iccl_core::{Envelope, Envelopes, Op, RequestId, Result};
 pub use iccl_native::{Service, Tentative};
 
 pub use crate::device::{AsyncErrorSource, DeviceBackend, DeviceOutput};
@@ -56,7 +56,7 @@ pub trait Backend: Send + Sync {
 
     /// Blocks until a batch has completed or failed. The backend no longer uses the batch's buffers
     /// once this returns, or unwinds.
-    fn wait(&self, request_id: RequestId) -> Result<Senders>;
+    fn wait(&self, request_id: RequestId) -> Result<Envelopes>;
 
     /// Lets a batch complete without a waiter, as `MPI_Request_free` does. The backend drops
     /// `buffers` some time after the batch has completed.
@@ -69,9 +69,15 @@ pub trait Backend: Send + Sync {
     ///
     /// The requirements of [`Self::start`] must hold until this call has returned and the streams
     /// have completed the operations.
-    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         // SAFETY: the caller keeps `ops` and their buffers valid until this wait has returned.
         self.wait(unsafe { self.start(ops) }?)
+    }
+
+    /// Returns the envelope of the message that a receive from `peer` with `tag` would take now, and
+    /// does not block. `None` stands for any rank or any tag.
+    fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Envelope>> {
+        self.service().try_probe(peer, tag)
     }
 
     /// Creates a backend of the same kind for `members`, as [`Service::split`] describes.

@@ -1,6 +1,6 @@
 //! The default backend, which runs our own algorithms.
 
-use iccl_core::{Op, RequestId, Result, Senders};
+use iccl_core::{Envelopes, Op, RequestId, Result};
 
 use crate::{Backend, Service};
 
@@ -26,7 +26,7 @@ impl Backend for NativeBackend {
         self.0.test(request_id)
     }
 
-    fn wait(&self, request_id: RequestId) -> Result<Senders> {
+    fn wait(&self, request_id: RequestId) -> Result<Envelopes> {
         self.0.wait(request_id)
     }
 
@@ -34,7 +34,7 @@ impl Backend for NativeBackend {
         self.0.detach(request_id, buffers);
     }
 
-    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         // SAFETY: the caller has validated `ops`, and keeps their buffers valid during this call.
         unsafe { self.0.run(ops) }
     }

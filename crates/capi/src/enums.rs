@@ -24,6 +24,13 @@ impl DataTypeCode for infinicclDataType_t {
     }
 }
 
+impl From<DataType> for infinicclDataType_t {
+    /// A type that C lacks becomes a value that every call rejects.
+    fn from(dtype: DataType) -> Self {
+        Self(DataType::ALL.iter().position(|&it| it == dtype).map_or(-1, |index| index as c_int))
+    }
+}
+
 /// An index into [`ReduceOp::ALL`], or the number of an operator that the program has created.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]

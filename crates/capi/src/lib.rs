@@ -35,6 +35,8 @@ pub mod operators;
 
 pub mod point_to_point;
 
+pub mod probe;
+
 pub mod group;
 
 pub mod request;

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use comm::op;
-use iccl_ffi::arguments::{Out, unsigned};
-use iccl_ffi::operation::{Operation, Sender, Shape};
+use iccl_ffi::arguments::unsigned;
+use iccl_ffi::operation::{EnvelopeOut, Operation, Shape};
 
 use crate::communicator::infinicclComm_t;
 use crate::operation::submit;
@@ -114,9 +114,9 @@ pub unsafe extern "C" fn infinicclRecvAny(
     unsafe {
         submit("infinicclRecvAny", comm, stream, |_| {
             let output = Shape::new("count", count, datatype)?.at(recvbuff);
-            let sender = (!sender.is_null()).then(|| Out::new("sender", sender)).transpose()?;
+            let sender = EnvelopeOut::new("sender", sender, |it| it.sender as c_int)?;
             let call = op::recv_any(output, unsigned("tag", tag)?);
-            Ok(Operation { call, sender: Some(Sender(sender)) })
+            Ok(Operation { call, envelope: Some(sender) })
         })
     }
 }

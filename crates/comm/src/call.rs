@@ -1,9 +1,10 @@
 //! A call as a value that can be run, started or added to a group.
 
-use std::fmt;
+use std::sync::OnceLock;
 use std::time::Duration;
+use std::{fmt, slice};
 
-use iccl_core::{Blocks, OpKind, ReduceOp, Senders, Stream};
+use iccl_core::{Accepts, Blocks, Envelope, Envelopes, Fit, OpKind, ReduceOp, Stream};
 
 use crate::Scale;
 use crate::buffer::{Buffer, BufferMut, Region};
@@ -47,6 +48,7 @@ pub(crate) struct Arguments {
     pub reduce: Option<ReduceOp>,
     pub peer: Option<usize>,
     pub tag: u32,
+    pub accepts: Accepts,
     pub input_blocks: Option<Blocks>,
     pub output_blocks: Option<Blocks>,
     pub stream: Option<Stream>,
@@ -118,6 +120,7 @@ impl<B> Call<B> {
             reduce: None,
             peer: None,
             tag: 0,
+            accepts: Accepts::STRICT,
             input_blocks: None,
             output_blocks: None,
             stream: None,
@@ -159,6 +162,14 @@ impl<B> Call<B> {
         self
     }
 
+    /// Makes a receive match `peer` and `tag`, where `None` stands for any, and accept what `fit` says.
+    #[inline]
+    pub(crate) fn matching(mut self, peer: Option<usize>, tag: Option<u32>, fit: Fit) -> Self {
+        self.arguments.peer = peer;
+        self.arguments.accepts = Accepts { any_tag: tag.is_none(), fit };
+        self.tag(tag.unwrap_or(0))
+    }
+
     #[inline]
     pub(crate) fn input_blocks(mut self, blocks: &Blocks) -> Self {
         self.arguments.input_blocks = Some(blocks.clone());
@@ -192,13 +203,35 @@ impl<B> fmt::Debug for Call<B> {
 /// Information about a finished call or group, like MPI's status.
 #[doc(alias("Status", "MPI_Status"))]
 #[derive(Clone, Debug)]
-pub struct Receipt(pub(crate) Senders);
+pub struct Receipt {
+    envelopes: Envelopes,
+    /// Filled on demand, if there are several.
+    senders: OnceLock<Box<[usize]>>,
+}
 
 impl Receipt {
-    /// Returns the rank that sent the message of each [`recv_any`](crate::op::recv_any), in the
-    /// order of those calls.
+    #[inline(always)]
+    pub(crate) fn new(envelopes: Envelopes) -> Self {
+        Self { envelopes, senders: OnceLock::new() }
+    }
+
+    /// Returns the envelope of the message of each [`recv_any`](crate::op::recv_any),
+    /// [`recv_up_to`](crate::op::recv_up_to), [`recv_vec`](crate::op::recv_vec) and
+    /// [`probe`](crate::op::probe), in the order of those calls.
+    #[doc(alias("MPI_TAG", "MPI_Get_count"))]
+    #[inline]
+    pub fn envelopes(&self) -> &[Envelope] {
+        &self.envelopes
+    }
+
+    /// Returns the sender of each of the [envelopes](Self::envelopes).
     #[doc(alias = "MPI_SOURCE")]
+    #[inline]
     pub fn senders(&self) -> &[usize] {
-        &self.0
+        match &self.envelopes[..] {
+            [] => &[],
+            [only] => slice::from_ref(&only.sender),
+            all => self.senders.get_or_init(|| all.iter().map(|it| it.sender).collect::<Box<_>>()),
+        }
     }
 }

@@ -131,7 +131,7 @@ impl Communicator {
     /// Runs `call`, which comes from a function in [`op`](crate::op).
     ///
     /// On host memory, this blocks until the call has finished. On device memory, it returns once
-    /// the call is enqueued on its stream, unless it is a [`recv_any`](crate::op::recv_any).
+    /// the call is enqueued on its stream, unless its [`Receipt`] has an envelope.
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
         wait_for_drain();
@@ -143,15 +143,15 @@ impl Communicator {
         // This is the fast path. `prepare` would move the operation right after writing it, and
         // that stalls the CPU for long enough to slow a small call.
         if call.options.is_empty() && self.resolver.is_known_host(regions) {
-            return run(&build_op(call.arguments, regions, self.rank_info)?).map(Receipt);
+            return run(&build_op(call.arguments, regions, self.rank_info)?).map(Receipt::new);
         }
         let (op, dependency) = self.prepare(call.arguments, call.options, regions)?;
-        let senders = run(&op);
+        let envelopes = run(&op);
         if let Some(dependency) = dependency {
             dependency.end();
             (call.locate)(&mut call.buffers);
         }
-        senders.map(Receipt)
+        envelopes.map(Receipt::new)
     }
 
     /// Blocks until all of this communicator's calls on device memory have completed on their

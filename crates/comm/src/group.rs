@@ -141,9 +141,9 @@ impl<'a> Group<'a> {
         // unaliased until this returns. A device buffer is freed only in stream order, and its
         // stream dependency orders that after the call.
         let run = |()| unsafe { self.communicator.backend.run(&self.ops) };
-        let senders = check_queue_memory(0, self.ops.len()).and_then(run);
+        let envelopes = check_queue_memory(0, self.ops.len()).and_then(run);
         end_dependencies(&mut self.dependencies);
-        senders.map(Receipt)
+        envelopes.map(Receipt::new)
     }
 }
 

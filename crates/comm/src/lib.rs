@@ -116,6 +116,7 @@ mod scale;
 mod stable_box;
 mod trace;
 mod validate;
+mod vec_output;
 mod world;
 
 pub use buffer::{Buffer, BufferMut, Element, RawBuffer, Untyped};
@@ -132,7 +133,8 @@ pub use host_buffer::HostBuffer;
 #[doc(hidden)]
 pub use iccl_core::nccl_variables::follow_nccl_variables;
 pub use iccl_core::{
-    Blocks, DataType, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor, f8e4m3, f8e5m2,
+    Blocks, DataType, Envelope, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor, f8e4m3,
+    f8e5m2,
 };
 #[cfg(feature = "logging")]
 pub use logging::{ByDefault, init_logging, init_logging_or};

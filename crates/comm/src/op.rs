@@ -14,12 +14,13 @@
 //! # Ok::<(), comm::Error>(())
 //! ```
 
-use iccl_core::{Blocks, OpKind, ReduceOp};
+use iccl_core::{Blocks, Fit, OpKind, ReduceOp};
 
 #[cfg(doc)]
 use crate::Communicator;
 use crate::buffer::{Buffer, BufferMut, Region};
 use crate::call::Call;
+use crate::{Element, vec_output};
 
 /// Creates a call that does [`Communicator::all_reduce`].
 #[doc(alias = "MPI_Iallreduce")]
@@ -233,4 +234,65 @@ pub fn recv<T, O: BufferMut<T>>(output: O, peer: usize, tag: u32) -> Call<O> {
 /// The [`Receipt`](crate::Receipt) tells which rank sent the message.
 pub fn recv_any<T, O: BufferMut<T>>(output: O, tag: u32) -> Call<O> {
     Call::new(OpKind::Recv, output, |output| (Region::NONE, output.region_mut())).tag(tag)
+}
+
+/// Creates a call that does [`Communicator::recv_up_to`].
+/// The [`Receipt`](crate::Receipt) has the message's envelope.
+pub fn recv_up_to<T, O: BufferMut<T>>(
+    output: O,
+    peer: impl Into<Option<usize>>,
+    tag: impl Into<Option<u32>>,
+) -> Call<O> {
+    recv_any(output, 0).matching(peer.into(), tag.into(), Fit::UpTo)
+}
+
+/// Creates a call that does [`Communicator::recv_vec`], into `output`. That is a `Vec` or a reference
+/// to one, whose contents the message replaces. The [`Receipt`](crate::Receipt) has its envelope.
+///
+/// ```
+/// use comm::{Communicator, op};
+///
+/// let world = Communicator::world()?;
+/// let request = world.start(op::recv_vec(Vec::<u8>::new(), None, None))?;
+/// world.send(b"hello", world.rank(), 7)?;
+/// let (text, receipt) = request.wait_with_receipt()?;
+/// assert_eq!((&text[..], receipt.envelopes()[0].tag), (&b"hello"[..], 7));
+/// # Ok::<(), comm::Error>(())
+/// ```
+#[doc(alias("MPI_Improbe", "MPI_Imrecv"))]
+pub fn recv_vec<T: Element, O: AsMut<Vec<T>>>(
+    output: O,
+    peer: impl Into<Option<usize>>,
+    tag: impl Into<Option<u32>>,
+) -> Call<O> {
+    let locate = |output: &mut O| vec_output::regions(output.as_mut());
+    Call::new(OpKind::Recv, output, locate).matching(peer.into(), tag.into(), Fit::AnyLength)
+}
+
+/// Creates a call that does [`Communicator::probe`].
+/// The [`Receipt`](crate::Receipt) has the message's envelope.
+pub fn probe(peer: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Call<()> {
+    let call = Call::new(OpKind::Recv, (), |()| (Region::NONE, Region::NONE));
+    call.matching(peer.into(), tag.into(), Fit::Probe)
+}
+
+/// Like [`recv`], for bindings in which `None` stands for any rank or any tag.
+#[doc(hidden)]
+pub fn recv_exactly<T, O: BufferMut<T>>(
+    output: O,
+    peer: Option<usize>,
+    tag: Option<u32>,
+) -> Call<O> {
+    recv_any(output, 0).matching(peer, tag, Fit::Exact)
+}
+
+/// Like [`recv_vec`], for bindings that take the type from the message. Its bytes go to the start of
+/// `words`.
+#[doc(hidden)]
+pub fn recv_any_type<O: AsMut<Vec<u64>>>(
+    words: O,
+    peer: Option<usize>,
+    tag: Option<u32>,
+) -> Call<O> {
+    recv_vec(words, peer, tag).matching(peer, tag, Fit::AnyType)
 }

@@ -87,7 +87,7 @@ impl<B: Send + 'static> Request<B> {
         let outcome = backend.wait(request_id);
         let buffers = buffers.into_inner();
         match outcome {
-            Ok(senders) => Ok((buffers, Receipt(senders))),
+            Ok(envelopes) => Ok((buffers, Receipt::new(envelopes))),
             Err(error) => Err(Failed { error, buffers }),
         }
     }

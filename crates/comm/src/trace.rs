@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use iccl_backend::{Backend, DeviceBackend, Service};
-use iccl_core::{Context, Op, RequestId, Result, Senders, Signature, lock};
+use iccl_core::{Context, Envelope, Envelopes, Op, RequestId, Result, Signature, lock};
 use iccl_native::inspect::printable;
 use iccl_os::process::write_without_signals;
 
@@ -131,10 +131,12 @@ impl Traced {
             }
             [op] => {
                 let peer = op.peer.map_or("any rank".into(), |peer| format!("rank {peer}"));
-                (
-                    op.kind.to_string(),
-                    format!("{} x {}, tag {}, {peer}", op.count, op.dtype, op.tag),
-                )
+                let call = if op.accepts.is_strict() {
+                    format!("{} x {}, tag {}", op.count, op.dtype, op.tag)
+                } else {
+                    op.describe()
+                };
+                (op.name().into(), format!("{call}, {peer}"))
             }
             _ => ("group".into(), format!("{} calls from #{seq}", ops.len())),
         };
@@ -189,7 +191,7 @@ impl Backend for Traced {
         self.inner.test(request_id)
     }
 
-    fn wait(&self, request_id: RequestId) -> Result<Senders> {
+    fn wait(&self, request_id: RequestId) -> Result<Envelopes> {
         let batch = self.open().remove(&request_id.0).unwrap_or_default();
         self.end(&batch, self.inner.wait(request_id))
     }
@@ -200,11 +202,16 @@ impl Backend for Traced {
         self.write('e', &batch, r#""abandoned":true"#);
     }
 
-    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         let batch = self.begin(ops);
         // SAFETY: `ops` is passed on unchanged, and our caller keeps its buffers valid during this
         // call.
         self.end(&batch, unsafe { self.inner.run(ops) })
+    }
+
+    // This is not traced, since a loop around it would fill the file.
+    fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Envelope>> {
+        self.inner.try_probe(peer, tag)
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {

@@ -71,7 +71,10 @@ pub(crate) fn build_op(
     other.check_fit(reference, count, rank_info)?;
 
     let is_disjoint = !intersect(&input.bytes(), &output.bytes());
-    let (input, output) = (input.into_operand(), output.into_operand());
+    let (mut input, mut output) = (input.into_operand(), output.into_operand());
+    if call.accepts.allocates() {
+        (input.address, output.address) = (regions.0.address, regions.1.address);
+    }
 
     let op = Op {
         kind,
@@ -81,6 +84,7 @@ pub(crate) fn build_op(
         scale: None,
         peer,
         tag,
+        accepts: call.accepts,
         count,
         input,
         output,

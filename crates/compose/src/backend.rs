@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_backend::{Backend, BackendProvider, Service};
-use iccl_core::{CollOffload, Op, OpProgress, RequestId, Result, Senders};
+use iccl_core::{CollOffload, Envelopes, Op, OpProgress, RequestId, Result};
 use iccl_os::Backoff;
 use iccl_reduce::Kernels;
 
@@ -61,7 +61,7 @@ impl Backend for LibraryBackend {
         self.service.test(request_id)
     }
 
-    fn wait(&self, request_id: RequestId) -> Result<Senders> {
+    fn wait(&self, request_id: RequestId) -> Result<Envelopes> {
         self.service.wait(request_id)
     }
 
@@ -69,7 +69,7 @@ impl Backend for LibraryBackend {
         self.service.detach(request_id, buffers);
     }
 
-    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         // SAFETY: the caller has validated `ops`, and keeps their buffers valid during this call.
         unsafe { self.service.run_offloaded(ops) }
     }

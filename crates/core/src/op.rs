@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use crate::{Blocks, CallTimeout, DataType, Offer, RawScale, ReduceOp, Signature};
+use crate::{Accepts, Blocks, CallTimeout, DataType, Offer, RawScale, ReduceOp, Signature};
 
 /// The kind of an operation. A vector collective, such as `all_gather_v`, has the kind of its
 /// regular form.
@@ -175,7 +175,8 @@ pub enum Memory {
 /// The input or the output of an operation.
 #[derive(Clone, Debug)]
 pub struct Operand {
-    /// The start of the buffer. It may have any alignment, and is null if the buffer is empty.
+    /// The start of the buffer. It may have any alignment, and is null if the buffer is empty,
+    /// except in a receive with an [`Allocator`](crate::Allocator).
     pub address: *mut u8,
     /// The counts and displacements of an [`Extent::PerRank`] buffer in a vector collective.
     pub blocks: Option<Blocks>,
@@ -211,6 +212,8 @@ pub struct Op {
     /// The tag of a send or a receive. A collective's tag is 0, or an
     /// [`ExpertTag`](crate::ExpertTag).
     pub tag: u32,
+    /// Which messages a receive accepts besides those with its tag, type and count.
+    pub accepts: Accepts,
     /// The number of elements in a block. In a vector collective, this is the count of this rank's
     /// own block.
     pub count: usize,
@@ -253,6 +256,7 @@ impl Op {
             scale: None,
             peer: None,
             tag: 0,
+            accepts: Accepts::STRICT,
             count: 0,
             input: nothing(),
             output: nothing(),

@@ -5,7 +5,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{DataType, ExpertTag, Op, OpKind, ReduceOp};
+use crate::{DataType, Envelope, ExpertTag, Op, OpKind, ReduceOp};
 
 const NO_OPERATOR: u8 = u8::MAX;
 
@@ -124,6 +124,22 @@ impl Signature {
     #[inline]
     pub fn with_count(self, count: usize) -> Self {
         Self { count: count as u64, ..self }
+    }
+
+    /// The envelope of a message from `sender` that has this signature.
+    #[inline]
+    pub fn envelope(&self, sender: usize) -> Envelope {
+        let Fields { detail: tag, dtype, .. } = self.fields();
+        // No rank sends an unknown type, and no receive's signature would equal this one.
+        let dtype = DataType::ALL.get(usize::from(dtype)).copied().unwrap_or(DataType::U8);
+        Envelope { sender, tag, len: self.count as usize, dtype }
+    }
+
+    /// This signature of a message, with the tag, the length and the type of `envelope`.
+    #[inline]
+    pub fn with_envelope(self, envelope: &Envelope) -> Self {
+        let fields = Fields { detail: envelope.tag, dtype: envelope.dtype as u8, ..self.fields() };
+        Self { count: envelope.len as u64, rest: fields.pack() }
     }
 
     /// The signature of a send, converted so that it prints as the matching receive.

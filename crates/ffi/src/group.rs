@@ -9,7 +9,7 @@ use iccl_core::lock;
 use crate::Status;
 use crate::error::{CError, Outcome};
 use crate::handles::Handle;
-use crate::operation::Sender;
+use crate::operation::EnvelopeOut;
 
 /// A group's calls on one communicator.
 pub struct CommGroup {
@@ -20,7 +20,7 @@ pub struct CommGroup {
     device: Device,
     streams: Vec<Stream>,
     pub(crate) group: Group<'static>,
-    pub(crate) senders: Vec<Sender>,
+    pub(crate) envelopes: Vec<EnvelopeOut>,
 }
 
 impl CommGroup {
@@ -31,7 +31,7 @@ impl CommGroup {
             device: comm.device(),
             streams: Vec::new(),
             group: comm.group(),
-            senders: Vec::new(),
+            envelopes: Vec::new(),
         }
     }
 
@@ -69,14 +69,14 @@ impl CommGroup {
     }
 
     fn start(self) -> Started {
-        (self.group.start().map_err(Into::into), self.senders)
+        (self.group.start().map_err(Into::into), self.envelopes)
     }
 }
 
 /// Runs `parts`, and blocks until their calls on host memory have finished.
 pub fn run(parts: Vec<CommGroup>) -> Outcome {
-    let run = |CommGroup { group, senders, .. }| -> Outcome {
-        Sender::store_all(senders, group.run()?.senders());
+    let run = |CommGroup { group, envelopes, .. }| -> Outcome {
+        EnvelopeOut::store_all(envelopes, group.run()?.envelopes());
         Ok(())
     };
     let run_in_turn = |parts: Vec<CommGroup>| {
@@ -101,7 +101,7 @@ pub fn run(parts: Vec<CommGroup>) -> Outcome {
 /// A started group: a request on each of its communicators.
 pub struct StartedGroup(Mutex<Vec<Started>>);
 
-type Started = (Outcome<Request<GroupBuffers>>, Vec<Sender>);
+type Started = (Outcome<Request<GroupBuffers>>, Vec<EnvelopeOut>);
 
 impl StartedGroup {
     /// Starts `parts`. Once one of them has started, its buffers are in use, so any later error is
@@ -128,9 +128,9 @@ impl StartedGroup {
 
     /// Waits for every part, even after one has failed, and returns the first failure.
     pub fn wait(&self) -> Outcome {
-        let finish = |(request, senders): Started| -> Outcome {
+        let finish = |(request, envelopes): Started| -> Outcome {
             let (_, receipt) = request?.wait_with_receipt().map_err(comm::Error::from)?;
-            Sender::store_all(senders, receipt.senders());
+            EnvelopeOut::store_all(envelopes, receipt.envelopes());
             Ok(())
         };
         let started = mem::take(&mut *lock(&self.0));

@@ -1,8 +1,8 @@
 //! The common path from an operation's C arguments to a call of `comm`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
-use comm::{Call, Communicator, DataType, RawBuffer, Stream};
+use comm::{Call, Communicator, DataType, Envelope, RawBuffer, Stream};
 
 use crate::arguments::Out;
 use crate::error::{CError, Outcome};
@@ -62,33 +62,47 @@ impl Shape {
     }
 }
 
-/// A call and, if it receives from any rank, the place for the sender's rank.
+/// A call and, if it returns an envelope, what to do with that.
 pub struct Operation<B> {
     /// The call.
     pub call: Call<B>,
-    /// `None` unless it receives from any rank.
-    pub sender: Option<Sender>,
+    /// `None` unless the call's [`comm::Receipt`] has an envelope.
+    pub envelope: Option<EnvelopeOut>,
 }
 
-/// Where to store the sender's rank after a receive from any rank, if the caller wants it.
-pub struct Sender(pub Option<Out<c_int>>);
+/// Stores a message's envelope, or a part of it, in the caller's output parameter.
+pub struct EnvelopeOut(Box<dyn FnOnce(&Envelope) + Send>);
 
-impl Sender {
-    /// Stores the ranks of a [`comm::Receipt`] in the callers' output parameters.
-    #[inline]
-    pub(crate) fn store_all(senders: impl IntoIterator<Item = Self>, ranks: &[usize]) {
-        for (sender, &rank) in senders.into_iter().zip(ranks) {
-            if let Self(Some(out)) = sender {
-                out.set(rank as c_int);
-            }
+impl EnvelopeOut {
+    /// Will store what `convert` makes of the envelope in the argument `name`, unless that is null.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Out::new`].
+    pub unsafe fn new<T: 'static>(
+        name: &str,
+        pointer: *mut T,
+        convert: fn(&Envelope) -> T,
+    ) -> Outcome<Self> {
+        if pointer.is_null() {
+            return Ok(Self(Box::new(|_| ())));
         }
+        // SAFETY: the caller keeps `pointer` writable for as long as the result, which owns `out`.
+        let out = unsafe { Out::new(name, pointer) }?;
+        Ok(Self(Box::new(move |envelope| out.set(convert(envelope)))))
+    }
+
+    /// Stores the envelopes of a [`comm::Receipt`].
+    #[inline]
+    pub(crate) fn store_all(outs: impl IntoIterator<Item = Self>, envelopes: &[Envelope]) {
+        outs.into_iter().zip(envelopes).for_each(|(Self(store), envelope)| store(envelope));
     }
 }
 
 impl<B> From<Call<B>> for Operation<B> {
     #[inline]
     fn from(call: Call<B>) -> Self {
-        Self { call, sender: None }
+        Self { call, envelope: None }
     }
 }
 
@@ -97,13 +111,13 @@ impl<B> From<Call<B>> for Operation<B> {
 pub fn run_or_record<B: Send + 'static>(
     handle: Handle,
     comm: &Communicator,
-    Operation { call, sender }: Operation<B>,
+    Operation { call, envelope }: Operation<B>,
     stream: Stream,
 ) -> Outcome {
     let call = call.on(stream);
     if recording::is_open() {
-        return recording::add(handle, comm, Operation { call, sender }, stream);
+        return recording::add(handle, comm, Operation { call, envelope }, stream);
     }
-    Sender::store_all(sender, comm.run(call)?.senders());
+    EnvelopeOut::store_all(envelope, comm.run(call)?.envelopes());
     Ok(())
 }

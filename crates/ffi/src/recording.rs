@@ -87,7 +87,7 @@ pub(crate) fn add<B: Send + 'static>(
         });
         parts[index].group.add(operation.call)?;
         parts[index].add_stream(stream);
-        parts[index].senders.extend(operation.sender);
+        parts[index].envelopes.extend(operation.envelope);
         Ok(())
     })
 }

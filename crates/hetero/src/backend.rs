@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use iccl_backend::{AsyncErrorSource, Backend, DeviceBackend, DeviceOutput, Health, Service};
-use iccl_core::{Error, ErrorDetail, Op, RequestId, Result, Senders, Stream, lock};
+use iccl_core::{Envelope, Envelopes, Error, ErrorDetail, Op, RequestId, Result, Stream, lock};
 use iccl_os::process;
 
 use crate::dispatch::submit::Dispatcher;
@@ -129,7 +129,7 @@ impl Backend for HeteroBackend {
             && on_device.is_none_or(|number| dispatcher.is_complete(number).unwrap_or(true))
     }
 
-    fn wait(&self, request_id: RequestId) -> Result<Senders> {
+    fn wait(&self, request_id: RequestId) -> Result<Envelopes> {
         self.reported(self.inner.dispatcher.wait(self.take_work(&request_id)?))
     }
 
@@ -141,10 +141,18 @@ impl Backend for HeteroBackend {
     }
 
     #[inline]
-    unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         // SAFETY: `Backend::run` requires host buffers to stay valid until it returns, which is
         // after this wait, and device buffers until their stream has passed the call.
         self.reported(self.inner.dispatcher.wait(unsafe { self.submit(ops, false) }?))
+    }
+
+    fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Envelope>> {
+        self.check()?;
+        if self.inner.dispatcher.has_unposted_receive(tag) {
+            return Ok(None);
+        }
+        self.reported(self.rank().host.try_probe(peer, tag))
     }
 
     fn split(&self, members: &[usize]) -> Result<Option<Box<dyn Backend>>> {

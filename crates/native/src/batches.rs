@@ -1,7 +1,7 @@
 //! Request tracking. A batch is the operations that were started together and are waited for
 //! together.
 
-use iccl_core::{CallTimeout, Op, RequestId, Senders};
+use iccl_core::{CallTimeout, Envelope, Envelopes, Op, RequestId};
 
 use crate::timers::WaitTimer;
 
@@ -15,7 +15,7 @@ pub(crate) struct Queue {
 #[derive(Default)]
 struct Batch {
     unfinished: usize,
-    senders: Senders,
+    envelopes: Envelopes,
     /// The buffers of a batch that nobody waits for.
     detached: Option<Box<dyn Send>>,
     /// The queues that its messages are in, and how many of them in each have not finished.
@@ -175,15 +175,15 @@ impl Batches {
         self.slots[slot].timeout.as_ref()
     }
 
-    /// Reserves an entry for the sender of a receive-from-any, and returns its index.
-    pub(crate) fn expect_sender(&mut self, BatchId(slot): BatchId) -> usize {
-        let senders = &mut self.slots[slot].senders;
-        senders.push(0);
-        senders.len() - 1
+    /// Reserves an entry for the envelope of a receive, and returns its index.
+    pub(crate) fn expect_envelope(&mut self, BatchId(slot): BatchId) -> usize {
+        let envelopes = &mut self.slots[slot].envelopes;
+        envelopes.push(Envelope::UNMATCHED);
+        envelopes.len() - 1
     }
 
-    pub(crate) fn set_sender(&mut self, BatchId(slot): BatchId, index: usize, sender: usize) {
-        self.slots[slot].senders[index] = sender;
+    pub(crate) fn set_envelope(&mut self, BatchId(slot): BatchId, index: usize, found: Envelope) {
+        self.slots[slot].envelopes[index] = found;
     }
 
     #[inline]
@@ -208,7 +208,7 @@ impl Batches {
 
     /// Forgets a batch that has finished.
     #[inline]
-    pub(crate) fn close(&mut self, RequestId(slot): RequestId) -> Senders {
+    pub(crate) fn close(&mut self, RequestId(slot): RequestId) -> Envelopes {
         self.free.push(slot);
         let batch = &mut self.slots[slot];
         batch.detached = None;
@@ -217,7 +217,7 @@ impl Batches {
             batch.wait = WaitTimer::default();
             batch.timeout = None;
         }
-        std::mem::take(&mut batch.senders)
+        std::mem::take(&mut batch.envelopes)
     }
 
     pub(crate) fn detach(&mut self, request_id: RequestId, buffers: Box<dyn Send>) {

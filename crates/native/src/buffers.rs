@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use iccl_algo::{BufferKind, Span};
 use iccl_core::transport::Lane;
-use iccl_core::{Extent, Op, ReduceOp, Result};
+use iccl_core::{Envelope, Extent, Op, ReduceOp, Result};
 use iccl_reduce::{Form, Kernels, copy_non_temporal};
 
 use crate::memory::racy::{Racy, opaquely};
@@ -84,6 +84,15 @@ impl PendingOp {
             non_temporal: false,
             workers: Workers::NONE,
         }
+    }
+
+    /// Makes a receive a strict one for the message of `envelope`, which must fit it.
+    pub(crate) fn narrow_to(&mut self, envelope: &Envelope) -> Result<()> {
+        assert!(self.op.fits(envelope));
+        // SAFETY: the assertion has checked the message, and `new`'s caller has lent the output.
+        unsafe { self.op.narrow_to(envelope) }?;
+        self.lengths.output = envelope.bytes();
+        Ok(())
     }
 
     #[inline]

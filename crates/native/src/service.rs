@@ -13,8 +13,8 @@ use iccl_core::clock::Deadline;
 use iccl_core::settings::{TransportChoice, name_of};
 use iccl_core::transport::TransportProvider;
 use iccl_core::{
-    CallTimeout, CollOffload, Error, ErrorDetail, NetworkPath, Op, OpKind, Operand, RequestId,
-    Result, Senders, Settings, Topology, Vendor, lock,
+    CallTimeout, CollOffload, Envelope, Envelopes, Error, ErrorDetail, NetworkPath, Op, OpKind,
+    Operand, RequestId, Result, Settings, Topology, Vendor, lock,
 };
 use iccl_os::process::{self, ForkGuard};
 
@@ -409,7 +409,7 @@ impl Inner {
     }
 
     #[inline(never)]
-    fn finish(&self, mut engine: EngineGuard<'_>, request_id: RequestId) -> Result<Senders> {
+    fn finish(&self, mut engine: EngineGuard<'_>, request_id: RequestId) -> Result<Envelopes> {
         engine.note_blocking(&request_id);
         let wait = || {
             self.progress()
@@ -500,6 +500,13 @@ impl Service {
         engine.has_outcome(request_id)
     }
 
+    /// Returns the envelope of the message that a receive from `peer` with `tag` would take now.
+    pub fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Envelope>> {
+        let inner = self.inner()?;
+        let envelope = inner.progress().lock().try_probe(peer, tag);
+        envelope.inspect_err(|_| inner.flush_failure())
+    }
+
     /// Polls the engine, so that it sends and receives the notes of offers. Unlike [`Self::test`],
     /// this starts no timeout.
     pub fn poll_messages(&self) {
@@ -512,7 +519,7 @@ impl Service {
     }
 
     /// Blocks until a batch has completed or failed.
-    pub fn wait(&self, request_id: RequestId) -> Result<Senders> {
+    pub fn wait(&self, request_id: RequestId) -> Result<Envelopes> {
         let inner = self.inner()?;
         inner.finish(inner.progress().lock(), request_id)
     }
@@ -529,7 +536,7 @@ impl Service {
     /// # Safety
     ///
     /// `ops` are valid for this communicator, and nobody else uses their buffers during this call.
-    pub unsafe fn run(&self, ops: &[Op]) -> Result<Senders> {
+    pub unsafe fn run(&self, ops: &[Op]) -> Result<Envelopes> {
         let inner = self.inner()?;
         inner.quiet_for(ops)?;
         let mut engine = inner.progress().lock();
@@ -538,7 +545,7 @@ impl Service {
         match unsafe {
             engine.try_fast_path(ops, &mut inner.wait_policy.spin_budget(&inner.progress().peers))
         } {
-            Ok(None) => Ok(Senders::new()),
+            Ok(None) => Ok(Envelopes::new()),
             Ok(Some(request_id)) => inner.finish(engine, request_id),
             Err(error) => {
                 drop(engine);
@@ -553,7 +560,7 @@ impl Service {
     /// # Safety
     ///
     /// As for [`Self::run`].
-    pub unsafe fn run_offloaded(&self, ops: &[Op]) -> Result<Senders> {
+    pub unsafe fn run_offloaded(&self, ops: &[Op]) -> Result<Envelopes> {
         if !ops.iter().any(|op| Runner::Offload.offloads(op)) {
             // SAFETY: the caller has validated `ops`, and keeps their buffers valid during this call.
             return unsafe { self.run(ops) };

@@ -32,6 +32,7 @@ const FIXED: &[(&str, Check)] = &[
     ("invalid arguments", invalid_arguments::check),
     ("tags out of order", messages::tags_out_of_order),
     ("receives from any rank", messages::from_any),
+    ("messages of unknown length and tag", super::probes::unknown_messages),
     ("messages beside collectives", messages::beside_collectives),
     ("hundreds of calls at once", |suite, rng| mixture(suite, 200, 300, rng)),
 ];

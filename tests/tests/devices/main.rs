@@ -16,6 +16,7 @@ mod memory;
 mod mismatch;
 mod permutation;
 mod poison;
+mod probes;
 mod recovery;
 mod replays;
 mod reproducible;

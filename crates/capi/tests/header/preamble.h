@@ -35,6 +35,10 @@
 #define INFINICCL_VERSION(major, minor, patch) ((major) * 10000 + (minor) * 100 + (patch))
 #define INFINICCL_VERSION_CODE INFINICCL_VERSION(INFINICCL_MAJOR, INFINICCL_MINOR, INFINICCL_PATCH)
 
+// As the peer or the tag of infinicclRecvUpTo or of a probe, these match any.
+#define INFINICCL_ANY_SOURCE (-1)
+#define INFINICCL_ANY_TAG (-1)
+
 // An `infinicclConfig_t` with every option at its default.
 #define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
 

@@ -74,6 +74,8 @@ fn facts() -> BTreeSet<String> {
         "SHRINK_DEFAULT",
         "SHRINK_ABORT",
         "MEMBER_HANDLE_BYTES",
+        "ANY_SOURCE",
+        "ANY_TAG",
     ] {
         statements
             .push(format!("printf(\"constant INFINICCL_{name} = %d\\n\", INFINICCL_{name});"));

@@ -139,7 +139,7 @@ impl<'a> Batch<'a> {
 
 #[cold]
 pub(crate) fn not_capturable(op: &Op, why: &str, rank: &Rank) -> Error {
-    let (call, path) = (Signature::for_display(op), &rank.layout.description);
+    let (call, path) = (op.describe(), &rank.layout.description);
     ErrorDetail::Usage(format!("{call} cannot be captured in a graph: {why} (the path is {path})"))
         .into()
 }

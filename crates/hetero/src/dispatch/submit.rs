@@ -12,6 +12,7 @@ use crate::dispatch::compare::compare;
 use crate::dispatch::completed::CompletedCount;
 use crate::dispatch::enqueue::Enqueuer;
 use crate::dispatch::route::uses_device;
+use crate::dispatch::selector::Selector;
 use crate::dispatch::work::Work;
 use crate::intra::StreamContext;
 use crate::rank::Rank;
@@ -20,8 +21,8 @@ use crate::staging::captured::poll_for_replays;
 use crate::staging::collective::{self, Collective};
 use crate::staging::messages::{self, Messages, Placement};
 use crate::staging::proxy::Proxy;
-use crate::unordered::ProgressThread;
 use crate::unordered::conflicts::{LibraryCounts, settle_messages};
+use crate::unordered::{ProgressThread, is_inexact};
 use crate::wait::wait_until;
 use crate::watchdog::BatchInfo;
 
@@ -40,9 +41,9 @@ pub(crate) struct Dispatcher {
     pub(super) completed: CompletedCount,
     order: Mutex<Order>,
     /// The tags of the staged messages that have not been posted to the host backend yet.
-    unposted_tags: Mutex<Vec<Weak<[u32]>>>,
+    unposted_tags: Mutex<Vec<Weak<[Selector]>>>,
     /// The tags of the staged messages in graphs, once there is one.
-    captured_tags: OnceLock<Mutex<HashSet<u32>>>,
+    captured_tags: OnceLock<Mutex<HashSet<Selector>>>,
     /// The host backend holds a clone for each batch of announcements that is still in flight.
     announcing: Arc<()>,
     drain_timer: DrainTimer,
@@ -105,6 +106,10 @@ impl Dispatcher {
     #[inline]
     pub(crate) unsafe fn submit(&self, ops: &[Op], is_awaited: bool) -> Result<Work> {
         self.rank.check()?;
+        if ops.iter().any(is_inexact) {
+            // SAFETY: the caller keeps the buffers valid, and waits for the work.
+            return unsafe { self.submit_inexact(ops, is_awaited) };
+        }
         if ops.first().is_some_and(|op| op.is_unordered) {
             // SAFETY: the caller keeps the buffers valid until the work is complete.
             return unsafe { self.submit_unordered(ops) };
@@ -252,21 +257,30 @@ impl Dispatcher {
 
     /// Waits until no staged message could be overtaken by one of `ops`.
     pub(crate) fn wait_for_staged_messages(&self, ops: &[Op]) -> Result<()> {
-        let is_in_graph = |tags: &Mutex<HashSet<u32>>| {
-            ops.iter().any(|op| !op.kind.is_collective() && lock(tags).contains(&op.tag))
-        };
+        let messages = || ops.iter().filter(|op| !op.kind.is_collective()).map(Selector::of);
+        let is_overtaken = |&earlier: &Selector| messages().any(|it| it.competes_with(earlier));
+        let is_in_graph = |tags: &Mutex<HashSet<Selector>>| lock(tags).iter().any(is_overtaken);
         if self.captured_tags.get().is_some_and(is_in_graph) {
             self.rank.device_state()?.replays.order.wait(&self.rank)?;
         }
-        let is_ahead = |tags: Arc<[u32]>| {
-            ops.iter().any(|op| !op.kind.is_collective() && tags.contains(&op.tag))
-        };
-        let is_clear = || !lock(&self.unposted_tags).iter().filter_map(Weak::upgrade).any(is_ahead);
+        let is_clear = || !self.has_unposted(is_overtaken);
         if ops.is_empty() || is_clear() {
             Ok(())
         } else {
             wait_until(|| self.rank.service().check().map(|()| is_clear()))
         }
+    }
+
+    /// Whether a staged receive that has not been posted yet could take a message with `tag`.
+    pub(crate) fn has_unposted_receive(&self, tag: Option<u32>) -> bool {
+        self.has_unposted(|it| {
+            it.is_receive && it.competes_with(Selector { tag, is_receive: true })
+        })
+    }
+
+    fn has_unposted(&self, is_wanted: impl Fn(&Selector) -> bool) -> bool {
+        let batches = lock(&self.unposted_tags);
+        batches.iter().filter_map(Weak::upgrade).any(|tags| tags.iter().any(&is_wanted))
     }
 
     /// Starts the host's part of `batch`, and leaves the stream's part in it. The host's part must

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use iccl_core::{RequestId, Result, Senders, lock};
+use iccl_core::{Envelopes, RequestId, Result, lock};
 
 use crate::dispatch::completed::BatchStart;
 use crate::dispatch::submit::{DeviceJobs, Dispatcher};
@@ -18,8 +18,8 @@ pub(crate) struct Work {
     pub collective_job: u64,
     pub message_job: u64,
     pub messages: Option<Arc<Messages>>,
-    /// The unordered messages on device memory, which `host` covers.
-    pub(super) unordered: Vec<Arc<Message>>,
+    /// The unordered and the inexact messages on device memory, which the host's part covers.
+    pub unordered: Vec<Arc<Message>>,
     /// The batch's number in the event queue, if the caller waits for the stream.
     pub on_device: Option<u64>,
     /// Its place in the count of completed collectives, if it has any.
@@ -35,16 +35,19 @@ impl Work {
 impl Dispatcher {
     /// Waits for `work`. Even after an error, its buffers in host memory are no longer in use.
     #[inline]
-    pub(crate) fn wait(&self, work: Work) -> Result<Senders> {
+    pub(crate) fn wait(&self, work: Work) -> Result<Envelopes> {
         let Work { host, collective_job, message_job, messages, unordered, on_device, counted } =
             work;
-        let senders = host.map_or(Ok(Senders::new()), |request_id| self.rank.host.wait(request_id));
+        let envelopes =
+            host.map_or(Ok(Envelopes::new()), |request_id| self.rank.host.wait(request_id));
         self.collectives.wait(collective_job);
         self.messages.wait(message_job);
-        let senders = if unordered.is_empty() {
-            senders
+        let staged = messages.and_then(|it| it.envelopes.get().cloned());
+        let envelopes = envelopes.map(|on_host| staged.unwrap_or(on_host));
+        let envelopes = if unordered.is_empty() {
+            envelopes
         } else {
-            unordered::finish(&unordered, senders, &self.rank)
+            unordered::finish(&unordered, envelopes, &self.rank)
         }?;
         let outcome = match on_device {
             Some(number) => wait_until(|| self.is_complete(number))
@@ -59,7 +62,7 @@ impl Dispatcher {
             (Err(_), Some(start)) if !self.completed.try_exclude(start) => {}
             (outcome, _) => outcome?,
         }
-        Ok(messages.and_then(|it| it.senders.get().cloned()).unwrap_or(senders))
+        Ok(envelopes)
     }
 
     /// Whether the host's part of `work` is complete.

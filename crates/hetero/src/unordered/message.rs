@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::Thread;
 use std::time::Duration;
 
-use iccl_core::{Note, Offer, OfferState, Op, OpKind, Result, Signature};
+use iccl_core::{Envelope, ErrorDetail, Note, Offer, OfferState, Op, OpKind, Result, Signature};
 use iccl_device::{CopyDirection, DeviceGuard, Event};
 use iccl_os::idle::poll;
 
@@ -21,6 +21,8 @@ const POISON_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Message {
     pub(super) op: Op,
+    /// For a receive that may be shorter than its buffer, the place of its envelope in its batch.
+    pub(super) envelope_index: Option<usize>,
     /// `None` if the message can only go through the engine, as a small one does.
     offer: Option<Arc<Offer>>,
     /// Marks the work that was on the stream when the call was made.
@@ -50,6 +52,7 @@ impl Message {
         ready.record(current, op.stream)?;
         Ok(Self {
             op: op.clone(),
+            envelope_index: None,
             is_settled: owner.is_none().into(),
             offer: owner.map(|owner| Arc::new(Offer::new(owner))),
             ready,
@@ -110,20 +113,27 @@ impl Message {
                 let call = Signature::of(&self.op);
                 tracing::debug!(rank = rank.number(), "{call} is sent from an unpinned copy");
             }
-            self.copy_whole(self.copy.as_ptr(), self.span().address, CopyDirection::ToHost, rank)?;
+            self.copy(self.span().len, CopyDirection::ToHost, rank)?;
         }
         self.tell(Note::WITHDRAWN);
         self.mark_settled();
         Ok(())
     }
 
-    /// Copies what the engine has received, if anything, to the device. The request is complete.
-    pub(super) fn upload_if_withdrawn(&self, rank: &Rank) -> Result<()> {
+    /// Copies what the engine has received, if anything, to the device. The request is complete,
+    /// and has returned `envelopes`.
+    pub(super) fn upload_if_withdrawn(&self, envelopes: &[Envelope], rank: &Rank) -> Result<()> {
         if self.is_send() || self.state().mine == Note::TAKEN {
             return Ok(());
         }
+        let len = match self.envelope_index {
+            Some(index) => envelopes.get(index).map(Envelope::bytes),
+            None => Some(self.span().len),
+        };
+        // A proxy that has failed leaves no envelopes, and its failure then replaces this one.
+        let len = len.ok_or_else(|| ErrorDetail::Internal("a receive has no envelope".into()))?;
         self.wait_until_ready(rank)?;
-        self.copy_whole(self.span().address, self.copy.as_ptr(), CopyDirection::ToDevice, rank)
+        self.copy(len, CopyDirection::ToDevice, rank)
     }
 
     /// Fills a failed receive's buffer with 0xFF. It has settled, and its request is complete.
@@ -137,26 +147,27 @@ impl Message {
             // The earlier work may still be using the buffer.
             return Ok(());
         }
-        let Span { address, len } = self.span();
+        let len = self.span().len;
         // SAFETY: the message owns its copy, which has this length and which the engine has left.
         unsafe { self.copy.as_ptr().write_bytes(0xFF, len) };
-        self.copy_whole(address, self.copy.as_ptr(), CopyDirection::ToDevice, rank)
+        self.copy(len, CopyDirection::ToDevice, rank)
     }
 
-    fn copy_whole(
-        &self,
-        to: *mut u8,
-        from: *mut u8,
-        direction: CopyDirection,
-        rank: &Rank,
-    ) -> Result<()> {
+    /// Copies up to `len` bytes between the start of the buffer and that of the unpinned copy.
+    fn copy(&self, len: usize, direction: CopyDirection, rank: &Rank) -> Result<()> {
+        let (Span { address, len: capacity }, copy) = (self.span(), self.copy.as_ptr());
+        let is_upload = matches!(direction, CopyDirection::ToDevice);
+        let (to, from) = if is_upload { (address, copy) } else { (copy, address) };
+        if len == 0 {
+            return Ok(());
+        }
         let device_state = rank.device_state()?;
         let current = &device_state.device.enter()?;
         current.ignoring_captures(|| {
             let context = device_state.message_slots.stream(self.is_send(), current)?;
-            // SAFETY: the message has its buffer and owns its copy, both of this length. The engine
+            // SAFETY: the message has its buffer and owns its copy, both of `capacity`. The engine
             // uses a send's copy only later and a receive's only earlier, and this waits.
-            unsafe { context.copy(to, from, self.span().len, direction) }?;
+            unsafe { context.copy(to, from, len.min(capacity), direction) }?;
             current.synchronize_stream(context.stream)
         })
     }

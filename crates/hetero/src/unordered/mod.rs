@@ -10,10 +10,11 @@
 //!
 //! An end can instead *withdraw*, and the message then goes through the engine, from or into an
 //! unpinned copy. That serves a peer whose buffer is in host memory, and resolves `conflicts` with
-//! stream-ordered calls.
+//! stream-ordered calls. An `inexact` receive always takes that way.
 
 mod chunks;
 pub(crate) mod conflicts;
+mod inexact;
 mod launch_order;
 mod message;
 mod progress;
@@ -22,8 +23,9 @@ mod transfer;
 
 use std::sync::Arc;
 
-use iccl_core::{ErrorDetail, Memory, Op, OpKind, RequestId, Result};
+use iccl_core::{Envelopes, ErrorDetail, Memory, Op, OpKind, RequestId, Result};
 
+pub(crate) use self::inexact::is_inexact;
 pub(crate) use self::message::Message;
 pub(crate) use self::progress::ProgressThread;
 pub(crate) use self::slots::MessageSlots;
@@ -104,10 +106,14 @@ impl Dispatcher {
 
 /// Completes `messages`, whose request has ended with `outcome`. Even after an error, the device no
 /// longer uses their buffers. The receives' are then poisoned.
-pub(crate) fn finish<T>(messages: &[Arc<Message>], outcome: Result<T>, rank: &Rank) -> Result<T> {
-    let outcome = outcome.and_then(|value| {
-        let uploaded = messages.iter().try_for_each(|message| message.upload_if_withdrawn(rank));
-        uploaded.map(|()| value).map_err(|error| rank.fail(error))
+pub(crate) fn finish(
+    messages: &[Arc<Message>],
+    outcome: Result<Envelopes>,
+    rank: &Rank,
+) -> Result<Envelopes> {
+    let outcome = outcome.and_then(|envelopes| {
+        let uploaded = messages.iter().try_for_each(|it| it.upload_if_withdrawn(&envelopes, rank));
+        uploaded.map(|()| envelopes).map_err(|error| rank.fail(error))
     });
     if outcome.is_err() && !rank.service().is_forked_child() {
         messages.iter().for_each(|message| message.ask_to_settle());

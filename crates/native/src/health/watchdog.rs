@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use iccl_core::clock::MAX_GAP;
 use iccl_core::transport::{LANES, Lane};
-use iccl_core::{CallTimeout, Error, Result, Settings, Signature};
+use iccl_core::{CallTimeout, Error, Result, Settings};
 
 use crate::batches::{BatchId, Batches, Queue};
 use crate::coll::{Collectives, OldestCollective};
@@ -171,7 +171,7 @@ impl Watchdog {
             stalls.push((stalled, queue.peer));
         }
         if let Some((batch, waited, timeout)) = overdue {
-            self.time_out(batch, waited, timeout, p2p)?;
+            self.time_out(batch, waited, timeout, p2p, transports)?;
         }
         self.monitor
             .own_status()
@@ -295,30 +295,44 @@ impl Watchdog {
     /// Fails if a stalled queue needs a rank that has exited.
     fn check_peer(&self, waiting: &Waiting, is_awaited: bool, p2p: &PointToPoint) -> Result<()> {
         let &Waiting { queue, is_unmatched } = waiting;
-        let peers = &self.monitor.peers;
+        // A program may exit without sending a message for which a receive has been posted.
+        let matters = |exited: &&ExitedPeer| {
+            is_awaited || !is_unmatched || exited.exit.state != PeerState::Left
+        };
+        if let Some(exited) = self.exited_peer(queue.peer).filter(matters)
+            && let Some((_, op)) = p2p.find(|it, _| it == queue)
+        {
+            let when = format!(" while rank {} was in {}", self.monitor.peers.rank, op.describe());
+            return Err(self.monitor.peer_lost_error(exited.exit, &when));
+        }
+        Ok(())
+    }
+
+    /// The exit because of which nothing more can come from `peer`, or from any other rank.
+    fn exited_peer(&self, peer: Option<usize>) -> Option<&ExitedPeer> {
         // What a rank sent before it exited is still delivered.
         let is_drained = |exited: &ExitedPeer| exited.is_drained[Lane::PointToPoint as usize];
-        let exited = match queue.peer {
+        match peer {
             Some(peer) => self.exited.get(&peer).filter(|exited| is_drained(exited)),
-            None if self.exited.len() + 1 == peers.size()
+            None if self.exited.len() + 1 == self.monitor.peers.size()
                 && self.exited.values().all(is_drained) =>
             {
                 self.exited.values().min_by_key(|exited| exited.exit.state == PeerState::Left)
             }
             None => None,
-        };
-        // A program may exit without sending a message for which a receive has been posted.
-        let matters = |exited: &&ExitedPeer| {
-            is_awaited || !is_unmatched || exited.exit.state != PeerState::Left
-        };
-        if let Some(exited) = exited.filter(matters)
-            && let Some((queue, signature)) = p2p.find(|it, _| it == queue)
-        {
-            let when =
-                format!(" while rank {} was in {}", peers.rank, as_local_call(queue, signature));
-            return Err(self.monitor.peer_lost_error(exited.exit, &when));
         }
-        Ok(())
+    }
+
+    /// Watches the ranks for a non-blocking probe that has found nothing from `peer`, as for a
+    /// receive that nobody waits for. The program may be repeating it in place of a wait.
+    pub(crate) fn check_probe(&mut self, peer: Option<usize>) -> Result<()> {
+        self.monitor.query_if_due(peer.as_slice(), Duration::MAX);
+        let is_arriving = self.is_arriving(Queue { peer, is_send: false });
+        let lost = self.dead().next().filter(|_| !is_arriving).or_else(|| self.exited_peer(peer));
+        match lost.filter(|exited| exited.exit.state != PeerState::Left) {
+            Some(exited) => Err(self.monitor.peer_lost_error(exited.exit, "")),
+            None => Ok(()),
+        }
     }
 
     /// Returns the timeout error for an unfinished message of `batch`.
@@ -328,17 +342,22 @@ impl Watchdog {
         waited: Duration,
         timeout: Duration,
         p2p: &PointToPoint,
+        transports: &mut Transports,
     ) -> Result<()> {
-        let Some((queue, signature)) = p2p.find(|_, it| it == batch) else { return Ok(()) };
+        let Some((queue, op)) = p2p.find(|_, it| it == batch) else { return Ok(()) };
         let advice = if queue.is_send {
             "check that it posts the matching receive; ranks that send to each other before \
                  they receive must do so in a group"
         } else {
             "check that the matching send is made, with this tag"
         };
-        let call = as_local_call(queue, signature);
+        let mut facts = p2p.near_misses(batch, transports);
+        let peers = &self.monitor.peers;
+        if !op.accepts.is_strict() && op.tag == 0 && peers.vendor(peers.rank).is_some() {
+            facts.push("a message with tag 0 that a vendor's library carries needs `recv`".into());
+        }
         let max_age = 2 * query_lead_time(timeout);
-        Err(self.monitor.message_timeout(call, queue.peer, advice, waited, max_age))
+        Err(self.monitor.message_timeout(op, &facts, advice, waited, max_age))
     }
 }
 
@@ -352,13 +371,8 @@ fn describe_batch(
     queues: &[Queue],
     p2p: &PointToPoint,
 ) -> Option<(String, Vec<usize>)> {
-    let (queue, signature) = p2p.find(|_, it| it == batch)?;
+    let (_, op) = p2p.find(|_, it| it == batch)?;
     let group = if queues.len() > 1 { "a group with " } else { "" };
     let peers = queues.iter().filter_map(|queue| queue.peer).collect();
-    Some((format!("{group}{}", as_local_call(queue, signature)), peers))
-}
-
-/// The signature of a message in `queue`, as the send or the receive that this rank called.
-fn as_local_call(queue: Queue, signature: Signature) -> Signature {
-    if queue.is_send { signature } else { signature.as_receive() }
+    Some((format!("{group}{}", op.describe()), peers))
 }

@@ -7,7 +7,7 @@ use std::{iter, thread};
 use iccl_bootstrap::FIREWALL_ADVICE;
 use iccl_core::clock::Deadline;
 use iccl_core::transport::Header;
-use iccl_core::{Error, ErrorDetail, RankList, Result, Signature};
+use iccl_core::{Error, ErrorDetail, Op, RankList, Result};
 
 use super::PeerMonitor;
 use crate::status::{Call, PeerExit, PeerState, Position, StatusSnapshot, group_ranks};
@@ -155,11 +155,11 @@ impl PeerMonitor {
     }
 
     /// The error for a message that has timed out. If its peer is itself waiting, the culprit is
-    /// the rank at the end of that chain.
+    /// the rank at the end of that chain. `facts` come before any advice.
     pub(crate) fn message_timeout(
         &self,
-        call: Signature,
-        peer: Option<usize>,
+        op: &Op,
+        facts: &[String],
         advice: &str,
         waited: Duration,
         max_age: Duration,
@@ -169,18 +169,19 @@ impl PeerMonitor {
             active?.awaited().filter(|&next| next < self.peers.size())
         };
         // A chain that has as many entries as there are ranks may be a cycle.
-        let chain: Vec<_> = iter::successors(peer, awaited_by).take(self.peers.size()).collect();
-        match chain[..] {
+        let chain: Vec<_> = iter::successors(op.peer, awaited_by).take(self.peers.size()).collect();
+        let (culprit, advice) = match chain[..] {
             [first, .., last]
                 if chain.len() < self.peers.size() && !chain.contains(&self.peers.rank) =>
             {
                 let advice = format!(
                     "its peer, rank {first}, is held up by rank {last}; check that that is running"
                 );
-                self.timeout_error(waited, Some(last), call.to_string(), advice)
+                (Some(last), advice)
             }
-            _ => self.timeout_error(waited, peer, call.to_string(), advice.into()),
-        }
+            _ => (op.peer, advice.into()),
+        };
+        self.timeout_error(waited, culprit, op.describe(), [facts, &[advice]].concat().join("; "))
     }
 
     pub(crate) fn timeout_error(

@@ -1,4 +1,4 @@
-//! The fast path for point-to-point: a small blocking send or receive runs without being queued.
+//! The fast path for point-to-point: a small blocking send or strict receive is not queued.
 //!
 //! No other message may be in flight. One that does not finish within its spin budget keeps its
 //! state, and must be pushed next.
@@ -34,7 +34,8 @@ impl PointToPoint {
     ) -> Result<bool> {
         let op = buffers.op();
         let len = op.count * op.dtype.size();
-        let Some(peer) = op.peer.filter(|&peer| len <= transports.limits(peer).eager) else {
+        let is_small = |&peer: &usize| len <= transports.limits(peer).eager;
+        let Some(peer) = op.peer.filter(is_small).filter(|_| op.accepts.is_strict()) else {
             return Ok(false);
         };
         let Some(Peer { outbound, inbound, .. }) = self.peers[peer].as_deref_mut() else {

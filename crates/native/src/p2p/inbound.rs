@@ -9,6 +9,7 @@ use iccl_core::{ErrorDetail, Note, Result};
 
 use super::flow_control::{self, RecvQuota, UnexpectedTotal};
 use super::offers::OpenOffers;
+use super::wildcards::PROGRAM_TAGS;
 use super::{
     CTS, LANE, OFFER, PAUSE_EAGER, QueueActivity, RECEIVERS_NOTE, RESUME_EAGER, TagQueue, Transfer,
     is_request,
@@ -24,6 +25,9 @@ pub(super) struct SharedRecvState {
     pub from_any: TagQueue<Transfer>,
     pub activity: QueueActivity,
     pub last_sender: usize,
+    /// Whether there has been a probe, or a receive that is not strict. Until then, matching does
+    /// not look for them.
+    pub has_wildcards: bool,
     /// Numbers posts and arrivals, so that the oldest of each is matched first.
     order: u64,
     pub total: UnexpectedTotal,
@@ -48,6 +52,7 @@ impl SharedRecvState {
             from_any: TagQueue::default(),
             activity: QueueActivity::default(),
             last_sender: rank,
+            has_wildcards: false,
             order: 0,
             total: UnexpectedTotal::default(),
             non_temporal_bytes,
@@ -63,19 +68,19 @@ impl SharedRecvState {
 }
 
 /// The part that has arrived of a message that has no receive yet.
-struct Unexpected {
+pub(super) struct Unexpected {
     /// The header of its first fragment.
-    header: Header,
-    arrival: u64,
+    pub header: Header,
+    pub arrival: u64,
     bytes: Vec<u8>,
 }
 
 #[derive(Default)]
 pub(super) struct Inbound {
     /// The number of the first message of which nothing has been seen.
-    next_seq: u64,
+    pub next_seq: u64,
     /// Unmatched receives.
-    posted: TagQueue<Transfer>,
+    pub posted: TagQueue<Transfer>,
     /// Receives that have matched an RTS, in the order of their CTSs, which is the order of the
     /// data.
     rendezvous: VecDeque<Transfer>,
@@ -83,7 +88,7 @@ pub(super) struct Inbound {
     offered: OpenOffers,
     /// The receive of the current eager message. A sender finishes one before it begins the next.
     eager: Option<Transfer>,
-    unexpected: TagQueue<Unexpected>,
+    pub unexpected: TagQueue<Unexpected>,
     pub quota: RecvQuota,
     /// The numbers of the messages whose CTS has not been sent yet.
     pending_cts: VecDeque<u64>,
@@ -125,11 +130,6 @@ impl Inbound {
         self.has_receives() || !shared.from_any.is_empty()
     }
 
-    /// When the oldest unexpected message with `tag` arrived.
-    pub(super) fn first_unexpected(&self, tag: u64) -> Option<u64> {
-        self.unexpected.oldest(tag).map(|message| message.arrival)
-    }
-
     pub(super) fn post(
         &mut self,
         mut receive: Transfer,
@@ -137,8 +137,12 @@ impl Inbound {
         shared: &mut SharedRecvState,
         batches: &mut Batches,
     ) -> Result<()> {
-        let tag = receive.signature.tag();
-        let Some(message) = self.unexpected.take_oldest(tag) else {
+        if receive.is_probe() {
+            self.post_probe(receive, peer, shared, batches);
+            return Ok(());
+        }
+        let tag = receive.tag();
+        let Some(message) = self.resolve(tag).and_then(|it| self.unexpected.take_oldest(it)) else {
             self.posted.push(tag, receive);
             return Ok(());
         };
@@ -167,7 +171,7 @@ impl Inbound {
         self.next_seq += 1;
     }
 
-    /// Matches `receive` with a message. It is an error if their signatures differ.
+    /// Matches `receive` with a message. It is an error if the message does not fit.
     #[inline]
     fn match_receive(
         receive: &mut Transfer,
@@ -176,21 +180,14 @@ impl Inbound {
         shared: &mut SharedRecvState,
         batches: &mut Batches,
     ) -> Result<()> {
-        if signature != receive.signature {
-            let mine = receive.signature.as_receive().to_string();
-            let theirs = signature.to_string();
-            let place = "a message".into();
-            return Err(
-                ErrorDetail::Mismatch { place, rank: shared.rank, mine, peer, theirs }.into()
-            );
+        if !receive.pending.op().accepts.is_strict() {
+            receive.narrow(signature, peer, shared.rank)?;
+        } else if signature != receive.signature {
+            return Err(receive.mismatch(signature, peer, shared.rank));
         }
         receive.seq = seq;
         receive.hear(peer, if imm == OFFER { Note::default() } else { Note::WITHDRAWN });
-        if let Some(place) = receive.sender_index {
-            batches.set_sender(receive.id.batch(), place, peer);
-            shared.last_sender = peer;
-            shared.activity.note_progress();
-        }
+        receive.report(signature, peer, shared, batches);
         Ok(())
     }
 
@@ -247,6 +244,9 @@ impl Inbound {
     /// Removes the oldest receive that matches a message with `tag` from this peer.
     #[inline]
     fn oldest_receive(&mut self, tag: u64, shared: &mut SharedRecvState) -> Option<Transfer> {
+        if shared.has_wildcards && tag < PROGRAM_TAGS {
+            return self.oldest_with_wildcards(tag, shared);
+        }
         let is_older = |any: &Transfer| self.posted.oldest(tag).is_none_or(|it| any.seq < it.seq);
         if !shared.from_any.is_empty() && shared.from_any.oldest(tag).is_some_and(is_older) {
             shared.from_any.take_oldest(tag)
@@ -285,7 +285,7 @@ impl Inbound {
             if is_request(imm) { self.rendezvous.back_mut() } else { self.rendezvous.front_mut() };
         let Some(receive) = self.eager.as_mut().filter(is_match).or(rendezvous.filter(is_match))
         else {
-            return self.store_unexpected(header, peer, transport, shared);
+            return self.store_unexpected(header, peer, transport, shared, batches);
         };
         let len = header.len as usize;
         let span = Span {
@@ -301,7 +301,7 @@ impl Inbound {
         }
         receive.done += len;
         self.activity.note_progress();
-        if receive.sender_index.is_some() {
+        if receive.is_from_any() {
             shared.activity.note_progress();
         }
         if !is_request(imm) && receive.done == receive.len() {
@@ -319,6 +319,7 @@ impl Inbound {
         peer: usize,
         transport: &mut Transports,
         shared: &mut SharedRecvState,
+        batches: &mut Batches,
     ) -> Result<bool> {
         let Header { seq, imm, .. } = header;
         let tag = header.signature.tag();
@@ -344,6 +345,9 @@ impl Inbound {
             self.quota.take(bytes, peer, &mut shared.total);
         }
         transport.release(LANE, peer)?;
+        if is_first && shared.has_wildcards && tag < PROGRAM_TAGS {
+            self.answer_probes(header.signature, peer, shared, batches);
+        }
         // A receive's message may be behind this one. But a wrong tag must still time out.
         self.activity.end_stall();
         Ok(true)

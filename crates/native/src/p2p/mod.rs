@@ -10,7 +10,8 @@
 //!
 //! A message without a receive stays in the transport, unless it is in the way of one that is
 //! wanted. It is then stored as an *unexpected* message, and [`flow_control`] bounds the memory for
-//! those. `inbound` does the matching, and `outbound` the sending.
+//! those. `inbound` does the matching, and `outbound` the sending. `wildcards` adds probes, and
+//! the receives that accept any tag or several lengths.
 //!
 //! A send with an [`Offer`](iccl_core::Offer) has an [`OFFER`] in place of its RTS. It and its
 //! receive then wait in `offers`. The CTS is sent only once the sender has withdrawn, and so has its
@@ -23,6 +24,8 @@ mod offers;
 mod outbound;
 mod queues;
 mod tag_queue;
+mod unreceived;
+mod wildcards;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -73,14 +76,19 @@ struct Transfer {
     seq: u64,
     /// Bytes sent or received so far.
     done: usize,
-    /// Where a receive-from-any reports its sender.
-    sender_index: Option<usize>,
+    /// Where in its batch a receive reports its message's envelope.
+    envelope_index: Option<usize>,
 }
 
 impl Transfer {
     /// The message's size in bytes.
     fn len(&self) -> usize {
         self.pending.op().count * self.pending.op().dtype.size()
+    }
+
+    #[inline]
+    fn is_from_any(&self) -> bool {
+        self.pending.op().peer.is_none()
     }
 }
 
@@ -136,16 +144,18 @@ impl PointToPoint {
         let peer = pending.op().peer;
         let fast_path_bytes = self.fast_path_bytes.take();
         let id = self.join(kind, peer, batch, batches);
+        self.shared.has_wildcards |= !pending.op().accepts.is_strict();
         let transfer = Transfer {
             signature: Signature::of(pending.op()),
+            envelope_index: pending.op().returns_envelope().then(|| batches.expect_envelope(batch)),
             pending,
             id,
             seq: self.shared.next_order(),
             done: fast_path_bytes.unwrap_or(0),
-            sender_index: peer.is_none().then(|| batches.expect_sender(batch)),
         };
-        let Some(rank) = peer.or_else(|| self.earliest_sender(transfer.signature.tag())) else {
-            self.shared.from_any.push(transfer.signature.tag(), transfer);
+        let earliest_sender = || Some(self.earliest_unexpected(None, transfer.tag())?.sender);
+        let Some(rank) = peer.or_else(earliest_sender) else {
+            self.shared.from_any.push(transfer.key(), transfer);
             return Ok(());
         };
         let peer = activate(&mut self.peers, &mut self.active, rank, self.first_seq);
@@ -194,14 +204,6 @@ impl PointToPoint {
         activity.join(queue, is_empty, batch, batches)
     }
 
-    /// The sender of the oldest unexpected message with `tag`.
-    fn earliest_sender(&self, tag: u64) -> Option<usize> {
-        let arrival = |(rank, peer): (usize, &Option<Box<Peer>>)| {
-            Some((peer.as_ref()?.inbound.first_unexpected(tag)?, rank))
-        };
-        self.peers.iter().enumerate().filter_map(arrival).min().map(|(_, rank)| rank)
-    }
-
     /// Whether a message from `rank` has arrived, and has no receive yet.
     pub(crate) fn has_unreceived(&self, rank: usize, transports: &mut Transports) -> Result<bool> {
         let is_unexpected = self.peers[rank].as_ref().is_some_and(|it| it.inbound.has_unexpected());
@@ -227,6 +229,9 @@ impl PointToPoint {
         batches: &mut Batches,
     ) -> Result<bool> {
         if !self.shared.from_any.is_empty() {
+            if self.shared.has_wildcards {
+                self.deactivate_idle_peers();
+            }
             // Starting after the last sender keeps a busy one from starving the others.
             let start = self.shared.last_sender + 1;
             for rank in (start..self.peers.len()).chain(0..start) {
@@ -240,7 +245,7 @@ impl PointToPoint {
             let Some(rank) = self.active.pop_front() else { break };
             let Some(peer) = &mut self.peers[rank] else { continue };
             has_progressed |= peer.advance(rank, transports, &mut self.shared, batches)?;
-            peer.is_active = !(peer.outbound.is_idle() && peer.inbound.is_idle());
+            peer.is_active = !peer.is_idle();
             if peer.is_active {
                 self.active.push_back(rank);
             }
@@ -275,6 +280,11 @@ fn activate<'a>(
 }
 
 impl Peer {
+    #[inline]
+    fn is_idle(&self) -> bool {
+        self.outbound.is_idle() && self.inbound.is_idle()
+    }
+
     /// Handles a bounded number of fragments each way, so that other peers get their turn.
     fn advance(
         &mut self,

@@ -1,7 +1,7 @@
 //! The watchdog's view of the messages in flight: by queue, so that a check need not visit each
 //! one.
 
-use iccl_core::Signature;
+use iccl_core::Op;
 
 use super::{PointToPoint, Transfer};
 use crate::batches::{BatchId, Batches, MessageId, Queue};
@@ -98,10 +98,7 @@ impl PointToPoint {
 
     /// Finds a message for an error to name: the first whose queue and batch satisfy `predicate`.
     #[cold]
-    pub(crate) fn find(
-        &self,
-        predicate: impl Fn(Queue, BatchId) -> bool,
-    ) -> Option<(Queue, Signature)> {
+    pub(crate) fn find(&self, predicate: impl Fn(Queue, BatchId) -> bool) -> Option<(Queue, &Op)> {
         let directed = self.peers.iter().enumerate().filter_map(|(rank, peer)| {
             let peer = peer.as_ref()?;
             let [sends, receives] = Queue::both_with(rank);
@@ -110,6 +107,10 @@ impl PointToPoint {
         });
         let from_any = self.shared.from_any.iter().map(|it| (Queue::FROM_ANY, it));
         let is_match = |(queue, it): &(Queue, &Transfer)| predicate(*queue, it.id.batch());
-        directed.flatten().chain(from_any).find(is_match).map(|(queue, it)| (queue, it.signature))
+        directed
+            .flatten()
+            .chain(from_any)
+            .find(is_match)
+            .map(|(queue, it)| (queue, it.pending.op()))
     }
 }

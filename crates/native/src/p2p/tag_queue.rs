@@ -1,5 +1,6 @@
 //! A queue from which the oldest entry with a given tag is taken, in logarithmic time.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
@@ -12,11 +13,14 @@ pub(super) struct TagQueue<T> {
     /// By tag and then by age.
     indexed: BTreeMap<(u64, u64), Box<T>>,
     next_age: u64,
+    /// Keys that `indexed` had when [`Self::oldest_tag_below`] last sorted them, the oldest last.
+    /// Some may have been taken since. Keeping it current would slow the queues that never need it.
+    by_age: Vec<(u64, u64)>,
 }
 
 impl<T> Default for TagQueue<T> {
     fn default() -> Self {
-        Self { scanned: VecDeque::new(), indexed: BTreeMap::new(), next_age: 0 }
+        Self { scanned: VecDeque::new(), indexed: BTreeMap::new(), next_age: 0, by_age: Vec::new() }
     }
 }
 
@@ -43,6 +47,20 @@ impl<T> TagQueue<T> {
     pub(super) fn oldest(&self, tag: u64) -> Option<&T> {
         let scanned = self.scanned.iter().find(|it| it.0 == tag).map(|it| &it.1);
         scanned.or_else(|| self.indexed.range(keys_of(tag)).next().map(|it| &**it.1))
+    }
+
+    /// The tag of the oldest entry whose tag is below `limit`, which must always be the same.
+    pub(super) fn oldest_tag_below(&mut self, limit: u64) -> Option<u64> {
+        if let Some(&(tag, _)) = self.scanned.iter().find(|it| it.0 < limit) {
+            return Some(tag);
+        }
+        while self.by_age.pop_if(|key| !self.indexed.contains_key(key)).is_some() {}
+        // Later entries are younger than all that were sorted, so each is sorted only once.
+        if self.by_age.is_empty() {
+            self.by_age.extend(self.indexed.range(..(limit, 0)).map(|(&key, _)| key));
+            self.by_age.sort_unstable_by_key(|&(_, age)| Reverse(age));
+        }
+        self.by_age.last().map(|&(tag, _)| tag)
     }
 
     pub(super) fn newest_mut(&mut self, tag: u64) -> Option<&mut T> {
@@ -86,6 +104,12 @@ mod tests {
             }
             let newest = list.iter().rfind(|it| it.0 == tag).map(|it| it.1);
             assert_eq!(queue.newest_mut(tag).copied(), newest);
+            if random % 3 == 0 {
+                assert_eq!(
+                    queue.oldest_tag_below(3),
+                    list.iter().map(|it| it.0).find(|&it| it < 3)
+                );
+            }
             assert_eq!(queue.is_empty(), list.is_empty());
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use iccl_core::transport::{Transport, ZcopyTransport};
 use iccl_core::{
-    CallTimeout, CollOffload, Error, ErrorDetail, ErrorKind, MAX_CALLS, Op, RequestId, Result,
-    Senders,
+    CallTimeout, CollOffload, Envelope, Envelopes, Error, ErrorDetail, ErrorKind, MAX_CALLS, Op,
+    RequestId, Result,
 };
 
 use crate::batches::Batches;
@@ -174,6 +174,30 @@ impl Engine {
         Ok(request_id)
     }
 
+    /// The envelope of the message that a receive from `peer` with `tag` would take now, if any.
+    pub(crate) fn try_probe(
+        &mut self,
+        peer: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<Option<Envelope>> {
+        end_polling();
+        self.poll();
+        self.run_or_fail(|engine| {
+            let Self { transports, p2p, batches, .. } = engine;
+            let (envelope, has_read) = p2p.try_probe(peer, tag, transports, batches)?;
+            if has_read {
+                // What was read may have finished another thread's call, or may need an answer.
+                engine.peers.wake();
+                engine.peers.note_progress();
+                engine.poll();
+            } else if envelope.is_none() {
+                engine.watchdog.check_probe(peer)?;
+                engine.check_health()?;
+            }
+            Ok(envelope)
+        })
+    }
+
     /// Starts the timeout of a batch's messages, on which a thread is about to block.
     #[inline]
     pub(crate) fn note_blocking(&mut self, request_id: &RequestId) {
@@ -301,7 +325,7 @@ impl Engine {
 
     /// How a batch ended. It must have an outcome.
     #[inline]
-    pub(crate) fn outcome(&mut self, request_id: RequestId) -> Result<Senders> {
+    pub(crate) fn outcome(&mut self, request_id: RequestId) -> Result<Envelopes> {
         match &self.failure {
             Some(failure) if !self.batches.is_finished(&request_id) => Err(failure.clone()),
             _ => Ok(self.batches.close(request_id)),

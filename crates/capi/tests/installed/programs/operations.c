@@ -199,6 +199,30 @@ CASE(messages) {
   EXPECT(value == 1);
 }
 
+CASE(messages_of_unknown_length_and_tag) {
+  int out[3] = {rank, rank, rank}, in[4] = {-1, -1, -1, -1}, found = -1;
+  int next = (rank + 1) % RANKS, previous = (rank + RANKS - 1) % RANKS;
+  infinicclEnvelope_t first, second;
+  OK(infinicclTryProbe(INFINICCL_ANY_SOURCE, 9, &found, NULL, comm));
+  EXPECT(found == 0);
+  OK(infinicclSendTagged(out, 3, I32, next, 8, comm, NULL));
+  OK(infinicclSendTagged(out, 1, I32, next, 7, comm, NULL));
+  OK(infinicclProbe(INFINICCL_ANY_SOURCE, 7, &second, comm));
+  EXPECT(second.sender == previous && second.tag == 7 && second.count == 1);
+  OK(infinicclTryProbe(previous, INFINICCL_ANY_TAG, &found, &first, comm));
+  EXPECT(found == 1 && first.tag == 8 && first.count == 3 && first.datatype == I32);
+
+  OK(infinicclRecvUpTo(in, 4, I32, INFINICCL_ANY_SOURCE, INFINICCL_ANY_TAG, &second, comm, NULL));
+  EXPECT(second.sender == previous && second.tag == 8 && second.count == 3);
+  HOLDS(in, previous, previous, previous, -1);
+  OK(infinicclGroupStart());
+  OK(infinicclRecvUpTo(in, 2, I32, previous, INFINICCL_ANY_TAG, NULL, comm, NULL));
+  OK(infinicclRecvUpTo(in + 2, 2, I32, previous, INFINICCL_ANY_TAG, &first, comm, NULL));
+  OK(infinicclSendTagged(out, 2, I32, next, 6, comm, NULL));
+  OK(infinicclGroupEnd());
+  EXPECT(first.tag == 6 && first.count == 2 && in[3] == previous);
+}
+
 CASE(allocated_and_unaligned_buffers) {
   enum { COUNT = 300001 };
   void *memory;

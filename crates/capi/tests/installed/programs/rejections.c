@@ -28,6 +28,9 @@ CASE(enums_and_ranks) {
   REJECTED(infinicclSend(in, 1, I32, 3, comm, NULL), "`peer` is 3");
   REJECTED(infinicclRecv(out, 1, I32, -2, comm, NULL), "`peer` is -2");
   REJECTED(infinicclRecvAny(out, 1, I32, NULL, -1, comm, NULL), "`tag` is -1");
+  REJECTED(infinicclRecvUpTo(out, 1, I32, 0, -2, NULL, comm, NULL), "`tag` is -2");
+  REJECTED(infinicclProbe(3, INFINICCL_ANY_TAG, NULL, comm), "`peer` is 3");
+  REJECTED(infinicclTryProbe(0, 0, NULL, NULL, comm), "`found` is null");
 }
 
 CASE(buffers) {

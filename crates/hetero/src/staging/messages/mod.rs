@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use iccl_core::{Memory, Op, OpKind, Result, Senders};
+use iccl_core::{Envelopes, Memory, Op, OpKind, Result};
 use iccl_device::CopyDirection;
 
 use self::offers::Offers;
@@ -22,6 +22,7 @@ use super::host_message::{HostCopy, span_of};
 use super::pipeline::{Stage, Stages};
 use super::ring::{Ring, Slot, Steps};
 use crate::dispatch::route::uses_device;
+use crate::dispatch::selector::Selector;
 use crate::intra::StreamContext;
 use crate::rank::Rank;
 use crate::round::Span;
@@ -35,7 +36,7 @@ pub(crate) struct Messages {
     sends: Order,
     receives: Order,
     gate: Steps,
-    pub senders: OnceLock<Senders>,
+    pub envelopes: OnceLock<Envelopes>,
 }
 
 /// Where a batch's messages are enqueued.
@@ -65,7 +66,7 @@ impl Messages {
             || ring.has_stream_waits() && !placement.is_captured && !shares_buffer(&ops, &sends);
         let are_free = sends.offered.is_empty() || may_overlap();
         let receives = Order::of_receives(&ops, placement.is_alone && are_free, ring.chunk, rank);
-        Ok(Self { ops, sends, receives, gate: Steps::of(1), senders: OnceLock::new() })
+        Ok(Self { ops, sends, receives, gate: Steps::of(1), envelopes: OnceLock::new() })
     }
 
     /// Leaves the proxy's half to the replays of the graph that is being captured. All the messages
@@ -90,8 +91,8 @@ impl Messages {
         &self.ops
     }
 
-    pub(crate) fn tags(&self) -> Arc<[u32]> {
-        self.ops.iter().map(|op| op.tag).collect()
+    pub(crate) fn tags(&self) -> Arc<[Selector]> {
+        self.ops.iter().map(Selector::of).collect()
     }
 
     /// The sends and the receives.
@@ -111,7 +112,7 @@ impl Messages {
     /// # Safety
     ///
     /// The buffers in host memory are as [`iccl_backend::Backend::run`] needs them.
-    pub(crate) unsafe fn serve(&self, rank: &Rank, tags: Arc<[u32]>) -> Result<()> {
+    pub(crate) unsafe fn serve(&self, rank: &Rank, tags: Arc<[Selector]>) -> Result<()> {
         ring(rank)?.serve_earlier_replays(rank)?;
         // SAFETY: the caller keeps the buffers in host memory valid.
         unsafe { self.serve_steps(rank, || drop(tags)) }
@@ -140,7 +141,7 @@ impl Messages {
         };
         let mut ops = Vec::from_iter(self.ops.iter().zip(&copies).map(on_host));
         offers.attach_to(&mut ops);
-        let senders = rank.on_host(|| {
+        let envelopes = rank.on_host(|| {
             // SAFETY: the caller keeps the host buffers valid until this returns, and the copies
             // outlive the wait.
             let request_id = unsafe { rank.host.start(&ops) }?;
@@ -148,7 +149,7 @@ impl Messages {
             let settled = offers.settle(&request_id).map_err(|error| rank.fail(error));
             settled.and(rank.host.wait(request_id))
         })?;
-        _ = self.senders.set(senders);
+        _ = self.envelopes.set(envelopes);
         sends.ring.serve(rank, self.gate, 0, || Ok(()))?;
         // SAFETY: the request is complete, so the engine has left the copies.
         unsafe {
