@@ -44,6 +44,10 @@
 #define INFINICCL_VERSION(major, minor, patch) ((major) * 10000 + (minor) * 100 + (patch))
 #define INFINICCL_VERSION_CODE INFINICCL_VERSION(INFINICCL_MAJOR, INFINICCL_MINOR, INFINICCL_PATCH)
 
+// As the peer or the tag of infinicclRecvUpTo or of a probe, these match any.
+#define INFINICCL_ANY_SOURCE (-1)
+#define INFINICCL_ANY_TAG (-1)
+
 // An `infinicclConfig_t` with every option at its default.
 #define INFINICCL_CONFIG_INIT { sizeof(infinicclConfig_t), 0, 0, 0 }
 
@@ -184,6 +188,18 @@ typedef struct {
   // whitespace, so `fgets` can read it.
   char text[INFINICCL_MEMBER_HANDLE_BYTES];
 } infinicclMemberHandle;
+
+// What is known of a message besides its elements, as in an `MPI_Status`.
+typedef struct {
+  // The number of its elements.
+  size_t count;
+  // Their type.
+  infinicclDataType_t datatype;
+  // The rank that sent it.
+  int sender;
+  // The tag that it was sent with.
+  int tag;
+} infinicclEnvelope_t;
 
 // A request: the calls of a group that are in flight, from `infinicclGroupEndAsync` until
 // `infinicclWait`.
@@ -680,6 +696,38 @@ infinicclResult_t infinicclRecvAny(void *recvbuff,
                                    int tag,
                                    infinicclComm_t comm,
                                    void *stream);
+
+// Receives a message of at most `count` elements, and leaves the rest of `recvbuff` as it is. `peer`
+// may be `INFINICCL_ANY_SOURCE`, and `tag` may be `INFINICCL_ANY_TAG`. A message that is longer, or
+// has another type, is never truncated: it fails the communicator with `infinicclInvalidUsage`.
+//
+// Unless `envelope` is null, the message's length, sender and tag are stored there when the receive
+// finishes. In a group, that happens in `infinicclGroupEnd` or `infinicclWait`. In device memory
+// too, the elements are there only from then on, and `stream` does not wait for them.
+infinicclResult_t infinicclRecvUpTo(void *recvbuff,
+                                    size_t count,
+                                    infinicclDataType_t datatype,
+                                    int peer,
+                                    int tag,
+                                    infinicclEnvelope_t *envelope,
+                                    infinicclComm_t comm,
+                                    void *stream);
+
+// Waits for a message that no posted receive takes, and describes it without receiving it. `peer`,
+// `tag` and `envelope` are as in `infinicclRecvUpTo`, and this too may be part of a group. The next
+// receive with the message's sender and tag gets it, on whichever thread that is.
+infinicclResult_t infinicclProbe(int peer,
+                                 int tag,
+                                 infinicclEnvelope_t *envelope,
+                                 infinicclComm_t comm);
+
+// Like `infinicclProbe`, but returns at once, even in a group. It sets `*found` to 1 and fills any
+// `*envelope` if such a message has arrived, and otherwise sets `*found` to 0.
+infinicclResult_t infinicclTryProbe(int peer,
+                                    int tag,
+                                    int *found,
+                                    infinicclEnvelope_t *envelope,
+                                    infinicclComm_t comm);
 
 // Opens a group on this thread. Until the group ends, operations are validated and recorded, but
 // nothing is sent. Groups may be nested, and may span several communicators.
