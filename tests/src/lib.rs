@@ -16,6 +16,7 @@ pub mod arrays;
 pub mod command;
 pub mod conformance;
 pub mod devices;
+mod executor;
 pub mod experts;
 pub mod fabric;
 mod floats;
@@ -31,6 +32,7 @@ pub mod reproducible;
 mod rig;
 pub mod rma;
 
+pub use executor::block_on;
 pub use guests::{Guests, Libfabric};
 pub use hosts::{Connection, Host, Hosts, Traffic};
 pub use job::{Job, Running};

@@ -10,7 +10,7 @@ use comm::{Communicator, ErrorKind, ReduceOp, op};
 use iccl_bootstrap::mpi::{Family, Library};
 use iccl_tests::conformance::Options;
 use iccl_tests::launchers::{Mpi, run};
-use iccl_tests::{Hosts, Outcome, as_rank, is_full, probe};
+use iccl_tests::{Hosts, Outcome, as_rank, block_on, is_full, probe};
 
 unsafe extern "C" {
     fn MPI_Init(argc: *mut c_int, argv: *mut *mut *mut c_char) -> c_int;
@@ -115,6 +115,11 @@ fn a_program_may_start_mpi_for_one_thread_and_end_it() {
         let request = world.start(op::all_reduce_in_place(vec![1_i32; 1 << 20], ReduceOp::Sum));
         thread::sleep(std::time::Duration::from_millis(20));
         assert!(request.unwrap().wait().unwrap().iter().all(|&sum| sum == 2));
+        // With no thread to drive the engine, a future or a wait is woken to do that.
+        let start = || world.start(op::all_reduce_in_place(vec![1_i32; 1 << 20], ReduceOp::Sum));
+        assert!(block_on(start().unwrap()).unwrap().iter().all(|&sum| sum == 2));
+        thread::sleep(std::time::Duration::from_millis(20 * world.rank() as u64));
+        assert!(comm::wait_all(&[start().unwrap(), start().unwrap()], None));
         iccl_tests::rma::check_operations(&world);
         world.barrier().unwrap();
         drop(world);

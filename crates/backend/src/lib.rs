@@ -18,7 +18,7 @@ mod native;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use iccl_core::{Envelope, Envelopes, Op, RequestId, Result};
+use iccl_core::{Envelope, Envelopes, Op, RequestId, Result, Watcher};
 pub use iccl_native::{Service, Tentative};
 
 pub use crate::device::{AsyncErrorSource, DeviceBackend, DeviceOutput};
@@ -53,6 +53,17 @@ pub trait Backend: Send + Sync {
 
     /// Returns whether [`Self::wait`] would return without blocking.
     fn test(&self, request_id: &RequestId) -> bool;
+
+    /// Like [`Self::test`], but if it returns `false`, `watcher` is woken once the batch has ended.
+    /// It may also be woken earlier, and must then call this again. No lock is held while it is.
+    fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool;
+
+    /// Cancels a batch and returns `true`, if it has only receives and no message has matched any
+    /// of them. Otherwise this changes nothing. In both cases, the batch must still be waited for.
+    ///
+    /// A backend for host memory also takes a copy of an id for which another thread is waiting, or
+    /// has waited.
+    fn cancel(&self, request_id: &RequestId) -> bool;
 
     /// Blocks until a batch has completed or failed. The backend no longer uses the batch's buffers
     /// once this returns, or unwinds.

@@ -1,6 +1,8 @@
 //! The default backend, which runs our own algorithms.
 
-use iccl_core::{Envelopes, Op, RequestId, Result};
+use std::sync::Arc;
+
+use iccl_core::{Envelopes, Op, RequestId, Result, Watcher};
 
 use crate::{Backend, Service};
 
@@ -24,6 +26,14 @@ impl Backend for NativeBackend {
 
     fn test(&self, request_id: &RequestId) -> bool {
         self.0.test(request_id)
+    }
+
+    fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
+        self.0.watch(request_id, watcher)
+    }
+
+    fn cancel(&self, request_id: &RequestId) -> bool {
+        self.0.cancel(request_id)
     }
 
     fn wait(&self, request_id: RequestId) -> Result<Envelopes> {

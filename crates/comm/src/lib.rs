@@ -34,6 +34,7 @@
 //! | Sum with a weight for each rank | [`Call::scaled`], [`Scale`] |
 //! | Send from one rank to another | The [point-to-point operations](Communicator#point-to-point) |
 //! | Overlap communication with computation | [`op`], [`Communicator::start`], [`Request`] |
+//! | Wait with a timeout, for several calls, or in async code | [`Request::wait_timeout`], [`wait_any`], [`wait_all`], [`.await`](Request#awaiting) |
 //! | Run several calls at once | [`Group`] |
 //! | Work with a subset of the ranks | [`Communicator::split`] |
 //! | Use GPU memory | [`Device`], [`DeviceBuffer`], [`Call::on`] |
@@ -117,6 +118,7 @@ mod stable_box;
 mod trace;
 mod validate;
 mod vec_output;
+mod wait;
 mod world;
 
 pub use buffer::{Buffer, BufferMut, Element, RawBuffer, Untyped};
@@ -142,4 +144,7 @@ pub use member::{Member, MemberHandle};
 pub use recovery::Recovery;
 pub use request::{Failed, Request};
 pub use scale::Scale;
+#[doc(hidden)]
+pub use wait::Wait;
+pub use wait::{Waitable, wait_all, wait_any};
 pub use world::{UniqueId, World};

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use iccl_backend::{Backend, DeviceBackend, Service};
-use iccl_core::{Context, Envelope, Envelopes, Op, RequestId, Result, Signature, lock};
+use iccl_core::{Context, Envelope, Envelopes, Op, RequestId, Result, Signature, Watcher, lock};
 use iccl_native::inspect::printable;
 use iccl_os::process::write_without_signals;
 
@@ -189,6 +189,14 @@ impl Backend for Traced {
 
     fn test(&self, request_id: &RequestId) -> bool {
         self.inner.test(request_id)
+    }
+
+    fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
+        self.inner.watch(request_id, watcher)
+    }
+
+    fn cancel(&self, request_id: &RequestId) -> bool {
+        self.inner.cancel(request_id)
     }
 
     fn wait(&self, request_id: RequestId) -> Result<Envelopes> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iccl_backend::{Backend, BackendProvider, Service};
-use iccl_core::{CollOffload, Envelopes, Op, OpProgress, RequestId, Result};
+use iccl_core::{CollOffload, Envelopes, Op, OpProgress, RequestId, Result, Watcher};
 use iccl_os::Backoff;
 use iccl_reduce::Kernels;
 
@@ -59,6 +59,14 @@ impl Backend for LibraryBackend {
 
     fn test(&self, request_id: &RequestId) -> bool {
         self.service.test(request_id)
+    }
+
+    fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
+        self.service.watch(request_id, watcher)
+    }
+
+    fn cancel(&self, request_id: &RequestId) -> bool {
+        self.service.cancel(request_id)
     }
 
     fn wait(&self, request_id: RequestId) -> Result<Envelopes> {

@@ -35,6 +35,7 @@ pub mod transport;
 mod types;
 mod variables;
 mod vendor;
+mod watcher;
 
 pub use agreement::check_agreement;
 pub use blocks::Blocks;
@@ -57,6 +58,7 @@ pub use timeout::{CallTimeout, check_timeout};
 pub use topology::Topology;
 pub use types::{DataType, ReduceOp};
 pub use vendor::{PerVendor, Vendor};
+pub use watcher::Watcher;
 
 /// The maximum number of ranks in a communicator. A sum of 16-bit integers over this many ranks
 /// still fits in 32 bits.

@@ -1,10 +1,10 @@
 //! Runs the calls of a group that has ended, which may be on several communicators.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::{mem, ptr, thread};
 
-use comm::{Communicator, Device, Group, GroupBuffers, Request, Stream};
-use iccl_core::lock;
+use comm::{Communicator, Device, Group, GroupBuffers, Request, Stream, Waitable};
+use iccl_core::{Watcher, lock};
 
 use crate::Status;
 use crate::error::{CError, Outcome};
@@ -144,6 +144,27 @@ impl StartedGroup {
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&self) -> bool {
         lock(&self.0).iter().flat_map(|(request, _)| request).all(Request::is_done)
+    }
+
+    /// Cancels the group and returns `true`, if it is only unmatched receives on one communicator.
+    /// On several, one could be matched after another has been cancelled.
+    pub fn cancel(&self) -> bool {
+        let mut started = lock(&self.0);
+        let [(Ok(request), outputs)] = &mut started[..] else { return false };
+        let is_cancelled = request.try_cancel();
+        if is_cancelled {
+            outputs.clear();
+        }
+        is_cancelled
+    }
+}
+
+impl Waitable for StartedGroup {
+    fn has_ended(&self, watcher: Option<&Arc<Watcher>>) -> bool {
+        let started = lock(&self.0);
+        let requests = started.iter().flat_map(|(request, _)| request);
+        // Every part is polled, since it may make no progress otherwise.
+        requests.filter(|request| !request.has_ended(watcher)).count() == 0
     }
 }
 

@@ -6,10 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use iccl_backend::{AsyncErrorSource, Backend, DeviceBackend, DeviceOutput, Health, Service};
-use iccl_core::{Envelope, Envelopes, Error, ErrorDetail, Op, RequestId, Result, Stream, lock};
+use iccl_core::{
+    Envelope, Envelopes, Error, ErrorDetail, Op, RequestId, Result, Stream, Watcher, lock,
+};
 use iccl_os::process;
 
 use crate::dispatch::submit::Dispatcher;
+use crate::dispatch::watched::Watch;
 use crate::dispatch::work::Work;
 use crate::intra::StreamContext;
 use crate::poison::Check;
@@ -127,6 +130,34 @@ impl Backend for HeteroBackend {
         drop(requests);
         is_host_done
             && on_device.is_none_or(|number| dispatcher.is_complete(number).unwrap_or(true))
+    }
+
+    fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
+        if self.rank().service().is_forked_child() {
+            return true;
+        }
+        let Inner { dispatcher, watchdog, requests } = &*self.inner;
+        let watch = match lock(requests).by_request_id.get(&request_id.0) {
+            Some(Work { host: Some(host), .. }) if !self.rank().host.watch(host, watcher) => {
+                return false;
+            }
+            Some(work) => Watch::new(work, watcher),
+            None => return true,
+        };
+        if self.test(request_id) || dispatcher.watch(request_id, watch) {
+            return true;
+        }
+        watchdog.poll_events_now();
+        false
+    }
+
+    fn cancel(&self, request_id: &RequestId) -> bool {
+        let Inner { dispatcher, requests, .. } = &*self.inner;
+        !self.rank().service().is_forked_child()
+            && lock(requests)
+                .by_request_id
+                .get(&request_id.0)
+                .is_some_and(|it| dispatcher.cancel(it))
     }
 
     fn wait(&self, request_id: RequestId) -> Result<Envelopes> {

@@ -1,9 +1,21 @@
 //! Request tracking. A batch is the operations that were started together and are waited for
 //! together.
 
-use iccl_core::{CallTimeout, Envelope, Envelopes, Op, RequestId};
+use std::sync::Arc;
+use std::time::Duration;
+
+use iccl_core::{CallTimeout, Envelope, Envelopes, Op, RequestId, Watcher};
 
 use crate::timers::WaitTimer;
+use crate::watchers::{WakeQueue, Watched, Watchers};
+
+/// A request id is its batch's slot plus a multiple of this, which grows with each use of the slot.
+const GENERATION: usize = 1 << u32::BITS;
+
+#[inline(always)]
+fn slot_of(request_id: &RequestId) -> usize {
+    request_id.0 % GENERATION
+}
 
 /// The sends to one rank, the receives from one, or the receives from any.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +26,10 @@ pub(crate) struct Queue {
 
 #[derive(Default)]
 struct Batch {
+    /// The part of its request id that is not the slot.
+    generation: usize,
+    /// The number of operations with which it was opened.
+    size: usize,
     unfinished: usize,
     envelopes: Envelopes,
     /// The buffers of a batch that nobody waits for.
@@ -21,6 +37,7 @@ struct Batch {
     /// The queues that its messages are in, and how many of them in each have not finished.
     queues: Vec<(Queue, usize)>,
     wait: WaitTimer,
+    watchers: Watchers,
     /// The timeout of its messages, which the watchdog treats as one wait.
     timeout: Option<CallTimeout>,
     /// Whether the slot is in [`Batches::awaited`], where it may outlast the batch.
@@ -49,7 +66,6 @@ impl MessageId {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Batches {
     /// This is not a `Slab`, which drops what it removes. A free slot keeps the capacity of its
     /// `queues`, so that a call allocates nothing, and may still be listed in `awaited`.
@@ -60,19 +76,38 @@ pub(crate) struct Batches {
     unfinished: usize,
     /// How many of the program's collectives have been started.
     collectives: u64,
+    pub wake_queue: Arc<WakeQueue>,
 }
 
 impl Batches {
+    pub(crate) fn new(wake_queue: WakeQueue) -> Self {
+        let (slots, free, awaited) = Default::default();
+        Self { slots, free, awaited, unfinished: 0, collectives: 0, wake_queue: wake_queue.into() }
+    }
+
     #[inline]
     pub(crate) fn open(&mut self, ops: usize) -> (RequestId, BatchId) {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Batch::default());
             self.slots.len() - 1
         });
-        self.slots[slot].unfinished = ops;
-        self.slots[slot].collectives_before = None;
+        let batch = &mut self.slots[slot];
+        batch.generation = batch.generation.wrapping_add(GENERATION);
+        (batch.size, batch.unfinished, batch.collectives_before) = (ops, ops, None);
         self.unfinished += ops;
-        (RequestId(slot), BatchId(slot))
+        (RequestId(batch.generation + slot), BatchId(slot))
+    }
+
+    /// The batch of `request_id`, unless it has finished. It may even have been closed.
+    pub(crate) fn find(&self, request_id: &RequestId) -> Option<BatchId> {
+        let slot = slot_of(request_id);
+        let Batch { generation, unfinished, .. } = self.slots[slot];
+        (generation + slot == request_id.0 && unfinished > 0).then_some(BatchId(slot))
+    }
+
+    /// The number of operations with which a batch was opened.
+    pub(crate) fn size(&self, BatchId(slot): BatchId) -> usize {
+        self.slots[slot].size
     }
 
     /// Adds an operation to a batch that has not finished.
@@ -85,7 +120,7 @@ impl Batches {
     #[inline(always)]
     pub(crate) fn count_collectives(&mut self, ops: &[Op], request_id: Option<&RequestId>) {
         let count = ops.iter().filter(|op| op.is_counted()).count() as u64;
-        if let Some(&RequestId(slot)) = request_id {
+        if let Some(slot) = request_id.map(slot_of) {
             self.slots[slot].collectives_before = (count > 0).then_some(self.collectives);
         }
         self.collectives += count;
@@ -126,10 +161,8 @@ impl Batches {
     /// Returns the timer of a batch that may have messages in flight, and lists the batch for the
     /// next watchdog check.
     #[inline]
-    pub(crate) fn await_messages(
-        &mut self,
-        &RequestId(slot): &RequestId,
-    ) -> Option<&mut WaitTimer> {
+    pub(crate) fn await_messages(&mut self, request_id: &RequestId) -> Option<&mut WaitTimer> {
+        let slot = slot_of(request_id);
         let batch = &mut self.slots[slot];
         if batch.unfinished == 0 || batch.queues.is_empty() {
             return None;
@@ -140,16 +173,30 @@ impl Batches {
         Some(&mut batch.wait)
     }
 
-    /// The batches on which a thread is blocked, or which one has polled since the last call.
+    /// Records that `watcher` waits for a batch, which has not finished.
+    pub(crate) fn watch(&mut self, request_id: &RequestId, watcher: &Arc<Watcher>) {
+        self.slots[slot_of(request_id)].watchers.poll(watcher);
+        self.await_messages(request_id);
+    }
+
+    /// See [`Watchers::check`].
+    pub(crate) fn check_watchers(&mut self, BatchId(slot): BatchId, timeout: Duration) -> Watched {
+        self.slots[slot].watchers.check(timeout, &self.wake_queue)
+    }
+
+    /// The batches that are watched, on which a thread is blocked, or which one has polled since the
+    /// last call.
     pub(crate) fn take_awaited(&mut self) -> Vec<BatchId> {
         let mut taken = Vec::new();
         self.awaited.retain(|&slot| {
             let batch = &mut self.slots[slot];
-            let is_awaited = batch.unfinished > 0 && batch.wait.has_begun();
+            batch.watchers.forget_ended();
+            let is_watched = !batch.watchers.is_empty();
+            let is_awaited = batch.unfinished > 0 && (is_watched || batch.wait.has_begun());
             if is_awaited {
                 taken.push(BatchId(slot));
             }
-            batch.is_listed = is_awaited && batch.wait.is_blocked();
+            batch.is_listed = is_awaited && (is_watched || batch.wait.is_blocked());
             batch.is_listed
         });
         taken
@@ -191,14 +238,20 @@ impl Batches {
         let batch = &mut self.slots[slot];
         batch.unfinished -= 1;
         self.unfinished -= 1;
-        if batch.unfinished == 0 && batch.detached.is_some() {
+        if batch.unfinished > 0 {
+            return;
+        }
+        if !batch.watchers.is_empty() {
+            batch.watchers.finish(&self.wake_queue);
+        }
+        if batch.detached.is_some() {
             self.close(RequestId(slot));
         }
     }
 
     #[inline]
-    pub(crate) fn is_finished(&self, RequestId(slot): &RequestId) -> bool {
-        self.slots[*slot].unfinished == 0
+    pub(crate) fn is_finished(&self, request_id: &RequestId) -> bool {
+        self.slots[slot_of(request_id)].unfinished == 0
     }
 
     #[inline]
@@ -208,7 +261,8 @@ impl Batches {
 
     /// Forgets a batch that has finished.
     #[inline]
-    pub(crate) fn close(&mut self, RequestId(slot): RequestId) -> Envelopes {
+    pub(crate) fn close(&mut self, request_id: RequestId) -> Envelopes {
+        let slot = slot_of(&request_id);
         self.free.push(slot);
         let batch = &mut self.slots[slot];
         batch.detached = None;
@@ -224,13 +278,15 @@ impl Batches {
         if self.is_finished(&request_id) {
             self.close(request_id);
         } else {
-            self.slots[request_id.0].detached = Some(buffers);
+            self.slots[slot_of(&request_id)].detached = Some(buffers);
         }
     }
 
-    /// Drops the buffers of detached batches, once their operations have been ended.
-    pub(crate) fn drop_detached(&mut self) {
+    /// Has all watchers woken and drops the buffers of detached batches, once a failure has ended
+    /// their operations.
+    pub(crate) fn fail(&mut self) {
         for batch in &mut self.slots {
+            batch.watchers.finish(&self.wake_queue);
             batch.detached = None;
         }
     }

@@ -15,7 +15,8 @@
 //! - `health` has the watchdog, which decides when an operation has timed out or lost a peer.
 //! - `coll` runs collectives in order, and `p2p` matches sends with receives. Both access user
 //!   memory only through `buffers`.
-//! - `batches` tracks requests, and `timers` measures how long they have been stalled.
+//! - `batches` tracks requests, and `timers` measures how long they have been stalled. `watchers`
+//!   has the tasks and threads that are woken when one ends.
 //! - `transport` routes each message to shared memory (`shm`) or to the inter-node transport, which
 //!   is `tcp` unless a provider such as MPI or libfabric supplies one.
 //! - `workers` divides large copies and reductions among the threads of one pool for the process.
@@ -62,6 +63,7 @@ mod status;
 mod timers;
 mod transport;
 mod wait_policy;
+mod watchers;
 mod workers;
 
 pub use cpu::per_core_cache_bytes;

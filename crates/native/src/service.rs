@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -14,9 +14,9 @@ use iccl_core::settings::{TransportChoice, name_of};
 use iccl_core::transport::TransportProvider;
 use iccl_core::{
     CallTimeout, CollOffload, Envelope, Envelopes, Error, ErrorDetail, NetworkPath, Op, OpKind,
-    Operand, RequestId, Result, Settings, Topology, Vendor, lock,
+    Operand, RequestId, Result, Settings, Topology, Vendor, Watcher, lock,
 };
-use iccl_os::process::{self, ForkGuard};
+use iccl_os::process::{self, ForkGuard, PerProcess};
 
 use crate::coll::Runner;
 use crate::health::DeviceWait;
@@ -399,13 +399,22 @@ impl Inner {
         &self.resources.progress
     }
 
-    fn progress_thread(&self) -> Result<Option<&ProgressThread>> {
-        if self.progress_thread.get().is_none() && self.resources.allows_progress_thread {
-            _ = self
-                .progress_thread
-                .set(ProgressThread::spawn(Arc::clone(&self.resources.progress))?);
+    #[inline]
+    fn progress_thread(&self) -> Result<&ProgressThread> {
+        self.progress_thread.get().map_or_else(|| self.spawn_progress_thread(), Ok)
+    }
+
+    #[cold]
+    fn spawn_progress_thread(&self) -> Result<&ProgressThread> {
+        static SPAWNING: PerProcess<Mutex<()>> = PerProcess::new();
+        // The wake queue knows only one thread.
+        let _alone = lock(SPAWNING.get());
+        if let Some(progress_thread) = self.progress_thread.get() {
+            return Ok(progress_thread);
         }
-        Ok(self.progress_thread.get())
+        let Resources { progress, allows_progress_thread, .. } = &self.resources;
+        let spawned = ProgressThread::spawn(Arc::clone(progress), *allows_progress_thread)?;
+        Ok(self.progress_thread.get_or_init(|| spawned))
     }
 
     #[inline(never)]
@@ -469,7 +478,7 @@ impl Service {
     /// As for [`Self::start`].
     unsafe fn start_on(&self, ops: &[Op], runner: Runner) -> Result<RequestId> {
         let inner = self.inner()?;
-        let progress_thread = inner.progress_thread()?;
+        let progress_thread = self.allows_threads().then(|| inner.progress_thread()).transpose()?;
         inner.quiet_for(ops)?;
         let mut engine = inner.progress().lock();
         // SAFETY: the caller keeps the buffers valid until the request has an
@@ -498,6 +507,49 @@ impl Service {
             engine.poll();
         }
         engine.has_outcome(request_id)
+    }
+
+    /// Like [`Self::test`], but has `watcher` woken when it is worth calling again.
+    pub fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
+        let Ok(inner) = self.inner() else { return true };
+        let progress_thread = inner.progress_thread().map_err(|error| self.fail(error));
+        let Ok(progress_thread) = progress_thread else { return true };
+        let mut engine = inner.progress().lock();
+        if !engine.has_outcome(request_id) {
+            engine.poll();
+            if !self.allows_threads() {
+                engine.run_watchdog();
+            }
+        }
+        if engine.has_outcome(request_id) {
+            return true;
+        }
+        engine.watch(request_id, watcher);
+        if self.allows_threads() {
+            progress_thread.take_over(engine);
+        } else {
+            // Only the watcher may poll the engine, so it must come back in any case.
+            inner.progress().wake_queue.push([Arc::downgrade(watcher)]);
+        }
+        false
+    }
+
+    /// Has the progress thread wake `watchers`, whose requests have ended outside the engine.
+    pub fn wake(&self, watchers: Vec<Weak<Watcher>>) {
+        match self.inner.progress_thread() {
+            Ok(_) => self.inner.progress().wake_queue.push(watchers),
+            Err(_) => watchers.iter().filter_map(Weak::upgrade).for_each(|it| it.wake()),
+        }
+    }
+
+    /// Finishes a batch and returns `true`, if it has only receives and none of them is matched.
+    /// Another thread may be waiting for the batch, or may just have done so.
+    pub fn cancel(&self, request_id: &RequestId) -> bool {
+        self.inner().is_ok_and(|inner| {
+            let is_cancelled = inner.progress().lock().cancel(request_id);
+            inner.progress().peers.wake();
+            is_cancelled
+        })
     }
 
     /// Returns the envelope of the message that a receive from `peer` with `tag` would take now.

@@ -12,7 +12,7 @@ use crate::Backoff;
 
 /// A wait yields for this long before it starts to sleep. A sleep takes at least 60 µs, which would
 /// be noticeable in shorter waits.
-const YIELD_FOR: Duration = Duration::from_millis(1);
+pub const YIELD_FOR: Duration = Duration::from_millis(1);
 const BACKOFF: Backoff = Backoff::new(16, Duration::ZERO, Duration::from_millis(2));
 
 static HOOK: OnceLock<fn()> = OnceLock::new();

@@ -12,7 +12,7 @@ use super::collective::{Collective, forms};
 use super::counts::{self, Count};
 use super::messages::{self, Message};
 use super::scaled::{self, Scales};
-use super::{Checked, Suite, edges, invalid_arguments, pick, rng_for, split};
+use super::{Checked, Suite, edges, invalid_arguments, pick, requests, rng_for, split};
 
 type Check = fn(&Suite<'_>, &mut Rng) -> Checked;
 
@@ -34,6 +34,9 @@ const FIXED: &[(&str, Check)] = &[
     ("receives from any rank", messages::from_any),
     ("messages of unknown length and tag", super::probes::unknown_messages),
     ("messages beside collectives", messages::beside_collectives),
+    ("waits that are woken", requests::waits),
+    ("a wait for any request", requests::any_of_two),
+    ("cancelled receives", requests::cancelling),
     ("hundreds of calls at once", |suite, rng| mixture(suite, 200, 300, rng)),
 ];
 

@@ -7,7 +7,7 @@
 //!   API's modes. Each call has its own `memory` with guard bytes, all of which is compared.
 //! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths. `scaled`
 //!   makes the scales of scaled sums.
-//! - `edges`, `invalid_arguments`, `probes` and `split` are the hand-written cases.
+//! - `edges`, `invalid_arguments`, `probes`, `requests` and `split` are the hand-written cases.
 
 mod batch;
 mod call;
@@ -22,6 +22,7 @@ mod messages;
 mod number;
 mod probes;
 mod reference;
+mod requests;
 mod scaled;
 mod split;
 

@@ -20,6 +20,7 @@ mod probes;
 mod recovery;
 mod replays;
 mod reproducible;
+mod requests;
 mod runtimes;
 mod scaled;
 mod staged_messages;

@@ -752,6 +752,42 @@ infinicclResult_t infinicclWait(infinicclRequest_t request);
 // block, and otherwise to 0. The request stays valid.
 infinicclResult_t infinicclTest(infinicclRequest_t request, int *done);
 
+// Waits like `infinicclWait` for at most `seconds`, which may be 0. If the request has finished or
+// failed by then, this sets `*done` to 1 and returns its result, and the handle is no longer valid.
+// Otherwise it sets `*done` to 0 and succeeds, and the calls stay in flight.
+//
+// Such a wait does not count towards the timeout of a send or a receive in host memory, unless
+// `seconds` is `INFINITY`. The timeout of any other call always runs.
+infinicclResult_t infinicclWaitTimeout(infinicclRequest_t request, double seconds, int *done);
+
+// Waits like `infinicclWaitTimeout` for any of the `count` `requests`, which may be on different
+// communicators. Null entries are skipped. This stores the lowest index of a request that has
+// finished or failed in `*index`, sets that entry to null, and returns the request's result. If
+// `seconds` pass first, or all entries are null, it sets `*index` to -1 and succeeds.
+infinicclResult_t infinicclWaitAny(int count,
+                                   infinicclRequest_t *requests,
+                                   double seconds,
+                                   int *index);
+
+// Waits like `infinicclWaitTimeout` for all of the `count` `requests`, which may be on different
+// communicators. Null entries are skipped. Once all have finished or failed, this sets `*done` to 1
+// and every entry to null, and returns the first failure, if any. If `seconds` pass first, it sets
+// `*done` to 0 and succeeds, and all requests stay valid.
+infinicclResult_t infinicclWaitAll(int count,
+                                   infinicclRequest_t *requests,
+                                   double seconds,
+                                   int *done);
+
+// Cancels a request that has only receives on one communicator, if no message has matched any of
+// them, and sets `*cancelled` to 1. Their messages go to later receives. Otherwise this sets
+// `*cancelled` to 0 and changes nothing, as it does for receives that a vendor's library carries.
+//
+// In both cases the request must still be waited for. A cancelled one succeeds and stores no
+// sender or envelope. It leaves host memory unchanged, and may fill device memory with 0xFF. Another thread may be
+// waiting for the request meanwhile, in any function but `infinicclWait`.
+infinicclResult_t infinicclCancel(infinicclRequest_t request,
+                                  int *cancelled);
+
 // Returns in `*seconds` how long this rank's calls on `comm` may wait without progress, or
 // `INFINITY` if there is no timeout.
 infinicclResult_t infinicclCommGetTimeout(infinicclComm_t comm, double *seconds);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use comm::{Communicator, Config, Error, ErrorKind, ReduceOp, op};
 
 /// Only a hang should reach this, however loaded the machine is.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Elements of four bytes that no transport buffers, so that a send of them needs its receive.
 pub(crate) const LARGE: usize = 1 << 20;

@@ -14,3 +14,4 @@ mod requests;
 mod scaled;
 mod sharing;
 mod split;
+mod waiting;

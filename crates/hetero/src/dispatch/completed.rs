@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;
 
 use iccl_compose::longest_block;
-use iccl_core::{Op, Result, lock};
+use iccl_core::{Op, lock};
 
 use crate::dispatch::route::uses_device;
 use crate::dispatch::submit::Dispatcher;
@@ -135,14 +135,9 @@ impl Dispatcher {
 
     /// Counts the batches that the streams have passed. This calls the driver.
     pub(crate) fn count_on_device(&self) {
-        let retire = || -> Result<bool> {
-            let device_state = self.rank.device_state()?;
-            let current = device_state.device.enter()?;
-            current.ignoring_captures(|| device_state.events.is_complete(&current, u64::MAX))
-        };
         if self.completed.awaits_device() && self.has_valid_results() {
             // The watchdog reports a driver that fails.
-            _ = retire();
+            _ = self.retire_passed();
             self.count_retired();
         }
     }
@@ -163,7 +158,7 @@ impl Dispatcher {
     }
 
     /// Unlike [`Rank::check`](crate::rank::Rank::check), this does not wait to learn the cause.
-    fn has_failed(&self) -> bool {
+    pub(super) fn has_failed(&self) -> bool {
         self.rank.flags.has_failed() || self.rank.service().progress().is_none()
     }
 

@@ -5,6 +5,7 @@
 //! - `submit` starts the host's part, and `enqueue` puts the device's part on a stream. A
 //!   `selector` says which messages must not overtake each other there.
 //! - `work` waits for both parts, and `completed` counts the collectives that have succeeded.
+//! - `watched` has the tasks and threads that are woken instead of waiting there.
 
 pub(crate) mod batch;
 pub(crate) mod call_log;
@@ -14,4 +15,5 @@ mod enqueue;
 pub(crate) mod route;
 pub(crate) mod selector;
 pub(crate) mod submit;
+pub(crate) mod watched;
 pub(crate) mod work;

@@ -13,6 +13,7 @@ use crate::dispatch::completed::CompletedCount;
 use crate::dispatch::enqueue::Enqueuer;
 use crate::dispatch::route::uses_device;
 use crate::dispatch::selector::Selector;
+use crate::dispatch::watched::Watches;
 use crate::dispatch::work::Work;
 use crate::intra::StreamContext;
 use crate::rank::Rank;
@@ -39,6 +40,7 @@ pub(crate) struct Dispatcher {
     /// Batches that nobody waits for, with their buffers.
     pub detached: Mutex<Vec<(Work, Box<dyn Send>)>>,
     pub(super) completed: CompletedCount,
+    pub(super) watches: Mutex<Watches>,
     order: Mutex<Order>,
     /// The tags of the staged messages that have not been posted to the host backend yet.
     unposted_tags: Mutex<Vec<Weak<[Selector]>>>,
@@ -78,6 +80,7 @@ impl Dispatcher {
             unordered: ProgressThread::default(),
             detached: Mutex::default(),
             completed: CompletedCount::default(),
+            watches: Mutex::default(),
             order: Mutex::default(),
             unposted_tags: Mutex::default(),
             captured_tags: OnceLock::new(),

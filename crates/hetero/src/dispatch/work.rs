@@ -1,4 +1,4 @@
-//! Tests and waits for the completion of submitted batches.
+//! Tests, waits for and cancels submitted batches.
 
 use std::sync::Arc;
 
@@ -79,6 +79,30 @@ impl Dispatcher {
             .check()
             .and_then(|()| device_state.events.is_complete(&device_state.device.enter()?, number));
         passed.map_err(|error| rank.fail(error))
+    }
+
+    /// Retires the batches that the streams have passed. This calls the driver.
+    pub(super) fn retire_passed(&self) -> Result<()> {
+        let Some(device_state) = &self.rank.device_state else { return Ok(()) };
+        let current = device_state.device.enter()?;
+        current.ignoring_captures(|| device_state.events.is_complete(&current, u64::MAX)).map(drop)
+    }
+
+    /// Cancels `work` if it is only unmatched receives, which the engine matches.
+    pub(crate) fn cancel(&self, work: &Work) -> bool {
+        let is_cancelled = match work {
+            // The thread for messages may still use the buffer of one that it has been given.
+            _ if !work.unordered.iter().all(|message| message.is_settled()) => false,
+            Work { host: None, messages: Some(messages), .. } => messages.cancel(&self.rank),
+            Work { host: Some(id), messages: None, collective_job: 0, on_device: None, .. } => {
+                self.rank.host.cancel(id)
+            }
+            _ => false,
+        };
+        if is_cancelled {
+            work.unordered.iter().for_each(|message| message.mark_cancelled());
+        }
+        is_cancelled
     }
 
     /// Waits for every call on device memory so far, and for the replays that have been launched.

@@ -10,6 +10,7 @@ use crate::round::Span;
 /// Unpinned memory for a whole message. Its pages are not touched until they are used.
 pub(crate) struct HostCopy {
     operand: Operand,
+    len: usize,
     _allocation: Vec<MaybeUninit<u8>>,
 }
 
@@ -29,11 +30,21 @@ impl HostCopy {
             cause: "out of memory".into(),
         })?;
         let operand = Operand { address: allocation.as_mut_ptr().cast(), blocks: None };
-        Ok(Self { operand, _allocation: allocation })
+        Ok(Self { operand, len, _allocation: allocation })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.operand.address
+    }
+
+    /// Fills it with 0xFF.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else uses it meanwhile.
+    pub(crate) unsafe fn poison(&self) {
+        // SAFETY: the allocation has this length, and the caller has it alone.
+        unsafe { self.as_ptr().write_bytes(0xFF, self.len) };
     }
 
     /// `message` with this as its buffer.

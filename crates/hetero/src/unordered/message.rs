@@ -33,6 +33,7 @@ pub(crate) struct Message {
     processes: Arc<[u64]>,
     must_settle: AtomicBool,
     is_settled: AtomicBool,
+    is_cancelled: AtomicBool,
 }
 
 impl Message {
@@ -59,6 +60,7 @@ impl Message {
             copy: HostCopy::new(op)?,
             processes: Arc::clone(&rank.layout.processes),
             must_settle: false.into(),
+            is_cancelled: false.into(),
         })
     }
 
@@ -123,7 +125,7 @@ impl Message {
     /// Copies what the engine has received, if anything, to the device. The request is complete,
     /// and has returned `envelopes`.
     pub(super) fn upload_if_withdrawn(&self, envelopes: &[Envelope], rank: &Rank) -> Result<()> {
-        if self.is_send() || self.state().mine == Note::TAKEN {
+        if self.is_send() || self.state().mine == Note::TAKEN || self.is_cancelled.load(Acquire) {
             return Ok(());
         }
         let len = match self.envelope_index {
@@ -147,10 +149,9 @@ impl Message {
             // The earlier work may still be using the buffer.
             return Ok(());
         }
-        let len = self.span().len;
-        // SAFETY: the message owns its copy, which has this length and which the engine has left.
-        unsafe { self.copy.as_ptr().write_bytes(0xFF, len) };
-        self.copy(len, CopyDirection::ToDevice, rank)
+        // SAFETY: the message owns its copy, which the engine has left.
+        unsafe { self.copy.poison() };
+        self.copy(self.span().len, CopyDirection::ToDevice, rank)
     }
 
     /// Copies up to `len` bytes between the start of the buffer and that of the unpinned copy.
@@ -173,12 +174,17 @@ impl Message {
     }
 
     /// Whether the message needs nothing more from the progress thread.
-    pub(super) fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         self.is_settled.load(Acquire)
     }
 
     pub(super) fn mark_settled(&self) {
         self.is_settled.store(true, Release);
+    }
+
+    /// Records that this receive has been cancelled, so that there is nothing to upload.
+    pub(crate) fn mark_cancelled(&self) {
+        self.is_cancelled.store(true, Release);
     }
 
     /// Makes the progress thread withdraw the message, unless its transfer has begun.

@@ -55,6 +55,11 @@ impl DeviceWatchdog {
             thread.thread().unpark();
         }
     }
+
+    /// Like [`Self::wake`], for `iccl-events` alone.
+    pub(crate) fn poll_events_now(&self) {
+        self.threads.first().inspect(|thread| thread.thread().unpark());
+    }
 }
 
 impl Drop for DeviceWatchdog {
@@ -67,10 +72,14 @@ impl Drop for DeviceWatchdog {
     }
 }
 
-/// Calls `check` at every tick until it fails, and once more when closing.
-fn every_tick(closing: &AtomicBool, mut check: impl FnMut() -> Result<()>) -> Result<()> {
+/// Calls `check` at every tick until it fails, and once more when closing. An unpark ends `sleep`.
+fn every_tick(
+    closing: &AtomicBool,
+    sleep: impl Fn(Duration),
+    mut check: impl FnMut() -> Result<()>,
+) -> Result<()> {
     while !closing.load(Acquire) {
-        thread::park_timeout(TICK);
+        sleep(TICK);
         check()?;
     }
     Ok(())
@@ -78,13 +87,13 @@ fn every_tick(closing: &AtomicBool, mut check: impl FnMut() -> Result<()>) -> Re
 
 /// Times the batch that is running and looks for failures. After one, it releases the streams, aborts
 /// the vendor library, and calls the language binding's hook if a stream stays held.
-fn check_progress(Dispatcher { rank, .. }: &Dispatcher, closing: &AtomicBool) {
+fn check_progress(dispatcher @ Dispatcher { rank, .. }: &Dispatcher, closing: &AtomicBool) {
     let Some(device_state) = &rank.device_state else { return };
     let alone = [rank.number()];
     let mut last_state = None;
     let mut stalled = Stopwatch::start();
     let members = if rank.island().is_empty() { &alone } else { rank.island() };
-    let outcome = every_tick(closing, || {
+    let outcome = every_tick(closing, thread::park_timeout, || {
         rank.service().heartbeat();
         rank.status()?;
         let (replays, oldest) = (&device_state.replays, device_state.events.oldest());
@@ -122,12 +131,14 @@ fn check_progress(Dispatcher { rank, .. }: &Dispatcher, closing: &AtomicBool) {
     });
     let Err(error) = outcome.and_then(|()| rank.service().check()) else { return };
     let failure = rank.fail(error);
+    // `iccl-events` may be stuck until a watcher has been given the error.
+    dispatcher.wake_ended();
     if let Some(library) = rank.library() {
         library.comms.abort();
     }
     let Some(on_unreported) = rank.settings.device.on_unreported_error else { return };
     let mut held = Stopwatch::start();
-    _ = every_tick(closing, || {
+    _ = every_tick(closing, thread::park_timeout, || {
         if !rank.flags.is_holding() {
             held = Stopwatch::start();
         } else if held.elapsed() >= REPORT_TIMEOUT {
@@ -137,7 +148,8 @@ fn check_progress(Dispatcher { rank, .. }: &Dispatcher, closing: &AtomicBool) {
     });
 }
 
-/// Retires the batches that the streams have passed, and frees the buffers of detached ones.
+/// Retires the batches that the streams have passed, has their watchers woken, and frees the buffers
+/// of detached ones.
 fn poll_events(dispatcher: &Dispatcher, closing: &AtomicBool) {
     let (rank, mut driver_errors) = (&dispatcher.rank, 0);
     let check = |device_state: &DeviceState| {
@@ -146,7 +158,8 @@ fn poll_events(dispatcher: &Dispatcher, closing: &AtomicBool) {
         device_state.replays.order.answer_exit(&current);
         device_state.events.is_complete(&current, u64::MAX)
     };
-    _ = every_tick(closing, || {
+    let sleep = |tick| dispatcher.poll_watched(tick);
+    _ = every_tick(closing, sleep, || {
         if let Some(Err(error)) = rank.device_state.as_ref().map(check) {
             driver_errors += 1;
             if driver_errors == MAX_DRIVER_ERRORS {

@@ -149,10 +149,12 @@ impl Watchdog {
         let mut overdue = None;
         for batch in batches.take_awaited() {
             let timeout = CallTimeout::resolve(batches.message_timeout(batch), self.timeout);
+            let watched = batches.check_watchers(batch, timeout);
             let (queues, wait) = batches.in_flight(batch);
             let progress_counts = queues.iter().map(|&queue| p2p.progress_count(queue)).sum();
-            let waited = wait.measure((progress_counts, queues.len()));
-            if !queues.is_empty() && waited.end >= timeout && self.may_time_out() {
+            let waited = wait.measure((progress_counts, queues.len()), watched.waited);
+            let is_timed = !queues.is_empty() && (wait.is_blocked() || !watched.has_deadline);
+            if is_timed && waited.end >= timeout && self.may_time_out() {
                 overdue = overdue.or(Some((batch, waited.end, timeout)));
             }
             self.note_stall(Waiter::Batch(batch.slot()), WaitKind::Message, waited.end, || {

@@ -17,6 +17,7 @@
 //! receive then wait in `offers`. The CTS is sent only once the sender has withdrawn, and so has its
 //! data: payloads follow in the order of the CTSs, and one that is missing would hold up the rest.
 
+mod cancel;
 mod fast_path;
 mod flow_control;
 mod inbound;

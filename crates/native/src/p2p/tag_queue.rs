@@ -77,6 +77,17 @@ impl<T> TagQueue<T> {
         self.indexed.remove(&key).map(|entry| *entry)
     }
 
+    /// Removes the entries that are `wanted`.
+    pub(super) fn take_all(&mut self, wanted: impl Fn(&T) -> bool) -> Vec<T> {
+        let mut taken = Vec::new();
+        while let Some(position) = self.scanned.iter().position(|it| wanted(&it.1)) {
+            taken.extend(self.scanned.remove(position).map(|it| it.1));
+        }
+        let keys = Vec::from_iter(self.indexed.iter().filter(|it| wanted(it.1)).map(|it| *it.0));
+        taken.extend(keys.iter().filter_map(|key| self.indexed.remove(key)).map(|entry| *entry));
+        taken
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         self.scanned.iter().map(|it| &it.1).chain(self.indexed.values().map(|entry| &**entry))
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use iccl_core::transport::{Transport, ZcopyTransport};
 use iccl_core::{
     CallTimeout, CollOffload, Envelope, Envelopes, Error, ErrorDetail, ErrorKind, MAX_CALLS, Op,
-    RequestId, Result,
+    RequestId, Result, Watcher,
 };
 
 use crate::batches::Batches;
@@ -19,6 +19,7 @@ use crate::peers::Peers;
 use crate::timers::end_polling;
 use crate::transport::Transports;
 use crate::wait_policy::SpinBudget;
+use crate::watchers::WakeQueue;
 
 /// Reading the clock at every poll would show in the time of a small call.
 const POLLS_PER_WATCHDOG_CHECK: u32 = 256;
@@ -43,7 +44,7 @@ impl Engine {
         p2p: PointToPoint,
         watchdog: Watchdog,
     ) -> Self {
-        let batches = Batches::default();
+        let batches = Batches::new(WakeQueue::new(&peers));
         Self { peers, transports, collectives, p2p, batches, watchdog, polls: 0, failure: None }
     }
 
@@ -213,6 +214,22 @@ impl Engine {
         }
     }
 
+    /// Has `watcher` woken once a batch has an outcome, which it has not yet.
+    pub(crate) fn watch(&mut self, request_id: &RequestId, watcher: &Arc<Watcher>) {
+        self.batches.watch(request_id, watcher);
+    }
+
+    pub(crate) fn wake_queue(&self) -> &Arc<WakeQueue> {
+        &self.batches.wake_queue
+    }
+
+    /// Finishes a batch and returns `true`, if it has only receives and none of them is matched.
+    pub(crate) fn cancel(&mut self, request_id: &RequestId) -> bool {
+        let Some(batch) = self.batches.find(request_id) else { return false };
+        self.run_or_fail(|engine| Ok(engine.p2p.cancel(batch, &mut engine.batches)))
+            .unwrap_or(false)
+    }
+
     #[inline(always)]
     fn count_poll(&mut self) -> Result<()> {
         self.polls = self.polls.wrapping_add(1);
@@ -360,7 +377,7 @@ impl Engine {
         self.transports.cancel();
         self.collectives.clear();
         self.p2p.clear();
-        self.batches.drop_detached();
+        self.batches.fail();
         let rank = self.peers.rank;
         // Programs abort a communicator on purpose, so that is not logged as an error.
         if (failure.kind(), failure.culprit()) == (ErrorKind::Aborted, Some(rank)) {

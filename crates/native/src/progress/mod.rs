@@ -21,6 +21,7 @@ use self::engine::Engine;
 use crate::peers::Peers;
 use crate::status::RankStatus;
 use crate::wait_policy::{Pause, SPINS_PER_CHECK, WaitPolicy, is_spinning_futile};
+use crate::watchers::WakeQueue;
 
 /// How often a sleeper wakes to check deadlines and peers.
 pub(crate) const MAX_SLEEP: Duration = Duration::from_millis(20);
@@ -33,11 +34,13 @@ pub(crate) struct Progress {
     /// for them.
     contenders: AtomicUsize,
     pub peers: Arc<Peers>,
+    pub wake_queue: Arc<WakeQueue>,
 }
 
 impl Progress {
     pub(crate) fn new(engine: Engine, peers: Arc<Peers>) -> Self {
-        Self { engine: Mutex::new(engine), contenders: AtomicUsize::new(0), peers }
+        let wake_queue = Arc::clone(engine.wake_queue());
+        Self { engine: Mutex::new(engine), contenders: AtomicUsize::new(0), peers, wake_queue }
     }
 
     // The engine turns its own panics into a failure, so a poisoned lock can be ignored.

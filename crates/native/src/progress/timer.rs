@@ -77,7 +77,7 @@ fn tick(state: &Mutex<State>, stop_flag: &StopFlag) {
         drop(state);
         for signals in due.drain(..) {
             signals.scheduled.store(false, SeqCst);
-            if let Some(thread) = signals.thread.get().filter(|_| signals.is_needed()) {
+            if let Some(thread) = signals.thread().filter(|_| signals.is_needed()) {
                 thread.unpark();
             }
         }

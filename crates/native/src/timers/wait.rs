@@ -2,7 +2,8 @@
 //! batch's timeout.
 //!
 //! A thread waits by blocking, or by polling repeatedly with no other call in between. A thread
-//! that polls once in each step of its work is not waiting.
+//! that polls once in each step of its work is not waiting. `crate::watchers` times the tasks and
+//! threads that wait to be woken.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -74,11 +75,16 @@ impl WaitTimer {
     }
 
     /// Returns the range from the stalled waiting time at the last watchdog check to that time now.
-    pub(crate) fn measure(&mut self, progress_counts: ProgressCounts) -> Range<Duration> {
+    /// The batch has been `watched` for that long.
+    pub(crate) fn measure(
+        &mut self,
+        progress_counts: ProgressCounts,
+        watched: Duration,
+    ) -> Range<Duration> {
         self.stall.take_if(|(before, _)| *before != progress_counts);
         let stalled =
             self.stall.get_or_insert_with(|| (progress_counts, Stopwatch::start())).1.elapsed();
-        let polled = self.pollers.iter().map(|poller| poller.polled).max().unwrap_or_default();
+        let polled = self.pollers.iter().map(|poller| poller.polled).fold(watched, Duration::max);
         let waited = if self.is_blocked { stalled } else { stalled.min(polled) };
         mem::replace(&mut self.waited, waited)..waited
     }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use iccl_core::clock::Stopwatch;
 use iccl_core::lock;
 
-use super::ForkGuard;
 use super::exit::at_exit;
+use super::{ForkGuard, this_thread};
 use crate::idle;
 
 /// Draining gives up after this long without progress. By then, TCP has retransmitted four times.
@@ -144,9 +144,4 @@ pub fn note_call() {
     if EXITING.load(Relaxed) != 0 {
         wait_again();
     }
-}
-
-fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions, and cannot fail.
-    unsafe { libc::pthread_self() as usize }
 }

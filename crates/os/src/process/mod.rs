@@ -35,3 +35,9 @@ pub fn fill_standard_streams() {
     let open = || File::options().read(true).write(true).open("/dev/null").ok();
     std::iter::from_fn(open).take_while(|file| file.as_raw_fd() <= 2).for_each(std::mem::forget);
 }
+
+/// Identifies the calling thread. Unlike `std::thread::current`, this works in an exit handler.
+fn this_thread() -> usize {
+    // SAFETY: `pthread_self` has no preconditions, and cannot fail.
+    unsafe { libc::pthread_self() as usize }
+}

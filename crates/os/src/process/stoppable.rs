@@ -1,5 +1,6 @@
 //! A thread that belongs to a value, and ends when that is dropped.
 
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{JoinHandle, Thread};
@@ -40,13 +41,15 @@ impl StoppableThread {
     }
 
     /// Sets the flag, unparks the thread and joins it. `wake` runs once the flag is set, and must
-    /// end any other kind of sleep.
+    /// end any other kind of sleep. If the thread itself calls this, it is detached instead.
     pub fn stop(&mut self, wake: impl FnOnce()) {
         let Some(handle) = self.handle.take() else { return };
         self.stop_flag.0.store(true, SeqCst);
         wake();
         self.thread.unpark();
-        _ = handle.join();
+        if handle.as_pthread_t() as usize != super::this_thread() {
+            _ = handle.join();
+        }
     }
 }
 

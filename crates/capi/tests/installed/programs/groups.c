@@ -161,6 +161,81 @@ CASE(a_request_is_tested_and_outlives_its_handle) {
   in_step(comm);
 }
 
+static infinicclRequest_t start_receive(int *value, int *sender, int tag, infinicclComm_t on) {
+  infinicclRequest_t request;
+  OK(infinicclGroupStart());
+  OK(infinicclRecvAny(value, 1, I32, sender, tag, on, NULL));
+  OK(infinicclGroupEndAsync(&request));
+  return request;
+}
+
+CASE(waits_for_any_and_all_requests) {
+  const infinicclComm_t other = another_world();
+  int values[] = {-1, -1, -1}, sender = -1, index = 0, done = -1;
+  infinicclRequest_t requests[] = {start_receive(&values[0], NULL, 5, comm), NULL,
+                                   start_receive(&values[2], &sender, 5, other)};
+  infinicclRequest_t twice[] = {requests[0], requests[0]};
+  REJECTED(infinicclWaitAll(2, twice, 0, &done), "same request at 0 and at 1");
+  REJECTED(infinicclWaitAny(3, requests, -1, &index), "`seconds` is -1");
+  REJECTED(infinicclWaitAny(-1, requests, 0, &index), "`count` is -1");
+  REJECTED(infinicclWaitAll(3, NULL, 0, &done), "`requests` is null");
+  REJECTED(infinicclWaitTimeout(requests[0], NAN, &done), "`seconds` is NaN");
+  OK(infinicclWaitAny(3, requests, 0.01, &index));
+  OK(infinicclWaitTimeout(requests[0], 0, &done));
+  EXPECT(index == -1 && done == 0);
+  in_step(comm);
+
+  OK(infinicclSendTagged(&rank, 1, I32, right(), 5, other, NULL));
+  OK(infinicclWaitAny(3, requests, INFINITY, &index));
+  EXPECT(index == 2 && requests[2] == NULL && sender == left());
+  OK(infinicclWaitAll(3, requests, 0.01, &done));
+  EXPECT(done == 0 && requests[0] != NULL);
+  in_step(comm);
+
+  OK(infinicclSendTagged(&rank, 1, I32, left(), 5, comm, NULL));
+  OK(infinicclWaitAll(3, requests, 600, &done));
+  EXPECT(done == 1 && requests[0] == NULL);
+  HOLDS(values, right(), -1, left());
+  OK(infinicclWaitAny(3, requests, INFINITY, &index));
+  EXPECT(index == -1);
+  in_step(comm);
+
+  requests[1] = start_receive(&values[1], NULL, 5, other);
+  in_step(comm);
+  if (rank == 1) OK(infinicclCommAbort(other));
+  FAILS(infinicclWaitAny(3, requests, INFINITY, &index), infinicclRemoteError, "rank 1 aborted");
+  EXPECT(index == 1 && requests[1] == NULL);
+  in_step(comm);
+}
+
+static void *wait_for_ever(void *request) {
+  int done = 0;
+  OK(infinicclWaitTimeout(request, INFINITY, &done));
+  EXPECT(done == 1);
+  return NULL;
+}
+
+CASE(a_cancelled_receive_leaves_its_message_to_the_next) {
+  int value = -1, sender = -1, cancelled = -1, done = 0;
+  pthread_t thread;
+  infinicclRequest_t request = start_receive(&value, &sender, 5, comm);
+  EXPECT(pthread_create(&thread, NULL, wait_for_ever, request) == 0);
+  usleep(10000);
+  OK(infinicclCancel(request, &cancelled));
+  EXPECT(pthread_join(thread, NULL) == 0);
+  EXPECT(cancelled == 1 && value == -1 && sender == -1);
+  REJECTED(infinicclCancel(request, &cancelled), "`request`");
+  in_step(comm);
+
+  OK(infinicclSendTagged(&rank, 1, I32, right(), 5, comm, NULL));
+  request = start_receive(&value, &sender, 5, comm);
+  while (!done) OK(infinicclTest(request, &done));
+  OK(infinicclCancel(request, &cancelled));
+  OK(infinicclWait(request));
+  EXPECT(cancelled == 0 && value == left() && sender == left());
+  in_step(comm);
+}
+
 CASE(timeouts) {
   double seconds = 0;
   int never = 0;

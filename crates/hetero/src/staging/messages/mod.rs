@@ -5,6 +5,7 @@
 //! from the sender's slots to the receiver's. Any other message is sent whole, and its fragments go
 //! to or from an unpinned copy.
 
+mod cancel;
 mod offers;
 mod order;
 
@@ -15,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 use iccl_core::{Envelopes, Memory, Op, OpKind, Result};
 use iccl_device::CopyDirection;
 
+use self::cancel::Cancellation;
 use self::offers::Offers;
 use self::order::{Fragment, Order};
 use super::captured::CapturedId;
@@ -37,6 +39,8 @@ pub(crate) struct Messages {
     receives: Order,
     gate: Steps,
     pub envelopes: OnceLock<Envelopes>,
+    may_be_cancelled: bool,
+    cancellation: Arc<Cancellation>,
 }
 
 /// Where a batch's messages are enqueued.
@@ -66,7 +70,17 @@ impl Messages {
             || ring.has_stream_waits() && !placement.is_captured && !shares_buffer(&ops, &sends);
         let are_free = sends.offered.is_empty() || may_overlap();
         let receives = Order::of_receives(&ops, placement.is_alone && are_free, ring.chunk, rank);
-        Ok(Self { ops, sends, receives, gate: Steps::of(1), envelopes: OnceLock::new() })
+        let may_be_cancelled = placement.is_alone
+            && !placement.is_captured
+            && ops.iter().all(|op| op.kind == OpKind::Recv);
+        let (gate, envelopes, cancellation) = (Steps::of(1), OnceLock::new(), Arc::default());
+        Ok(Self { ops, sends, receives, gate, envelopes, may_be_cancelled, cancellation })
+    }
+
+    /// Cancels the messages if they are unmatched receives. The stream still runs their copies, so
+    /// their buffers on the device are poisoned.
+    pub(crate) fn cancel(&self, rank: &Rank) -> bool {
+        self.may_be_cancelled && self.cancellation.cancel(rank)
     }
 
     /// Leaves the proxy's half to the replays of the graph that is being captured. All the messages
@@ -144,11 +158,16 @@ impl Messages {
         let envelopes = rank.on_host(|| {
             // SAFETY: the caller keeps the host buffers valid until this returns, and the copies
             // outlive the wait.
-            let request_id = unsafe { rank.host.start(&ops) }?;
+            let posted = self.cancellation.post(|| unsafe { rank.host.start(&ops) })?;
             on_posted();
-            let settled = offers.settle(&request_id).map_err(|error| rank.fail(error));
-            settled.and(rank.host.wait(request_id))
+            let Some(request_id) = posted else { return Ok(Envelopes::new()) };
+            let settled = offers.settle(&request_id, &self.cancellation);
+            settled.map_err(|error| rank.fail(error)).and(rank.host.wait(request_id))
         })?;
+        if self.cancellation.is_cancelled() {
+            // SAFETY: the engine has left the copies, or was never given them.
+            copies.iter().flatten().for_each(|copy| unsafe { copy.poison() });
+        }
         _ = self.envelopes.set(envelopes);
         sends.ring.serve(rank, self.gate, 0, || Ok(()))?;
         // SAFETY: the request is complete, so the engine has left the copies.

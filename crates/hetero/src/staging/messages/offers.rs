@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use iccl_core::{Note, Offer, OfferState, Op, RequestId, Result, Signature};
 
-use super::Half;
+use super::{Cancellation, Half};
 use crate::staging::host_message::{ChunkTag, HostCopy, chunk_call};
 use crate::wait::wait_until;
 
@@ -71,13 +71,17 @@ impl<'a> Offers<'a> {
     }
 
     /// Returns once `batch`, the request of those calls, needs nothing more from the proxy.
-    pub(super) fn settle(&mut self, batch: &RequestId) -> Result<()> {
+    pub(super) fn settle(&mut self, batch: &RequestId, cancellation: &Cancellation) -> Result<()> {
         let rank = self.sends.half.rank;
         while !(self.sends.messages.is_empty() && self.receives.messages.is_empty()) {
             wait_until(|| {
                 // This passes the notes, and lets the batch time out.
                 rank.host.test(batch);
                 rank.check()?;
+                if cancellation.is_cancelled() {
+                    self.receives.messages.clear();
+                    return Ok(true);
+                }
                 Ok(self.advance_sends()? | self.advance_receives()?)
             })?;
         }
