@@ -133,7 +133,7 @@ impl<'a> Group<'a> {
 
     /// Runs the recorded calls. This blocks until the calls on host memory have finished and those
     /// on device memory are enqueued on their streams.
-    #[doc(alias("ncclGroupEnd", "MPI_Waitall"))]
+    #[doc(alias = "ncclGroupEnd")]
     pub fn run(mut self) -> Result<Receipt> {
         wait_for_drain();
         self.apply_timeout();
