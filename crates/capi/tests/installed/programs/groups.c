@@ -220,7 +220,7 @@ CASE(a_cancelled_receive_leaves_its_message_to_the_next) {
   pthread_t thread;
   infinicclRequest_t request = start_receive(&value, &sender, 5, comm);
   EXPECT(pthread_create(&thread, NULL, wait_for_ever, request) == 0);
-  usleep(10000);
+  OK(infinicclWaitTimeout(request, 0.01, &done));
   OK(infinicclCancel(request, &cancelled));
   EXPECT(pthread_join(thread, NULL) == 0);
   EXPECT(cancelled == 1 && value == -1 && sender == -1);
