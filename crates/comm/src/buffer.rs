@@ -3,45 +3,71 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use half::{bf16, f16};
-use iccl_core::{DataType, ErrorDetail, Memory, Result, f8e4m3, f8e5m2};
+use iccl_core::{DataType, ErrorDetail, Memory, Result};
 
 pub(crate) use self::sealed::Region;
-use crate::HostBuffer;
+use crate::element::{Class, describe};
 use crate::memory::MemoryHint;
+use crate::{Element, HostBuffer, Plain};
 
-/// A numeric type that calls can transfer and reduce.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Element {
-    /// The [`DataType`] that describes this type.
-    const DTYPE: DataType;
-}
-
-/// A buffer that a call can read: a slice, an array, a vector, a device buffer, or a reference to
-/// one of them.
+/// A buffer that a call which only moves data can read: a slice, an array, a vector, a device
+/// buffer, a single number or `bool`, or a reference to one of them.
 ///
-/// `T` is an [`Element`], or [`DataType`] for a buffer whose type is known only at run time.
-#[doc(alias = "sendbuf")]
-pub trait Buffer<T>: sealed::Read {}
+/// `T` is any [`Plain`] type, or [`DataType`] for a buffer whose type is known only at run time.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer of `{T}`",
+    note = "pass a single struct as `std::slice::from_ref(&value)`"
+)]
+pub trait Data<T>: sealed::Read {}
 
-/// A buffer that a call can write as well as read.
+/// [`Data`] that a call can write as well as read.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a writable buffer of `{T}`",
+    note = "pass a single struct as `std::slice::from_mut(&mut value)`"
+)]
+pub trait DataMut<T>: Data<T> + sealed::Write {}
+
+/// A buffer that any call can read, including a reduction. It is [`Data`] whose `T` is an
+/// [`Element`], `bool` or [`DataType`].
+///
+/// A reduction of any other type does not compile:
+///
+/// ```compile_fail,E0277
+/// let mut points = vec![[0.0_f32; 3]; 100];
+/// comm::Communicator::world()?.all_reduce_in_place(&mut points, comm::ReduceOp::Sum)?;
+/// # Ok::<(), comm::Error>(())
+/// ```
+///
+/// To reduce the numbers in it, pass `points.as_flattened_mut()` or `bytemuck::cast_slice_mut`.
+#[doc(alias = "sendbuf")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a buffer of numbers or of `bool`",
+    note = "other `bytemuck::Pod` types can be moved between ranks, but not reduced"
+)]
+pub trait Buffer<T>: Data<T> {}
+
+/// A [`Buffer`] that a call can write as well as read.
 #[doc(alias = "recvbuf")]
-pub trait BufferMut<T>: Buffer<T> + sealed::Write {}
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a writable buffer of numbers or of `bool`",
+    note = "other `bytemuck::Pod` types can be moved between ranks, but not reduced"
+)]
+pub trait BufferMut<T>: Buffer<T> + DataMut<T> {}
 
 // Calls trust a region to stay valid for as long as its buffer is neither moved nor used. The
 // traits are sealed so that no other crate can break that rule.
 #[allow(unreachable_pub, reason = "supertraits of public traits must be `pub`")]
 pub(crate) mod sealed {
-    use super::{DataType, MemoryHint};
+    use super::{Class, DataType, MemoryHint};
 
     #[derive(Clone, Copy, Debug)]
     pub struct Region {
         pub(crate) address: *mut u8,
         pub(crate) len: usize,
         pub(crate) dtype: DataType,
+        pub(crate) class: Class,
         pub(crate) hint: MemoryHint,
     }
-
-    pub trait Element {}
 
     pub trait Read {
         fn region(&self) -> Region;
@@ -65,8 +91,25 @@ pub(crate) mod sealed {
 
 impl Region {
     /// A placeholder for the input or output of an operation that has none.
-    pub(crate) const NONE: Self =
-        Self { address: std::ptr::null_mut(), len: 0, dtype: DataType::U8, hint: MemoryHint::Host };
+    pub(crate) const NONE: Self = Self {
+        address: std::ptr::null_mut(),
+        len: 0,
+        dtype: DataType::U8,
+        class: Class::Number,
+        hint: MemoryHint::Host,
+    };
+
+    #[inline]
+    pub(crate) fn of<T: Plain>(address: *const T, len: usize, hint: MemoryHint) -> Self {
+        let (dtype, class) = describe::<T>();
+        Self { address: address.cast_mut().cast(), len, dtype, class, hint }
+    }
+
+    /// The size of one element in bytes.
+    #[inline(always)]
+    pub(crate) fn element_size(&self) -> usize {
+        if let Class::Record(size) = self.class { size as usize } else { self.dtype.size() }
+    }
 
     /// Whether the elements are stored inside `holder`, as an array's are, and so move with it.
     #[inline]
@@ -75,51 +118,67 @@ impl Region {
     }
 }
 
-macro_rules! elements {
-    ($($type:ty => $dtype:ident),*) => {$(
-        impl sealed::Element for $type {}
-        impl Element for $type {
-            const DTYPE: DataType = DataType::$dtype;
-        }
-    )*};
-}
-
-elements!(
-    i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8, u16 => U16, u32 => U32, u64 => U64,
-    f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, f8e4m3 => F8E4M3, f8e5m2 => F8E5M2
-);
-
-macro_rules! slices {
-    (read [$($generics:tt)*] $type:ty) => {
-        impl<T: Element, $($generics)*> Buffer<T> for $type {}
-        impl<T: Element, $($generics)*> sealed::Read for $type {
+/// Makes one value of a type a buffer of length 1. This cannot be done for every `Pod`, since an
+/// array would then be both a buffer of its elements and a single value.
+macro_rules! single_value {
+    ($type:ty) => {
+        impl $crate::Data<$type> for $type {}
+        impl $crate::Buffer<$type> for $type {}
+        impl $crate::buffer::sealed::Read for $type {
             #[inline]
-            fn region(&self) -> Region {
-                let address = self.as_ptr().cast_mut().cast();
-                Region { address, len: self.len(), dtype: T::DTYPE, hint: MemoryHint::Host }
+            fn region(&self) -> $crate::buffer::Region {
+                std::slice::from_ref(self).region()
+            }
+        }
+
+        impl $crate::DataMut<$type> for $type {}
+        impl $crate::BufferMut<$type> for $type {}
+        impl $crate::buffer::sealed::Write for $type {
+            #[inline]
+            fn region_mut(&mut self) -> $crate::buffer::Region {
+                std::slice::from_mut(self).region_mut()
             }
         }
     };
-    (write [$($generics:tt)*] $type:ty) => {
-        slices!(read [$($generics)*] $type);
+}
+pub(crate) use single_value;
+
+/// Each type is given twice: for any `T`, and for `bool`.
+macro_rules! slices {
+    (read [$($generics:tt)*] $type:ty, $bools:ty) => {
+        impl<T: Plain, $($generics)*> Data<T> for $type {}
+        impl<T: Element, $($generics)*> Buffer<T> for $type {}
+        impl<$($generics)*> Buffer<bool> for $bools {}
+        impl<T: Plain, $($generics)*> sealed::Read for $type {
+            #[inline]
+            fn region(&self) -> Region {
+                Region::of::<T>(self.as_ptr(), self.len(), MemoryHint::Host)
+            }
+        }
+    };
+    (write [$($generics:tt)*] $type:ty, $bools:ty) => {
+        slices!(read [$($generics)*] $type, $bools);
+        impl<T: Plain, $($generics)*> DataMut<T> for $type {}
         impl<T: Element, $($generics)*> BufferMut<T> for $type {}
-        impl<T: Element, $($generics)*> sealed::Write for $type {
+        impl<$($generics)*> BufferMut<bool> for $bools {}
+        impl<T: Plain, $($generics)*> sealed::Write for $type {
             #[inline]
             fn region_mut(&mut self) -> Region {
                 let len = self.len();
-                Region { address: self.as_mut_ptr().cast(), len, dtype: T::DTYPE, hint: MemoryHint::Host }
+                Region::of::<T>(self.as_mut_ptr(), len, MemoryHint::Host)
             }
         }
     };
 }
 
-slices!(write [] [T]);
-slices!(write [const N: usize] [T; N]);
-slices!(write [] Vec<T>);
-slices!(write [] Box<[T]>);
-slices!(write [] HostBuffer<T>);
-slices!(read [] Arc<[T]>);
+slices!(write [] [T], [bool]);
+slices!(write [const N: usize] [T; N], [bool; N]);
+slices!(write [] Vec<T>, Vec<bool>);
+slices!(write [] Box<[T]>, Box<[bool]>);
+slices!(write [] HostBuffer<T>, HostBuffer<bool>);
+slices!(read [] Arc<[T]>, Arc<[bool]>);
 
+impl<T, B: Data<T> + ?Sized> Data<T> for &B {}
 impl<T, B: Buffer<T> + ?Sized> Buffer<T> for &B {}
 impl<B: sealed::Read + ?Sized> sealed::Read for &B {
     #[inline]
@@ -132,6 +191,7 @@ impl<B: sealed::Read + ?Sized> sealed::Read for &B {
     }
 }
 
+impl<T, B: Data<T> + ?Sized> Data<T> for &mut B {}
 impl<T, B: Buffer<T> + ?Sized> Buffer<T> for &mut B {}
 impl<B: sealed::Read + ?Sized> sealed::Read for &mut B {
     #[inline]
@@ -144,6 +204,7 @@ impl<B: sealed::Read + ?Sized> sealed::Read for &mut B {
     }
 }
 
+impl<T, B: DataMut<T> + ?Sized> DataMut<T> for &mut B {}
 impl<T, B: BufferMut<T> + ?Sized> BufferMut<T> for &mut B {}
 impl<B: sealed::Write + ?Sized> sealed::Write for &mut B {
     #[inline]
@@ -198,6 +259,7 @@ fn retype(bytes: Region, dtype: DataType) -> Region {
     Region { len: bytes.len / dtype.size(), dtype, ..bytes }
 }
 
+impl<B: Buffer<u8>> Data<DataType> for Untyped<B> {}
 impl<B: Buffer<u8>> Buffer<DataType> for Untyped<B> {}
 impl<B: Buffer<u8>> sealed::Read for Untyped<B> {
     #[inline]
@@ -210,6 +272,7 @@ impl<B: Buffer<u8>> sealed::Read for Untyped<B> {
     }
 }
 
+impl<B: BufferMut<u8>> DataMut<DataType> for Untyped<B> {}
 impl<B: BufferMut<u8>> BufferMut<DataType> for Untyped<B> {}
 impl<B: BufferMut<u8>> sealed::Write for Untyped<B> {
     #[inline]
@@ -253,7 +316,8 @@ impl RawBuffer {
     /// be in the memory that `INFINICCL_POINTERS` names.
     #[inline]
     pub unsafe fn new(address: *mut c_void, len: usize, dtype: DataType) -> Self {
-        Self(Region { address: address.cast(), len, dtype, hint: MemoryHint::Unknown })
+        let (class, hint) = (Class::Number, MemoryHint::Unknown);
+        Self(Region { address: address.cast(), len, dtype, class, hint })
     }
 
     /// States which memory the buffer is in, so that calls need not ask the device runtime.
@@ -268,6 +332,7 @@ impl RawBuffer {
     }
 }
 
+impl Data<DataType> for RawBuffer {}
 impl Buffer<DataType> for RawBuffer {}
 impl sealed::Read for RawBuffer {
     #[inline]
@@ -276,6 +341,7 @@ impl sealed::Read for RawBuffer {
     }
 }
 
+impl DataMut<DataType> for RawBuffer {}
 impl BufferMut<DataType> for RawBuffer {}
 impl sealed::Write for RawBuffer {
     #[inline]

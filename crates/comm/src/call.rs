@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use iccl_core::{Accepts, Blocks, Envelope, Envelopes, Fit, OpKind, ReduceOp, Stream};
 
 use crate::Scale;
-use crate::buffer::{Buffer, BufferMut, Region};
+use crate::buffer::{Data, DataMut, Region};
 
 /// An operation and its buffers `B`, which has not yet been validated or started. The functions in
 /// [`op`](crate::op) create calls.
@@ -131,7 +131,7 @@ impl<B> Call<B> {
     #[inline]
     pub(crate) fn in_place<T>(kind: OpKind, buffer: B) -> Self
     where
-        B: BufferMut<T>,
+        B: DataMut<T>,
     {
         let mut call = Self::new(kind, buffer, |buffer| [buffer.region_mut(); 2].into());
         call.arguments.in_place = true;
@@ -187,8 +187,8 @@ impl<I, O> Call<(I, O)> {
     #[inline]
     pub(crate) fn between<T>(kind: OpKind, input: I, output: O) -> Self
     where
-        I: Buffer<T>,
-        O: BufferMut<T>,
+        I: Data<T>,
+        O: DataMut<T>,
     {
         Self::new(kind, (input, output), |(input, output)| (input.region(), output.region_mut()))
     }

@@ -2,7 +2,7 @@
 
 use iccl_core::{Blocks, ReduceOp, Result};
 
-use crate::buffer::{Buffer, BufferMut};
+use crate::buffer::{Buffer, BufferMut, Data, DataMut};
 use crate::{Communicator, op};
 
 /// # Collectives
@@ -142,8 +142,8 @@ impl Communicator {
     #[doc(alias("ncclBroadcast", "shmem_broadcast"))]
     pub fn broadcast<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::broadcast(input, output, root)).map(drop)
@@ -164,7 +164,7 @@ impl Communicator {
     #[doc(alias("ncclBcast", "MPI_Bcast", "bcast"))]
     pub fn broadcast_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::broadcast_in_place(buffer, root)).map(drop)
@@ -189,8 +189,8 @@ impl Communicator {
     #[doc(alias("ncclAllGather", "MPI_Allgather", "allgather", "shmem_fcollect"))]
     pub fn all_gather<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
     ) -> Result<()> {
         self.run(op::all_gather(input, output)).map(drop)
     }
@@ -210,7 +210,7 @@ impl Communicator {
     /// # std::thread::scope(|s| for c in ranks { s.spawn(|| rank_main(c).unwrap()); });
     /// ```
     #[doc(alias("ncclAllGather", "MPI_Allgather"))]
-    pub fn all_gather_in_place<T>(&self, buffer: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+    pub fn all_gather_in_place<T>(&self, buffer: &mut (impl DataMut<T> + ?Sized)) -> Result<()> {
         self.run(op::all_gather_in_place(buffer)).map(drop)
     }
 
@@ -234,8 +234,8 @@ impl Communicator {
     #[doc(alias("MPI_Allgatherv", "allgatherv", "shmem_collect"))]
     pub fn all_gather_v<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
     ) -> Result<()> {
         self.run(op::all_gather_v(input, output, blocks)).map(drop)
@@ -260,7 +260,7 @@ impl Communicator {
     #[doc(alias = "MPI_Allgatherv")]
     pub fn all_gather_v_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
     ) -> Result<()> {
         self.run(op::all_gather_v_in_place(buffer, blocks)).map(drop)
@@ -286,8 +286,8 @@ impl Communicator {
     #[doc(alias("ncclGather", "MPI_Gather"))]
     pub fn gather<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::gather(input, output, root)).map(drop)
@@ -313,7 +313,7 @@ impl Communicator {
     #[doc(alias("ncclGather", "MPI_Gather"))]
     pub fn gather_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::gather_in_place(buffer, root)).map(drop)
@@ -344,8 +344,8 @@ impl Communicator {
     #[doc(alias("MPI_Gatherv", "gatherv"))]
     pub fn gather_v<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
         root: usize,
     ) -> Result<()> {
@@ -374,7 +374,7 @@ impl Communicator {
     #[doc(alias = "MPI_Gatherv")]
     pub fn gather_v_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
         root: usize,
     ) -> Result<()> {
@@ -400,8 +400,8 @@ impl Communicator {
     #[doc(alias("ncclScatter", "MPI_Scatter"))]
     pub fn scatter<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::scatter(input, output, root)).map(drop)
@@ -423,7 +423,7 @@ impl Communicator {
     #[doc(alias("ncclScatter", "MPI_Scatter"))]
     pub fn scatter_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::scatter_in_place(buffer, root)).map(drop)
@@ -449,9 +449,9 @@ impl Communicator {
     #[doc(alias("MPI_Scatterv", "scatterv"))]
     pub fn scatter_v<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
         blocks: &Blocks,
-        output: &mut (impl BufferMut<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
         self.run(op::scatter_v(input, blocks, output, root)).map(drop)
@@ -478,7 +478,7 @@ impl Communicator {
     #[doc(alias = "MPI_Scatterv")]
     pub fn scatter_v_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
         root: usize,
     ) -> Result<()> {
@@ -609,8 +609,8 @@ impl Communicator {
     #[doc(alias("ncclAlltoAll", "MPI_Alltoall", "alltoall", "shmem_alltoall"))]
     pub fn all_to_all<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
-        output: &mut (impl BufferMut<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
     ) -> Result<()> {
         self.run(op::all_to_all(input, output)).map(drop)
     }
@@ -629,7 +629,7 @@ impl Communicator {
     /// # std::thread::scope(|s| for c in ranks { s.spawn(|| rank_main(c).unwrap()); });
     /// ```
     #[doc(alias = "MPI_Alltoall")]
-    pub fn all_to_all_in_place<T>(&self, buffer: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+    pub fn all_to_all_in_place<T>(&self, buffer: &mut (impl DataMut<T> + ?Sized)) -> Result<()> {
         self.run(op::all_to_all_in_place(buffer)).map(drop)
     }
 
@@ -657,9 +657,9 @@ impl Communicator {
     #[doc(alias("MPI_Alltoallv", "alltoallv"))]
     pub fn all_to_all_v<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
         input_blocks: &Blocks,
-        output: &mut (impl BufferMut<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         output_blocks: &Blocks,
     ) -> Result<()> {
         self.run(op::all_to_all_v(input, input_blocks, output, output_blocks)).map(drop)
@@ -686,7 +686,7 @@ impl Communicator {
     #[doc(alias = "MPI_Alltoallv")]
     pub fn all_to_all_v_in_place<T>(
         &self,
-        buffer: &mut (impl BufferMut<T> + ?Sized),
+        buffer: &mut (impl DataMut<T> + ?Sized),
         blocks: &Blocks,
     ) -> Result<()> {
         self.run(op::all_to_all_v_in_place(buffer, blocks)).map(drop)

@@ -9,8 +9,10 @@ use iccl_core::settings::MAX_TIMEOUT;
 use iccl_core::{CallTimeout, Memory, Op, Result, check_timeout};
 use iccl_os::process::wait_for_drain;
 
+use crate::bools::BoolOutput;
 use crate::buffer::Region;
 use crate::call::{Arguments, Call, Options, Receipt};
+use crate::element::{holds_numbers, lower};
 use crate::memory::{MemoryResolver, StreamDependency};
 use crate::stable_box::StableBox;
 use crate::validate::{RankInfo, build_op};
@@ -142,10 +144,14 @@ impl Communicator {
         let regions = (call.locate)(&mut call.buffers);
         // This is the fast path. `prepare` would move the operation right after writing it, and
         // that stalls the CPU for long enough to slow a small call.
-        if call.options.is_empty() && self.resolver.is_known_host(regions) {
+        if call.options.is_empty() && holds_numbers(regions) && self.resolver.is_known_host(regions)
+        {
             return run(&build_op(call.arguments, regions, self.rank_info)?).map(Receipt::new);
         }
         let (op, dependency) = self.prepare(call.arguments, call.options, regions)?;
+        // SAFETY: `call` outlives the guard, and by the time that `run` returns or unwinds, the
+        // backend has finished with any buffer in host memory.
+        let _bools = unsafe { BoolOutput::of(regions.1) };
         let envelopes = run(&op);
         if let Some(dependency) = dependency {
             dependency.end();
@@ -186,6 +192,9 @@ impl Communicator {
     ) -> Result<(Op, Option<StreamDependency>)> {
         let (in_place, stream) = (arguments.in_place, arguments.stream);
         let mut op = build_op(arguments, regions, self.rank_info)?;
+        if !holds_numbers(regions) {
+            lower(&mut op, regions, self.rank(), scale.is_some())?;
+        }
         if let Some(timeout) = timeout {
             op.timeout = Some(CallTimeout::new(timeout)?);
         }

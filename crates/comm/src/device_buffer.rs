@@ -6,9 +6,11 @@ use std::fmt;
 use iccl_core::{ErrorDetail, Result, Stream};
 use iccl_device::{CopyDirection, DeviceMemory};
 
-use crate::buffer::{Buffer, BufferMut, Region, sealed};
+use crate::bools::BoolOutput;
+use crate::buffer::{Buffer, BufferMut, Data, DataMut, Region, sealed};
+use crate::element::{describe, type_name};
 use crate::memory::MemoryHint;
-use crate::{Device, Element};
+use crate::{Device, Element, Plain};
 
 /// A buffer on any vendor's device, or in host memory for [`Device::CPU`]. It lets the same program
 /// run on ranks with different hardware.
@@ -34,7 +36,7 @@ enum Storage<T> {
     Device { memory: DeviceMemory, len: usize },
 }
 
-impl<T: Element> DeviceBuffer<T> {
+impl<T: Plain> DeviceBuffer<T> {
     /// Allocates `len` zeros on `device`.
     ///
     /// # Errors
@@ -88,13 +90,15 @@ impl<T: Element> DeviceBuffer<T> {
         };
         let (current, stream) = (memory.device().enter()?, Stream::default());
         current.synchronize()?;
-        let ends = (copy.as_mut_ptr().cast(), memory.as_ptr().cast_const());
+        let (len, to) = (size_of_val(&*copy), sealed::Write::region_mut(&mut copy));
+        // SAFETY: `copy` outlives the guard, which is dropped once the stream has been synchronized.
+        let bools = unsafe { BoolOutput::of(to) };
         // SAFETY: `copy` was allocated with the `len` elements that `memory` holds, and the stream
         // is synchronized below, before `copy` is returned.
-        unsafe {
-            current.copy(ends.0, ends.1, size_of_val(&*copy), CopyDirection::ToHost, stream)
-        }?;
-        current.synchronize_stream(stream).map(|()| copy)
+        unsafe { current.copy(to.address, memory.as_ptr(), len, CopyDirection::ToHost, stream) }?;
+        current.synchronize_stream(stream)?;
+        drop(bools);
+        Ok(copy)
     }
 
     /// Returns the number of elements.
@@ -121,15 +125,17 @@ impl<T: Element> DeviceBuffer<T> {
     }
 }
 
-pub(crate) fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn zeros<T: Plain>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| {
-        let action = format!("allocate {len} x {}", T::DTYPE);
+        let action = format!("allocate {len} x {}", type_name(describe::<T>()));
         ErrorDetail::System { action, cause: "out of memory".into() }.into()
     })
 }
 
+impl<T: Plain> Data<T> for DeviceBuffer<T> {}
 impl<T: Element> Buffer<T> for DeviceBuffer<T> {}
-impl<T: Element> sealed::Read for DeviceBuffer<T> {
+impl Buffer<bool> for DeviceBuffer<bool> {}
+impl<T: Plain> sealed::Read for DeviceBuffer<T> {
     #[inline]
     fn region(&self) -> Region {
         match &self.0 {
@@ -137,14 +143,16 @@ impl<T: Element> sealed::Read for DeviceBuffer<T> {
             Storage::Device { memory, len } => {
                 let (vendor, index) = (memory.device().vendor(), memory.device().index() as u32);
                 let hint = MemoryHint::Device { vendor, index, stream: None };
-                Region { address: memory.as_ptr(), len: *len, dtype: T::DTYPE, hint }
+                Region::of::<T>(memory.as_ptr().cast(), *len, hint)
             }
         }
     }
 }
 
+impl<T: Plain> DataMut<T> for DeviceBuffer<T> {}
 impl<T: Element> BufferMut<T> for DeviceBuffer<T> {}
-impl<T: Element> sealed::Write for DeviceBuffer<T> {
+impl BufferMut<bool> for DeviceBuffer<bool> {}
+impl<T: Plain> sealed::Write for DeviceBuffer<T> {
     #[inline]
     fn region_mut(&mut self) -> Region {
         match &mut self.0 {
@@ -154,8 +162,8 @@ impl<T: Element> sealed::Write for DeviceBuffer<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for DeviceBuffer<T> {
+impl<T: Plain> fmt::Debug for DeviceBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} x {} on {}", self.len(), T::DTYPE, self.device())
+        write!(f, "{} x {} on {}", self.len(), type_name(describe::<T>()), self.device())
     }
 }

@@ -7,7 +7,9 @@ use iccl_core::{CallTimeout, ErrorDetail, MAX_CALLS, Memory, Op, Result};
 use iccl_native::check_queue_memory;
 use iccl_os::process::wait_for_drain;
 
+use crate::buffer::Region;
 use crate::call::{Call, Receipt};
+use crate::element::Class;
 use crate::memory::StreamDependency;
 use crate::stable_box::StableBox;
 use crate::{Communicator, Request};
@@ -76,8 +78,10 @@ impl<'a> Group<'a> {
         let is_borrowed = !mem::needs_drop::<B>()
             && !regions.0.lies_in(&buffers)
             && !regions.1.lies_in(&buffers)
+            && !matches!(regions.1.class, Class::Bool | Class::BoolVec)
             && regions.0.hint.stream().or(regions.1.hint.stream()).is_none();
-        // References need not be stored, because `'a` keeps their buffers borrowed.
+        // References need not be stored, because `'a` keeps their buffers borrowed. An output of
+        // `bool`s needs the box that makes it valid afterwards.
         if is_borrowed {
             self.ops.push(self.communicator.prepare(arguments, options, regions)?.0);
             return Ok(());
@@ -179,7 +183,7 @@ impl Group<'static> {
     pub fn start(mut self) -> Result<Request<GroupBuffers>> {
         self.apply_timeout();
         let buffers = GroupBuffers { _buffers: self.buffers, dependencies: self.dependencies };
-        let (buffers, ()) = StableBox::new(buffers, |_| ());
+        let (buffers, _) = StableBox::new(buffers, |_| (Region::NONE, Region::NONE));
         // SAFETY: `add` validated each operation. Its buffers are `'static` references, or are in
         // stable boxes that `buffers` now owns.
         let request = unsafe { Request::start(&self.communicator.backend, &self.ops, buffers) };

@@ -7,7 +7,7 @@ use std::{fmt, slice};
 use iccl_core::{ErrorDetail, Result};
 use iccl_native::SharedAllocation;
 
-use crate::Element;
+use crate::Plain;
 
 /// A slice in shared memory. The other ranks on this host read it directly, which saves one copy of
 /// a large input.
@@ -32,13 +32,14 @@ pub struct HostBuffer<T> {
     elements: PhantomData<T>,
 }
 
-impl<T: Element> HostBuffer<T> {
+impl<T: Plain> HostBuffer<T> {
     /// Allocates `len` zeros. The allocation is page-aligned and occupies whole pages.
     ///
     /// # Errors
     ///
     /// Fails if the size in bytes overflows, or if the system is out of memory.
     pub fn zeroed(len: usize) -> Result<Self> {
+        const { assert!(align_of::<T>() <= 4096, "an element may need at most a page's alignment") };
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
         let bytes = bytes
             .ok_or_else(|| ErrorDetail::argument("len", format!("is {len}, which overflows")))?;
@@ -46,18 +47,18 @@ impl<T: Element> HostBuffer<T> {
     }
 }
 
-impl<T: Element> Deref for HostBuffer<T> {
+impl<T: Plain> Deref for HostBuffer<T> {
     type Target = [T];
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: `zeroed` allocated `len` page-aligned, zeroed elements, and every bit pattern is
-        // a valid `T`. Peers only read the memory.
+        // SAFETY: `zeroed` allocated `len` page-aligned, zeroed elements, which are valid. So is
+        // whatever a call leaves there, once it has given the buffer back. Peers only read the memory.
         unsafe { slice::from_raw_parts(self.memory.as_ptr().cast(), self.len) }
     }
 }
 
-impl<T: Element> DerefMut for HostBuffer<T> {
+impl<T: Plain> DerefMut for HostBuffer<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the allocation holds `len` aligned, initialised elements, and `&mut self`
@@ -67,7 +68,7 @@ impl<T: Element> DerefMut for HostBuffer<T> {
     }
 }
 
-impl<T: Element + fmt::Debug> fmt::Debug for HostBuffer<T> {
+impl<T: Plain + fmt::Debug> fmt::Debug for HostBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (**self).fmt(f)
     }

@@ -85,6 +85,7 @@
 //!   stream. In host memory, the output of such a call is unspecified. On a device it is
 //!   *poisoned*: filled with 0xFF bytes, which read as NaN, before the stream continues.
 
+mod bools;
 mod buffer;
 mod call;
 mod collectives;
@@ -94,6 +95,7 @@ mod config;
 mod cuda;
 mod device;
 mod device_buffer;
+mod element;
 pub mod experts;
 mod group;
 mod host_buffer;
@@ -121,7 +123,7 @@ mod vec_output;
 mod wait;
 mod world;
 
-pub use buffer::{Buffer, BufferMut, Element, RawBuffer, Untyped};
+pub use buffer::{Buffer, BufferMut, Data, DataMut, RawBuffer, Untyped};
 pub use call::{Call, Receipt};
 pub use communicator::Communicator;
 pub use config::Config;
@@ -129,6 +131,7 @@ pub use config::Config;
 pub use cudarc;
 pub use device::Device;
 pub use device_buffer::DeviceBuffer;
+pub use element::{Element, Plain};
 pub use group::{Group, GroupBuffers};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;

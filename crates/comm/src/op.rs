@@ -18,9 +18,9 @@ use iccl_core::{Blocks, Fit, OpKind, ReduceOp};
 
 #[cfg(doc)]
 use crate::Communicator;
-use crate::buffer::{Buffer, BufferMut, Region};
+use crate::buffer::{Buffer, BufferMut, Data, DataMut, Region};
 use crate::call::Call;
-use crate::{Element, vec_output};
+use crate::{Plain, vec_output};
 
 /// Creates a call that does [`Communicator::all_reduce`].
 #[doc(alias = "MPI_Iallreduce")]
@@ -54,34 +54,30 @@ pub fn reduce_in_place<T, B: BufferMut<T>>(buffer: B, op: ReduceOp, root: usize)
 }
 
 /// Creates a call that does [`Communicator::broadcast`].
-pub fn broadcast<T, I: Buffer<T>, O: BufferMut<T>>(
-    input: I,
-    output: O,
-    root: usize,
-) -> Call<(I, O)> {
+pub fn broadcast<T, I: Data<T>, O: DataMut<T>>(input: I, output: O, root: usize) -> Call<(I, O)> {
     Call::between(OpKind::Broadcast, input, output).peer(root)
 }
 
 /// Creates a call that does [`Communicator::broadcast_in_place`].
 #[doc(alias = "MPI_Ibcast")]
-pub fn broadcast_in_place<T, B: BufferMut<T>>(buffer: B, root: usize) -> Call<B> {
+pub fn broadcast_in_place<T, B: DataMut<T>>(buffer: B, root: usize) -> Call<B> {
     Call::in_place(OpKind::Broadcast, buffer).peer(root)
 }
 
 /// Creates a call that does [`Communicator::all_gather`].
 #[doc(alias = "MPI_Iallgather")]
-pub fn all_gather<T, I: Buffer<T>, O: BufferMut<T>>(input: I, output: O) -> Call<(I, O)> {
+pub fn all_gather<T, I: Data<T>, O: DataMut<T>>(input: I, output: O) -> Call<(I, O)> {
     Call::between(OpKind::AllGather, input, output)
 }
 
 /// Creates a call that does [`Communicator::all_gather_in_place`].
-pub fn all_gather_in_place<T, B: BufferMut<T>>(buffer: B) -> Call<B> {
+pub fn all_gather_in_place<T, B: DataMut<T>>(buffer: B) -> Call<B> {
     Call::in_place(OpKind::AllGather, buffer)
 }
 
 /// Creates a call that does [`Communicator::all_gather_v`].
 #[doc(alias = "MPI_Iallgatherv")]
-pub fn all_gather_v<T, I: Buffer<T>, O: BufferMut<T>>(
+pub fn all_gather_v<T, I: Data<T>, O: DataMut<T>>(
     input: I,
     output: O,
     blocks: &Blocks,
@@ -90,24 +86,24 @@ pub fn all_gather_v<T, I: Buffer<T>, O: BufferMut<T>>(
 }
 
 /// Creates a call that does [`Communicator::all_gather_v_in_place`].
-pub fn all_gather_v_in_place<T, B: BufferMut<T>>(buffer: B, blocks: &Blocks) -> Call<B> {
+pub fn all_gather_v_in_place<T, B: DataMut<T>>(buffer: B, blocks: &Blocks) -> Call<B> {
     Call::in_place(OpKind::AllGather, buffer).output_blocks(blocks)
 }
 
 /// Creates a call that does [`Communicator::gather`].
 #[doc(alias = "MPI_Igather")]
-pub fn gather<T, I: Buffer<T>, O: BufferMut<T>>(input: I, output: O, root: usize) -> Call<(I, O)> {
+pub fn gather<T, I: Data<T>, O: DataMut<T>>(input: I, output: O, root: usize) -> Call<(I, O)> {
     Call::between(OpKind::Gather, input, output).peer(root)
 }
 
 /// Creates a call that does [`Communicator::gather_in_place`].
-pub fn gather_in_place<T, B: BufferMut<T>>(buffer: B, root: usize) -> Call<B> {
+pub fn gather_in_place<T, B: DataMut<T>>(buffer: B, root: usize) -> Call<B> {
     Call::in_place(OpKind::Gather, buffer).peer(root)
 }
 
 /// Creates a call that does [`Communicator::gather_v`].
 #[doc(alias = "MPI_Igatherv")]
-pub fn gather_v<T, I: Buffer<T>, O: BufferMut<T>>(
+pub fn gather_v<T, I: Data<T>, O: DataMut<T>>(
     input: I,
     output: O,
     blocks: &Blocks,
@@ -117,24 +113,24 @@ pub fn gather_v<T, I: Buffer<T>, O: BufferMut<T>>(
 }
 
 /// Creates a call that does [`Communicator::gather_v_in_place`].
-pub fn gather_v_in_place<T, B: BufferMut<T>>(buffer: B, blocks: &Blocks, root: usize) -> Call<B> {
+pub fn gather_v_in_place<T, B: DataMut<T>>(buffer: B, blocks: &Blocks, root: usize) -> Call<B> {
     Call::in_place(OpKind::Gather, buffer).output_blocks(blocks).peer(root)
 }
 
 /// Creates a call that does [`Communicator::scatter`].
 #[doc(alias = "MPI_Iscatter")]
-pub fn scatter<T, I: Buffer<T>, O: BufferMut<T>>(input: I, output: O, root: usize) -> Call<(I, O)> {
+pub fn scatter<T, I: Data<T>, O: DataMut<T>>(input: I, output: O, root: usize) -> Call<(I, O)> {
     Call::between(OpKind::Scatter, input, output).peer(root)
 }
 
 /// Creates a call that does [`Communicator::scatter_in_place`].
-pub fn scatter_in_place<T, B: BufferMut<T>>(buffer: B, root: usize) -> Call<B> {
+pub fn scatter_in_place<T, B: DataMut<T>>(buffer: B, root: usize) -> Call<B> {
     Call::in_place(OpKind::Scatter, buffer).peer(root)
 }
 
 /// Creates a call that does [`Communicator::scatter_v`].
 #[doc(alias = "MPI_Iscatterv")]
-pub fn scatter_v<T, I: Buffer<T>, O: BufferMut<T>>(
+pub fn scatter_v<T, I: Data<T>, O: DataMut<T>>(
     input: I,
     blocks: &Blocks,
     output: O,
@@ -144,7 +140,7 @@ pub fn scatter_v<T, I: Buffer<T>, O: BufferMut<T>>(
 }
 
 /// Creates a call that does [`Communicator::scatter_v_in_place`].
-pub fn scatter_v_in_place<T, B: BufferMut<T>>(buffer: B, blocks: &Blocks, root: usize) -> Call<B> {
+pub fn scatter_v_in_place<T, B: DataMut<T>>(buffer: B, blocks: &Blocks, root: usize) -> Call<B> {
     Call::in_place(OpKind::Scatter, buffer).input_blocks(blocks).peer(root)
 }
 
@@ -185,18 +181,18 @@ pub fn reduce_scatter_v_in_place<T, B: BufferMut<T>>(
 
 /// Creates a call that does [`Communicator::all_to_all`].
 #[doc(alias = "MPI_Ialltoall")]
-pub fn all_to_all<T, I: Buffer<T>, O: BufferMut<T>>(input: I, output: O) -> Call<(I, O)> {
+pub fn all_to_all<T, I: Data<T>, O: DataMut<T>>(input: I, output: O) -> Call<(I, O)> {
     Call::between(OpKind::AllToAll, input, output)
 }
 
 /// Creates a call that does [`Communicator::all_to_all_in_place`].
-pub fn all_to_all_in_place<T, B: BufferMut<T>>(buffer: B) -> Call<B> {
+pub fn all_to_all_in_place<T, B: DataMut<T>>(buffer: B) -> Call<B> {
     Call::in_place(OpKind::AllToAll, buffer)
 }
 
 /// Creates a call that does [`Communicator::all_to_all_v`].
 #[doc(alias = "MPI_Ialltoallv")]
-pub fn all_to_all_v<T, I: Buffer<T>, O: BufferMut<T>>(
+pub fn all_to_all_v<T, I: Data<T>, O: DataMut<T>>(
     input: I,
     input_blocks: &Blocks,
     output: O,
@@ -208,7 +204,7 @@ pub fn all_to_all_v<T, I: Buffer<T>, O: BufferMut<T>>(
 }
 
 /// Creates a call that does [`Communicator::all_to_all_v_in_place`].
-pub fn all_to_all_v_in_place<T, B: BufferMut<T>>(buffer: B, blocks: &Blocks) -> Call<B> {
+pub fn all_to_all_v_in_place<T, B: DataMut<T>>(buffer: B, blocks: &Blocks) -> Call<B> {
     Call::in_place(OpKind::AllToAll, buffer).input_blocks(blocks).output_blocks(blocks)
 }
 
@@ -220,25 +216,25 @@ pub fn barrier() -> Call<()> {
 
 /// Creates a call that does [`Communicator::send`].
 #[doc(alias = "MPI_Isend")]
-pub fn send<T, I: Buffer<T>>(input: I, peer: usize, tag: u32) -> Call<I> {
+pub fn send<T, I: Data<T>>(input: I, peer: usize, tag: u32) -> Call<I> {
     Call::new(OpKind::Send, input, |input| (input.region(), Region::NONE)).peer(peer).tag(tag)
 }
 
 /// Creates a call that does [`Communicator::recv`].
 #[doc(alias = "MPI_Irecv")]
-pub fn recv<T, O: BufferMut<T>>(output: O, peer: usize, tag: u32) -> Call<O> {
+pub fn recv<T, O: DataMut<T>>(output: O, peer: usize, tag: u32) -> Call<O> {
     recv_any(output, tag).peer(peer)
 }
 
 /// Creates a call that does [`Communicator::recv_any`].
 /// The [`Receipt`](crate::Receipt) tells which rank sent the message.
-pub fn recv_any<T, O: BufferMut<T>>(output: O, tag: u32) -> Call<O> {
+pub fn recv_any<T, O: DataMut<T>>(output: O, tag: u32) -> Call<O> {
     Call::new(OpKind::Recv, output, |output| (Region::NONE, output.region_mut())).tag(tag)
 }
 
 /// Creates a call that does [`Communicator::recv_up_to`].
 /// The [`Receipt`](crate::Receipt) has the message's envelope.
-pub fn recv_up_to<T, O: BufferMut<T>>(
+pub fn recv_up_to<T, O: DataMut<T>>(
     output: O,
     peer: impl Into<Option<usize>>,
     tag: impl Into<Option<u32>>,
@@ -260,7 +256,7 @@ pub fn recv_up_to<T, O: BufferMut<T>>(
 /// # Ok::<(), comm::Error>(())
 /// ```
 #[doc(alias("MPI_Improbe", "MPI_Imrecv"))]
-pub fn recv_vec<T: Element, O: AsMut<Vec<T>>>(
+pub fn recv_vec<T: Plain, O: AsMut<Vec<T>>>(
     output: O,
     peer: impl Into<Option<usize>>,
     tag: impl Into<Option<u32>>,
@@ -278,11 +274,7 @@ pub fn probe(peer: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Cal
 
 /// Like [`recv`], for bindings in which `None` stands for any rank or any tag.
 #[doc(hidden)]
-pub fn recv_exactly<T, O: BufferMut<T>>(
-    output: O,
-    peer: Option<usize>,
-    tag: Option<u32>,
-) -> Call<O> {
+pub fn recv_exactly<T, O: DataMut<T>>(output: O, peer: Option<usize>, tag: Option<u32>) -> Call<O> {
     recv_any(output, 0).matching(peer, tag, Fit::Exact)
 }
 

@@ -3,9 +3,9 @@
 use iccl_core::{Envelope, ErrorDetail, Result};
 use iccl_os::process::wait_for_drain;
 
-use crate::buffer::{Buffer, BufferMut};
+use crate::buffer::{Data, DataMut};
 use crate::validate::no_such_rank;
-use crate::{Call, Communicator, Element, op};
+use crate::{Call, Communicator, Plain, op};
 
 /// # Point-to-point
 ///
@@ -46,7 +46,7 @@ impl Communicator {
     /// # std::thread::scope(|s| for c in ranks { s.spawn(|| rank_main(c).unwrap()); });
     /// ```
     #[doc(alias("ncclSend", "MPI_Send"))]
-    pub fn send<T>(&self, input: &(impl Buffer<T> + ?Sized), peer: usize, tag: u32) -> Result<()> {
+    pub fn send<T>(&self, input: &(impl Data<T> + ?Sized), peer: usize, tag: u32) -> Result<()> {
         self.run(op::send(input, peer, tag)).map(drop)
     }
 
@@ -71,7 +71,7 @@ impl Communicator {
     #[doc(alias("ncclRecv", "MPI_Recv"))]
     pub fn recv<T>(
         &self,
-        output: &mut (impl BufferMut<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         peer: usize,
         tag: u32,
     ) -> Result<()> {
@@ -98,11 +98,7 @@ impl Communicator {
     /// # std::thread::scope(|s| for c in ranks { s.spawn(|| rank_main(c).unwrap()); });
     /// ```
     #[doc(alias = "MPI_ANY_SOURCE")]
-    pub fn recv_any<T>(
-        &self,
-        output: &mut (impl BufferMut<T> + ?Sized),
-        tag: u32,
-    ) -> Result<usize> {
+    pub fn recv_any<T>(&self, output: &mut (impl DataMut<T> + ?Sized), tag: u32) -> Result<usize> {
         Ok(self.run_receive(op::recv_any(output, tag))?.sender)
     }
 
@@ -129,7 +125,7 @@ impl Communicator {
     #[doc(alias("MPI_ANY_TAG", "MPI_Get_count", "MPI_ERR_TRUNCATE"))]
     pub fn recv_up_to<T>(
         &self,
-        output: &mut (impl BufferMut<T> + ?Sized),
+        output: &mut (impl DataMut<T> + ?Sized),
         peer: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,
     ) -> Result<Envelope> {
@@ -152,7 +148,7 @@ impl Communicator {
     ///
     /// The communicator fails if the message has another type, or if there is no memory for it.
     #[doc(alias("MPI_Mprobe", "MPI_Mrecv", "receive_vec"))]
-    pub fn recv_vec<T: Element>(
+    pub fn recv_vec<T: Plain>(
         &self,
         peer: impl Into<Option<usize>>,
         tag: impl Into<Option<u32>>,

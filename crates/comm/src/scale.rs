@@ -70,7 +70,8 @@ impl Scale {
             if op.memory == Memory::Host {
                 return reject("is on a device, but the buffers are in host memory".into());
             }
-            let region = Region { address, len: 1, dtype, hint: MemoryHint::Unknown };
+            let region =
+                Region { address, len: 1, dtype, hint: MemoryHint::Unknown, ..Region::NONE };
             let resolver = MemoryResolver { pointers: Memory::Device, ..resolver };
             if resolver.locate("scale", region, "this rank")? == Memory::Host {
                 return reject(format!("at {address:p} is in host memory, and not on the device"));

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::ptr;
 
-use iccl_core::{Blocks, Error, ErrorDetail, Extent, Memory, Op, OpKind, Operand, Result};
+use iccl_core::{Blocks, Error, ErrorDetail, Extent, Layout, Memory, Op, OpKind, Operand, Result};
 
 use crate::buffer::Region;
 use crate::call::Arguments;
+use crate::element::type_name;
 
 /// This rank's number, and the size of its communicator.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +26,7 @@ struct Side {
 }
 
 /// Validates `call` on the input and output `regions`, and returns it as an operation on host memory.
+/// Unless its elements are numbers, it has yet to be [lowered](crate::element::lower).
 // This is inlined into each operation, where the constant kind removes most of the branches.
 #[inline(always)]
 pub(crate) fn build_op(
@@ -80,6 +82,7 @@ pub(crate) fn build_op(
         kind,
         vector,
         dtype,
+        layout: Layout::default(),
         reduce,
         scale: None,
         peer,
@@ -109,7 +112,9 @@ impl Side {
         if self.extent == Extent::Unused {
             return Ok(());
         }
-        let bytes = len.checked_mul(dtype.size()).filter(|&bytes| isize::try_from(bytes).is_ok());
+        let bytes = len
+            .checked_mul(self.region.element_size())
+            .filter(|&bytes| isize::try_from(bytes).is_ok());
         if bytes.and_then(|bytes| address.addr().checked_add(bytes)).is_none() {
             return Err(self.reject(format_args!("has {len} x {dtype}, whose bytes overflow")));
         }
@@ -155,19 +160,20 @@ impl Side {
             Some(blocks) => blocks.ranges()[rank_info.rank].start,
             None => rank_info.rank * len,
         };
-        let address = self.region.address.wrapping_add(start * self.region.dtype.size());
+        let address = self.region.address.wrapping_add(start * self.region.element_size());
         Ok(Region { address, len, ..self.region })
     }
 
     #[inline(always)]
     fn check_fit(&self, reference: &Self, count: usize, rank_info: RankInfo) -> Result<()> {
-        let Region { len, dtype, .. } = self.region;
+        let Region { len, dtype, class, .. } = self.region;
         if self.extent == Extent::Unused {
             return Ok(());
         }
-        let (name, expected) = (reference.name, reference.region.dtype);
-        if dtype != expected {
-            return Err(self.reject(format_args!("holds {dtype}, but the {name} holds {expected}")));
+        let (name, expected) = (reference.name, (reference.region.dtype, reference.region.class));
+        if (dtype, class) != expected {
+            let (held, expected) = (type_name((dtype, class)), type_name(expected));
+            return Err(self.reject(format_args!("holds {held}, but the {name} holds {expected}")));
         }
         if self.blocks.is_some() {
             let own = self.own_count(rank_info)?;
@@ -189,10 +195,10 @@ impl Side {
 
     #[inline(always)]
     fn bytes(&self) -> Range<usize> {
-        let Region { address, len, dtype, .. } = self.region;
+        let Region { address, len, .. } = self.region;
         match self.extent {
             Extent::Unused => 0..0,
-            _ => address.addr()..address.addr() + len * dtype.size(),
+            _ => address.addr()..address.addr() + len * self.region.element_size(),
         }
     }
 

@@ -4,13 +4,16 @@ use std::ptr;
 
 use iccl_core::Allocator;
 
-use crate::Element;
+use crate::Plain;
 use crate::buffer::Region;
+use crate::element::{Class, describe};
 
 /// The input and the output of such a receive, as [`Allocator`] describes them.
-pub(crate) fn regions<T: Element>(output: &mut Vec<T>) -> (Region, Region) {
+pub(crate) fn regions<T: Plain>(output: &mut Vec<T>) -> (Region, Region) {
     let allocator: &'static Allocator = const { &Allocator { allocate: resize::<T> } };
-    let empty = |address| Region { address, dtype: T::DTYPE, ..Region::NONE };
+    let (dtype, class) = describe::<T>();
+    let class = if class == Class::Bool { Class::BoolVec } else { class };
+    let empty = |address| Region { address, dtype, class, ..Region::NONE };
     (empty(ptr::from_ref(allocator).cast_mut().cast()), empty(ptr::from_mut(output).cast()))
 }
 
@@ -19,7 +22,7 @@ pub(crate) fn regions<T: Element>(output: &mut Vec<T>) -> (Region, Region) {
 /// # Safety
 ///
 /// `owner` points to a `Vec<T>` that nothing else is using.
-unsafe fn resize<T: Element>(owner: *mut u8, bytes: usize) -> Option<*mut u8> {
+unsafe fn resize<T: Plain>(owner: *mut u8, bytes: usize) -> Option<*mut u8> {
     // SAFETY: the caller vouches for the vector.
     let output = unsafe { &mut *owner.cast::<Vec<T>>() };
     let len = bytes.div_ceil(size_of::<T>());

@@ -76,6 +76,15 @@ impl Blocks {
         layout.survey();
     }
 
+    /// These blocks, with `factor` elements in place of each. Their span must not overflow.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn times(&self, factor: usize) -> Self {
+        let mut blocks = Self::default();
+        blocks.set_ranges(self.ranges().iter().map(|it| it.start * factor..it.end * factor));
+        blocks
+    }
+
     /// Each rank's elements. An empty block is `0..0`.
     #[inline]
     pub fn ranges(&self) -> &[Range<usize>] {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use crate::{Accepts, Blocks, CallTimeout, DataType, Offer, RawScale, ReduceOp, Signature};
+use crate::{Accepts, Blocks, CallTimeout, DataType, Layout, Offer, RawScale, ReduceOp, Signature};
 
 /// The kind of an operation. A vector collective, such as `all_gather_v`, has the kind of its
 /// regular form.
@@ -200,6 +200,8 @@ pub struct Op {
     pub vector: bool,
     /// The type of both buffers.
     pub dtype: DataType,
+    /// How the program interprets those elements. Only the signature depends on it.
+    pub layout: Layout,
     /// The operator of a reduction.
     pub reduce: Option<ReduceOp>,
     /// What this rank's input is multiplied by, if the operator is a sum. It has the type of the
@@ -252,6 +254,7 @@ impl Op {
             kind: OpKind::Barrier,
             vector: false,
             dtype: DataType::U8,
+            layout: Layout::default(),
             reduce: None,
             scale: None,
             peer: None,

@@ -1,6 +1,6 @@
 //! Receives that do not know their message's tag or length, and probes.
 
-use crate::{DataType, ErrorDetail, Op, OpKind, Result, Signature};
+use crate::{DataType, ErrorDetail, Layout, Op, OpKind, Result, Signature};
 
 /// What is known of a message besides its elements.
 #[doc(alias("MPI_Status", "Status", "MPI_Get_count"))]
@@ -11,21 +11,30 @@ pub struct Envelope {
     pub sender: usize,
     /// The tag that it was sent with.
     pub tag: u32,
-    /// The number of its elements.
+    /// The number of its elements. For records of 4 KiB or more, it is the number of their bytes.
     pub len: usize,
-    /// The type of its elements.
+    /// The type of its elements. For `bool`s and records, it is `u8`.
     pub dtype: DataType,
+    #[doc(hidden)]
+    pub layout: Layout,
 }
 
 impl Envelope {
     /// What stands in for the envelope of a receive that has not been matched.
     #[doc(hidden)]
-    pub const UNMATCHED: Self = Self { sender: 0, tag: 0, len: 0, dtype: DataType::U8 };
+    pub const UNMATCHED: Self =
+        Self { sender: 0, tag: 0, len: 0, dtype: DataType::U8, layout: Layout(0) };
 
     /// The size of the message's elements in bytes.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.len.saturating_mul(self.dtype.size())
+        self.count().saturating_mul(self.dtype.size())
+    }
+
+    /// The message's length as an [`Op`] counts it.
+    #[inline]
+    pub(crate) fn count(&self) -> usize {
+        self.len.saturating_mul(self.layout.unit())
     }
 }
 
@@ -90,8 +99,8 @@ impl Op {
     /// Whether this receive's output suits the message of `envelope`.
     pub fn fits(&self, envelope: &Envelope) -> bool {
         match self.accepts.fit {
-            Fit::Exact => envelope.dtype == self.dtype && envelope.len == self.count,
-            Fit::UpTo => envelope.dtype == self.dtype && envelope.len <= self.count,
+            Fit::Exact => envelope.dtype == self.dtype && envelope.count() == self.count,
+            Fit::UpTo => envelope.dtype == self.dtype && envelope.count() <= self.count,
             Fit::AnyLength => envelope.dtype == self.dtype,
             Fit::AnyType => true,
             Fit::Probe => false,
@@ -116,7 +125,7 @@ impl Op {
                 cause: "out of memory".into(),
             })?;
         }
-        (self.tag, self.count, self.dtype) = (envelope.tag, envelope.len, envelope.dtype);
+        (self.tag, self.count, self.dtype) = (envelope.tag, envelope.count(), envelope.dtype);
         self.accepts = Accepts::STRICT;
         Ok(())
     }
@@ -137,8 +146,8 @@ impl Op {
             return Signature::for_display(self).to_string();
         }
         let output = match self.accepts.fit {
-            Fit::Exact | Fit::UpTo => format!("{} x {}, ", self.count, self.dtype),
-            Fit::AnyLength => format!("{}, ", self.dtype),
+            Fit::Exact | Fit::UpTo => format!("{} x {}{}, ", self.count, self.dtype, self.layout),
+            Fit::AnyLength => format!("{}{}, ", self.dtype, self.layout),
             Fit::AnyType => "any type, ".into(),
             Fit::Probe => String::new(),
         };

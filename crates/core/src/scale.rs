@@ -1,17 +1,22 @@
 //! A rank's factor in a scaled sum.
 
+use std::num::NonZeroU8;
 use std::ptr;
 
-use crate::{DataType, Memory};
+use crate::DataType;
+
+/// The bits of [`RawScale::kind`] above the type's discriminant. One of them is always set.
+const VALUE: NonZeroU8 = NonZeroU8::new(64).unwrap();
+const ON_DEVICE: NonZeroU8 = NonZeroU8::new(128).unwrap();
 
 /// One element: either its value, or its address on the rank's device.
-// It has no alignment, so that it fits beside the other small fields of an `Op`.
+// It has nine bytes and no alignment, so that it fits beside the other small fields of an `Op`.
 #[derive(Clone, Copy, Debug)]
 pub struct RawScale {
     /// The element followed by zeros, or else its address.
     bytes: [u8; 8],
-    dtype: DataType,
-    memory: Memory,
+    /// The type, and where the element is.
+    kind: NonZeroU8,
 }
 
 /// Where the element of a [`RawScale`] is.
@@ -34,29 +39,30 @@ impl RawScale {
         let mut bytes = [0; 8];
         // SAFETY: the caller vouches for the element, and no type is longer than `bytes`.
         unsafe { ptr::copy_nonoverlapping(address, bytes.as_mut_ptr(), dtype.size()) };
-        Self { bytes, dtype, memory: Memory::Host }
+        Self { bytes, kind: VALUE | dtype as u8 }
     }
 
     /// Refers to the element at `address` in device memory.
     #[inline]
     pub fn on_device(address: *const u8, dtype: DataType) -> Self {
         let bytes = (address.expose_provenance() as u64).to_ne_bytes();
-        Self { bytes, dtype, memory: Memory::Device }
+        Self { bytes, kind: ON_DEVICE | dtype as u8 }
     }
 
     /// The element's type.
     #[inline]
     pub fn dtype(self) -> DataType {
-        self.dtype
+        DataType::ALL[usize::from(self.kind.get() % VALUE)]
     }
 
     /// Where the element is.
     #[inline]
     pub fn source(self) -> ScaleSource {
         let address = u64::from_ne_bytes(self.bytes) as usize;
-        match self.memory {
-            Memory::Host => ScaleSource::Value(self.bytes),
-            Memory::Device => ScaleSource::Device(ptr::with_exposed_provenance_mut(address)),
+        if self.kind < ON_DEVICE {
+            ScaleSource::Value(self.bytes)
+        } else {
+            ScaleSource::Device(ptr::with_exposed_provenance_mut(address))
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{DataType, Envelope, ExpertTag, Op, OpKind, ReduceOp};
+use crate::{DataType, Envelope, ExpertTag, Layout, Op, OpKind, ReduceOp};
 
 const NO_OPERATOR: u8 = u8::MAX;
 
@@ -17,11 +17,16 @@ const GROUPED: u8 = 8;
 const CAPTURED: u8 = 16;
 const SCALED: u8 = 32;
 
+/// The low bits of [`Signature::count`] that hold the count. No memory has room for more elements.
+const COUNT_BITS: u32 = 48;
+const COUNT_MASK: u64 = (1 << COUNT_BITS) - 1;
+
 /// A call's arguments in 16 bytes. Any bit pattern can be compared and printed.
 // It is two whole words, since reading a word that was written byte by byte stalls a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Signature {
+    /// The count, and above it the [`Layout`].
     count: u64,
     /// Packed [`Fields`].
     rest: u64,
@@ -65,7 +70,8 @@ impl Signature {
             dtype: op.dtype as u8,
             reduce: op.reduce.map_or(NO_OPERATOR, |reduce| reduce as u8),
         };
-        let signature = Self { count: op.count as u64, rest: fields.pack() };
+        let count = u64::from(op.layout.0) << COUNT_BITS | op.count as u64;
+        let signature = Self { count, rest: fields.pack() };
         if op.vector { signature.with_blocks(op) } else { signature }
     }
 
@@ -77,7 +83,12 @@ impl Signature {
                 (total, fields.detail) = (total.wrapping_add(count), mix(fields.detail, count));
             }
         }
-        Self { count: total, rest: fields.pack() }
+        Self { rest: fields.pack(), ..self }.with_count(total as usize)
+    }
+
+    #[inline]
+    fn count_and_layout(&self) -> (u64, Layout) {
+        (self.count & COUNT_MASK, Layout((self.count >> COUNT_BITS) as u16))
     }
 
     #[inline(always)]
@@ -123,7 +134,7 @@ impl Signature {
     /// This signature, with its count replaced by `count`.
     #[inline]
     pub fn with_count(self, count: usize) -> Self {
-        Self { count: count as u64, ..self }
+        Self { count: self.count & !COUNT_MASK | count as u64 & COUNT_MASK, ..self }
     }
 
     /// The envelope of a message from `sender` that has this signature.
@@ -132,14 +143,17 @@ impl Signature {
         let Fields { detail: tag, dtype, .. } = self.fields();
         // No rank sends an unknown type, and no receive's signature would equal this one.
         let dtype = DataType::ALL.get(usize::from(dtype)).copied().unwrap_or(DataType::U8);
-        Envelope { sender, tag, len: self.count as usize, dtype }
+        let (count, layout) = self.count_and_layout();
+        // A division would slow every receive from any rank.
+        let len = if layout.unit() == 1 { count as usize } else { count as usize / layout.unit() };
+        Envelope { sender, tag, len, dtype, layout }
     }
 
     /// This signature of a message, with the tag, the length and the type of `envelope`.
     #[inline]
     pub fn with_envelope(self, envelope: &Envelope) -> Self {
         let fields = Fields { detail: envelope.tag, dtype: envelope.dtype as u8, ..self.fields() };
-        Self { count: envelope.len as u64, rest: fields.pack() }
+        Self { rest: fields.pack(), ..self }.with_count(envelope.count())
     }
 
     /// The signature of a send, converted so that it prints as the matching receive.
@@ -190,7 +204,8 @@ fn mix(digest: u32, word: u64) -> u32 {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())?;
-        let (count, Fields { detail, form, dtype, reduce, .. }) = (self.count, self.fields());
+        let (count, layout) = self.count_and_layout();
+        let Fields { detail, form, dtype, reduce, .. } = self.fields();
         let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(dtype))) else {
             return Ok(());
         };
@@ -203,6 +218,7 @@ impl fmt::Display for Signature {
             (true, true) => write!(f, "({count} x {dtype} between the two")?,
             (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
         }
+        write!(f, "{layout}")?;
         if let Some(reduce) = ReduceOp::WITH_HIDDEN.get(usize::from(reduce)) {
             write!(f, ", {}{reduce}", if form & SCALED == 0 { "" } else { "scaled " })?;
         }
@@ -259,6 +275,18 @@ mod tests {
         let of = |counts| Signature::of(&op(OpKind::AllGather, Some(counts)));
         assert_eq!(of(&[1, 2, 5]), of(&[1, 2, 5]));
         assert_ne!(of(&[1, 2, 5]), of(&[2, 1, 5]));
+    }
+
+    #[test]
+    fn the_layout_stays_when_the_count_is_replaced() {
+        let of = |size| {
+            let layout = Layout::of_records(size);
+            Signature::of(&Op { layout, ..op(OpKind::Gather, Some(&[1, 2, 5])) }).with_count(24)
+        };
+        let text = "gather_v(24 x bf16 between the two, in records of 12 bytes, root 2)";
+        assert_eq!(of(12).to_string(), text);
+        assert_ne!(of(12), of(8));
+        assert_ne!(of(1 << 16), of(1 << 17));
     }
 
     #[test]

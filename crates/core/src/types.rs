@@ -97,6 +97,17 @@ impl ReduceOp {
     #[doc(hidden)]
     pub const WITH_HIDDEN: &[Self] =
         &[Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::WrappingAvg];
+
+    /// The operator on bytes that does this one on booleans, if there is one. As in NumPy, a sum is
+    /// the logical or.
+    #[doc(hidden)]
+    pub const fn for_bool(self) -> Option<Self> {
+        match self {
+            Self::Sum | Self::Max => Some(Self::Max),
+            Self::Prod | Self::Min => Some(Self::Min),
+            Self::Avg | Self::WrappingAvg => None,
+        }
+    }
 }
 
 impl fmt::Display for ReduceOp {

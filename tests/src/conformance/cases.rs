@@ -12,7 +12,7 @@ use super::collective::{Collective, forms};
 use super::counts::{self, Count};
 use super::messages::{self, Message};
 use super::scaled::{self, Scales};
-use super::{Checked, Suite, edges, invalid_arguments, pick, requests, rng_for, split};
+use super::{Checked, Suite, edges, invalid_arguments, pick, requests, rng_for, split, types};
 
 type Check = fn(&Suite<'_>, &mut Rng) -> Checked;
 
@@ -38,6 +38,9 @@ const FIXED: &[(&str, Check)] = &[
     ("a wait for any request", requests::any_of_two),
     ("cancelled receives", requests::cancelling),
     ("hundreds of calls at once", |suite, rng| mixture(suite, 200, 300, rng)),
+    ("records", types::records),
+    ("bools", types::bools),
+    ("single values", types::single_values),
 ];
 
 const MIXTURE: Case = Case::Named("a mixture", |suite, rng| mixture(suite, 12, usize::MAX, rng));

@@ -7,7 +7,8 @@
 //!   API's modes. Each call has its own `memory` with guard bytes, all of which is compared.
 //! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths. `scaled`
 //!   makes the scales of scaled sums.
-//! - `edges`, `invalid_arguments`, `probes`, `requests` and `split` are the hand-written cases.
+//! - `edges`, `invalid_arguments`, `probes`, `requests`, `types` and `split` are the hand-written
+//!   cases.
 
 mod batch;
 mod call;
@@ -25,6 +26,7 @@ mod reference;
 mod requests;
 mod scaled;
 mod split;
+mod types;
 
 use std::fmt;
 

@@ -6,6 +6,7 @@ use iccl_backend::DeviceOutput;
 use iccl_core::{DataType, ErrorDetail, Result};
 
 use crate::buffer::{Region, sealed};
+use crate::element::{Class, type_name};
 
 /// A borrowed buffer, of which a call uses the first `count` elements.
 pub(crate) struct Argument<'a> {
@@ -95,8 +96,12 @@ impl<'a> Argument<'a> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let (Region { address, len, dtype, .. }, count) = (self.region, self.count);
-        let problem = if dtype != self.expected_dtype {
+        let (Region { address, len, dtype, class, .. }, count) = (self.region, self.count);
+        // A step may write any byte, but can read a mask of `bool`s as one of `u8`s.
+        let is_mask = class == Class::Bool && !self.is_written();
+        let problem = if class != Class::Number && !is_mask {
+            format!("holds {}, but must hold numbers", type_name((dtype, class)))
+        } else if dtype != self.expected_dtype {
             format!("holds {dtype}, but must hold {}", self.expected_dtype)
         } else if self.bytes() > isize::MAX as usize
             || address.addr().checked_add(self.bytes()).is_none()

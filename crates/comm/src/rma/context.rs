@@ -8,8 +8,9 @@ use iccl_core::{ErrorDetail, Result};
 use iccl_native::rma::{self, Access, RmaEngine, RmaOp, RmaOpId};
 
 use super::{Atomic, Place, Signal, Transfer, Word};
+use crate::bools::BoolOutput;
 use crate::buffer::Region;
-use crate::{Buffer, BufferMut, Communicator, Failed};
+use crate::{Communicator, Data, DataMut, Failed};
 
 /// A sequence of one-sided operations. [`fence`](Self::fence) orders the operations of one context,
 /// and [`quiet`](Self::quiet) completes them. A context can access every window of its
@@ -61,7 +62,7 @@ impl Context {
     /// have arrived.
     #[doc(alias("MPI_Put", "shmem_put", "shmem_putmem"))]
     #[inline]
-    pub fn put<T>(&self, input: &(impl Buffer<T> + ?Sized), target: Place<'_>) -> Result<()> {
+    pub fn put<T>(&self, input: &(impl Data<T> + ?Sized), target: Place<'_>) -> Result<()> {
         // SAFETY: `input` is borrowed until the put has finished.
         self.0.finish("put", unsafe { self.0.put(input.region(), target) }?)
     }
@@ -75,7 +76,7 @@ impl Context {
     #[inline]
     pub fn put_signal<T>(
         &self,
-        input: &(impl Buffer<T> + ?Sized),
+        input: &(impl Data<T> + ?Sized),
         target: Place<'_>,
         word: Place<'_>,
         signal: Signal,
@@ -89,29 +90,29 @@ impl Context {
     /// Fills `output` with the data at `source`, and blocks until it has arrived.
     #[doc(alias("MPI_Get", "shmem_get", "shmem_getmem"))]
     #[inline]
-    pub fn get<T>(
-        &self,
-        source: Place<'_>,
-        output: &mut (impl BufferMut<T> + ?Sized),
-    ) -> Result<()> {
+    pub fn get<T>(&self, source: Place<'_>, output: &mut (impl DataMut<T> + ?Sized)) -> Result<()> {
+        let output = output.region_mut();
+        // SAFETY: `output` is borrowed for longer than the guard lives, and the get finishes first.
+        let _bools = unsafe { BoolOutput::of(output) };
         // SAFETY: `output` is borrowed until the get has finished.
-        self.0.finish("get", unsafe { self.0.get(source, output.region_mut()) }?)
+        self.0.finish("get", unsafe { self.0.get(source, output) }?)
     }
 
     /// Starts a [`put`](Self::put), and returns without waiting for any rank.
     #[doc(alias("MPI_Rput", "shmem_put_nbi"))]
-    pub fn start_put<T, B: Buffer<T> + Send + 'static>(
+    pub fn start_put<T, B: Data<T> + Send + 'static>(
         &self,
         input: B,
         target: Place<'_>,
     ) -> Result<Transfer<B>, Failed<B>> {
         // SAFETY: the transfer keeps `input` in a stable box until the put has finished.
-        Transfer::start(self, "put", input, |input| unsafe { self.0.put(input.region(), target) })
+        let start = |(input, _)| unsafe { self.0.put(input, target) };
+        Transfer::start(self, "put", input, |input| (input.region(), Region::NONE), start)
     }
 
     /// Starts a [`put_signal`](Self::put_signal), and returns without waiting for any rank.
     #[doc(alias = "shmem_put_signal_nbi")]
-    pub fn start_put_signal<T, B: Buffer<T> + Send + 'static>(
+    pub fn start_put_signal<T, B: Data<T> + Send + 'static>(
         &self,
         input: B,
         target: Place<'_>,
@@ -119,22 +120,20 @@ impl Context {
         signal: Signal,
     ) -> Result<Transfer<B>, Failed<B>> {
         // SAFETY: the transfer keeps `input` in a stable box until the put has finished.
-        let start =
-            |input: &mut B| unsafe { self.0.put_signal(input.region(), target, word, signal) };
-        Transfer::start(self, "put_signal", input, start)
+        let start = |(input, _)| unsafe { self.0.put_signal(input, target, word, signal) };
+        Transfer::start(self, "put_signal", input, |input| (input.region(), Region::NONE), start)
     }
 
     /// Starts a [`get`](Self::get), and returns without waiting for any rank.
     #[doc(alias("MPI_Rget", "shmem_get_nbi"))]
-    pub fn start_get<T, B: BufferMut<T> + Send + 'static>(
+    pub fn start_get<T, B: DataMut<T> + Send + 'static>(
         &self,
         source: Place<'_>,
         output: B,
     ) -> Result<Transfer<B>, Failed<B>> {
         // SAFETY: the transfer keeps `output` in a stable box until the get has finished.
-        Transfer::start(self, "get", output, |output| unsafe {
-            self.0.get(source, output.region_mut())
-        })
+        let start = |(_, output)| unsafe { self.0.get(source, output) };
+        Transfer::start(self, "get", output, |output| (Region::NONE, output.region_mut()), start)
     }
 
     /// Applies `atomic` to the word at `target`. As with a put, it need not have taken effect when

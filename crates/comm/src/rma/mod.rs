@@ -47,7 +47,8 @@ impl Communicator {
     #[inline]
     fn host_bytes(&self, name: &'static str, region: Region) -> Result<*mut [u8]> {
         let Region { address, len, dtype, .. } = region;
-        let bytes = len.checked_mul(dtype.size()).filter(|&bytes| isize::try_from(bytes).is_ok());
+        let bytes =
+            len.checked_mul(region.element_size()).filter(|&bytes| isize::try_from(bytes).is_ok());
         let problem = match bytes {
             Some(0) => return Ok(std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0)),
             None => format!("has {len} elements of {dtype}, whose bytes overflow"),

@@ -7,6 +7,7 @@ use iccl_native::rma::RmaOpId;
 
 use super::Context;
 use crate::Failed;
+use crate::buffer::Region;
 use crate::stable_box::StableBox;
 
 /// A non-blocking put or get that is in flight. It owns its buffer `B` until [`wait`](Self::wait)
@@ -25,19 +26,20 @@ pub struct Transfer<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Transfer<B> {
-    /// Calls `start` on the buffer, which then keeps its address until the operation has finished.
-    /// If the transfer is forgotten the buffer leaks, which is sound because it borrows nothing.
+    /// Calls `start` on the input and the output that `locate` finds in the buffer, which then keeps
+    /// its address until the operation has finished. If the transfer is forgotten the buffer leaks,
+    /// which is sound because it borrows nothing.
     pub(super) fn start(
         context: &Context,
         call: &'static str,
         buffer: B,
-        start: impl FnOnce(&mut B) -> Result<RmaOpId>,
+        locate: fn(&mut B) -> (Region, Region),
+        start: impl FnOnce((Region, Region)) -> Result<RmaOpId>,
     ) -> Result<Self, Failed<B>> {
-        match StableBox::new(buffer, start) {
-            (buffer, Ok(op_id)) => {
-                Ok(Self { buffer: Some(buffer), op_id, call, context: context.clone() })
-            }
-            (buffer, Err(error)) => Err(Failed { error, buffers: buffer.into_inner() }),
+        let (buffer, regions) = StableBox::new(buffer, locate);
+        match start(regions) {
+            Ok(op_id) => Ok(Self { buffer: Some(buffer), op_id, call, context: context.clone() }),
+            Err(error) => Err(Failed { error, buffers: buffer.into_inner() }),
         }
     }
 

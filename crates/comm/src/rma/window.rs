@@ -10,8 +10,9 @@ use iccl_core::{DataType, ErrorDetail, Result};
 use iccl_native::rma::{self, Backing, RmaEngine};
 
 use super::{Compare, Word};
+use crate::bools::BoolOutput;
 use crate::buffer::sealed::Read;
-use crate::{Buffer, BufferMut, Communicator, RawBuffer};
+use crate::{Communicator, Data, DataMut, RawBuffer};
 
 /// A region of memory on each rank, called that rank's part, which all ranks can read, write and
 /// update through a [`Context`](super::Context).
@@ -127,9 +128,12 @@ impl Window {
 
     /// Fills `output` with the data at `offset` in this rank's part.
     #[inline]
-    pub fn read<T>(&self, offset: usize, output: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
-        let into = self.comm.host_bytes("output", output.region_mut())?;
+    pub fn read<T>(&self, offset: usize, output: &mut (impl DataMut<T> + ?Sized)) -> Result<()> {
+        let output = output.region_mut();
+        let into = self.comm.host_bytes("output", output)?;
         self.check_own(offset, into.len(), false)?;
+        // SAFETY: `output` is borrowed mutably for longer than the guard lives.
+        let _bools = unsafe { BoolOutput::of(output) };
         // SAFETY: `check_own` checked the range, and `output` is borrowed mutably for this call.
         unsafe { self.parts.read(offset, into) };
         Ok(())
@@ -137,7 +141,7 @@ impl Window {
 
     /// Copies `input` to `offset` of this rank's part.
     #[inline]
-    pub fn write<T>(&self, offset: usize, input: &(impl Buffer<T> + ?Sized)) -> Result<()> {
+    pub fn write<T>(&self, offset: usize, input: &(impl Data<T> + ?Sized)) -> Result<()> {
         let from = self.comm.host_bytes("input", input.region())?;
         self.check_own(offset, from.len(), false)?;
         // SAFETY: `check_own` checked the range, and `input` is borrowed for this call.

@@ -14,4 +14,5 @@ mod requests;
 mod scaled;
 mod sharing;
 mod split;
+mod types;
 mod waiting;

@@ -61,7 +61,8 @@ impl Transfer {
     pub(super) fn mismatch(&self, signature: Signature, peer: usize, rank: usize) -> Error {
         let (op, envelope) = (self.pending.op(), signature.envelope(peer));
         let (mine, theirs) = (op.describe(), signature.to_string());
-        if op.accepts.fit == Fit::UpTo && envelope.dtype == op.dtype && envelope.len > op.count {
+        let has_own_type = (envelope.dtype, envelope.layout) == (op.dtype, op.layout);
+        if op.accepts.fit == Fit::UpTo && has_own_type && !op.fits(&envelope) {
             let claims = format!(
                 "rank {peer} called {theirs}, which is longer than the buffer of {mine} on rank \
                  {rank}; pass a longer buffer, or probe for the length first"
