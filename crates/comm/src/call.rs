@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fmt, slice};
 
-use iccl_core::{Accepts, Blocks, Envelope, Envelopes, Fit, OpKind, ReduceOp, Stream};
+use iccl_core::{Accepts, Blocks, Envelope, Envelopes, Fit, Layout, OpKind, ReduceOp, Stream};
 
 use crate::Scale;
 use crate::buffer::{Data, DataMut, Region};
@@ -45,6 +45,7 @@ pub(crate) struct Arguments {
     pub kind: OpKind,
     pub in_place: bool,
     pub is_internal: bool,
+    pub layout: Layout,
     pub reduce: Option<ReduceOp>,
     pub peer: Option<usize>,
     pub tag: u32,
@@ -117,6 +118,7 @@ impl<B> Call<B> {
             kind,
             in_place: false,
             is_internal: false,
+            layout: Layout::default(),
             reduce: None,
             peer: None,
             tag: 0,

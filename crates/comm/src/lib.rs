@@ -31,6 +31,8 @@
 //! |---|---|
 //! | Create a communicator | [`Communicator::world`], [`Communicator::join`], [`Communicator::threads`]; [`Config`] for options |
 //! | Reduce, broadcast, gather, scatter or exchange data | The [collectives](Communicator#collectives); [`Blocks`] for counts and displacements |
+//! | Gather inputs whose lengths only their senders know | [`Communicator::all_gather_vec`], [`Communicator::gather_vec`] |
+//! | Send structs, `bool`s or single values | [`Plain`], [`Data`] |
 //! | Sum with a weight for each rank | [`Call::scaled`], [`Scale`] |
 //! | Send from one rank to another | The [point-to-point operations](Communicator#point-to-point) |
 //! | Overlap communication with computation | [`op`], [`Communicator::start`], [`Request`] |
@@ -97,6 +99,7 @@ mod device;
 mod device_buffer;
 mod element;
 pub mod experts;
+mod gather_vec;
 mod group;
 mod host_buffer;
 mod local_exec;

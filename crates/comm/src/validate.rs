@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr;
 
-use iccl_core::{Blocks, Error, ErrorDetail, Extent, Layout, Memory, Op, OpKind, Operand, Result};
+use iccl_core::{Blocks, Error, ErrorDetail, Extent, Memory, Op, OpKind, Operand, Result};
 
 use crate::buffer::Region;
 use crate::call::Arguments;
@@ -82,7 +82,7 @@ pub(crate) fn build_op(
         kind,
         vector,
         dtype,
-        layout: Layout::default(),
+        layout: call.layout,
         reduce,
         scale: None,
         peer,

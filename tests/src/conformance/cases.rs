@@ -41,6 +41,7 @@ const FIXED: &[(&str, Check)] = &[
     ("records", types::records),
     ("bools", types::bools),
     ("single values", types::single_values),
+    ("gathers into a Vec", types::gathers_into_vecs),
 ];
 
 const MIXTURE: Case = Case::Named("a mixture", |suite, rng| mixture(suite, 12, usize::MAX, rng));

@@ -1,4 +1,4 @@
-//! Rust's types that are not numbers of a fixed width: records, `bool`, `usize` and single values.
+//! What only the Rust API has: records, `bool`, `usize`, single values, and gathers into a `Vec`.
 
 use bytemuck::{Pod, Zeroable};
 use comm::ReduceOp::{Max, Min, Prod, Sum};
@@ -11,14 +11,14 @@ use super::{Checked, Suite, expect_eq, pick};
 /// Its size divides no chunk's, so chunks end in the middle of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Record {
+struct Record {
     from: u16,
     to: u16,
     index: [u16; 5],
 }
 
 /// The block of `len` records that `from` has for `to`.
-pub(super) fn block(from: usize, to: usize, len: usize) -> Vec<Record> {
+fn block(from: usize, to: usize, len: usize) -> Vec<Record> {
     let record = |index| Record { from: from as u16, to: to as u16, index: [index as u16; 5] };
     (0..len).map(record).collect()
 }
@@ -117,4 +117,18 @@ pub(super) fn single_values(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
     let mut ranks = vec![0; size];
     comm.all_gather(&rank, &mut ranks)?;
     expect_eq("the ranks", ranks, (0..size).collect())
+}
+
+pub(super) fn gathers_into_vecs(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
+    let (comm, rank, size) = (suite.comm, suite.comm.rank(), suite.comm.size());
+    for choices in [&[0][..], &[0, 1, 333, 20_000]] {
+        let lengths = Vec::from_iter((0..size).map(|_| pick(choices, rng)));
+        let (input, root) = (block(rank, 0, lengths[rank]), rng.usize(..size));
+        let all = Vec::from_iter((0..size).flat_map(|from| block(from, 0, lengths[from])));
+        let expected = (all, Blocks::packed(&lengths)?);
+        expect_eq("whether the result is right", comm.all_gather_vec(&input)? == expected, true)?;
+        let is_right = comm.gather_vec(&input, root)? == (rank == root).then_some(expected);
+        expect_eq(&format!("whether the result with root {root} is right"), is_right, true)?;
+    }
+    Ok(())
 }

@@ -170,3 +170,19 @@ fn generic_code_needs_only_the_bound_that_it_would_name() {
         assert_eq!((greatest[0], of_any_element(comm, comm.rank() as f32)), (1, 1.0));
     });
 }
+
+#[test]
+fn a_gather_into_a_vec_is_one_collective_that_matches_no_other() {
+    on_one_rank_at_a_time(|comm| assert_rejected(comm.gather_vec(&[1], 3), "root", &["3"]));
+    on_ranks(2, |comm| {
+        assert_eq!(comm.all_gather_vec(&[comm.rank() == 1]).unwrap().0, [false, true]);
+        assert_eq!(comm.completed(), 1);
+        let outcome = match comm.rank() {
+            0 => comm.all_gather_vec(&[1_u64]).map(drop),
+            _ => comm.all_gather(&u64::MAX, &mut [0; 2]),
+        };
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+        assert!(error.to_string().contains("gather into a Vec"), "{error}");
+    });
+}
