@@ -1,11 +1,14 @@
 //! The device that holds a rank's buffers.
 
 use std::fmt;
+use std::str::FromStr;
 
-use iccl_core::{Result, Vendor};
+use iccl_bootstrap::Launch;
+use iccl_core::settings::DeviceChoice;
+use iccl_core::{Error, ErrorDetail, Result, Vendor};
 use iccl_device::Runtime;
 
-/// An accelerator, such as a GPU, or the CPU. It is displayed as it is written in
+/// An accelerator, such as a GPU, or the CPU. It is parsed and displayed as it is written in
 /// `INFINICCL_DEVICE`, for example `nvidia:0` or `cpu`.
 #[doc(alias = "GPU")]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +63,36 @@ impl Device {
     #[doc(alias = "cudaDeviceSynchronize")]
     pub fn synchronize(self) -> Result<()> {
         self.0.map_or(Ok(()), |device| device.enter()?.synchronize())
+    }
+}
+
+/// Opens the device that a value of `INFINICCL_DEVICE` names. `auto` is a device of whichever vendor
+/// this build finds, or else the CPU. Without a number, the processes of a host get the devices
+/// round-robin, by their [local ranks](crate::World::local_rank).
+///
+/// ```
+/// use comm::{Config, Device};
+///
+/// let device: Device = "cpu".parse()?;
+/// let world = Config::new().device(device).world()?;
+/// assert_eq!(world.device().to_string(), "cpu");
+/// assert!("gpu".parse::<Device>().is_err());
+/// # Ok::<(), comm::Error>(())
+/// ```
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (choice, index) = DeviceChoice::parse(text).ok_or_else(|| {
+            let problem = format!("is {text:?}, but must be {}", DeviceChoice::syntax());
+            ErrorDetail::argument("device", problem)
+        })?;
+        let Some(runtime) = Runtime::choose(choice)? else { return Ok(Self::CPU) };
+        let index = match index {
+            Some(index) => index,
+            None => Launch::peek()?.local_rank.unwrap_or(0) % runtime.device_count(),
+        };
+        Self::new(runtime.vendor(), index)
     }
 }
 

@@ -110,6 +110,28 @@ pub enum DeviceChoice {
     Of(Vendor),
 }
 
+impl DeviceChoice {
+    fn names() -> impl Iterator<Item = (&'static str, Self)> {
+        let vendors = Vendor::ALL.iter().map(|&vendor| (vendor.name(), Self::Of(vendor)));
+        [("auto", Self::Any), ("cpu", Self::Cpu)].into_iter().chain(vendors)
+    }
+
+    /// Reads a choice, and the device's number if a colon follows it.
+    pub fn parse(text: &str) -> Option<(Self, Option<usize>)> {
+        let (name, index) = match text.trim().split_once(':') {
+            Some((name, index)) => (name, Some(index.parse().ok()?)),
+            None => (text.trim(), None),
+        };
+        Some((Self::names().find(|(word, _)| word.eq_ignore_ascii_case(name))?.1, index))
+    }
+
+    /// What [`Self::parse`] accepts, for an error.
+    pub fn syntax() -> String {
+        let words = Vec::from_iter(Self::names().map(|(word, _)| word)).join(", ");
+        format!("one of {words}, with a device's number or not, as in nvidia:1")
+    }
+}
+
 /// The path that calls on device memory are forced to take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DevicePath {
@@ -153,18 +175,7 @@ pub struct DeviceSettings {
 
 impl DeviceSettings {
     fn read(env: &Env<'_>) -> Result<Self> {
-        let vendors = Vendor::ALL.iter().map(|&vendor| (vendor.name(), DeviceChoice::Of(vendor)));
-        let choices = [("auto", DeviceChoice::Any), ("cpu", DeviceChoice::Cpu)].into_iter();
-        let choices = Vec::from_iter(choices.chain(vendors));
-        let words = Vec::from_iter(choices.iter().map(|(word, _)| *word)).join(", ");
-        let accepts = format!("one of {words}, with a device's number or not, as in nvidia:1");
-        let device = env.parse("INFINICCL_DEVICE", &accepts, |text| {
-            let (name, index) = match text.split_once(':') {
-                Some((name, index)) => (name, Some(index.parse().ok()?)),
-                None => (text, None),
-            };
-            Some((choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(name))?.1, index))
-        })?;
+        let device = env.parse("INFINICCL_DEVICE", &DeviceChoice::syntax(), DeviceChoice::parse)?;
         let (choice, index) = device.unwrap_or_default();
         let kinds = [("device", Memory::Device), ("host", Memory::Host)];
         Ok(Self {

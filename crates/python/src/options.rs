@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::process;
 
-use comm::{ByDefault, Config, Device, Vendor};
+use comm::{ByDefault, Config, Device};
 use pyo3::prelude::*;
 
-use crate::error::{OrRaise, reject};
+use crate::error::OrRaise;
 use crate::timeout::timeout_of;
 
 #[pyclass(frozen, module = "infiniccl._native")]
@@ -34,7 +34,7 @@ impl Options {
             config = config.timeout(timeout_of(seconds)?);
         }
         if let Some(device) = device {
-            config = config.device(parse_device(device)?);
+            config = config.device(device.parse::<Device>().or_raise()?);
         }
         Ok(Self(config))
     }
@@ -49,19 +49,4 @@ fn end_process(error: &comm::Error) {
         "a call with an integer output has failed, and the program has not asked for its error";
     _ = writeln!(io::stderr(), "infiniccl: {error}\ninfiniccl: ending the process, since {why}");
     process::abort();
-}
-
-fn parse_device(text: &str) -> PyResult<Device> {
-    if text == "cpu" {
-        return Ok(Device::CPU);
-    }
-    let parts = text.split_once(':').and_then(|(name, index)| {
-        Some((*Vendor::ALL.iter().find(|it| it.name() == name)?, index.parse().ok()?))
-    });
-    let (vendor, index) = parts.ok_or_else(|| {
-        let vendors = Vec::from_iter(Vendor::ALL.iter().map(|it| it.name())).join(", ");
-        let forms = format!("'cpu' or like 'nvidia:0'; the vendors are {vendors}");
-        reject("device", format!("is '{text}', but must be {forms}"))
-    })?;
-    Device::new(vendor, index).or_raise()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use comm::ReduceOp::Sum;
-use comm::{Communicator, DataType, DeviceBuffer, ErrorKind, RawBuffer, Stream, op};
+use comm::{Communicator, DataType, Device, DeviceBuffer, ErrorKind, RawBuffer, Stream, op};
 use iccl_standins::{Standin, Vendor};
 use iccl_tests::as_rank;
 use iccl_tests::devices::Devices;
@@ -161,4 +161,21 @@ fn managed_memory_serves_any_device() {
     for devices in ["nvidia nvidia", "rocm rocm"].map(Devices::of) {
         devices.run(&devices.job(&program)).assert_success();
     }
+}
+
+#[test]
+fn a_parsed_device_is_the_one_that_the_variable_gives() {
+    let program = as_rank(|| {
+        let comm = Communicator::world().unwrap();
+        assert_eq!(comm.device().to_string(), format!("metax:{}", comm.rank()));
+        for text in [&comm.device().to_string(), " MetaX ", "auto"] {
+            assert_eq!(text.parse::<Device>().unwrap(), comm.device(), "{text}");
+        }
+        assert_eq!(Device::CPU.to_string().parse::<Device>().unwrap(), Device::CPU);
+        for text in ["", "gpu", "metax:", "metax:-1", "metax:2"] {
+            assert_eq!(text.parse::<Device>().unwrap_err().argument(), Some("device"), "{text}");
+        }
+    });
+    let devices = Devices::of("metax metax").with(|_, standin| standin.devices(2));
+    devices.run(&devices.job(&program)).assert_success();
 }
