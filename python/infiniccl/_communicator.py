@@ -149,6 +149,13 @@ class Communicator(Operations[None, int]):
         part = self._comm.split(color, key)
         return None if part is None else Communicator(part, self._stream)
 
+    def split_by_host(self, key: int = 0) -> Communicator:
+        """Does a `split` into the ranks of each host, which are those that can share memory.
+
+        A rank that wants no communicator calls `split(None)` instead.
+        """
+        return Communicator(self._comm.split_by_host(key), self._stream)
+
     def shrink(self, excluded: Iterable[int]) -> Communicator:
         """Creates a communicator of all ranks except `excluded`, which need not be alive.
 

@@ -208,6 +208,15 @@ def test_a_dropped_request_keeps_its_array_until_its_end_and_no_longer():
     on_threads(2, body)
 
 
+def test_split_by_host_orders_by_key():
+    def body(comm):
+        with comm.split_by_host(key=-comm.rank) as host:
+            host.barrier()
+            return host.rank, host.size
+
+    assert on_threads(2, body) == [(1, 2), (0, 2)]
+
+
 def test_split_orders_by_key_and_shrink_works_after_a_failure():
     have_split = threading.Barrier(3)
 

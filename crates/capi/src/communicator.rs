@@ -180,6 +180,28 @@ pub unsafe extern "C" fn infinicclCommSplit(
     group_entry("infinicclCommSplit", || unsafe { write_result("newcomm", newcomm, split) })
 }
 
+/// Does an `infinicclCommSplit` into the ranks of each host, which are those that can share memory.
+/// This is `MPI_Comm_split_type` with `MPI_COMM_TYPE_SHARED`. A rank that wants no communicator
+/// calls `infinicclCommSplit` with `INFINICCL_SPLIT_NOCOLOR` instead.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclCommSplitByHost(
+    comm: infinicclComm_t,
+    key: c_int,
+    newcomm: *mut infinicclComm_t,
+    config: *const infinicclConfig_t,
+) -> infinicclResult_t {
+    let split = || {
+        recording::reject_in_group()?;
+        let parent = COMMUNICATORS.get(comm)?;
+        // SAFETY: the header requires `config` to be null or as long as it claims.
+        unsafe { reject_options(config) }?;
+        let child = parent.split_by_host(key.into())?;
+        COMMUNICATORS.insert(|| Ok(child))
+    };
+    // SAFETY: the header requires `newcomm` to be null or writable.
+    group_entry("infinicclCommSplitByHost", || unsafe { write_result("newcomm", newcomm, split) })
+}
+
 /// Creates a communicator of the ranks of `comm` that are not in `excludeRanksList`, in the same
 /// order. Every remaining rank must call this with the same list. The excluded ranks need not be
 /// alive, and this works after a failure.

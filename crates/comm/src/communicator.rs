@@ -16,7 +16,7 @@ use crate::element::{holds_numbers, lower};
 use crate::memory::{MemoryResolver, StreamDependency};
 use crate::stable_box::StableBox;
 use crate::validate::{RankInfo, build_op};
-use crate::{Config, Device, Failed, Group, Request, UniqueId, op};
+use crate::{Config, Device, Failed, Group, Request, UniqueId};
 
 /// One rank's handle on a set of ranks that communicate with each other.
 ///
@@ -267,25 +267,6 @@ impl Communicator {
     #[doc(alias = "ncclGroupStart")]
     pub fn group<'a>(&self) -> Group<'a> {
         Group::new(self.clone())
-    }
-
-    /// Creates a new communicator of the ranks that pass the same `color`. A rank that passes
-    /// `None` joins none of them, and gets `None`.
-    ///
-    /// This is a collective. The new ranks are ordered by `key`, and then by their rank in this
-    /// communicator. The new communicator inherits the settings and devices, but its lifetime and
-    /// its failures are independent of this one's.
-    #[doc(alias("ncclCommSplit", "MPI_Comm_split", "MPI_Comm_dup", "new_group"))]
-    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let own = [color.map_or(-1, i64::from), key];
-        let mut colors_and_keys = vec![[0; 2]; self.size()];
-        self.run(op::all_gather(&own, colors_and_keys.as_flattened_mut()).internal())?;
-        let mut members: Vec<_> = (0..self.size())
-            .filter(|&rank| color.is_some() && colors_and_keys[rank][0] == own[0])
-            .collect();
-        members.sort_by_key(|&rank| colors_and_keys[rank][1]);
-
-        Ok(self.backend.split(&members)?.map(|backend| self.with_backend(backend)))
     }
 
     pub(crate) fn new(

@@ -38,7 +38,7 @@
 //! | Overlap communication with computation | [`op`], [`Communicator::start`], [`Request`] |
 //! | Wait with a timeout, for several calls, or in async code | [`Request::wait_timeout`], [`wait_any`], [`wait_all`], [`.await`](Request#awaiting) |
 //! | Run several calls at once | [`Group`] |
-//! | Work with a subset of the ranks | [`Communicator::split`] |
+//! | Work with a subset of the ranks | [`Communicator::split`], [`Communicator::split_by_host`] |
 //! | Use GPU memory | [`Device`], [`DeviceBuffer`], [`Call::on`] |
 //! | Handle a timeout or the loss of a rank | [`Error`], [`Communicator::set_timeout`], [`Communicator::recover`] |
 //! | Add processes to a running job, or merge two jobs | [`Communicator::grow`], [`Communicator::merge`], [`Member`] |
@@ -119,6 +119,7 @@ mod rejoin;
 mod request;
 pub mod rma;
 mod scale;
+mod split;
 mod stable_box;
 mod trace;
 mod validate;

@@ -78,6 +78,12 @@ impl Communicator {
         Ok(part.or_raise()?.map(Self::new))
     }
 
+    fn split_by_host(&self, py: Python<'_>, key: i64) -> PyResult<Self> {
+        let shared = self.shared()?;
+        let part = wait_interruptibly(py, &shared.comm, None, || shared.comm.split_by_host(key))?;
+        part.or_raise().map(Self::new)
+    }
+
     fn shrink(&self, py: Python<'_>, excluded: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (excluded, shared) = (unsigned_list("excluded", excluded)?, self.shared()?);
         connect_on_thread(py, move || shared.comm.shrink(&excluded)).map(Self::new)

@@ -99,6 +99,7 @@ pub(super) fn list(suite: &Suite<'_>) -> Vec<Case> {
     let fixed = FIXED.iter().filter(|_| suite.depth == 0 || rng.u8(..4) == 0);
     let mut cases: Vec<_> = fixed.map(|&(name, check)| Case::Named(name, check)).collect();
     cases.extend(iter::repeat_with(|| Case::Named("a split", split::check)).take(splits));
+    cases.extend((suite.depth == 0).then_some(Case::Named("a split by host", split::by_host)));
     cases.extend(drawn);
     cases
 }

@@ -1,4 +1,4 @@
-//! Splits a communicator at random, and runs the suite again on each part.
+//! Splits a communicator by host, and at random. The suite runs again on each random part.
 
 use fastrand::Rng;
 
@@ -35,4 +35,16 @@ pub(super) fn check(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
         .run()
         .map_err(|(_, failure)| format!("among ranks {members:?}, {failure}"))?;
     Ok(parent.wait()?)
+}
+
+/// The hosts are those that the library has found, since `--hosts` need only give the same order of
+/// reductions.
+pub(super) fn by_host(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
+    let (comm, rank) = (suite.comm, suite.comm.rank());
+    let keys = Vec::from_iter((0..comm.size()).map(|_| rng.i64(-1..=1)));
+    let mut members = comm.topology().local_peers(rank).to_vec();
+    members.sort_by_key(|&member| keys[member]);
+    let host = comm.split_by_host(keys[rank])?;
+    expect_eq("the number of the part's hosts", host.topology().nodes().len(), 1)?;
+    expect_eq("the part", host.all_gather_vec(&[rank])?.0, members)
 }

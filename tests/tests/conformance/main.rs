@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use comm::Config;
 use iccl_tests::conformance::{self, Options};
-use iccl_tests::{Hosts, Job, is_full};
+use iccl_tests::{Hosts, Job, as_rank, is_full};
 
 const SUITE: &str = env!("CARGO_BIN_EXE_iccl-conformance");
 
@@ -121,6 +121,26 @@ fn on_hosts_of_1_and_3() {
 #[ignore = "needs root"]
 fn on_hosts_of_2_and_1_and_2_with_their_ranks_interleaved() {
     passes_on_hosts(&[0, 2, 1, 0, 2], LONG_PATH);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_split_by_host_follows_the_hosts() {
+    let program = as_rank(|| {
+        let world = Config::new().world().unwrap();
+        let rank = world.rank();
+        let part = match rank {
+            4 => world.split(None, 0).unwrap(),
+            _ => Some(world.split_by_host(-(rank as i64)).unwrap()),
+        };
+        let members = part.map(|part| part.all_gather_vec(&[rank]).unwrap().0);
+        assert_eq!(
+            members.unwrap_or_default(),
+            [&[2, 0][..], &[3, 1], &[2, 0], &[3, 1], &[]][rank]
+        );
+        world.barrier().unwrap();
+    });
+    Hosts::new(2).start(&Job::new(5, &program), &[0, 1, 0, 1, 1]).wait().assert_success();
 }
 
 /// Runs the algorithms for large calls at every size, on the hosts of `placement`. Their routes do

@@ -362,6 +362,14 @@ infinicclResult_t infinicclCommSplit(infinicclComm_t comm,
                                      infinicclComm_t *newcomm,
                                      const infinicclConfig_t *config);
 
+// Does an `infinicclCommSplit` into the ranks of each host, which are those that can share memory.
+// This is `MPI_Comm_split_type` with `MPI_COMM_TYPE_SHARED`. A rank that wants no communicator
+// calls `infinicclCommSplit` with `INFINICCL_SPLIT_NOCOLOR` instead.
+infinicclResult_t infinicclCommSplitByHost(infinicclComm_t comm,
+                                           int key,
+                                           infinicclComm_t *newcomm,
+                                           const infinicclConfig_t *config);
+
 // Creates a communicator of the ranks of `comm` that are not in `excludeRanksList`, in the same
 // order. Every remaining rank must call this with the same list. The excluded ranks need not be
 // alive, and this works after a failure.

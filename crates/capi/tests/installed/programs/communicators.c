@@ -56,6 +56,9 @@ CASE(split) {
   OK(infinicclCommSplit(comm, rank, 0, &part, &config));
   EXPECT(is_place(part, 0, 1));
   OK(infinicclCommDestroy(part));
+  OK(infinicclCommSplitByHost(comm, -rank, &part, NULL));
+  EXPECT(is_place(part, 2 - rank, 3));
+  OK(infinicclCommDestroy(part));
 }
 
 CASE(a_config_is_read_no_further_than_it_goes) {

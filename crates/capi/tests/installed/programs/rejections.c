@@ -120,6 +120,7 @@ CASE(pointers_to_results) {
   REJECTED(infinicclCommCount(comm, NULL), "`count` is null");
   REJECTED(infinicclCommGetAsyncError(comm, NULL), "`asyncError` is null");
   REJECTED(infinicclCommSplit(comm, 0, 0, NULL, NULL), "`newcomm` is null");
+  REJECTED(infinicclCommSplitByHost(comm, 0, NULL, NULL), "`newcomm` is null");
 }
 
 // InfiniCore's function of this name takes a type of device, and then our three arguments.
