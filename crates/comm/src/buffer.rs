@@ -320,6 +320,18 @@ impl RawBuffer {
         Self(Region { address: address.cast(), len, dtype, class, hint })
     }
 
+    /// Describes `len` [records](crate::Plain) of `size` bytes at `address`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn of_records(address: *mut c_void, len: usize, size: u32) -> Self {
+        let (class, hint) = (Class::Record(size), MemoryHint::Unknown);
+        Self(Region { address: address.cast(), len, dtype: DataType::U8, class, hint })
+    }
+
     /// States which memory the buffer is in, so that calls need not ask the device runtime.
     ///
     /// # Safety

@@ -112,6 +112,15 @@ impl<B> Call<B> {
         self
     }
 
+    /// Sets what the ranks must agree on about the elements, for bindings whose arrays describe
+    /// themselves.
+    #[doc(hidden)]
+    #[inline]
+    pub fn layout(mut self, layout: Layout) -> Self {
+        self.arguments.layout = layout;
+        self
+    }
+
     #[inline]
     pub(crate) fn new(kind: OpKind, buffers: B, locate: fn(&mut B) -> (Region, Region)) -> Self {
         let arguments = Arguments {

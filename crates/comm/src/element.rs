@@ -177,7 +177,10 @@ pub(crate) fn lower(
             for operand in [&mut op.input, &mut op.output] {
                 operand.blocks = operand.blocks.as_ref().map(|blocks| blocks.times(size));
             }
-            (op.count, op.layout) = (op.count * size, Layout::of_records(size));
+            op.count *= size;
+            if op.layout == Layout::default() {
+                op.layout = Layout::of_records(size);
+            }
         }
     }
     Ok(())

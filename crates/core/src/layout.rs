@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::signature::mix;
+
 /// How the program interprets the elements that a call moves. It changes nothing about what is
 /// sent, but is part of the call's [`Signature`](crate::Signature), so ranks that would read the
 /// same bytes differently get an error.
@@ -16,9 +18,15 @@ const FIRST_DIGEST: u16 = 0x1000;
 /// The number of digests. It is prime, so that sizes which are powers of two get different ones.
 const DIGESTS: usize = 4093;
 
+/// With any of these flags, the lower bits are a digest of an array's description.
+const NAMED_TYPE: u16 = 0x2000;
+const BYTE_SWAPPED: u16 = 0x4000;
+const FORTRAN: u16 = 0x8000;
+const DESCRIPTION: u16 = NAMED_TYPE - 1;
+
 impl Layout {
     /// The lengths that ranks exchange before a gather whose receivers do not know them.
-    pub const LENGTHS: Self = Self(u16::MAX);
+    pub const LENGTHS: Self = Self(DESCRIPTION);
 
     /// Bytes that make up *records*: elements of `size` bytes whose type the library does not know.
     #[inline]
@@ -33,6 +41,24 @@ impl Layout {
     pub const fn unit(self) -> usize {
         if self.0 > 0 && self.0 < FIRST_DIGEST { self.0 as usize } else { 1 }
     }
+
+    /// An array of another language. `type_name` describes elements whose type the library does not
+    /// know, and `fortran_shape` is the shape of an array in column-major order.
+    ///
+    /// The digest has 13 bits, so one in 8,192 pairs of descriptions is not told apart. Arrays that
+    /// differ in their order or their byte order always are.
+    pub fn of_array(
+        type_name: Option<&str>,
+        is_byte_swapped: bool,
+        fortran_shape: Option<&[i64]>,
+    ) -> Self {
+        let flags = if type_name.is_some() { NAMED_TYPE } else { 0 }
+            | if is_byte_swapped { BYTE_SWAPPED } else { 0 }
+            | if fortran_shape.is_some() { FORTRAN } else { 0 };
+        let letters = type_name.unwrap_or_default().bytes().map(u64::from);
+        let sizes = fortran_shape.unwrap_or_default().iter().map(|&size| size as u64);
+        Self(flags | letters.chain(sizes).fold(0, mix) as u16 & DESCRIPTION)
+    }
 }
 
 /// Prints as one more item in a list of a call's arguments, or as nothing for the default.
@@ -42,7 +68,20 @@ impl fmt::Display for Layout {
             Self(0) => Ok(()),
             Self::LENGTHS => f.write_str(", the lengths for a gather into a Vec"),
             Self(size @ ..FIRST_DIGEST) => write!(f, ", in records of {size} bytes"),
-            Self(digest) => write!(f, ", layout digest {digest:04x}"),
+            Self(digest @ ..NAMED_TYPE) => write!(f, ", layout digest {digest:04x}"),
+            Self(bits) => {
+                if bits & NAMED_TYPE != 0 {
+                    f.write_str(", of a structured or other opaque type")?;
+                }
+                if bits & BYTE_SWAPPED != 0 {
+                    f.write_str(", in the other byte order")?;
+                }
+                if bits & FORTRAN != 0 {
+                    f.write_str(", in Fortran order")?;
+                }
+                let of = if bits & FORTRAN != 0 { "type and shape" } else { "type" };
+                write!(f, ", {of} digest {:04x}", bits & DESCRIPTION)
+            }
         }
     }
 }

@@ -194,7 +194,7 @@ impl Signature {
 
 /// One round of a multiplicative hash. It catches accidents, not forgery.
 #[inline]
-fn mix(digest: u32, word: u64) -> u32 {
+pub(crate) fn mix(digest: u32, word: u64) -> u32 {
     let product = u128::from(word ^ u64::from(digest).rotate_left(29) ^ 0x2545_f491_4f6c_dd1d)
         * 0x9e37_79b9_7f4a_7c15;
     let folded = (product >> 64) as u64 ^ product as u64;
