@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import functools
+import struct
 import sys
-from types import SimpleNamespace
 from typing import Any, Protocol, Union
 
 from . import _native
-from ._errors import invalid_argument
+from ._errors import Error, invalid_argument
 
 _DLPACK_VERSION = (1, 0)
 # DLPack's device types for the CPU, and for CUDA's and ROCm's pinned memory.
 _HOST_MEMORY = (1, 3, 11)
 
+NUMBERS = {
+    bool: ("bool", "?"),
+    int: ("int64", "q"),
+    float: ("float64", "d"),
+    complex: ("complex128", "dd"),
+}
+"""The element type of each kind of Python number, and its format for `struct`."""
 
-class Array(Protocol):
-    """Any object that supports DLPack, such as an array of NumPy, PyTorch or CuPy."""
 
+class _DLPackArray(Protocol):
     def __dlpack__(self, /, *args: Any, **options: Any) -> object: ...
+
+
+class _Buffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+class _NumpyScalar(Protocol):
+    def __array__(self) -> object: ...
+
+
+Array = Union[_DLPackArray, _Buffer]
+"""Any object that supports DLPack or the buffer protocol, such as a tensor or `bytes`."""
+
+Input = Union[Array, complex, _NumpyScalar]
+"""An array, or a scalar of Python or NumPy."""
 
 
 class _StandardStream(Protocol):
@@ -49,29 +71,74 @@ def stream_handle(stream: Any) -> int:
     raise invalid_argument("stream", f"is of type {type(stream).__name__}, which is not a stream")
 
 
-def borrow(array: Any, name: str, stream: int | None, is_written: bool) -> _native.Array:
-    """Returns the memory of `array`, ready for use on `stream` (None if the rank has no device)."""
-    if not hasattr(array, "__dlpack__"):
-        problem = f"is of type {type(array).__name__}, but must be an array that supports DLPack"
-        raise invalid_argument(name, problem)
-    try:
-        options = {}
-        if stream is not None and array.__dlpack_device__()[0] not in _HOST_MEMORY:
-            options["stream"] = stream or None
-        try:
-            capsule = array.__dlpack__(max_version=_DLPACK_VERSION, **options)
-        except TypeError:
-            capsule = (array if is_written else _writable_view(array)).__dlpack__(**options)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        kind = f"of dtype {array.dtype} " if hasattr(array, "dtype") else ""
-        raise invalid_argument(name, f"{kind}cannot be used: {error}") from error
-    return _native.Array(capsule, name)
+def number_kind(value: object) -> type | None:
+    """Returns the key of `NUMBERS` that `value` is an instance of, if any."""
+    return next((kind for kind in NUMBERS if isinstance(value, kind)), None)
 
 
-def _writable_view(array: Any) -> Any:
-    """Returns a writable view, which is only read. NumPy before 2.1 exports no read-only array."""
+def borrow(array: Any, name: str, stream: int | None) -> _native.Array:
+    """Returns the memory of `array`, ready for use on `stream` (None if the rank has no device).
+
+    A scalar gives a read-only array of one element.
+    """
     numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(array, numpy.ndarray) or array.flags.writeable:
-        return array
-    layout = dict(array.__array_interface__, data=(array.ctypes.data, False))
-    return numpy.asarray(SimpleNamespace(__array_interface__=layout, owner=array))
+    try:
+        if numpy is not None and isinstance(array, (numpy.ndarray, numpy.generic)):
+            if array.dtype.hasobject:
+                raise invalid_argument(name, f"of dtype {array.dtype} holds Python objects")
+            if isinstance(array, numpy.generic):
+                array = numpy.array(array)
+                array.flags.writeable = False
+            return _native.Array.of_buffer(array, name, _type_name(array.dtype))
+        if hasattr(array, "__dlpack__"):
+            return _native.Array(_capsule(array, stream), name)
+        if kind := number_kind(array):
+            dtype, format = NUMBERS[kind]
+            parts = (array.real, array.imag) if kind is complex else (array,)
+            return _native.Array.of_buffer(struct.pack(format, *parts), name, dtype)
+    except Error:
+        raise
+    except struct.error:
+        raise invalid_argument(name, "is an integer that does not fit int64") from None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        described = f"of dtype {array.dtype} " if hasattr(array, "dtype") else ""
+        raise invalid_argument(name, f"{described}cannot be used: {error}") from error
+    return _borrow_buffer(array, name)
+
+
+def _borrow_buffer(buffer: Any, name: str) -> _native.Array:
+    try:
+        return _native.Array.of_buffer(buffer, name)
+    except Error:
+        raise
+    except TypeError:
+        wanted = "a scalar, or an array that supports DLPack or the buffer protocol"
+        problem = f"is of type {type(buffer).__name__}, but must be {wanted}"
+        raise invalid_argument(name, problem) from None
+    except (BufferError, ValueError) as error:
+        raise invalid_argument(name, f"cannot be used: {error}") from error
+
+
+def _capsule(array: Any, stream: int | None) -> object:
+    options = {}
+    if stream is not None and array.__dlpack_device__()[0] not in _HOST_MEMORY:
+        options["stream"] = stream or None
+    try:
+        return array.__dlpack__(max_version=_DLPACK_VERSION, **options)
+    except TypeError:
+        return array.__dlpack__(**options)
+
+
+@functools.lru_cache(maxsize=256)
+def _type_name(dtype: Any) -> str:
+    """Names a NumPy dtype. Two have the same name only if they read the same bytes alike."""
+    if dtype.names is not None:
+        fields = ((name, *dtype.fields[name][:2]) for name in dtype.names)
+        listed = ", ".join(f"{name!r}: {_type_name(it)} at {offset}" for name, it, offset in fields)
+        return f"{{{listed}}} in {dtype.itemsize} bytes"
+    if dtype.subdtype is not None:
+        return f"{_type_name(dtype.base)}{list(dtype.shape)}"
+    if not dtype.isnative:
+        return f"byte-swapped {_type_name(dtype.newbyteorder())}"
+    # An explicit byte order would be printed, even if it is this machine's.
+    return str(dtype.name if dtype.kind in "biufc" else dtype)

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import timedelta
 from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
 from ._arrays import Stream
 from ._errors import invalid_argument
 from ._exit import synchronized_at_exit
+from ._fast_path import install_fast_paths
 from ._native import Call
 from ._operations import Operations
 from ._recovery import Recovery
 from ._request import Request
+from ._results import Result, results_of
 from ._time import call_timeout, seconds
 
 if TYPE_CHECKING:
@@ -31,12 +33,14 @@ def unique_id() -> bytes:
     return _native.unique_id()
 
 
-class Communicator(Operations[None, int]):
+class Communicator(Operations[Any, int]):
     """One rank's handle on a set of ranks. Create one with `world` or `join`.
 
-    Its calls block, with the GIL released. An exception from a signal handler, such as
-    KeyboardInterrupt, ends the wait and aborts the communicator on every rank.
+    Its calls block, with the GIL released, and return their results. An exception from a signal
+    handler, such as KeyboardInterrupt, ends the wait and aborts the communicator on every rank.
     """
+
+    _blocks = True
 
     def __init__(
         self, comm: _native.Communicator, stream: Stream | None = None, timeout: float | None = None
@@ -44,6 +48,7 @@ class Communicator(Operations[None, int]):
         if not isinstance(comm, _native.Communicator):
             raise TypeError("call Communicator.world or Communicator.join to make a communicator")
         super().__init__(synchronized_at_exit(comm), stream, timeout)
+        self._fast_comm = comm if timeout is None else None
 
     @staticmethod
     def world(
@@ -237,28 +242,27 @@ class Communicator(Operations[None, int]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a communicator cannot be copied or sent; send a unique_id, and join by it")
 
-    def _submit(self, call: Call) -> None:
-        _run(self, [call])
+    def _submit(self, call: Call, result: Result) -> Any:
+        return result.get(iter(_run(self, [call])))
 
-    def _receive(self, call: Call, peer: int | None) -> int:
-        senders = _run(self, [call])
-        return senders[0] if peer is None else peer
+
+install_fast_paths(Communicator)
 
 
 class _Nonblocking(Operations[Request, Request]):
-    def _submit(self, call: Call) -> Request:
-        return Request(self._comm.start([call], self._handle, self._timeout))
-
-    def _receive(self, call: Call, peer: int | None) -> Request:
-        return self._submit(call)
+    def _submit(self, call: Call, result: Result) -> Request:
+        request = self._comm.start([call], self._handle, self._timeout)
+        return Request(request, lambda senders: result.get(iter(senders)))
 
 
-class Group(Operations[None, None]):
+class Group(Operations[Any, None]):
     """Calls that are recorded and then run together, as between NCCL's group start and end.
 
     No call waits for an earlier one, so ranks that send to each other before they receive do not
     deadlock. Used as a context manager, the group runs at the end of the block. It is empty again
     after `run` or `start`.
+
+    Each call returns the array that will hold its result, if it has one.
     """
 
     def __init__(
@@ -266,16 +270,18 @@ class Group(Operations[None, None]):
     ):
         super().__init__(comm, stream, timeout)
         self._calls: list[Call] = []
+        self._results: list[Result] = []
 
-    def run(self) -> list[int]:
-        """Runs the calls, and returns the senders of the receives from any rank, in order."""
-        calls, self._calls = self._calls, []
-        return _run(self, calls)
+    def run(self) -> list[Any]:
+        """Runs the calls, and returns a list with the result of each."""
+        calls, results, self._calls, self._results = self._calls, self._results, [], []
+        return results_of(results, _run(self, calls))
 
     def start(self) -> Request:
-        """Starts the calls without blocking."""
-        calls, self._calls = self._calls, []
-        return Request(self._comm.start(calls, self._handle, self._timeout))
+        """Starts the calls without blocking. The request's result is that of `run`."""
+        calls, results, self._calls, self._results = self._calls, self._results, [], []
+        request = self._comm.start(calls, self._handle, self._timeout)
+        return Request(request, lambda senders: results_of(results, senders))
 
     def __enter__(self) -> Self:
         return self
@@ -289,11 +295,10 @@ class Group(Operations[None, None]):
         if kind is None:
             self.run()
 
-    def _submit(self, call: Call) -> None:
+    def _submit(self, call: Call, result: Result) -> Any:
         self._calls.append(call)
-
-    def _receive(self, call: Call, peer: int | None) -> None:
-        self._submit(call)
+        self._results.append(result)
+        return result.array
 
 
 def _run(caller: Communicator | Group, calls: list[Call]) -> list[int]:

@@ -1,8 +1,8 @@
 """The extension module, whose source is in crates/python."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import final
+from typing import Any, final
 
 from typing_extensions import TypeAlias
 
@@ -20,6 +20,7 @@ __all__ = [
     "Request",
     "SideStream",
     "drop_in_path",
+    "fast_method",
     "grow",
     "iccl_bench",
     "icclrun",
@@ -36,6 +37,15 @@ VERSION: str
 def unique_id() -> bytes: ...
 def grow(comm: Communicator, member: Member | None) -> Communicator: ...
 def merge(comm: Communicator, handle: str | None) -> Communicator: ...
+def fast_method(
+    cls: type,
+    kind: str,
+    general: Callable[..., Any],
+    parameters: Sequence[str],
+    positional: int,
+    defaults: dict[str, Any],
+    doc: str,
+) -> Callable[..., Any]: ...
 def vendor_in_use() -> str | None: ...
 def replaced_backends() -> list[str]: ...
 def drop_in_path() -> str: ...
@@ -48,6 +58,14 @@ def iccl_bench(words: Sequence[str]) -> int: ...
 @final
 class Array:
     def __new__(cls, capsule: object, name: str, float8: str | None = None) -> Array: ...
+    @staticmethod
+    def of_buffer(buffer: object, name: str, dtype: str | None = None) -> Array: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def is_writable(self) -> bool: ...
+    @property
+    def is_fortran(self) -> bool: ...
 
 @final
 class Call:
@@ -62,6 +80,7 @@ class Call:
         input_counts: Iterable[int] | None = None,
         output_counts: Iterable[int] | None = None,
         scale: float | Array | None = None,
+        fortran_shape: Sequence[int] | None = None,
     ) -> Call: ...
     @property
     def is_streamed(self) -> bool: ...

@@ -5,11 +5,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Number
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from . import _native
-from ._arrays import Array, Stream, borrow, stream_handle
+from ._arrays import Array, Input, Stream, borrow, stream_handle
+from ._errors import invalid_argument
+from ._fast_path import has_fast_path
 from ._native import Call
+from ._operands import (
+    Operands,
+    checked_counts,
+    even_share,
+    in_row_major,
+    only_input,
+    only_output,
+    resized,
+    whole,
+)
+from ._results import Result
 
 ReduceOp = Literal["sum", "prod", "max", "min", "avg"]
 """How a reduction combines the ranks' elements."""
@@ -21,6 +34,10 @@ Received = TypeVar("Received")
 class Operations(ABC, Generic[Outcome, Received]):
     """The operations of a `Communicator`, of its `nonblocking` property and of a `Group`.
 
+    A call's result is its `output`. Without one, a call whose result has the size of its input
+    works in place. The other calls allocate their result, and so does any call whose input cannot
+    be written, such as a scalar or `bytes`.
+
     Arrays must be contiguous, and their shapes do not matter. `counts` gives the number of elements
     for each rank; without it, all blocks have the same size. An input may overlap its output only
     if they are the same array, or if one is this rank's block of the other. An invalid argument
@@ -29,6 +46,9 @@ class Operations(ABC, Generic[Outcome, Received]):
     With `scale`, a sum first multiplies this rank's elements by it. It is a number or an array of
     one element, which on a device is read when the call runs. All ranks pass one, or none does.
     """
+
+    _blocks = False
+    """Whether a call has completed when it returns."""
 
     def __init__(
         self, comm: _native.Communicator, stream: Stream | None = None, timeout: float | None = None
@@ -42,106 +62,158 @@ class Operations(ABC, Generic[Outcome, Received]):
         self._array_stream = None if comm.device == "cpu" else self._handle
 
     @abstractmethod
-    def _submit(self, call: Call) -> Outcome: ...
+    def _submit(self, call: Call, result: Result) -> Outcome: ...
 
-    @abstractmethod
-    def _receive(self, call: Call, peer: int | None) -> Received: ...
-
-    def _input(self, array: Array | None) -> _native.Array:
-        return borrow(array, "input", self._array_stream, False)
-
-    def _output(self, array: Array | None, name: str = "output") -> _native.Array:
-        return borrow(array, name, self._array_stream, True)
-
-    def _both(self, input: Array, output: Array | None) -> tuple[_native.Array, _native.Array]:
-        if output is None:
-            in_place = self._output(input, "input")
-            return in_place, in_place
-        return self._input(input), self._output(output)
+    def _call(self, kind: str, operands: Operands, **options: Any) -> Outcome:
+        source, target, result, shape, is_copied_back = operands
+        if is_copied_back and not self._blocks:
+            problem = f"is in Fortran order, which only a blocking {kind} can fill"
+            raise invalid_argument("output", problem)
+        return self._submit(Call(kind, source, target, fortran_shape=shape, **options), result)
 
     def _scale(self, scale: Any) -> Any:
         if scale is None or isinstance(scale, Number) or not hasattr(scale, "__dlpack__"):
             return scale
-        return borrow(scale, "scale", self._array_stream, False)
+        return borrow(scale, "scale", self._array_stream)
 
+    def _gathered(self, input: Input, output: Array | None, counts: Any) -> tuple[Operands, Any]:
+        """Returns the operands of a call whose output has a block of each rank, and `counts`."""
+        size, stream = self._comm.size, self._array_stream
+        if output is None and counts is not None:
+            counts = checked_counts(counts, "counts", size)
+        operands = resized(input, output, stream, lambda n: sum(counts) if counts else n * size)
+        return operands, counts
+
+    def _scattered(self, input: Any, output: Array | None, counts: Any) -> tuple[Operands, Any]:
+        """Returns the operands of a call whose input has a block for each rank, and `counts`."""
+        rank, size = self._comm.rank, self._comm.size
+        if output is None and counts is not None:
+            counts = checked_counts(counts, "counts", size)
+
+        def share(count: int) -> int:
+            return counts[rank] if counts else even_share(count, size)
+
+        return resized(input, output, self._array_stream, share), counts
+
+    @has_fast_path
     def all_reduce(
         self,
-        input: Array,
+        input: Input,
         output: Array | None = None,
         *,
         op: ReduceOp = "sum",
         scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input` into every rank's `output`, or in place without `output`."""
-        arrays = self._both(input, output)
-        if scale is None:
-            return self._submit(Call("all_reduce", *arrays, op))
-        return self._submit(Call("all_reduce", *arrays, op, scale=self._scale(scale)))
+        operands = whole(input, output, self._array_stream)
+        return self._call("all_reduce", operands, op=op, scale=self._scale(scale))
 
+    @has_fast_path
     def reduce(
         self,
-        input: Array,
+        input: Input,
         output: Array | None = None,
         *,
         root: int,
         op: ReduceOp = "sum",
         scale: float | Array | None = None,
     ) -> Outcome:
-        """Reduces all ranks' `input` into `root`'s `output`, or in place without `output`."""
-        is_root = root == self._comm.rank
-        source, target = self._both(input, output) if is_root else (self._input(input), None)
-        return self._submit(Call("reduce", source, target, op, root, scale=self._scale(scale)))
+        """Reduces all ranks' `input` into `root`'s `output`, or in place without `output`.
 
-    def broadcast(self, input: Array, output: Array | None = None, *, root: int) -> Outcome:
-        """Copies `root`'s `input` to every rank's `output`, or in place without `output`."""
-        return self._submit(Call("broadcast", *self._both(input, output), peer=root))
+        On the other ranks, the result is None.
+        """
+        stream, is_root = self._array_stream, root == self._comm.rank
+        operands = whole(input, output, stream) if is_root else only_input(input, stream)
+        return self._call("reduce", operands, op=op, peer=root, scale=self._scale(scale))
 
+    @has_fast_path
+    def broadcast(self, input: Input | None, output: Array | None = None, *, root: int) -> Outcome:
+        """Copies `root`'s `input` to every rank's `output`, or in place without `output`.
+
+        Another rank's `input` is not read. It only gives the type and shape of a missing `output`.
+        """
+        stream, is_read = self._array_stream, output is None or root == self._comm.rank
+        operands = whole(input, output, stream) if is_read else only_output(output, stream)
+        return self._call("broadcast", operands, peer=root)
+
+    @has_fast_path
     def all_gather(
-        self, input: Array, output: Array, *, counts: Sequence[int] | None = None
+        self, input: Input, output: Array | None = None, *, counts: Sequence[int] | None = None
     ) -> Outcome:
-        """Puts each rank's `input` in its block of every rank's `output`."""
-        arrays = self._input(input), self._output(output)
-        return self._submit(Call("all_gather", *arrays, output_counts=counts))
+        """Puts each rank's `input` in its block of every rank's `output`.
 
+        A new `output` has the inputs concatenated along their first axis.
+        """
+        operands, counts = self._gathered(input, output, counts)
+        block = "input" if counts is None else None
+        operands = in_row_major(operands, input, output, block, self._array_stream)
+        return self._call("all_gather", operands, output_counts=counts)
+
+    @has_fast_path
     def gather(
         self,
-        input: Array,
+        input: Input,
         output: Array | None = None,
         *,
         root: int,
         counts: Sequence[int] | None = None,
     ) -> Outcome:
-        """Puts each rank's `input` in its block of `root`'s `output`.
+        """Like `all_gather`, but only `root` gets the result, and the other ranks get None.
 
         Either all ranks pass `counts` or none does, but only the root's are read.
         """
-        arrays = self._input(input), self._output(output) if root == self._comm.rank else None
-        return self._submit(Call("gather", *arrays, peer=root, output_counts=counts))
+        if root == self._comm.rank:
+            operands, counts = self._gathered(input, output, counts)
+        else:
+            operands = only_input(input, self._array_stream)
+        block = "input" if counts is None else None
+        operands = in_row_major(operands, input, output, block, self._array_stream)
+        return self._call("gather", operands, peer=root, output_counts=counts)
 
+    @has_fast_path
     def scatter(
-        self, input: Array | None, output: Array, *, root: int, counts: Sequence[int] | None = None
+        self,
+        input: Input | None,
+        output: Array | None = None,
+        *,
+        root: int,
+        counts: Sequence[int] | None = None,
     ) -> Outcome:
-        """The reverse of `gather`: each block of `root`'s `input` goes to its rank's `output`."""
-        arrays = self._input(input) if root == self._comm.rank else None, self._output(output)
-        return self._submit(Call("scatter", *arrays, peer=root, input_counts=counts))
+        """The reverse of `gather`: each block of `root`'s `input` goes to its rank's `output`.
 
+        Another rank's `input` is not read. If that rank has no `output`, it must pass an array with
+        the type and shape of the root's.
+        """
+        if input is None and output is None and root != self._comm.rank:
+            problem = "is needed, unless `input` has the type and shape of the root's"
+            raise invalid_argument("output", problem)
+        if output is None or root == self._comm.rank:
+            operands, counts = self._scattered(input, output, counts)
+        else:
+            operands = only_output(output, self._array_stream)
+        block = "output" if counts is None else None
+        operands = in_row_major(operands, input, output, block, self._array_stream)
+        return self._call("scatter", operands, peer=root, input_counts=counts)
+
+    @has_fast_path
     def reduce_scatter(
         self,
-        input: Array,
-        output: Array,
+        input: Input,
+        output: Array | None = None,
         *,
         op: ReduceOp = "sum",
         counts: Sequence[int] | None = None,
         scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input`, and puts each block of the result in its rank's `output`."""
-        arrays = self._input(input), self._output(output)
-        call = Call("reduce_scatter", *arrays, op, input_counts=counts, scale=self._scale(scale))
-        return self._submit(call)
+        operands, counts = self._scattered(input, output, counts)
+        scale = self._scale(scale)
+        return self._call("reduce_scatter", operands, op=op, input_counts=counts, scale=scale)
 
+    @has_fast_path
     def all_to_all(
         self,
-        input: Array,
+        input: Input,
         output: Array | None = None,
         *,
         input_counts: Sequence[int] | None = None,
@@ -149,24 +221,40 @@ class Operations(ABC, Generic[Outcome, Received]):
     ) -> Outcome:
         """Sends block i of `input` to rank i, and receives block i of `output` from it.
 
-        Without `output`, the exchange is in place. Pass both lists of counts or neither.
+        Pass both lists of counts or neither. Without `output`, the exchange is in place, unless the
+        lists differ.
         """
-        arrays = self._both(input, output)
-        call = Call("all_to_all", *arrays, input_counts=input_counts, output_counts=output_counts)
-        return self._submit(call)
+        stream, size = self._array_stream, self._comm.size
+        sent, received = input_counts, output_counts
+        if output is None and sent is not None:
+            sent = checked_counts(sent, "input_counts", size)
+        if output is None and received is not None:
+            received = checked_counts(received, "output_counts", size)
+        if output is None and received is not None and sent != received:
+            operands = resized(input, None, stream, lambda _: sum(received))
+        else:
+            operands = whole(input, output, stream)
+        operands = in_row_major(operands, input, output, "input" if sent is None else None, stream)
+        return self._call("all_to_all", operands, input_counts=sent, output_counts=received)
 
+    @has_fast_path
     def barrier(self) -> Outcome:
         """Completes once every rank has entered the barrier."""
-        return self._submit(Call("barrier"))
+        return self._call("barrier", Operands())
 
-    def send(self, input: Array, peer: int, *, tag: int = 0) -> Outcome:
+    @has_fast_path
+    def send(self, input: Input, peer: int, *, tag: int = 0) -> Outcome:
         """Sends `input` to `peer`. A large message completes only after its receive is posted."""
-        return self._submit(Call("send", self._input(input), peer=peer, tag=tag))
+        return self._call("send", only_input(input, self._array_stream), peer=peer, tag=tag)
 
+    @has_fast_path
     def recv(self, output: Array, peer: int | None = None, *, tag: int = 0) -> Received:
-        """Receives a message with the type and length of `output`.
+        """Receives a message with the type and length of `output`. The result is its sender's rank.
 
-        The message comes from `peer`, or from any rank if that is None. A blocking call returns the
-        sender's rank.
+        The message comes from `peer`, or from any rank if that is None.
         """
-        return self._receive(Call("recv", None, self._output(output), peer=peer, tag=tag), peer)
+        target = borrow(output, "output", self._array_stream)
+        sender = Result(None, next if peer is None else lambda _: peer)
+        return cast(
+            Received, self._call("recv", Operands(None, target, sender), peer=peer, tag=tag)
+        )

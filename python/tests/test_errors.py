@@ -36,16 +36,23 @@ def frozen():
     return np.frombuffer(bytes(16), "float32")
 
 
+def fortran(*shape):
+    return np.ones(shape, "float32", order="F")
+
+
 BAD_CALLS = [
     (lambda c: c.all_reduce([1.0]), "input", "DLPack"),
-    (lambda c: c.all_reduce(ones(dtype="U2")), "input", "dtype <U2"),
+    (lambda c: c.all_reduce(ones(dtype="U2")), "input", "holds <U2, which has no reduction"),
     (lambda c: c.all_reduce(ones(dtype=object)), "input", "dtype object"),
-    (lambda c: c.all_reduce(ones(dtype=">f4")), "input", "dtype >f4"),
+    (lambda c: c.all_reduce(ones(dtype=">f4")), "input", "byte-swapped float32.*'sum'"),
     (lambda c: c.all_reduce(Elsewhere(BITS, 128)), "input", "unsupported dtype"),
     (lambda c: c.all_reduce(ones(dtype="complex64"), op="max"), "input", "complex64.*'max'"),
     (lambda c: c.all_reduce(ones(dtype=bool), op="avg"), "input", "bool.*'avg'"),
     (lambda c: c.all_reduce(ones(), op="mean"), "op", "'mean'"),
-    (lambda c: c.all_reduce(frozen()), "input", "read-?only"),
+    (lambda c: c.all_reduce(2**63), "input", "does not fit int64"),
+    (lambda c: c.all_reduce(1.0, 2.0), "output", "read-?only"),
+    (lambda c: c.recv(b"1234"), "output", "read-?only"),
+    (lambda c: c.recv(np.broadcast_to(ones(), (1, 4))), "output", "read-?only"),
     (lambda c: c.all_reduce(ones(), frozen()), "output", "read-?only"),
     (lambda c: c.nonblocking.recv(frozen()), "output", "read-?only"),
     (lambda c: c.all_reduce(ones(), ones(5)), "output", "has 5 elements, but must have 4"),
@@ -62,7 +69,24 @@ BAD_CALLS = [
     (lambda c: c.all_gather(ones(), ones(), counts=[4, -1]), "counts", "from 0"),
     (lambda c: c.all_gather(ones(), ones(), counts=[2**63] * 2), "counts", "overflows"),
     (lambda c: c.all_to_all(ones(), ones(), input_counts=[2, 2]), "output_counts", "0 blocks"),
-    (lambda c: c.gather(ones(), root=c.rank), "output", "NoneType"),
+    (lambda c: c.all_gather(ones(), counts=[4, -1]), "counts", "from 0"),
+    (lambda c: c.reduce_scatter(ones(), counts=[4]), "counts", "2 ranks"),
+    (lambda c: c.reduce_scatter(ones(5)), "input", "cannot share evenly"),
+    (lambda c: c.all_to_all(ones(5)), "input", "cannot share evenly"),
+    (lambda c: c.scatter(None, root=1), "output", "is needed"),
+    (lambda c: c.broadcast(None, root=1), "input", "NoneType"),
+    (lambda c: c.all_gather(Elsewhere(BITS, 32)), "output", "no Elsewhere can be created"),
+    (lambda c: c.send(memoryview(bytes(8))[::2], 1), "input", "not contiguous"),
+    (lambda c: c.send(memoryview(ones(dtype="i4,O")), 1), "input", "Python objects"),
+    (lambda c: c.send((ctypes.c_char_p * 2)(), 1), "input", "pointers"),
+    (lambda c: c.all_gather(ones(2, "i4,f8"), ones(3, "i4,f8")), "output", "has 3 .*must have 4"),
+    (lambda c: c.broadcast(ones(2, "i4,f4"), ones(2, "f4,i4"), root=0), "output", "float32 at 0"),
+    (lambda c: c.broadcast(ones(), ones(dtype=">f4"), root=0), "output", "byte-swapped"),
+    (lambda c: c.broadcast(fortran(2, 3), ones((2, 3)), root=0), "output", "row-major.*Fortran"),
+    (lambda c: c.broadcast(fortran(2, 3), fortran(3, 2), root=0), "output", r"\[3, 2.*\[2, 3"),
+    (lambda c: c.all_gather(fortran(2, 3), ones((4, 3))), "output", "row-major.*Fortran"),
+    (lambda c: c.all_gather(fortran(2, 3), fortran(2, 6)), "output", "along the first axis"),
+    (lambda c: c.nonblocking.all_to_all(fortran(2, 3)), "output", "only a blocking all_to_all"),
     (lambda c: c.broadcast(ones(), root=2), "root", "0 to 1"),
     (lambda c: c.broadcast(ones(), root=-1), "root", "-1"),
     (lambda c: c.broadcast(ones(), root=None), "root", "None"),
@@ -92,6 +116,23 @@ def test_a_bad_argument_is_named_and_nothing_is_sent(call, argument, cause):
         return value[0]
 
     assert on_threads(2, body) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda c: c.all_reduce(),
+        lambda c: c.all_reduce(ones(), ones(), "sum"),
+        lambda c: c.all_reduce(ones(), input=ones()),
+        lambda c: c.all_reduce(ones(), root=0),
+        lambda c: c.broadcast(ones()),
+        lambda c: c.barrier(1),
+        lambda c: Communicator.barrier(c.nonblocking),
+    ],
+)
+def test_arguments_that_do_not_fit_the_signature_are_a_type_error(call):
+    with Communicator.world() as comm, pytest.raises(TypeError):
+        call(comm)
 
 
 def test_a_group_with_a_bad_call_makes_none():

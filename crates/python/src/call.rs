@@ -3,33 +3,52 @@
 use std::ptr;
 
 use comm::{Blocks, DataType, Device, Memory, RawBuffer, ReduceOp, Scale, Stream, op};
-use iccl_core::OpKind;
+use iccl_core::{Layout, OpKind};
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::{raise_as, reject, unsigned, unsigned_list};
 use crate::scale::scale_for;
+use crate::view::View;
+
+/// The values of the argument `op`.
+pub(crate) const OPERATORS: &[(&str, ReduceOp)] = &[
+    ("sum", ReduceOp::Sum),
+    ("prod", ReduceOp::Prod),
+    ("max", ReduceOp::Max),
+    ("min", ReduceOp::Min),
+    ("avg", ReduceOp::Avg),
+];
 
 /// An operation, which keeps its arrays alive. For an in-place call, both are the same array.
 #[pyclass(frozen, module = "infiniccl._native")]
 pub(crate) struct Call {
-    kind: OpKind,
+    arguments: Arguments,
     /// The input and the output.
     arrays: [Option<Py<Array>>; 2],
+    /// The object that the scale came from, which may own its memory.
+    _scale: Option<Py<PyAny>>,
+}
+
+/// An operation without its arrays.
+pub(crate) struct Arguments {
+    pub kind: OpKind,
+    pub reduce: ReduceOp,
+    pub peer: Option<usize>,
+    pub tag: u32,
     blocks: [Option<Blocks>; 2],
-    reduce: ReduceOp,
-    /// The scale of a sum, and the object that it came from, which may own its memory.
-    scale: Option<(Scale, Py<PyAny>)>,
-    peer: Option<usize>,
-    tag: u32,
+    scale: Option<Scale>,
+    layout: Layout,
 }
 
 #[pymethods]
 impl Call {
+    /// `fortran_shape` says that the arrays are row-major copies of arrays in Fortran order, and
+    /// gives the shape of a block.
     #[new]
     #[pyo3(signature = (
         kind, input=None, output=None, op=None, peer=None, tag=None, input_counts=None, output_counts=None,
-        scale=None
+        scale=None, fortran_shape=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -42,18 +61,16 @@ impl Call {
         input_counts: Option<&Bound<'_, PyAny>>,
         output_counts: Option<&Bound<'_, PyAny>>,
         scale: Option<&Bound<'_, PyAny>>,
+        fortran_shape: Option<Vec<i64>>,
     ) -> PyResult<Self> {
-        let found = OpKind::ALL.iter().find(|it| it.name() == kind);
-        let kind = *found.ok_or_else(|| reject("kind", "is not an operation"))?;
+        let kind = kind_named(kind)?;
         let (read, written) = (input.as_ref().map(Py::get), output.as_ref().map(Py::get));
         written.map_or(Ok(()), Array::check_writable)?;
-        if let Some((read, written)) = read.zip(written).filter(|(a, b)| a.element != b.element) {
-            let (name, ours, theirs) = (&*read.name, written.element, read.element);
-            return Err(reject(
-                &written.name,
-                format!("holds {ours}, but `{name}` holds {theirs}"),
-            ));
+        // Only these calls move an array as a whole, and so can leave it in its own order.
+        if !matches!(kind, OpKind::Broadcast | OpKind::Send | OpKind::Recv) {
+            read.into_iter().chain(written).try_for_each(Array::check_row_major)?;
         }
+        read.zip(written).map_or(Ok(()), |(read, written)| written.check_matches(read))?;
         let parts = read.or(written).map_or(1, |array| array.element.parts);
         let names = counts_names(kind);
         let blocks = |name, counts: Option<_>| counts.map(|it| blocks(name, it, parts)).transpose();
@@ -61,30 +78,37 @@ impl Call {
         if peer.is_none() && (kind.is_rooted() || kind == OpKind::Send) {
             return Err(reject(peer_name, "is None, but must be a rank"));
         }
-        let scale = read.zip(scale).map(|(input, given)| {
-            // SAFETY: the call keeps `given`, as it keeps its arrays.
-            unsafe { scale_for(input, given) }.map(|scale| (scale, given.clone().unbind()))
-        });
-        Ok(Self {
+        // SAFETY: the call keeps `given`, as it keeps its arrays.
+        let scale_of = |(input, given)| unsafe { scale_for(input, given) };
+        let arguments = Arguments {
             kind,
-            scale: scale.transpose()?,
+            scale: read.zip(scale).map(scale_of).transpose()?,
             blocks: [blocks(names[0], input_counts)?, blocks(names[1], output_counts)?],
             reduce: read
                 .filter(|_| kind.is_reduction())
                 .map_or(Ok(ReduceOp::Sum), |it| reduction(op, it))?,
             peer: peer.map(|peer| unsigned(peer_name, peer)).transpose()?,
             tag: tag.map_or(Ok(0), |tag| unsigned("tag", tag))?,
-            arrays: [input, output],
-        })
+            layout: read
+                .or(written)
+                .map_or_else(Layout::default, |it| it.layout(fortran_shape.as_deref())),
+        };
+        Ok(Self { arguments, arrays: [input, output], _scale: scale.map(|it| it.clone().unbind()) })
     }
 
     /// Whether the call is entirely ordered on a stream, so that the host need not wait for it.
     #[getter]
     fn is_streamed(&self) -> bool {
-        let returns_sender = self.kind == OpKind::Recv && self.peer.is_none();
+        let Arguments { kind, peer, .. } = self.arguments;
+        let returns_sender = kind == OpKind::Recv && peer.is_none();
         let on_device = self.arrays.iter().flatten().all(|array| array.get().device.is_some());
-        on_device && !returns_sender && self.kind != OpKind::Barrier
+        on_device && !returns_sender && kind != OpKind::Barrier
     }
+}
+
+pub(crate) fn kind_named(name: &str) -> PyResult<OpKind> {
+    let found = OpKind::ALL.iter().find(|it| it.name() == name);
+    found.copied().ok_or_else(|| reject("kind", "is not an operation"))
 }
 
 fn counts_names(kind: OpKind) -> [&'static str; 2] {
@@ -99,21 +123,14 @@ fn blocks(name: &'static str, counts: &Bound<'_, PyAny>, parts: usize) -> PyResu
 
 fn reduction(name: Option<&Bound<'_, PyAny>>, array: &Array) -> PyResult<ReduceOp> {
     let text = name.and_then(|name| name.extract::<pyo3::pybacked::PyBackedStr>().ok());
-    let op = match text.as_deref() {
-        Some("sum") => ReduceOp::Sum,
-        Some("prod") => ReduceOp::Prod,
-        Some("max") => ReduceOp::Max,
-        Some("min") => ReduceOp::Min,
-        Some("avg") => ReduceOp::Avg,
-        _ => {
-            let given = name.map_or("None".into(), |name| format!("{name:?}"));
-            let choices = "'sum', 'prod', 'max', 'min' or 'avg'";
-            return Err(reject("op", format!("is {given}, but must be {choices}")));
-        }
+    let Some(&(text, op)) = OPERATORS.iter().find(|it| Some(it.0) == text.as_deref()) else {
+        let given = name.map_or("None".into(), |name| format!("{name:?}"));
+        let choices = Vec::from_iter(OPERATORS.iter().map(|it| format!("'{}'", it.0))).join(", ");
+        return Err(reject("op", format!("is {given}, but must be one of {choices}")));
     };
-    let element = array.element;
-    let lacks = || reject(&array.name, format!("holds {element}, which has no reduction '{op}'"));
-    element.reduction(op).ok_or_else(lacks)
+    array.element.reduction(op).ok_or_else(|| {
+        reject(&array.name, format!("holds {}, which has no reduction '{text}'", array.type_name()))
+    })
 }
 
 /// Accepts a [`comm::Call`] with any type of buffers, and either runs it or adds it to a group.
@@ -140,23 +157,66 @@ impl Sink for &mut comm::Group<'static> {
 }
 
 impl Call {
-    /// Returns the input and the output for a rank on `device`. An absent array gives an empty
-    /// buffer.
+    /// Returns the input and the output for a rank on `device`.
     ///
     /// # Safety
     ///
     /// The buffers may only be passed to [`Self::submit`], and `self` must outlive the call that it
     /// starts.
     pub(crate) unsafe fn buffers(&self, device: Device) -> PyResult<[RawBuffer; 2]> {
-        let [input, output] = self.arrays.each_ref().map(|array| array.as_ref().map(Py::get));
-        let dtype = input.or(output).map_or(DataType::U8, |array| array.element.dtype);
-        // SAFETY: the caller keeps `self`, and so the arrays, alive during the call. Only the
-        // output is written, and `new` checked that it is writable. An absent buffer is empty.
-        let buffer = |array: Option<&Array>| unsafe {
-            let absent = RawBuffer::new(ptr::null_mut(), 0, dtype).in_memory(Memory::Host);
-            array.map_or(Ok(absent), |array| array.buffer(device))
-        };
-        Ok([buffer(input)?, buffer(output)?])
+        let arrays = self.arrays.each_ref().map(|array| array.as_ref().map(Py::get));
+        arrays.iter().flatten().try_for_each(|array| array.check_device(device))?;
+        // SAFETY: the caller keeps `self`, and so the arrays, alive during the call. `new` checked
+        // that the output is writable, and their devices were checked above.
+        Ok(unsafe { buffers_of(arrays.map(|array| array.map(|it| &**it))) })
+    }
+
+    pub(crate) fn submit<S: Sink>(
+        &self,
+        buffers: [RawBuffer; 2],
+        stream: Stream,
+        sink: S,
+    ) -> comm::Result<S::Outcome> {
+        self.arguments.submit(buffers, stream, sink)
+    }
+
+    /// Returns the exception for an error of this call, with Python's argument names.
+    pub(crate) fn raise(&self, error: &comm::Error) -> PyErr {
+        let array = |side: usize| self.arrays[side].as_ref().map(|array| &*array.get().name);
+        let counts = counts_names(self.arguments.kind);
+        raise_as(error, |argument| match argument {
+            "input" => array(0),
+            "output" => array(1),
+            "blocks" | "input_blocks" => Some(counts[0]),
+            "output_blocks" => Some(counts[1]),
+            _ => None,
+        })
+    }
+}
+
+/// Returns an input and an output as buffers. An absent one is empty.
+///
+/// # Safety
+///
+/// As for [`View::raw`]. The output is writable, and the buffers go only to [`Arguments::submit`].
+#[inline]
+pub(crate) unsafe fn buffers_of([input, output]: [Option<&View>; 2]) -> [RawBuffer; 2] {
+    let dtype = input.or(output).map_or(DataType::U8, |view| view.element.dtype);
+    // SAFETY: the caller keeps the elements alive, and only the output is written. An absent buffer
+    // is empty.
+    let buffer = |view: Option<&View>| unsafe {
+        let absent = RawBuffer::new(ptr::null_mut(), 0, dtype).in_memory(Memory::Host);
+        view.map_or(absent, |view| view.raw())
+    };
+    [buffer(input), buffer(output)]
+}
+
+impl Arguments {
+    /// The defaults, for an operation on plain arrays.
+    #[inline]
+    pub(crate) fn new(kind: OpKind) -> Self {
+        let (reduce, layout) = (ReduceOp::Sum, Layout::default());
+        Self { kind, reduce, peer: None, tag: 0, blocks: [None, None], scale: None, layout }
     }
 
     pub(crate) fn submit<S: Sink>(
@@ -169,11 +229,11 @@ impl Call {
         let (reduce, peer, tag) = (self.reduce, self.peer.unwrap_or_default(), self.tag);
         let call = match (self.kind, &self.blocks) {
             (Barrier, _) => return sink.take(op::barrier()),
-            (Send, _) => return sink.take(op::send(input, peer, tag).on(stream)),
+            (Send, _) => return sink.take(self.finish(op::send(input, peer, tag), stream)),
             (Recv, _) if self.peer.is_none() => {
-                return sink.take(op::recv_any(output, tag).on(stream));
+                return sink.take(self.finish(op::recv_any(output, tag), stream));
             }
-            (Recv, _) => return sink.take(op::recv(output, peer, tag).on(stream)),
+            (Recv, _) => return sink.take(self.finish(op::recv(output, peer, tag), stream)),
             (AllReduce, _) => op::all_reduce(input, output, reduce),
             (Reduce, _) => op::reduce(input, output, reduce, peer),
             (Broadcast, _) => op::broadcast(input, output, peer),
@@ -193,23 +253,16 @@ impl Call {
                 op::all_to_all_v(input, &sent, output, &received)
             }
         };
-        let call = match self.scale {
-            Some((scale, _)) => call.scaled(scale),
-            None => call,
-        };
-        sink.take(call.on(stream))
+        sink.take(self.finish(call, stream))
     }
 
-    /// Returns the exception for an error of this call, with Python's argument names.
-    pub(crate) fn raise(&self, error: &comm::Error) -> PyErr {
-        let array = |side: usize| self.arrays[side].as_ref().map(|array| &*array.get().name);
-        raise_as(error, |argument| match argument {
-            "input" => array(0),
-            "output" => array(1),
-            "blocks" | "input_blocks" => Some(counts_names(self.kind)[0]),
-            "output_blocks" => Some(counts_names(self.kind)[1]),
-            _ => None,
-        })
+    #[inline]
+    fn finish<B>(&self, call: comm::Call<B>, stream: Stream) -> comm::Call<B> {
+        let call = call.on(stream).layout(self.layout);
+        match self.scale {
+            Some(scale) => call.scaled(scale),
+            None => call,
+        }
     }
 }
 

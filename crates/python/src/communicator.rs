@@ -21,7 +21,7 @@ pub(crate) struct Communicator {
     /// `None` once it is closed.
     shared: Mutex<Option<Arc<SharedComm>>>,
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
     size: usize,
     #[pyo3(get)]

@@ -4,11 +4,17 @@
 #![cfg(feature = "extension")]
 
 mod array;
+mod buffer;
 mod call;
 mod communicator;
+mod dlpack;
+mod element;
 mod error;
 mod experts;
+mod fast_path;
+mod fastcall;
 mod member;
+mod numpy;
 mod options;
 mod rejoin;
 mod request;
@@ -17,6 +23,7 @@ mod shared;
 mod side_stream;
 mod store;
 mod timeout;
+mod view;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -34,6 +41,8 @@ mod _native {
     use crate::error::OrRaise;
     #[pymodule_export]
     use crate::experts::{ExpertGroup, Plan};
+    #[pymodule_export]
+    use crate::fast_path::fast_method;
     #[pymodule_export]
     use crate::member::{Member, grow, merge};
     #[pymodule_export]

@@ -14,7 +14,8 @@ use crate::error::reject;
 pub(crate) unsafe fn scale_for(input: &Array, given: &Bound<'_, PyAny>) -> PyResult<Scale> {
     let element = input.element;
     if element.reduction(ReduceOp::Sum) != Some(ReduceOp::Sum) {
-        return Err(reject(&input.name, format!("holds {element}, which has no scaled sum")));
+        let problem = format!("holds {}, which has no scaled sum", input.type_name());
+        return Err(reject(&input.name, problem));
     }
     if let Ok(array) = given.cast::<Array>() {
         // SAFETY: the caller keeps the array alive.

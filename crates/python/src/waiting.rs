@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
 use comm::{Communicator, ErrorKind};
 use iccl_core::clock::Stopwatch;
@@ -17,11 +17,22 @@ use crate::error::{OrRaise, exception};
 pub(crate) const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local! {
-    static WAIT: Cell<Option<Wait>> = const { Cell::new(None) };
+    /// This thread's current wait, or null. It lies in the frame of [`wait_interruptibly`], so that
+    /// a call neither moves it nor clones its communicator.
+    static WAIT: Cell<*mut Wait<'static>> = const { Cell::new(ptr::null_mut()) };
 }
 
-struct Wait {
-    comm: Communicator,
+/// Makes a wait the current one again when it is dropped.
+struct Suspended(*mut Wait<'static>);
+
+impl Drop for Suspended {
+    fn drop(&mut self) {
+        WAIT.set(self.0);
+    }
+}
+
+struct Wait<'a> {
+    comm: &'a Communicator,
     /// The time limit of the wait, in seconds.
     limit: Option<f64>,
     /// The time since the first sleep, and the time of the latest check for signals. A call that
@@ -38,23 +49,27 @@ pub(crate) fn wait_interruptibly<T: Send>(
     limit: Option<f64>,
     work: impl FnOnce() -> T + Send,
 ) -> PyResult<T> {
-    let outer = WAIT.replace(Some(Wait { comm: comm.clone(), limit, times: None, raised: None }));
+    let mut wait = Wait { comm, limit, times: None, raised: None };
+    let outer = Suspended(WAIT.replace(ptr::from_mut(&mut wait).cast()));
     let outcome = py.detach(work);
-    WAIT.replace(outer).and_then(|wait| wait.raised).map_or(Ok(outcome), Err)
+    drop(outer);
+    wait.raised.map_or(Ok(outcome), Err)
 }
 
 /// The interrupt hook, which a waiting thread calls between its sleeps.
 pub(crate) fn check_interrupt() {
-    // The state is taken out of the cell, since a signal handler may make calls of its own.
-    if let Ok(Some(mut wait)) = WAIT.try_with(Cell::take) {
-        if wait.raised.is_none() {
-            wait.raised = wait.check().inspect_err(|_| wait.comm.abort()).err();
-        }
-        WAIT.set(Some(wait));
+    // The wait is taken out of the cell, since a signal handler may make calls of its own.
+    let current = Suspended(WAIT.replace(ptr::null_mut()));
+    // SAFETY: a wait is in the cell only while this thread runs its `work`, during which nothing
+    // else uses it. The cell is null for as long as this reference lives.
+    if let Some(wait) = unsafe { current.0.as_mut() }
+        && wait.raised.is_none()
+    {
+        wait.raised = wait.check().inspect_err(|_| wait.comm.abort()).err();
     }
 }
 
-impl Wait {
+impl Wait<'_> {
     fn check(&mut self) -> PyResult<()> {
         let now = Instant::now();
         let (began, last_check) = self.times.get_or_insert_with(|| (Stopwatch::start(), now));

@@ -62,6 +62,14 @@ def check_checkpoints_are_saved_and_loaded():
         shutil.rmtree(folder[0])
 
 
+def check_a_communicator_beside_the_group_returns_tensors():
+    with infiniccl.Communicator.world() as world:
+        same(world.all_gather(values(RANK).bfloat16()[None]), every().bfloat16())
+        assert world.all_reduce(tensor := values(RANK)) is tensor
+        same(world.reduce_scatter(tensor, op="max"), every().sum(0).chunk(SIZE)[RANK])
+        same(world.broadcast((every() + RANK).T, root=1), every().T + 1)
+
+
 def check_a_groups_name_and_store():
     group = dist.new_group(group_desc="mine")
     assert (group.group_name, group.group_desc) == (

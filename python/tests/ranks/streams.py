@@ -144,6 +144,9 @@ def check_a_communicator_takes_tensors_through_dlpack():
         for caller in world, world.on(stream):
             caller.all_reduce(tensor := late(mine))
             same(tensor, expected)
+            same(caller.all_gather(late(mine)[None]), every(COUNT))
+            same(caller.broadcast(late(mine), torch.zeros_like(mine), root=0), values(0, COUNT))
+            assert caller.all_reduce(1) == world.size
         with pytest.raises(infiniccl.InvalidArgument, match="`output` is in host memory"):
             world.all_reduce(mine, mine.cpu())
 
