@@ -27,6 +27,7 @@ from ._errors import (
     Unsupported,
 )
 from ._member import Member
+from ._native import Envelope
 from ._operations import Operations, ReduceOp
 from ._recovery import Recovery
 from ._request import Request
@@ -37,6 +38,7 @@ __all__ = [
     "Aborted",
     "Array",
     "Communicator",
+    "Envelope",
     "Error",
     "Evicted",
     "Group",

@@ -12,7 +12,7 @@ from ._arrays import Stream
 from ._errors import invalid_argument
 from ._exit import synchronized_at_exit
 from ._fast_path import install_fast_paths
-from ._native import Call
+from ._native import Call, Envelope
 from ._operations import Operations
 from ._recovery import Recovery
 from ._request import Request
@@ -33,7 +33,7 @@ def unique_id() -> bytes:
     return _native.unique_id()
 
 
-class Communicator(Operations[Any, int]):
+class Communicator(Operations[Any, Envelope]):
     """One rank's handle on a set of ranks. Create one with `world` or `join`.
 
     Its calls block, with the GIL released, and return their results. An exception from a signal
@@ -140,6 +140,13 @@ class Communicator(Operations[Any, int]):
         the communicator fails. Set a longer timeout on every rank that may have to wait.
         """
         return Communicator(self._comm, self._stream, call_timeout(timeout))
+
+    def try_probe(self, peer: int | None = None, *, tag: int | None = None) -> Envelope | None:
+        """Like `probe`, but returns None at once if no such message has arrived.
+
+        A loop around this has no timeout, but it raises `PeerLost` when a rank has died.
+        """
+        return self._comm.try_probe(peer, tag)
 
     def synchronize(self) -> None:
         """Blocks until all calls enqueued on streams have completed, and raises if one failed."""
@@ -252,7 +259,7 @@ install_fast_paths(Communicator)
 class _Nonblocking(Operations[Request, Request]):
     def _submit(self, call: Call, result: Result) -> Request:
         request = self._comm.start([call], self._handle, self._timeout)
-        return Request(request, lambda senders: result.get(iter(senders)))
+        return Request(request, lambda envelopes: result.get(iter(envelopes)))
 
 
 class Group(Operations[Any, None]):
@@ -271,6 +278,8 @@ class Group(Operations[Any, None]):
         super().__init__(comm, stream, timeout)
         self._calls: list[Call] = []
         self._results: list[Result] = []
+        self.results: list[Any] = []
+        """After a `with` block, the result of each of its calls."""
 
     def run(self) -> list[Any]:
         """Runs the calls, and returns a list with the result of each."""
@@ -281,7 +290,7 @@ class Group(Operations[Any, None]):
         """Starts the calls without blocking. The request's result is that of `run`."""
         calls, results, self._calls, self._results = self._calls, self._results, [], []
         request = self._comm.start(calls, self._handle, self._timeout)
-        return Request(request, lambda senders: results_of(results, senders))
+        return Request(request, lambda envelopes: results_of(results, envelopes))
 
     def __enter__(self) -> Self:
         return self
@@ -293,7 +302,7 @@ class Group(Operations[Any, None]):
         traceback: TracebackType | None,
     ) -> None:
         if kind is None:
-            self.run()
+            self.results = self.run()
 
     def _submit(self, call: Call, result: Result) -> Any:
         self._calls.append(call)
@@ -301,7 +310,7 @@ class Group(Operations[Any, None]):
         return result.array
 
 
-def _run(caller: Communicator | Group, calls: list[Call]) -> list[int]:
+def _run(caller: Communicator | Group, calls: list[Call]) -> list[Envelope]:
     if caller._array_stream is None:
         if caller._timeout is None:
             return caller._comm.run(calls)

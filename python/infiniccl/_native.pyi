@@ -13,8 +13,11 @@ __all__ = [
     "CallTimeout",
     "Communicator",
     "Enqueued",
+    "Envelope",
     "ExpertGroup",
+    "Inbox",
     "Member",
+    "Memory",
     "Options",
     "Plan",
     "Request",
@@ -81,9 +84,38 @@ class Call:
         output_counts: Iterable[int] | None = None,
         scale: float | Array | None = None,
         fortran_shape: Sequence[int] | None = None,
+        inbox: Inbox | None = None,
     ) -> Call: ...
     @property
     def is_streamed(self) -> bool: ...
+
+@final
+class Envelope:
+    @staticmethod
+    def _of(output: Array, sender: int, tag: int, nbytes: int | None = None) -> Envelope: ...
+    @property
+    def sender(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def dtype(self) -> str | None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def __eq__(self, other: object, /) -> bool: ...
+
+@final
+class Inbox:
+    def __new__(cls) -> Inbox: ...
+    def take(self) -> bytes | Memory: ...
+
+@final
+class Memory:
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
 
 @final
 class CallTimeout:
@@ -111,7 +143,7 @@ class Member:
 class Request:
     def is_done(self) -> bool: ...
     def allow_wait(self, seconds: float) -> None: ...
-    def wait(self, limit: float | None = None) -> list[int]: ...
+    def wait(self, limit: float | None = None) -> list[Envelope]: ...
 
 @final
 class Communicator:
@@ -142,7 +174,8 @@ class Communicator:
         stream: int = 0,
         limit: float | None = None,
         timeout: CallTimeout | None = None,
-    ) -> list[int]: ...
+    ) -> list[Envelope]: ...
+    def try_probe(self, peer: int | None, tag: int | None) -> Envelope | None: ...
     def start(
         self,
         calls: Sequence[Call],

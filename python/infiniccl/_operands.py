@@ -104,7 +104,7 @@ def in_row_major(
         # The call may leave the end of a longer output as it is.
         array, copy = result.array, numpy.ascontiguousarray(result.array)
 
-        def copy_back(_: Iterator[int]) -> Any:
+        def copy_back(_: Iterator[_native.Envelope]) -> Any:
             array[...] = copy
             return array
 

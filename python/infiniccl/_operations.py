@@ -22,6 +22,7 @@ from ._operands import (
     resized,
     whole,
 )
+from ._receiving import NewArray, envelope_in
 from ._results import Result
 
 ReduceOp = Literal["sum", "prod", "max", "min", "avg"]
@@ -248,13 +249,48 @@ class Operations(ABC, Generic[Outcome, Received]):
         return self._call("send", only_input(input, self._array_stream), peer=peer, tag=tag)
 
     @has_fast_path
-    def recv(self, output: Array, peer: int | None = None, *, tag: int = 0) -> Received:
-        """Receives a message with the type and length of `output`. The result is its sender's rank.
+    def recv(
+        self,
+        output: Array | None = None,
+        peer: int | None = None,
+        *,
+        tag: int | None = 0,
+        with_envelope: bool = False,
+    ) -> Outcome:
+        """Receives a message from `peer` with `tag`, where None stands for any rank or any tag.
 
-        The message comes from `peer`, or from any rank if that is None.
+        With an `output`, the message must have its type and length, and the result is the sender's
+        rank. Without one, the result is a new flat array with the message's type and length. With
+        `with_envelope`, the result is the array and the message's `Envelope`.
+        """
+        if output is None:
+            new = NewArray(with_envelope)
+            operands = Operands(result=Result(None, new.finish))
+            return self._call("recv", operands, peer=peer, tag=tag, inbox=new.inbox)
+        target = borrow(output, "output", self._array_stream)
+        envelope = envelope_in(target, peer, tag, is_exact=True)
+        if with_envelope:
+            result = Result(None, lambda envelopes: (output, envelope(envelopes)))
+        else:
+            result = Result(None, lambda envelopes: envelope(envelopes).sender)
+        return self._call("recv", Operands(None, target, result), peer=peer, tag=tag)
+
+    def recv_up_to(
+        self, output: Array, peer: int | None = None, *, tag: int | None = 0
+    ) -> Received:
+        """Like `recv`, but the message may be shorter than `output`. The result is its `Envelope`.
+
+        The rest of `output` is left as it is. A longer message raises `Mismatch`.
         """
         target = borrow(output, "output", self._array_stream)
-        sender = Result(None, next if peer is None else lambda _: peer)
-        return cast(
-            Received, self._call("recv", Operands(None, target, sender), peer=peer, tag=tag)
-        )
+        result = Result(None, envelope_in(target, peer, tag, is_exact=False))
+        outcome = self._call("recv_up_to", Operands(None, target, result), peer=peer, tag=tag)
+        return cast(Received, outcome)
+
+    def probe(self, peer: int | None = None, *, tag: int | None = None) -> Received:
+        """Waits for a message, by default of any rank and tag. The result is its `Envelope`.
+
+        The next receive with its sender and tag gets the message, on whichever thread that is.
+        """
+        operands = Operands(result=Result(None, next))
+        return cast(Received, self._call("probe", operands, peer=peer, tag=tag))

@@ -17,7 +17,7 @@ class Request:
     modify an input or use an output.
     """
 
-    def __init__(self, request: _native.Request, result: Callable[[list[int]], Any]):
+    def __init__(self, request: _native.Request, result: Callable[[list[_native.Envelope]], Any]):
         self._request = request
         # This makes the result from what the extension's request returns.
         self._result = result

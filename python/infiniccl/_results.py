@@ -21,19 +21,19 @@ class Result(NamedTuple):
     array: Any = None
     """The array that the call fills."""
 
-    finish: Callable[[Iterator[int]], Any] | None = None
-    """Returns the result, if that is not `array`. A receive from any rank takes the next sender."""
+    finish: Callable[[Iterator[_native.Envelope]], Any] | None = None
+    """Returns the result, if that is not `array`. It takes the next envelope, if it has one."""
 
-    def get(self, senders: Iterator[int]) -> Any:
-        return self.array if self.finish is None else self.finish(senders)
+    def get(self, envelopes: Iterator[_native.Envelope]) -> Any:
+        return self.array if self.finish is None else self.finish(envelopes)
 
 
 NO_RESULT = Result()
 
 
-def results_of(results: Iterable[Result], senders: Iterable[int]) -> list[Any]:
+def results_of(results: Iterable[Result], envelopes: Iterable[_native.Envelope]) -> list[Any]:
     """Returns the results of calls that have completed together."""
-    remaining = iter(senders)
+    remaining = iter(envelopes)
     return [result.get(remaining) for result in results]
 
 
@@ -60,7 +60,7 @@ def allocate(
     A scalar's result is a scalar if `shape` is empty.
     """
     numpy = sys.modules.get("numpy")
-    finish: Callable[[Iterator[int]], Any] | None = None
+    finish: Callable[[Iterator[_native.Envelope]], Any] | None = None
     if numpy is not None and isinstance(like, (numpy.ndarray, numpy.generic)):
         output = numpy.empty(shape, like.dtype, "F" if is_fortran else "C")
         if isinstance(like, numpy.generic):
@@ -94,7 +94,7 @@ def _new_numbers(kind: type, shape: tuple[int, ...]) -> tuple[_native.Array, Res
     dtype, format = NUMBERS[kind]
     memory = bytearray(math.prod(shape) * struct.calcsize(format))
 
-    def finish(_: Iterator[int]) -> Any:
+    def finish(_: Iterator[_native.Envelope]) -> Any:
         numbers = [kind(*parts) for parts in struct.iter_unpack(format, memory)]
         return numbers if shape else numbers[0]
 

@@ -278,13 +278,12 @@ pub fn recv_exactly<T, O: DataMut<T>>(output: O, peer: Option<usize>, tag: Optio
     recv_any(output, 0).matching(peer, tag, Fit::Exact)
 }
 
-/// Like [`recv_vec`], for bindings that take the type from the message. Its bytes go to the start of
-/// `words`.
+/// Like [`recv_vec`], for bindings that take the type from the message, and get its bytes.
 #[doc(hidden)]
-pub fn recv_any_type<O: AsMut<Vec<u64>>>(
-    words: O,
+pub fn recv_any_type<O: AsMut<Vec<u8>>>(
+    bytes: O,
     peer: Option<usize>,
     tag: Option<u32>,
 ) -> Call<O> {
-    recv_vec(words, peer, tag).matching(peer, tag, Fit::AnyType)
+    recv_vec(bytes, peer, tag).matching(peer, tag, Fit::AnyType)
 }

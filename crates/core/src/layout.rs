@@ -28,6 +28,19 @@ impl Layout {
     /// The lengths that ranks exchange before a gather whose receivers do not know them.
     pub const LENGTHS: Self = Self(DESCRIPTION);
 
+    /// A *hint* that a message's `u8`s are booleans. Only a send from host memory may have a hint. It
+    /// tells the type to a receive that has none, and any other receive ignores it.
+    pub const BOOL_HINT: Self = Self(BYTE_SWAPPED | DESCRIPTION);
+
+    /// A [hint](Self::BOOL_HINT) that a message's floats are the parts of complex numbers.
+    pub const COMPLEX_HINT: Self = Self(Self::BOOL_HINT.0 - 1);
+
+    /// The layout of a receive that this one, of a send, matches.
+    #[inline]
+    pub fn without_hint(self) -> Self {
+        if matches!(self, Self::BOOL_HINT | Self::COMPLEX_HINT) { Self::default() } else { self }
+    }
+
     /// Bytes that make up *records*: elements of `size` bytes whose type the library does not know.
     #[inline]
     pub const fn of_records(size: usize) -> Self {
@@ -65,7 +78,7 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self(0) => Ok(()),
+            Self(0) | Self::BOOL_HINT | Self::COMPLEX_HINT => Ok(()),
             Self::LENGTHS => f.write_str(", the lengths for a gather into a Vec"),
             Self(size @ ..FIRST_DIGEST) => write!(f, ", in records of {size} bytes"),
             Self(digest @ ..NAMED_TYPE) => write!(f, ", layout digest {digest:04x}"),

@@ -156,6 +156,13 @@ impl Signature {
         Self { rest: fields.pack(), ..self }.with_count(envelope.count())
     }
 
+    /// The signature of a strict receive that matches this one, of a send.
+    #[inline]
+    pub fn without_hint(self) -> Self {
+        let (count, layout) = self.count_and_layout();
+        Self { count: u64::from(layout.without_hint().0) << COUNT_BITS | count, ..self }
+    }
+
     /// The signature of a send, converted so that it prints as the matching receive.
     pub fn as_receive(self) -> Self {
         Self { rest: Fields { kind: OpKind::Recv as u8, ..self.fields() }.pack(), ..self }

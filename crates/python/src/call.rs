@@ -3,11 +3,12 @@
 use std::ptr;
 
 use comm::{Blocks, DataType, Device, Memory, RawBuffer, ReduceOp, Scale, Stream, op};
-use iccl_core::{Layout, OpKind};
+use iccl_core::{Accepts, Fit, Layout, OpKind};
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::error::{raise_as, reject, unsigned, unsigned_list};
+use crate::inbox::Inbox;
 use crate::scale::scale_for;
 use crate::view::View;
 
@@ -26,6 +27,8 @@ pub(crate) struct Call {
     arguments: Arguments,
     /// The input and the output.
     arrays: [Option<Py<Array>>; 2],
+    /// What takes the place of the output in a receive that allocates it.
+    inbox: Option<Py<Inbox>>,
     /// The object that the scale came from, which may own its memory.
     _scale: Option<Py<PyAny>>,
 }
@@ -36,6 +39,7 @@ pub(crate) struct Arguments {
     pub reduce: ReduceOp,
     pub peer: Option<usize>,
     pub tag: u32,
+    accepts: Accepts,
     blocks: [Option<Blocks>; 2],
     scale: Option<Scale>,
     layout: Layout,
@@ -44,11 +48,11 @@ pub(crate) struct Arguments {
 #[pymethods]
 impl Call {
     /// `fortran_shape` says that the arrays are row-major copies of arrays in Fortran order, and
-    /// gives the shape of a block.
+    /// gives the shape of a block. In a receive or a probe, a `peer` or a `tag` of `None` means any.
     #[new]
     #[pyo3(signature = (
         kind, input=None, output=None, op=None, peer=None, tag=None, input_counts=None, output_counts=None,
-        scale=None, fortran_shape=None
+        scale=None, fortran_shape=None, inbox=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -62,8 +66,14 @@ impl Call {
         output_counts: Option<&Bound<'_, PyAny>>,
         scale: Option<&Bound<'_, PyAny>>,
         fortran_shape: Option<Vec<i64>>,
+        inbox: Option<Py<Inbox>>,
     ) -> PyResult<Self> {
-        let kind = kind_named(kind)?;
+        let (kind, fit) = match kind {
+            "probe" => (OpKind::Recv, Fit::Probe),
+            "recv_up_to" => (OpKind::Recv, Fit::UpTo),
+            "recv" if inbox.is_some() => (OpKind::Recv, Fit::AnyType),
+            name => (kind_named(name)?, Fit::Exact),
+        };
         let (read, written) = (input.as_ref().map(Py::get), output.as_ref().map(Py::get));
         written.map_or(Ok(()), Array::check_writable)?;
         // Only these calls move an array as a whole, and so can leave it in its own order.
@@ -78,9 +88,12 @@ impl Call {
         if peer.is_none() && (kind.is_rooted() || kind == OpKind::Send) {
             return Err(reject(peer_name, "is None, but must be a rank"));
         }
+        if tag.is_none() && kind == OpKind::Send {
+            return Err(reject("tag", "is None, but only a receive can have any tag"));
+        }
         // SAFETY: the call keeps `given`, as it keeps its arrays.
         let scale_of = |(input, given)| unsafe { scale_for(input, given) };
-        let arguments = Arguments {
+        let mut arguments = Arguments {
             kind,
             scale: read.zip(scale).map(scale_of).transpose()?,
             blocks: [blocks(names[0], input_counts)?, blocks(names[1], output_counts)?],
@@ -89,20 +102,25 @@ impl Call {
                 .map_or(Ok(ReduceOp::Sum), |it| reduction(op, it))?,
             peer: peer.map(|peer| unsigned(peer_name, peer)).transpose()?,
             tag: tag.map_or(Ok(0), |tag| unsigned("tag", tag))?,
+            accepts: Accepts { any_tag: tag.is_none() && kind == OpKind::Recv, fit },
             layout: read
                 .or(written)
                 .map_or_else(Layout::default, |it| it.layout(fortran_shape.as_deref())),
         };
-        Ok(Self { arguments, arrays: [input, output], _scale: scale.map(|it| it.clone().unbind()) })
+        if let Some(input) = read.filter(|_| kind == OpKind::Send) {
+            arguments.add_hint(input);
+        }
+        let _scale = scale.map(|it| it.clone().unbind());
+        Ok(Self { arguments, arrays: [input, output], inbox, _scale })
     }
 
     /// Whether the call is entirely ordered on a stream, so that the host need not wait for it.
     #[getter]
     fn is_streamed(&self) -> bool {
-        let Arguments { kind, peer, .. } = self.arguments;
-        let returns_sender = kind == OpKind::Recv && peer.is_none();
+        let Arguments { kind, peer, accepts, .. } = self.arguments;
+        let returns_envelope = kind == OpKind::Recv && (peer.is_none() || !accepts.is_strict());
         let on_device = self.arrays.iter().flatten().all(|array| array.get().device.is_some());
-        on_device && !returns_sender && kind != OpKind::Barrier
+        on_device && !returns_envelope && kind != OpKind::Barrier
     }
 }
 
@@ -177,7 +195,9 @@ impl Call {
         stream: Stream,
         sink: S,
     ) -> comm::Result<S::Outcome> {
-        self.arguments.submit(buffers, stream, sink)
+        let Some(inbox) = &self.inbox else { return self.arguments.submit(buffers, stream, sink) };
+        let (output, tag) = (inbox.get().output(), self.arguments.wanted_tag());
+        sink.take(op::recv_any_type(output, self.arguments.peer, tag))
     }
 
     /// Returns the exception for an error of this call, with Python's argument names.
@@ -216,7 +236,22 @@ impl Arguments {
     #[inline]
     pub(crate) fn new(kind: OpKind) -> Self {
         let (reduce, layout) = (ReduceOp::Sum, Layout::default());
-        Self { kind, reduce, peer: None, tag: 0, blocks: [None, None], scale: None, layout }
+        let (accepts, blocks) = (Accepts::STRICT, [None, None]);
+        Self { kind, reduce, peer: None, tag: 0, accepts, blocks, scale: None, layout }
+    }
+
+    /// Lets a send tell the type of its `input` to a receive that has no output.
+    #[inline]
+    pub(crate) fn add_hint(&mut self, input: &View) {
+        if input.device.is_none() && self.layout == Layout::default() {
+            self.layout = input.element.hint();
+        }
+    }
+
+    /// The tag of a receive, or `None` for any.
+    #[inline]
+    fn wanted_tag(&self) -> Option<u32> {
+        (!self.accepts.any_tag).then_some(self.tag)
     }
 
     pub(crate) fn submit<S: Sink>(
@@ -230,10 +265,15 @@ impl Arguments {
         let call = match (self.kind, &self.blocks) {
             (Barrier, _) => return sink.take(op::barrier()),
             (Send, _) => return sink.take(self.finish(op::send(input, peer, tag), stream)),
-            (Recv, _) if self.peer.is_none() => {
-                return sink.take(self.finish(op::recv_any(output, tag), stream));
+            (Recv, _) => {
+                let (peer, tag) = (self.peer, self.wanted_tag());
+                let call = match self.accepts.fit {
+                    Fit::Probe => return sink.take(op::probe(peer, tag)),
+                    Fit::UpTo => op::recv_up_to(output, peer, tag),
+                    _ => op::recv_exactly(output, peer, tag),
+                };
+                return sink.take(self.finish(call, stream));
             }
-            (Recv, _) => return sink.take(self.finish(op::recv(output, peer, tag), stream)),
             (AllReduce, _) => op::all_reduce(input, output, reduce),
             (Reduce, _) => op::reduce(input, output, reduce, peer),
             (Broadcast, _) => op::broadcast(input, output, peer),

@@ -8,6 +8,7 @@ use iccl_core::{ErrorDetail, lock};
 use pyo3::prelude::*;
 
 use crate::call::{Call, stream_of};
+use crate::envelope::Envelope;
 use crate::error::{OrRaise, unsigned, unsigned_list};
 use crate::options::Options;
 use crate::request::Request;
@@ -112,7 +113,7 @@ impl Communicator {
         stream: usize,
         limit: Option<f64>,
         timeout: Option<&CallTimeout>,
-    ) -> PyResult<Vec<usize>> {
+    ) -> PyResult<Vec<Envelope>> {
         let shared = self.shared()?;
         let comm = &shared.comm;
         shared.reap_detached(py);
@@ -130,7 +131,19 @@ impl Communicator {
                 wait_interruptibly(py, comm, limit, || group.run())?.or_raise()?
             }
         };
-        Ok(receipt.senders().into())
+        Ok(Envelope::all_of(&receipt))
+    }
+
+    fn try_probe(
+        &self,
+        py: Python<'_>,
+        peer: Option<&Bound<'_, PyAny>>,
+        tag: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Envelope>> {
+        let peer: Option<usize> = peer.map(|it| unsigned("peer", it)).transpose()?;
+        let tag: Option<u32> = tag.map(|it| unsigned("tag", it)).transpose()?;
+        let shared = self.shared()?;
+        Ok(py.detach(|| shared.comm.try_probe(peer, tag)).or_raise()?.map(Envelope::from))
     }
 
     /// With `is_unordered`, `calls` are sends and receives for which `stream` does not wait.

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use comm::{DataType, ReduceOp};
+use comm::{DataType, Envelope, ReduceOp};
 use dlpack_ffi::{DLDataType, DLDataTypeCode as Code};
+use iccl_core::Layout;
 
 /// The name of a type has this if its bytes are not in this machine's order.
 pub(crate) const BYTE_SWAPPED: &str = "byte-swapped ";
@@ -102,6 +103,29 @@ impl Element {
             _ => return None,
         };
         Self::new(code, size.checked_mul(8)?)
+    }
+
+    /// Returns the type of a message's elements, unless only its sender knows that.
+    pub(crate) fn of_message(&Envelope { dtype, layout, .. }: &Envelope) -> Option<Self> {
+        let bits = 8 * dtype.size();
+        let float8 = [Code::kDLFloat8_e4m3fn, Code::kDLFloat8_e5m2];
+        let codes = FAMILIES.iter().map(|it| it.0).chain(float8);
+        match layout {
+            Layout::BOOL_HINT => Self::new(Code::kDLBool, bits),
+            Layout::COMPLEX_HINT => Self::new(Code::kDLComplex, 2 * bits),
+            _ if dtype == DataType::U8 && layout != Layout::default() => None,
+            _ => codes.filter_map(|code| Self::new(code, bits)).find(|it| it.dtype == dtype),
+        }
+    }
+
+    /// Returns the layout with which a send from host memory tells this type to [`Self::of_message`].
+    #[inline]
+    pub(crate) fn hint(self) -> Layout {
+        match self.code {
+            Code::kDLBool => Layout::BOOL_HINT,
+            Code::kDLComplex => Layout::COMPLEX_HINT,
+            _ => Layout::default(),
+        }
     }
 
     /// Returns the size in bytes.

@@ -171,6 +171,9 @@ impl<'py> Plain<'_, 'py> {
         if kind.is_reduction() {
             arguments.reduce = views[0]?.element.reduction(arguments.reduce)?;
         }
+        if kind == OpKind::Send {
+            arguments.add_hint(views[0]?);
+        }
         let run = || {
             let shared = comm.shared()?;
             shared.reap_detached(py);

@@ -9,11 +9,14 @@ mod call;
 mod communicator;
 mod dlpack;
 mod element;
+mod envelope;
 mod error;
 mod experts;
 mod fast_path;
 mod fastcall;
+mod inbox;
 mod member;
+mod memory;
 mod numpy;
 mod options;
 mod rejoin;
@@ -38,13 +41,19 @@ mod _native {
     use crate::call::Call;
     #[pymodule_export]
     use crate::communicator::Communicator;
+    #[pymodule_export]
+    use crate::envelope::Envelope;
     use crate::error::OrRaise;
     #[pymodule_export]
     use crate::experts::{ExpertGroup, Plan};
     #[pymodule_export]
     use crate::fast_path::fast_method;
     #[pymodule_export]
+    use crate::inbox::Inbox;
+    #[pymodule_export]
     use crate::member::{Member, grow, merge};
+    #[pymodule_export]
+    use crate::memory::Memory;
     #[pymodule_export]
     use crate::options::Options;
     #[pymodule_export]

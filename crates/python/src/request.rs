@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use iccl_core::lock;
 use pyo3::prelude::*;
 
+use crate::envelope::Envelope;
 use crate::error::OrRaise;
 use crate::shared::{SharedComm, StartedCalls};
 use crate::timeout::CallTimeout;
@@ -21,8 +22,8 @@ pub(crate) struct Request {
 enum State {
     /// The first thread that waits takes the calls, and the others wait on `ended`.
     Running(Option<StartedCalls>, Arc<SharedComm>),
-    /// The outcome, with the sender of each receive from any rank.
-    Ended(comm::Result<Vec<usize>>),
+    /// The outcome, with the envelope of each receive that returns one.
+    Ended(comm::Result<Vec<Envelope>>),
 }
 
 #[pymethods]
@@ -44,7 +45,7 @@ impl Request {
     }
 
     #[pyo3(signature = (limit=None))]
-    fn wait(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<Vec<usize>> {
+    fn wait(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<Vec<Envelope>> {
         let running = match &*lock(&self.state) {
             State::Running(_, shared) => Ok(Arc::clone(shared)),
             State::Ended(outcome) => Err(outcome.clone()),
@@ -69,7 +70,7 @@ impl Request {
         }
     }
 
-    fn end(&self) -> comm::Result<Vec<usize>> {
+    fn end(&self) -> comm::Result<Vec<Envelope>> {
         loop {
             let mut state = lock(&self.state);
             let started = match &mut *state {
@@ -83,7 +84,8 @@ impl Request {
             };
             drop(state);
             let outcome = request.wait_with_receipt().map_err(|failed| failed.error);
-            *lock(&self.state) = State::Ended(outcome.map(|(_, receipt)| receipt.senders().into()));
+            *lock(&self.state) =
+                State::Ended(outcome.map(|(_, receipt)| Envelope::all_of(&receipt)));
             self.ended.notify_all();
         }
     }

@@ -107,12 +107,12 @@ class HostWork(Work):
     def wait_and_copy(self) -> list[int]:
         """Waits, makes its copies, and returns the senders of its receives from any rank."""
         try:
-            senders = self._request.wait(self._limit)
+            envelopes = self._request.wait(self._limit)
         except Error as error:
             raise self._rank.with_global_culprit(error) from None
         with self._finishing:
             self._batch.finish()
-        return senders
+        return [envelope.sender for envelope in envelopes]
 
     @profiled("wait")
     def wait(self, timeout: timedelta | None = None) -> bool:

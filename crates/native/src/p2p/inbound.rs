@@ -182,7 +182,7 @@ impl Inbound {
     ) -> Result<()> {
         if !receive.pending.op().accepts.is_strict() {
             receive.narrow(signature, peer, shared.rank)?;
-        } else if signature != receive.signature {
+        } else if signature != receive.signature && signature.without_hint() != receive.signature {
             return Err(receive.mismatch(signature, peer, shared.rank));
         }
         receive.seq = seq;

@@ -48,7 +48,7 @@ impl Transfer {
     pub(super) fn narrow(&mut self, signature: Signature, peer: usize, rank: usize) -> Result<()> {
         let envelope = signature.envelope(peer);
         if !self.pending.op().fits(&envelope)
-            || self.signature.with_envelope(&envelope) != signature
+            || self.signature.with_envelope(&envelope) != signature.without_hint()
         {
             return Err(self.mismatch(signature, peer, rank));
         }
@@ -61,7 +61,8 @@ impl Transfer {
     pub(super) fn mismatch(&self, signature: Signature, peer: usize, rank: usize) -> Error {
         let (op, envelope) = (self.pending.op(), signature.envelope(peer));
         let (mine, theirs) = (op.describe(), signature.to_string());
-        let has_own_type = (envelope.dtype, envelope.layout) == (op.dtype, op.layout);
+        let has_own_type =
+            (envelope.dtype, envelope.layout.without_hint()) == (op.dtype, op.layout);
         if op.accepts.fit == Fit::UpTo && has_own_type && !op.fits(&envelope) {
             let claims = format!(
                 "rank {peer} called {theirs}, which is longer than the buffer of {mine} on rank \
