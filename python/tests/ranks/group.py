@@ -65,7 +65,8 @@ def check_checkpoints_are_saved_and_loaded():
 def check_a_communicator_beside_the_group_returns_tensors():
     with infiniccl.Communicator.world() as world:
         same(world.all_gather(values(RANK).bfloat16()[None]), every().bfloat16())
-        assert world.all_reduce(tensor := values(RANK)) is tensor
+        tensor = values(RANK)
+        assert world.all_reduce(tensor) is tensor
         same(world.reduce_scatter(tensor, op="max"), every().sum(0).chunk(SIZE)[RANK])
         same(world.broadcast((every() + RANK).T, root=1), every().T + 1)
 
