@@ -26,6 +26,7 @@ from ._errors import (
     Timeout,
     Unsupported,
 )
+from ._host_buffer import host_buffer
 from ._member import Member
 from ._native import Envelope
 from ._operations import Operations, ReduceOp
@@ -57,5 +58,6 @@ __all__ = [
     "SystemFailure",
     "Timeout",
     "Unsupported",
+    "host_buffer",
     "unique_id",
 ]

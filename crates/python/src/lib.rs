@@ -14,6 +14,7 @@ mod error;
 mod experts;
 mod fast_path;
 mod fastcall;
+mod host_buffer;
 mod inbox;
 mod member;
 mod memory;
@@ -48,6 +49,8 @@ mod _native {
     use crate::experts::{ExpertGroup, Plan};
     #[pymodule_export]
     use crate::fast_path::fast_method;
+    #[pymodule_export]
+    use crate::host_buffer::host_buffer;
     #[pymodule_export]
     use crate::inbox::Inbox;
     #[pymodule_export]

@@ -18,7 +18,8 @@ from .._native import Call
 from . import _devices
 from ._batch import Batch
 from ._dtensor import forget_meshes
-from ._fast_path import with_fast_path
+from ._fast_path import METHODS, with_fast_path
+from ._host_buffer import host_buffer
 from ._message_store import store_of_subgroup
 from ._monitored_barrier import monitored_barrier
 from ._rank import Rank
@@ -390,6 +391,17 @@ class Backend(Base):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.this_rank.close()
+
+    # Memory
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        """DDP passes only the device's index, which is -1 for the CPU."""
+        return device < 0 if isinstance(device, int) else device.type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            raise invalid_argument("device", f"is {device}, but only host buffers can be allocated")
+        return host_buffer(size, dtype=dtype)
 
     # Queries
 
