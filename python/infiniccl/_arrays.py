@@ -120,6 +120,9 @@ def _borrow_buffer(buffer: Any, name: str) -> _native.Array:
 
 
 def _capsule(array: Any, stream: int | None) -> object:
+    # torch refuses to export a conjugated view, but exports a negated one with the wrong sign.
+    if getattr(array, "is_neg", bool)():
+        raise BufferError("it is a negated view, so call `resolve_neg` first")
     options = {}
     if stream is not None and array.__dlpack_device__()[0] not in _HOST_MEMORY:
         options["stream"] = stream or None

@@ -16,8 +16,8 @@ _general_methods: list[Callable[..., Any]] = []
 def has_fast_path(method: _Method) -> _Method:
     """Marks a method that has the name of an operation, and is bypassed by a plain blocking call.
 
-    Such a call has row-major NumPy arrays or bytes as `input` and `output`, and needs no new array.
-    Of its other arguments, only `op`, `root`, `peer` and `tag` differ from their defaults.
+    Such a call has row-major NumPy arrays, CPU tensors or bytes as `input` and `output`, and needs
+    no new array. Of its other arguments, only `op`, `root`, `peer` and `tag` may be given.
     """
     _general_methods.append(method)
     return method

@@ -22,6 +22,7 @@ __all__ = [
     "Plan",
     "Request",
     "SideStream",
+    "TensorOp",
     "drop_in_path",
     "fast_method",
     "grow",
@@ -118,6 +119,16 @@ class Memory:
     def address(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
+
+@final
+class TensorOp:
+    def __new__(cls, kind: str, input_name: str, output_name: str) -> TensorOp: ...
+    def run(
+        self, comm: Communicator, input: object, output: object, op: str | None, root: int | None
+    ) -> bool: ...
+    def call(
+        self, input: object, output: object, op: str | None, peer: int | None, tag: int | None
+    ) -> Call | None: ...
 
 @final
 class CallTimeout:

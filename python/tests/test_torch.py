@@ -29,9 +29,8 @@ def checks_of(module):
     return [f"{module}.{name}" for name in checks_in(module)]
 
 
-CHECKS = [
-    name for it in ("calls", "messages", "work", "refusals", "experts") for name in checks_of(it)
-]
+MODULES = "calls", "messages", "work", "refusals", "experts", "fast_path", "host_buffers"
+CHECKS = [name for module in MODULES for name in checks_of(module)]
 
 
 @functools.cache

@@ -39,7 +39,7 @@ impl Array {
     /// has no DLPack code.
     #[new]
     #[pyo3(signature = (capsule, name, float8=None))]
-    fn new(
+    pub(crate) fn new(
         capsule: Bound<'_, PyCapsule>,
         name: PyBackedStr,
         float8: Option<PyBackedStr>,

@@ -55,7 +55,7 @@ impl Call {
         scale=None, fortran_shape=None, inbox=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "Python passes them by keyword")]
-    fn new(
+    pub(crate) fn new(
         kind: &str,
         input: Option<Py<Array>>,
         output: Option<Py<Array>>,

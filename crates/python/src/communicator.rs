@@ -24,7 +24,7 @@ pub(crate) struct Communicator {
     #[pyo3(get)]
     pub rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     #[pyo3(get)]
     device: String,
     #[pyo3(get)]

@@ -16,6 +16,15 @@ use crate::view::{Order, View};
 /// frees the tensor when it is dropped.
 pub(crate) fn read(capsule: &Bound<'_, PyCapsule>) -> Result<(View, Order), String> {
     let (tensor, flags) = open(capsule)?;
+    // SAFETY: `capsule` keeps its tensor alive.
+    unsafe { read_tensor(&tensor, flags) }
+}
+
+/// # Safety
+///
+/// `tensor` has `ndim` sizes, and as many strides or none, as DLPack requires of a live one.
+#[inline]
+pub(crate) unsafe fn read_tensor(tensor: &DLTensor, flags: u64) -> Result<(View, Order), String> {
     let device = match tensor.device.device_type {
         DeviceType::kDLCPU | DeviceType::kDLCUDAHost | DeviceType::kDLROCMHost => None,
         DeviceType::kDLCUDA
@@ -27,8 +36,7 @@ pub(crate) fn read(capsule: &Bound<'_, PyCapsule>) -> Result<(View, Order), Stri
         }
     };
     let list = |first: *mut i64| match usize::try_from(tensor.ndim) {
-        // SAFETY: `capsule` is alive, and DLPack requires its tensor to have `ndim` sizes, and as
-        // many strides or none. `first` is one of these lists, and is not null.
+        // SAFETY: `first` is the tensor's non-null list of sizes or strides, with `ndim` entries.
         Ok(ndim) if !first.is_null() => unsafe { slice::from_raw_parts(first, ndim) },
         _ => &[],
     };

@@ -7,7 +7,7 @@
 
 use std::sync::OnceLock;
 
-use comm::{ReduceOp, Stream};
+use comm::{Receipt, ReduceOp, Stream};
 use iccl_core::{Extent, OpKind};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -18,9 +18,9 @@ use crate::call::{Arguments, OPERATORS, buffers_of, kind_named};
 use crate::communicator::Communicator;
 use crate::error::{raise_as, reject};
 use crate::fastcall::{self, Frame};
-use crate::numpy;
 use crate::view::{Order, View};
 use crate::waiting::wait_interruptibly;
+use crate::{numpy, torch};
 
 const MAX_PARAMETERS: usize = 8;
 
@@ -152,7 +152,7 @@ impl<'py> Plain<'_, 'py> {
     /// plain or does not suit the call.
     #[inline]
     fn run(self, comm: &Bound<'py, Communicator>) -> Option<PyResult<Bound<'py, PyAny>>> {
-        let (py, comm, Self { mut arguments, input, output }) = (comm.py(), comm.get(), self);
+        let (py, comm, Self { arguments, input, output }) = (comm.py(), comm.get(), self);
         let kind = arguments.kind;
         let (on_root, here) = (kind.extents(true), kind.extents(arguments.peer == Some(comm.rank)));
         let is_in_place = output.is_none() && on_root.0 == on_root.1;
@@ -161,29 +161,20 @@ impl<'py> Plain<'_, 'py> {
             Extent::Unused => Some(None),
             _ => Borrowed::new(array?).map(Some),
         };
-        let (source, target) = (borrow(here.0, input)?, borrow(here.1, output)?);
+        let source = borrow(here.0, input)?;
+        let target = match &source {
+            Some(it) if is_in_place && here.1 != Extent::Unused => Some(it.alias()),
+            _ => borrow(here.1, output)?,
+        };
         let views = [&source, &target].map(|array| array.as_ref().map(|it| &it.view));
-        if let [read, Some(written)] = views
-            && (!written.is_writable || read.is_some_and(|it| it.element != written.element))
-        {
-            return None;
-        }
-        if kind.is_reduction() {
-            arguments.reduce = views[0]?.element.reduction(arguments.reduce)?;
-        }
-        if kind == OpKind::Send {
-            arguments.add_hint(views[0]?);
-        }
+        let arguments = suited(arguments, views)?;
         let run = || {
-            let shared = comm.shared()?;
-            shared.reap_detached(py);
-            // SAFETY: `source` and `target` outlive the call, which blocks since they are in host
-            // memory. Only `target` is written, and it is writable.
-            let buffers = unsafe { buffers_of(views) };
-            let submit = || arguments.submit(buffers, Stream::default(), &shared.comm);
-            let receipt = wait_interruptibly(py, &shared.comm, None, submit)?.map_err(|error| {
-                raise_as(&error, |name| (is_in_place && name == "output").then_some("input"))
-            })?;
+            // SAFETY: `source` and `target` keep their host memory alive, and `suited` has accepted
+            // them.
+            let receipt =
+                unsafe { run_on_host(py, comm, &arguments, views) }?.map_err(|error| {
+                    raise_as(&error, |name| (is_in_place && name == "output").then_some("input"))
+                })?;
             Ok(match &target {
                 Some(_) if kind == OpKind::Recv => {
                     let sender = receipt.senders().first().copied().or(arguments.peer);
@@ -197,6 +188,44 @@ impl<'py> Plain<'_, 'py> {
     }
 }
 
+/// Returns `arguments` for the elements of an input and an output, if these suit the call.
+#[inline]
+pub(crate) fn suited(mut arguments: Arguments, views: [Option<&View>; 2]) -> Option<Arguments> {
+    if let [read, Some(written)] = views
+        && (!written.is_writable || read.is_some_and(|it| it.element != written.element))
+    {
+        return None;
+    }
+    if arguments.kind.is_reduction() {
+        arguments.reduce = views[0]?.element.reduction(arguments.reduce)?;
+    }
+    if arguments.kind == OpKind::Send {
+        arguments.add_hint(views[0]?);
+    }
+    Some(arguments)
+}
+
+/// Makes a blocking call, and leaves it to the caller to word the library's error.
+///
+/// # Safety
+///
+/// `views` are in host memory that stays valid until this returns, and [`suited`] has accepted them.
+#[inline]
+pub(crate) unsafe fn run_on_host(
+    py: Python<'_>,
+    comm: &Communicator,
+    arguments: &Arguments,
+    views: [Option<&View>; 2],
+) -> PyResult<comm::Result<Receipt>> {
+    let shared = comm.shared()?;
+    shared.reap_detached(py);
+    // SAFETY: the elements outlive the call, which blocks since they are in host memory. Only the
+    // output is written, and `suited` checked that it is writable.
+    let buffers = unsafe { buffers_of(views) };
+    let submit = || arguments.submit(buffers, Stream::default(), &shared.comm);
+    wait_interruptibly(py, &shared.comm, None, submit)
+}
+
 /// Row-major host memory of a type that the library knows.
 struct Borrowed<'py> {
     view: View,
@@ -208,10 +237,18 @@ struct Borrowed<'py> {
 impl<'py> Borrowed<'py> {
     #[inline]
     fn new(object: &Bound<'py, PyAny>) -> Option<Self> {
-        match numpy::view(object) {
+        match numpy::view(object)
+            .or_else(|| torch::view(object).filter(|_| !torch::requires_grad(object)))
+        {
             Some(view) => Some(Self { view, object: object.clone(), _export: None }),
             None => Self::exported(object),
         }
+    }
+
+    /// The same memory again, which `self` must outlive.
+    #[inline]
+    fn alias(&self) -> Self {
+        Self { view: self.view, object: self.object.clone(), _export: None }
     }
 
     /// Other classes may have a better description of themselves than the buffer protocol gives.
@@ -231,13 +268,21 @@ impl<'py> Borrowed<'py> {
     }
 }
 
+/// Returns the module `name`, if the program has imported it.
+pub(crate) fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
+    // SAFETY: this thread has the GIL, and the function returns a borrowed reference.
+    let modules =
+        unsafe { Bound::from_borrowed_ptr(name.py(), pyo3::ffi::PyImport_GetModuleDict()) };
+    modules.cast::<PyDict>().ok()?.get_item(name).ok()?
+}
+
 #[inline]
-fn integer<T: TryFrom<i64>>(value: &Bound<'_, PyAny>) -> Option<T> {
+pub(crate) fn integer<T: TryFrom<i64>>(value: &Bound<'_, PyAny>) -> Option<T> {
     value.cast_exact::<PyInt>().ok()?.extract::<i64>().ok()?.try_into().ok()
 }
 
 #[inline]
-fn operator(name: &Bound<'_, PyAny>) -> Option<ReduceOp> {
+pub(crate) fn operator(name: &Bound<'_, PyAny>) -> Option<ReduceOp> {
     static NAMES: OnceLock<Vec<Py<PyString>>> = OnceLock::new();
     let intern = |&(text, _): &(&str, _)| PyString::intern(name.py(), text).unbind();
     let names = NAMES.get_or_init(|| OPERATORS.iter().map(intern).collect());

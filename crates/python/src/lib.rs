@@ -26,7 +26,9 @@ mod scale;
 mod shared;
 mod side_stream;
 mod store;
+mod tensor_op;
 mod timeout;
+mod torch;
 mod view;
 mod waiting;
 
@@ -65,6 +67,8 @@ mod _native {
     use crate::request::Request;
     #[pymodule_export]
     use crate::side_stream::{Enqueued, SideStream};
+    #[pymodule_export]
+    use crate::tensor_op::TensorOp;
     #[pymodule_export]
     use crate::timeout::CallTimeout;
 

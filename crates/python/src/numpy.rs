@@ -12,9 +12,9 @@ use dlpack_ffi::DLDataTypeCode as Code;
 use pyo3::ffi::PyObject;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 use crate::element::Element;
+use crate::fast_path::imported;
 use crate::view::View;
 
 const KNOWN_VERSIONS: [&str; 2] = ["1.", "2."];
@@ -108,9 +108,7 @@ fn element(number: c_int) -> Option<Element> {
 
 #[cold]
 fn find_ndarray(py: Python<'_>) -> Option<&'static Option<Py<PyAny>>> {
-    // SAFETY: this thread has the GIL, and the function returns a borrowed reference.
-    let modules = unsafe { Bound::from_borrowed_ptr(py, pyo3::ffi::PyImport_GetModuleDict()) };
-    let numpy = modules.cast::<PyDict>().ok()?.get_item(intern!(py, "numpy")).ok()??;
+    let numpy = imported(intern!(py, "numpy"))?;
     let version: String = numpy.getattr("__version__").ok()?.extract().ok()?;
     let is_known = KNOWN_VERSIONS.iter().any(|major| version.starts_with(major));
     let ndarray = numpy.getattr("ndarray").ok()?.unbind();

@@ -42,6 +42,9 @@ class Backend(Base):  # type: ignore[misc]
     supports_shrinking = True
     supports_splitting = torch.__version__ >= "2.15"
 
+    _host: Backend | None = None
+    """The backend that runs the collectives of CPU tensors, if that is not this one."""
+
     @staticmethod
     def create(options: Any, bound: torch.device | None) -> Backend:
         is_world = not options.global_ranks_in_group
@@ -296,11 +299,6 @@ class Backend(Base):  # type: ignore[misc]
         seconds = self.this_rank.timeout if is_unset else opts.timeout.total_seconds()
         monitored_barrier(self.this_rank, seconds, wait_all_ranks)
 
-    if not NEEDS_OWN_GROUP:
-        allreduce = with_fast_path("allreduce", allreduce)
-        all_gather_single = with_fast_path("all_gather_single", all_gather_single)
-        reduce_scatter_single = with_fast_path("reduce_scatter_single", reduce_scatter_single)
-
     # Their names before torch 2.13.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -421,6 +419,11 @@ class Backend(Base):  # type: ignore[misc]
 
     def _set_sequence_number_for_group(self) -> None:
         """Does nothing, since every rank counts from 0."""
+
+
+if not NEEDS_OWN_GROUP:
+    for _name in METHODS:
+        setattr(Backend, _name, with_fast_path(_name, getattr(Backend, _name)))
 
 
 def backend_of(group: Any) -> Backend:

@@ -130,10 +130,10 @@ class Group(dist.ProcessGroup):
         first = next(tensors_in(arguments), arguments[-1])
         return getattr(first, "device", CPU).type in self.other_devices
 
-    def _may_bypass_torch(self) -> bool:
-        """Whether a call on plain device tensors needs nothing but our backend."""
+    def _may_bypass_torch(self, is_cpu: bool) -> bool:
+        """Whether a call on plain tensors needs nothing but our backend."""
         return not (
-            self._has_other_accelerator
+            ("cpu" in self.other_devices if is_cpu else self._has_other_accelerator)
             or _is_transformed()
             or _thread.works is not None
             or _c10d._allow_inflight_collective_as_graph_input()

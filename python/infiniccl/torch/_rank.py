@@ -72,8 +72,10 @@ class Rank:
         """The stream of asynchronous calls, as torch and as the extension know it."""
         self._completer: Completer | None = None
         self._numbers = itertools.count()
-        self._started: weakref.WeakSet[HostWork] = weakref.WeakSet()
-        self._unfinished: deque[HostWork] = deque()
+        # A `WeakSet` would run Python code for each work, when it is added and when it is freed.
+        self._started: set[weakref.ref[HostWork]] = set()
+        self.unfinished: deque[HostWork] = deque()
+        """The collectives whose pending copies may not have been made yet, oldest first."""
         self._unfinished_lock = threading.Lock()
         self._failure_reported = False
         self._closed_cleanly = False
@@ -135,7 +137,7 @@ class Rank:
                 self.comm.run(batch.calls, stream, limit, CallTimeout(longer) if longer else None)
         except Error as error:
             raise self.report(self.with_global_culprit(error)) from None
-        if self._unfinished and not batch.on_device:
+        if self.unfinished and not batch.on_device:
             self.finish_up_to(number)
         if batch.pending_copies:
             batch.finish()
@@ -155,9 +157,9 @@ class Rank:
         except Error as error:
             raise self.report(self.with_global_culprit(error)) from None
         work = HostWork(batch, self, request, limit, next(self._numbers) if in_order else None)
-        self._started.add(work)
+        self._started.add(weakref.ref(work, self._started.discard))
         if in_order and batch.pending_copies:
-            self._unfinished.append(work)
+            self.unfinished.append(work)
         return work
 
     def _start_unordered(self, batch: Batch, limit: float | None, longer: float | None) -> Work:
@@ -169,7 +171,7 @@ class Rank:
         except Error as error:
             raise self.report(self.with_global_culprit(error)) from None
         work = HostWork(batch, self, request, limit, None)
-        self._started.add(work)
+        self._started.add(weakref.ref(work, self._started.discard))
         return work
 
     def finish_up_to(self, number: int) -> None:
@@ -178,8 +180,12 @@ class Rank:
         As with Gloo, a program may drop their `Work` objects and wait only for a later call.
         """
         with self._unfinished_lock:
-            while self._unfinished and (self._unfinished[0].number or 0) <= number:
-                self._unfinished.popleft().wait_and_copy()
+            while self.unfinished and (self.unfinished[0].number or 0) <= number:
+                # It stays listed until then, so a thread that finds none need not take the lock.
+                try:
+                    self.unfinished[0].wait_and_copy()
+                finally:
+                    self.unfinished.popleft()
 
     def start_on_device(self, batch: Batch, limit: float | None, longer: float | None) -> Work:
         """Enqueues `batch` on the side stream, behind the work that is on the caller's."""
@@ -224,7 +230,8 @@ class Rank:
         try:
             self.comm.synchronize(GRACE)
             self.comm.check()
-            if all(work.is_completed() for work in list(self._started)):
+            works = [reference() for reference in list(self._started)]
+            if all(work is None or work.is_completed() for work in works):
                 return
         except Error:
             pass

@@ -47,6 +47,8 @@ class BackendPair(Backend):
     tensors on a separate thread during training. Point-to-point calls are unordered anyway.
     """
 
+    _host: Backend
+
     def __init__(self, device: Backend, host: Backend, is_bound: bool):
         super().__init__(device.this_rank)
         self._host, self._is_bound = host, is_bound

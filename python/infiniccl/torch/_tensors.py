@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -31,18 +29,6 @@ def is_plain(tensor: Tensor, name: str) -> bool:
         type(tensor) in PLAIN_CLASSES
         and tensor.is_contiguous()
         and not (tensor.is_neg() or tensor.is_conj())
-    )
-
-
-def is_plain_on_device(value: Any) -> bool:
-    """Like `is_plain`, but for any object, and false unless a device has its memory."""
-    return (
-        type(value) in PLAIN_CLASSES
-        and not (value.is_cpu or value.is_meta)
-        and value.layout is _STRIDED
-        and not value.is_nested
-        and value.is_contiguous()
-        and not (value.is_neg() or value.is_conj())
     )
 
 

@@ -47,7 +47,8 @@ class Work(dist.Work):
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
-        _kept.pop(id(self), None)
+        if FORGETS_WORKS:
+            _kept.pop(id(self), None)
         return True
 
     def is_completed(self) -> bool:
@@ -80,6 +81,8 @@ class Work(dist.Work):
 class HostWork(Work):
     """A batch in flight that the host waits for. The first thread to see it complete makes its copies."""
 
+    __slots__ = ("_finishing", "_future", "_limit", "_rank", "_request", "number")
+
     def __init__(
         self, batch: Batch, rank: Rank, request: Request, limit: float | None, number: int | None
     ):
@@ -89,12 +92,12 @@ class HostWork(Work):
         """
         super().__init__(batch)
         self._rank, self._request, self._limit, self.number = rank, request, limit, number
-        self._finishing = threading.Lock()
+        self._finishing = threading.Lock() if batch.pending_copies else None
         self._future: Future[list[Tensor]] | None = None
 
     def _complete(self) -> list[int]:
         senders = self.wait_and_copy()
-        if self.number is not None:
+        if self.number is not None and self._rank.unfinished:
             self._rank.finish_up_to(self.number)
         return senders
 
@@ -110,8 +113,9 @@ class HostWork(Work):
             envelopes = self._request.wait(self._limit)
         except Error as error:
             raise self._rank.with_global_culprit(error) from None
-        with self._finishing:
-            self._batch.finish()
+        if self._finishing is not None:
+            with self._finishing:
+                self._batch.finish()
         return [envelope.sender for envelope in envelopes]
 
     @profiled("wait")
@@ -119,7 +123,7 @@ class HostWork(Work):
         if timeout:
             wait_for_request(self._request, timeout.total_seconds())
         self._complete_or_report()
-        return super().wait()
+        return super().wait() if FORGETS_WORKS else True
 
     @uncompiled
     def is_completed(self) -> bool:
