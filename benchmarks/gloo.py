@@ -6,14 +6,15 @@ torchrun --standalone --nproc-per-node 2 benchmarks/gloo.py
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
+import infiniccl.torch
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch_turns import alternate, print_header, print_row, repeated, say
 
 TURNS = 15
 
@@ -24,26 +25,12 @@ ALL_REDUCES = [("1 KiB", 1 << 10, 200), ("4 MiB", 4 << 20, 20), ("64 MiB", 64 <<
 TRANSFORMERS = [(128, 2, 128), (512, 4, 128)]
 
 
-def time_turn(call: Callable[[], object], repeats: int) -> float:
-    """The slowest rank's mean, in microseconds."""
-    call()
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    mean = torch.tensor(1e6 * (time.perf_counter() - start) / repeats)
-    dist.all_reduce(mean, dist.ReduceOp.MAX)
-    return float(mean)
-
-
 def compare(label: str, calls: list[Callable[[], object]], repeats: int) -> None:
     """Prints a row that compares ours with Gloo, which are the first two of `calls`."""
-    turns = [[time_turn(call, repeats) for call in calls] for _ in range(TURNS)]
-    ours, gloo, *alone = (statistics.median(times) for times in zip(*turns))
-    worst = min(turn[1] for turn in turns) / ours
-    cells = [label, f"{ours:,.1f}", f"{gloo:,.1f}", f"{gloo / ours:.2f}", f"{worst:.2f}"]
-    if dist.get_rank() == 0:
-        print("|", " | ".join([*cells, *(f"{it:,.1f}" for it in alone)]), "|", flush=True)
+    times = alternate([repeated(call) for call in calls], TURNS, repeats)
+    ours, gloo, *others = map(statistics.median, times)
+    cells = f"{ours:,.1f}", f"{gloo:,.1f}", f"{gloo / ours:.2f}", f"{min(times[1]) / ours:.2f}"
+    print_row(label, *cells, *(f"{it:,.1f}" for it in others))
 
 
 def transformer(width: int, layers: int) -> nn.Module:
@@ -65,19 +52,21 @@ def stepper(model: nn.Module, batch: torch.Tensor) -> Callable[[], object]:
 def main() -> None:
     dist.init_process_group("infiniccl")
     groups = [None, dist.new_group(backend="gloo")]
-    if dist.get_rank() == 0:
-        print(f"torch {torch.__version__}, {dist.get_world_size()} ranks, medians of {TURNS} turns")
-        print("| Call | Ours, µs | Gloo | Times as fast | Against Gloo's best turn | Without DDP |")
+    say(f"torch {torch.__version__}, {dist.get_world_size()} ranks, medians of {TURNS} turns")
+    titles = "Call", "Ours, µs", "Gloo", "Times as fast", "Against Gloo's best turn"
+    print_header(*titles, "Ours, in host buffers", "Without DDP")
     for label, size, repeats in ALL_REDUCES:
         tensor = torch.zeros(size // 4)
         calls: list[Callable[[], object]]
         calls = [partial(dist.all_reduce, tensor, group=group) for group in groups]
+        calls.append(partial(dist.all_reduce, infiniccl.torch.host_buffer(size // 4)))
         compare(f"all_reduce, {label}", calls, repeats)
     for width, layers, tokens in TRANSFORMERS:
         models = [
             DistributedDataParallel(transformer(width, layers), process_group=group)
-            for group in groups
+            for group in (*groups, None)
         ]
+        models[-1].register_comm_hook(None, infiniccl.torch.host_buffer_hook)
         batch, alone = torch.randn(2, tokens // 2, width), transformer(width, layers)
         millions = sum(parameter.numel() for parameter in alone.parameters()) / 1e6
         calls = [stepper(model, batch) for model in (*models, alone)]
