@@ -38,8 +38,8 @@ class _NumpyScalar(Protocol):
 Array = Union[_DLPackArray, _Buffer]
 """Any object that supports DLPack or the buffer protocol, such as a tensor or `bytes`."""
 
-Input = Union[Array, complex, _NumpyScalar]
-"""An array, or a scalar of Python or NumPy."""
+Input = Union[Array, complex, _NumpyScalar, tuple[float, int]]
+"""An array, a scalar of Python or NumPy, or a value and its index for `maxloc` and `minloc`."""
 
 
 class _StandardStream(Protocol):

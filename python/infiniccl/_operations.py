@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Number
 from typing import Any, Generic, Literal, TypeVar, cast
 
@@ -11,6 +12,7 @@ from . import _native
 from ._arrays import Array, Input, Stream, borrow, stream_handle
 from ._errors import invalid_argument
 from ._fast_path import has_fast_path
+from ._indexed import PLAIN_OPERATORS, in_pairs, indexed
 from ._native import Call
 from ._operands import (
     Operands,
@@ -25,8 +27,12 @@ from ._operands import (
 from ._receiving import NewArray, envelope_in
 from ._results import Result
 
-ReduceOp = Literal["sum", "prod", "max", "min", "avg"]
-"""How a reduction combines the ranks' elements."""
+ReduceOp = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor", "maxloc", "minloc"]
+"""How a reduction combines the ranks' elements.
+
+`and`, `or` and `xor` are bitwise. `maxloc` and `minloc` take pairs of a value and its index, and
+give the greatest or least value with the lowest index that comes with it.
+"""
 
 Outcome = TypeVar("Outcome")
 Received = TypeVar("Received")
@@ -72,6 +78,22 @@ class Operations(ABC, Generic[Outcome, Received]):
             raise invalid_argument("output", problem)
         return self._submit(Call(kind, source, target, fortran_shape=shape, **options), result)
 
+    def _reduce(
+        self,
+        kind: str,
+        input: Any,
+        arrange: Callable[[Any], Operands],
+        op: str,
+        scale: Any,
+        **options: Any,
+    ) -> Outcome:
+        """Makes a reduction, whose operands `arrange` makes of `input`."""
+        if isinstance(op, str) and op in PLAIN_OPERATORS:
+            operands, op = indexed(input, arrange), PLAIN_OPERATORS[op]
+        else:
+            operands = arrange(input)
+        return self._call(kind, operands, op=op, scale=self._scale(scale), **options)
+
     def _scale(self, scale: Any) -> Any:
         if scale is None or isinstance(scale, Number) or not hasattr(scale, "__dlpack__"):
             return scale
@@ -106,8 +128,8 @@ class Operations(ABC, Generic[Outcome, Received]):
         scale: float | Array | None = None,
     ) -> Outcome:
         """Reduces all ranks' `input` into every rank's `output`, or in place without `output`."""
-        operands = whole(input, output, self._array_stream)
-        return self._call("all_reduce", operands, op=op, scale=self._scale(scale))
+        arrange = partial(whole, output=output, stream=self._array_stream)
+        return self._reduce("all_reduce", input, arrange, op, scale)
 
     @has_fast_path
     def reduce(
@@ -124,8 +146,43 @@ class Operations(ABC, Generic[Outcome, Received]):
         On the other ranks, the result is None.
         """
         stream, is_root = self._array_stream, root == self._comm.rank
-        operands = whole(input, output, stream) if is_root else only_input(input, stream)
-        return self._call("reduce", operands, op=op, peer=root, scale=self._scale(scale))
+
+        def arrange(input: Any) -> Operands:
+            return whole(input, output, stream) if is_root else only_input(input, stream)
+
+        return self._reduce("reduce", input, arrange, op, scale, peer=root)
+
+    @has_fast_path
+    def scan(
+        self,
+        input: Input,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        scale: float | Array | None = None,
+    ) -> Outcome:
+        """Reduces the `input` of ranks 0 to this one into `output`, or in place without `output`.
+
+        The ranks are combined from left to right. `op` may not be `avg`.
+        """
+        arrange = partial(whole, output=output, stream=self._array_stream)
+        return self._reduce("scan", input, arrange, op, scale)
+
+    @has_fast_path
+    def exclusive_scan(
+        self,
+        input: Input,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        scale: float | Array | None = None,
+    ) -> Outcome:
+        """Like `scan`, but reduces only the ranks before this one.
+
+        Rank 0 gets the identity of `op`, such as 0 for a sum.
+        """
+        arrange = partial(whole, output=output, stream=self._array_stream)
+        return self._reduce("exclusive_scan", input, arrange, op, scale)
 
     @has_fast_path
     def broadcast(self, input: Input | None, output: Array | None = None, *, root: int) -> Outcome:
@@ -208,8 +265,10 @@ class Operations(ABC, Generic[Outcome, Received]):
     ) -> Outcome:
         """Reduces all ranks' `input`, and puts each block of the result in its rank's `output`."""
         operands, counts = self._scattered(input, output, counts)
-        scale = self._scale(scale)
-        return self._call("reduce_scatter", operands, op=op, input_counts=counts, scale=scale)
+        if counts is not None and isinstance(op, str) and op in PLAIN_OPERATORS:
+            counts = in_pairs(checked_counts(counts, "counts", self._comm.size), input)
+        kind = "reduce_scatter"
+        return self._reduce(kind, input, lambda _: operands, op, scale, input_counts=counts)
 
     @has_fast_path
     def all_to_all(

@@ -4,7 +4,7 @@ use std::fmt;
 
 use iccl_core::{OpKind, Topology};
 
-use crate::{Plan, all_to_all, direct, hierarchical, sliced};
+use crate::{Plan, all_to_all, direct, hierarchical, scan, sliced};
 
 /// The most chunks that a plan packs into the messages of a tick. That many chunks of 128 bytes fit
 /// the credits.
@@ -22,7 +22,7 @@ pub enum Algorithm {
     Tree,
     /// Between nodes, recursive halving and doubling with several ranks per node.
     Halving,
-    /// A pipelined broadcast from each node to the next.
+    /// A pipelined broadcast from each node to the next, or scan from each rank to the next.
     Chain,
     /// A throttled pairwise all-to-all, with a few peers at a time.
     Paced,
@@ -69,6 +69,12 @@ impl Algorithm {
         let ranks = &Vec::from_iter(0..size);
         Some(match (self, kind, one_node) {
             (_, Send | Recv, _) => return None,
+            (Self::Direct, Scan | ExclusiveScan, true) => scan::direct(kind, rank, ranks),
+            (Self::Sliced, Scan | ExclusiveScan, true) => scan::sliced(kind, rank, ranks),
+            (Self::Tree, Scan | ExclusiveScan, false) => {
+                scan::grouped(kind, rank, size, size.next_power_of_two().min(max_chunks))
+            }
+            (Self::Chain, Scan | ExclusiveScan, false) => scan::grouped(kind, rank, size, 1),
             (Self::Direct, _, true) | (Self::Direct, Gather | Scatter, false) => {
                 direct::plan(kind, root, rank, ranks)
             }

@@ -14,8 +14,9 @@
 //! With many ranks, a chunk of every block would be too much for one round. Such a plan has several
 //! *passes*, each with steps for some of the blocks, and the rounds run them in turn.
 //!
-//! Every reduction combines a node's ranks in rank order, and then the nodes as the tree `((0 + 1)
-//! + (2 + 3)) + 4`. So results are deterministic, and do not depend on the algorithm.
+//! Every reduction combines a node's ranks in rank order, and then the nodes as the tree
+//! `((0 + 1) + (2 + 3)) + 4`. A scan combines all ranks in rank order. So results are deterministic,
+//! and do not depend on the algorithm.
 //!
 //! This crate is internal.
 
@@ -27,6 +28,7 @@ mod direct;
 mod hierarchical;
 mod lag;
 mod plan;
+mod scan;
 mod sliced;
 mod table;
 

@@ -70,7 +70,7 @@ pub enum Step {
     /// Copies `from` to `chunk`, unless the call is in place and they are the same.
     Copy { chunk: ChunkRef, from: ChunkRef },
     /// Reduces `sources`, which all have `form`, from left to right into `chunk`. No peer appears
-    /// twice.
+    /// twice. Without sources, it fills `chunk`, which holds elements, with the operator's identity.
     Reduce { chunk: ChunkRef, sources: Vec<Source>, form: Form },
 }
 

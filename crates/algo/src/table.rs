@@ -18,6 +18,9 @@ const MIN_SLICING_GAIN_BYTES: usize = 16 << 10;
 /// zero-copy sends even in place. From this size on, that makes up for the second step.
 const PAIR_SLICING_BYTES: usize = 512 << 10;
 
+/// A sliced scan makes this many passes over a rank's bytes, and a direct one up to one for each rank.
+const SLICED_SCAN_PASSES: usize = 6;
+
 /// The most bytes that a network moves while a rank posts one message. Unlike the latency, that time
 /// does not grow with the path.
 const MESSAGE_COST_BYTES: usize = 32 << 10;
@@ -164,6 +167,10 @@ fn rows(kind: OpKind, topology: &Topology, path: NetworkPath) -> Rows {
             vec![(MIN_SLICING_GAIN_BYTES / (size - 2), Sliced), (0, Direct)]
         }
         AllReduce if nodes == 1 && size == 2 => vec![(PAIR_SLICING_BYTES, Sliced), (0, Direct)],
+        Scan | ExclusiveScan if nodes == 1 && size > SLICED_SCAN_PASSES => {
+            // Its second step has four parts for each rank.
+            vec![(4 * MIN_SLICING_GAIN_BYTES / (size - SLICED_SCAN_PASSES), Sliced), (0, Direct)]
+        }
         _ if nodes == 1 => vec![(0, Direct)],
         Barrier => vec![(0, Tree)],
         AllReduce | Reduce => {
@@ -193,6 +200,10 @@ fn rows(kind: OpKind, topology: &Topology, path: NetworkPath) -> Rows {
         Gather | Scatter => vec![(worth_forwarding, Direct), (0, Tree)],
         AllToAll if size > MAX_EXCHANGES => vec![(worth_forwarding, Paced), (0, Bruck)],
         AllToAll => vec![(0, Paced)],
+        // Among a few ranks, a chain has no more steps than the way up a tree and down again.
+        Scan | ExclusiveScan if size - 1 <= 2 * pipeline::tree_depth(size) => vec![(0, Chain)],
+        // The tree passes every rank's block through its root twice.
+        Scan | ExclusiveScan => vec![(message_bytes / 8, Chain), (0, Tree)],
     };
     rows.dedup_by_key(|(min_bytes, _)| *min_bytes);
     rows

@@ -58,6 +58,54 @@ pub unsafe extern "C" fn infinicclReduce(
     }
 }
 
+/// Reduces the `count` elements of the `sendbuff` of ranks 0 to this one with `op`, from left to
+/// right, and stores the result in `recvbuff`. `op` may not be infinicclAvg. The call is in place if
+/// `sendbuff == recvbuff`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclScan(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    op: infinicclRedOp_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header requires the buffers, at the lengths that the counts imply, and `stream`,
+    // to stay valid until the call has completed.
+    unsafe {
+        submit("infinicclScan", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
+            Ok(op.apply(comm, |op| op::scan(input, output, op))?.into())
+        })
+    }
+}
+
+/// Reduces like `infinicclScan`, but only the ranks before this one. Rank 0 gets the identity of
+/// `op`: 0, 1 for a product, all ones for infinicclAnd, and the type's least value for a maximum and
+/// its greatest for a minimum. Those are infinities if it has them, and have the greatest index.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn infinicclExclusiveScan(
+    sendbuff: *const c_void,
+    recvbuff: *mut c_void,
+    count: usize,
+    datatype: infinicclDataType_t,
+    op: infinicclRedOp_t,
+    comm: infinicclComm_t,
+    stream: *mut c_void,
+) -> infinicclResult_t {
+    // SAFETY: the header requires the buffers, at the lengths that the counts imply, and `stream`,
+    // to stay valid until the call has completed.
+    unsafe {
+        submit("infinicclExclusiveScan", comm, stream, |_| {
+            let shape = Shape::new("count", count, datatype)?;
+            let (input, output) = (shape.at(sendbuff), shape.at(recvbuff));
+            Ok(op.apply(comm, |op| op::exclusive_scan(input, output, op))?.into())
+        })
+    }
+}
+
 /// Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. On the other
 /// ranks, `sendbuff` may be null. The call is in place if `sendbuff == recvbuff`.
 #[unsafe(no_mangle)]

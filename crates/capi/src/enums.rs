@@ -6,13 +6,13 @@ use comm::rma::{Atomic, Compare};
 use comm::{Call, DataType, ReduceOp};
 use iccl_core::rma::AtomicOp;
 use iccl_ffi::arguments::choose;
-use iccl_ffi::error::Outcome;
+use iccl_ffi::error::{CError, Outcome};
 use iccl_ffi::operation::DataTypeCode;
 
 use crate::communicator::infinicclComm_t;
 use crate::operators::OPERATORS;
 
-/// An index into [`DataType::ALL`].
+/// An index into [`DataType::ALL`], which `infinicclNumTypes` and then the indexed types follow.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 pub struct infinicclDataType_t(c_int);
@@ -20,18 +20,23 @@ pub struct infinicclDataType_t(c_int);
 impl DataTypeCode for infinicclDataType_t {
     #[inline]
     fn check(self) -> Outcome<DataType> {
-        choose("datatype", self.0, DataType::ALL)
+        let index = self.0 as usize;
+        let indexed = || DataType::INDEXED.get(index.checked_sub(DataType::ALL.len() + 1)?);
+        DataType::ALL.get(index).or_else(indexed).copied().ok_or_else(|| {
+            let (number, last) = (self.0, DataType::ALL.len() - 1);
+            let problem = format_args!("is {number}, but must be 0 to {last}, or an indexed type");
+            CError::argument("datatype", problem)
+        })
     }
 }
 
 impl From<DataType> for infinicclDataType_t {
-    /// A type that C lacks becomes a value that every call rejects.
     fn from(dtype: DataType) -> Self {
-        Self(DataType::ALL.iter().position(|&it| it == dtype).map_or(-1, |index| index as c_int))
+        Self(dtype as c_int + c_int::from(dtype.indexed_value().is_some()))
     }
 }
 
-/// An index into [`ReduceOp::ALL`], or the number of an operator that the program has created.
+/// The number of one of the [`OPERATORS`], which is built in or which the program has created.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct infinicclRedOp_t(pub(crate) c_int);

@@ -11,7 +11,21 @@ use iccl_ffi::operators::Operators;
 use crate::communicator::{COMMUNICATORS, infinicclComm_t};
 use crate::{infinicclDataType_t, infinicclRedOp_t, infinicclResult_t, infinicclScalarResidence_t};
 
-pub(crate) static OPERATORS: Operators = Operators::new(ReduceOp::ALL);
+/// The gap is `infinicclNumOps`.
+pub(crate) static OPERATORS: Operators = {
+    use ReduceOp::*;
+    Operators::new(&[
+        Some(Sum),
+        Some(Prod),
+        Some(Max),
+        Some(Min),
+        Some(Avg),
+        None,
+        Some(And),
+        Some(Or),
+        Some(Xor),
+    ])
+};
 
 /// Creates an operator for the reductions of `comm`, which multiplies this rank's elements by
 /// `*scalar` and then sums them over the ranks. Each rank creates its own, with any scalar, and

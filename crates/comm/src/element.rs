@@ -6,9 +6,10 @@ use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 use half::{bf16, f16};
 use iccl_core::{DataType, ErrorDetail, Extent, Fit, Layout, Op, Result, f8e4m3, f8e5m2};
 
+use crate::Indexed;
 use crate::buffer::{BufferMut, Region, single_value};
 
-/// A numeric type that calls can transfer and reduce.
+/// A numeric type that calls can transfer and reduce, or an [`Indexed`] value.
 ///
 /// `usize` and `isize` are the integers of their width, so they match a peer's `u64` and `i64`.
 #[diagnostic::on_unimplemented(
@@ -107,6 +108,8 @@ elements!(
     isize => if isize::BITS == 64 { I64 } else { I32 },
     usize => if usize::BITS == 64 { U64 } else { U32 },
     f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, f8e4m3 => F8E4M3, f8e5m2 => F8E5M2,
+    Indexed<i32, i32> => IndexedI32, Indexed<i64, i64> => IndexedI64,
+    Indexed<f32, i32> => IndexedF32, Indexed<f64, i64> => IndexedF64,
 );
 single_value!(bool);
 
@@ -157,7 +160,7 @@ pub(crate) fn lower(
         }
         (_, Some(reduce)) => {
             let problem = || format!("is {reduce}, which is not defined for {}", name());
-            let on_bytes = reduce.for_bool().filter(|_| class == Class::Bool);
+            let on_bytes = reduce.for_bool(op.kind).filter(|_| class == Class::Bool);
             op.reduce = Some(on_bytes.ok_or_else(|| ErrorDetail::argument("op", problem()))?);
         }
         (Class::Bool | Class::BoolVec, None) => {}

@@ -102,6 +102,7 @@ pub mod experts;
 mod gather_vec;
 mod group;
 mod host_buffer;
+mod indexed;
 mod local_exec;
 #[cfg(feature = "logging")]
 mod logging;
@@ -119,6 +120,7 @@ mod rejoin;
 mod request;
 pub mod rma;
 mod scale;
+mod scans;
 mod split;
 mod stable_box;
 mod trace;
@@ -145,6 +147,7 @@ pub use iccl_core::{
     Blocks, DataType, Envelope, Error, ErrorKind, Memory, ReduceOp, Result, Stream, Vendor, f8e4m3,
     f8e5m2,
 };
+pub use indexed::Indexed;
 #[cfg(feature = "logging")]
 pub use logging::{ByDefault, init_logging, init_logging_or};
 pub use member::{Member, MemberHandle};

@@ -208,6 +208,32 @@ pub fn all_to_all_v_in_place<T, B: DataMut<T>>(buffer: B, blocks: &Blocks) -> Ca
     Call::in_place(OpKind::AllToAll, buffer).input_blocks(blocks).output_blocks(blocks)
 }
 
+/// Creates a call that does [`Communicator::scan`].
+#[doc(alias = "MPI_Iscan")]
+pub fn scan<T, I: Buffer<T>, O: BufferMut<T>>(input: I, output: O, op: ReduceOp) -> Call<(I, O)> {
+    Call::between(OpKind::Scan, input, output).reducing(op)
+}
+
+/// Creates a call that does [`Communicator::scan_in_place`].
+pub fn scan_in_place<T, B: BufferMut<T>>(buffer: B, op: ReduceOp) -> Call<B> {
+    Call::in_place(OpKind::Scan, buffer).reducing(op)
+}
+
+/// Creates a call that does [`Communicator::exclusive_scan`].
+#[doc(alias = "MPI_Iexscan")]
+pub fn exclusive_scan<T, I: Buffer<T>, O: BufferMut<T>>(
+    input: I,
+    output: O,
+    op: ReduceOp,
+) -> Call<(I, O)> {
+    Call::between(OpKind::ExclusiveScan, input, output).reducing(op)
+}
+
+/// Creates a call that does [`Communicator::exclusive_scan_in_place`].
+pub fn exclusive_scan_in_place<T, B: BufferMut<T>>(buffer: B, op: ReduceOp) -> Call<B> {
+    Call::in_place(OpKind::ExclusiveScan, buffer).reducing(op)
+}
+
 /// Creates a call that does [`Communicator::barrier`].
 #[doc(alias = "MPI_Ibarrier")]
 pub fn barrier() -> Call<()> {

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::ptr;
 
-use iccl_core::{Blocks, Error, ErrorDetail, Extent, Memory, Op, OpKind, Operand, Result};
+use iccl_core::{
+    Blocks, DataType, Error, ErrorDetail, Extent, Memory, Op, OpKind, Operand, ReduceOp, Result,
+};
 
 use crate::buffer::Region;
 use crate::call::Arguments;
@@ -71,6 +73,11 @@ pub(crate) fn build_op(
     };
     let (count, dtype) = (reference.own_count(rank_info)?, reference.region.dtype);
     other.check_fit(reference, count, rank_info)?;
+    if let Some(reduce) = reduce
+        && (!reduce.suits(dtype) || kind.is_scan() && reduce == ReduceOp::Avg)
+    {
+        return Err(unsuitable_operator(reduce, dtype));
+    }
 
     let is_disjoint = !intersect(&input.bytes(), &output.bytes());
     let (mut input, mut output) = (input.into_operand(), output.into_operand());
@@ -212,6 +219,18 @@ impl Side {
     fn reject(&self, problem: std::fmt::Arguments<'_>) -> Error {
         ErrorDetail::argument(self.name, problem.to_string())
     }
+}
+
+#[cold]
+fn unsuitable_operator(reduce: ReduceOp, dtype: DataType) -> Error {
+    let reason = if reduce.suits(dtype) {
+        "but a scan has no average".to_owned()
+    } else if dtype.indexed_value().is_some() {
+        format!("but the elements are {dtype}, which has only min and max")
+    } else {
+        format!("but the elements are {dtype}, and a bitwise operator needs integers")
+    };
+    ErrorDetail::argument("op", format!("is '{reduce}', {reason}"))
 }
 
 #[cold]

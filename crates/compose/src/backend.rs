@@ -18,7 +18,7 @@ const CHUNK_BYTES: usize = 512 << 10;
 ///
 /// The library moves the data of collectives. The service queues and polls them, compares the
 /// ranks' calls before the library sees them, and watches for timeouts and lost ranks. It also runs
-/// barriers and point-to-point operations.
+/// barriers, scans and point-to-point operations.
 pub struct LibraryBackend {
     name: &'static str,
     service: Service,

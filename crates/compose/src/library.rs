@@ -26,7 +26,8 @@ pub trait CollLibrary {
 /// A collective whose counts fit an `i32`, as any library accepts.
 #[derive(Clone, Copy, Debug)]
 pub struct Collective<'a> {
-    /// Never a barrier or a point-to-point operation. A broadcast uses only `input`, on every rank.
+    /// Never a barrier, a scan or a point-to-point operation. A broadcast uses only `input`, on
+    /// every rank.
     pub kind: OpKind,
     /// The type and the operator of a reduction. Other collectives move bytes.
     pub reduction: Option<(DataType, ReduceOp)>,

@@ -50,8 +50,8 @@ fn equivalent(dtype: DataType, reduce: ReduceOp) -> (DataType, ReduceOp) {
     use {DataType::*, ReduceOp::*};
     match (dtype, reduce) {
         (F32 | F64, Avg) => (dtype, Sum),
-        (U32, Sum | Prod) => (I32, reduce),
-        (U64, Sum | Prod) => (I64, reduce),
+        (U32, Sum | Prod | And | Or | Xor) => (I32, reduce),
+        (U64, Sum | Prod | And | Or | Xor) => (I64, reduce),
         _ => (dtype, reduce),
     }
 }

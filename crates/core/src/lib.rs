@@ -15,6 +15,7 @@ pub mod clock;
 mod error;
 mod expert_tag;
 mod fp8;
+mod identity;
 mod layout;
 mod name_list;
 pub mod nccl_variables;

@@ -23,6 +23,8 @@ pub enum OpKind {
     Barrier,
     Send,
     Recv,
+    Scan,
+    ExclusiveScan,
 }
 
 /// How much of a buffer an operation uses on one rank.
@@ -52,6 +54,8 @@ impl OpKind {
             Barrier,
             Send,
             Recv,
+            Scan,
+            ExclusiveScan,
         ]
     };
 
@@ -60,7 +64,8 @@ impl OpKind {
     pub const fn extents(self, is_root: bool) -> (Extent, Extent) {
         use Extent::{One, PerRank, Unused};
         match (self, is_root) {
-            (Self::AllReduce, _) | (Self::Reduce | Self::Broadcast, true) => (One, One),
+            (Self::AllReduce | Self::Scan | Self::ExclusiveScan, _)
+            | (Self::Reduce | Self::Broadcast, true) => (One, One),
             (Self::AllGather, _) | (Self::Gather, true) => (One, PerRank),
             (Self::ReduceScatter, _) | (Self::Scatter, true) => (PerRank, One),
             (Self::AllToAll, _) => (PerRank, PerRank),
@@ -79,7 +84,19 @@ impl OpKind {
     /// Whether elements are combined.
     #[inline]
     pub const fn is_reduction(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter) || self.is_scan()
+    }
+
+    /// Whether each rank's result combines only the ranks up to it.
+    #[inline]
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
+    }
+
+    /// How many ranks, from 0 on, a scan of this kind combines for `rank`.
+    #[inline]
+    pub const fn prefix_len(self, rank: usize) -> usize {
+        if matches!(self, Self::ExclusiveScan) { rank } else { rank + 1 }
     }
 
     /// Whether the operation has a root rank.
@@ -102,6 +119,8 @@ impl OpKind {
             Self::Barrier => "barrier",
             Self::Send => "send",
             Self::Recv => "recv",
+            Self::Scan => "scan",
+            Self::ExclusiveScan => "exclusive_scan",
         }
     }
 }

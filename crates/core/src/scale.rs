@@ -29,7 +29,7 @@ pub enum ScaleSource {
 }
 
 impl RawScale {
-    /// Copies the element at `address`.
+    /// Copies the element at `address`. An indexed one may be cut short, since no sum takes it.
     ///
     /// # Safety
     ///
@@ -37,8 +37,9 @@ impl RawScale {
     #[inline]
     pub unsafe fn read(address: *const u8, dtype: DataType) -> Self {
         let mut bytes = [0; 8];
-        // SAFETY: the caller vouches for the element, and no type is longer than `bytes`.
-        unsafe { ptr::copy_nonoverlapping(address, bytes.as_mut_ptr(), dtype.size()) };
+        let len = dtype.size().min(bytes.len());
+        // SAFETY: the caller vouches for the element, and `bytes` has room for `len`.
+        unsafe { ptr::copy_nonoverlapping(address, bytes.as_mut_ptr(), len) };
         Self { bytes, kind: VALUE | dtype as u8 }
     }
 
@@ -52,7 +53,7 @@ impl RawScale {
     /// The element's type.
     #[inline]
     pub fn dtype(self) -> DataType {
-        DataType::ALL[usize::from(self.kind.get() % VALUE)]
+        DataType::VARIANTS[usize::from(self.kind.get() % VALUE)]
     }
 
     /// Where the element is.

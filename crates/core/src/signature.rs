@@ -142,7 +142,7 @@ impl Signature {
     pub fn envelope(&self, sender: usize) -> Envelope {
         let Fields { detail: tag, dtype, .. } = self.fields();
         // No rank sends an unknown type, and no receive's signature would equal this one.
-        let dtype = DataType::ALL.get(usize::from(dtype)).copied().unwrap_or(DataType::U8);
+        let dtype = DataType::VARIANTS.get(usize::from(dtype)).copied().unwrap_or(DataType::U8);
         let (count, layout) = self.count_and_layout();
         // A division would slow every receive from any rank.
         let len = if layout.unit() == 1 { count as usize } else { count as usize / layout.unit() };
@@ -213,7 +213,8 @@ impl fmt::Display for Signature {
         f.write_str(&self.name())?;
         let (count, layout) = self.count_and_layout();
         let Fields { detail, form, dtype, reduce, .. } = self.fields();
-        let (Some(kind), Some(dtype)) = (self.kind(), DataType::ALL.get(usize::from(dtype))) else {
+        let (Some(kind), Some(dtype)) = (self.kind(), DataType::VARIANTS.get(usize::from(dtype)))
+        else {
             return Ok(());
         };
         if kind == OpKind::Barrier {
@@ -226,7 +227,7 @@ impl fmt::Display for Signature {
             (true, false) => write!(f, "({count} x {dtype} in all, counts digest {detail:08x}")?,
         }
         write!(f, "{layout}")?;
-        if let Some(reduce) = ReduceOp::WITH_HIDDEN.get(usize::from(reduce)) {
+        if let Some(reduce) = ReduceOp::VARIANTS.get(usize::from(reduce)) {
             write!(f, ", {}{reduce}", if form & SCALED == 0 { "" } else { "scaled " })?;
         }
         if kind.is_rooted() {
@@ -305,7 +306,7 @@ mod tests {
     #[test]
     fn tables_are_in_the_order_of_the_discriminants() {
         assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
-        assert!(DataType::ALL.iter().enumerate().all(|(i, &dtype)| dtype as usize == i));
-        assert!(ReduceOp::WITH_HIDDEN.iter().enumerate().all(|(i, &reduce)| reduce as usize == i));
+        assert!(DataType::VARIANTS.iter().enumerate().all(|(i, &dtype)| dtype as usize == i));
+        assert!(ReduceOp::VARIANTS.iter().enumerate().all(|(i, &reduce)| reduce as usize == i));
     }
 }

@@ -13,7 +13,10 @@
 #include "formats.cuh"
 
 // The discriminants of `ReduceOp`.
-enum Op : u32 { SUM, PROD, MAX, MIN, AVG, WRAPPING_AVG };
+enum Op : u32 { SUM, PROD, MAX, MIN, AVG, WRAPPING_AVG, AND, OR, XOR };
+
+// The discriminants of `DataType` that pair a value with an index, which only this kernel takes.
+enum IndexedType : u32 { INDEXED_I32 = F8E5M2 + 1, INDEXED_I64, INDEXED_F32, INDEXED_F64 };
 
 // An entry of `order` has a rank, whether its value is pushed on a stack or reduced into the top,
 // and how many times the top two values are then combined.
@@ -41,6 +44,17 @@ template <typename W, Op OP> struct Wrapping : Reduction<W> {
     __device__ Word start(Word bits) const { return bits; }
     __device__ Word combine(Word a, Word b) const { return OP == PROD ? a * b : a + b; }
     __device__ Word finish(Word lane) const { return lane & W::ONES; }
+};
+
+// A bitwise operator, on the bytes of any integers. An or is the xor of the other two operators.
+struct Bitwise : Reduction<W8> {
+    Word with_and, with_xor;
+    __device__ explicit Bitwise(Op op)
+        : with_and(op == XOR ? 0 : ONES), with_xor(op == AND ? 0 : ONES) {}
+    __device__ Word identity() const { return with_xor ^ ONES; }
+    __device__ Word start(Word bits) const { return bits; }
+    __device__ Word combine(Word a, Word b) const { return (a & b & with_and) ^ ((a ^ b) & with_xor); }
+    __device__ Word finish(Word lane) const { return lane; }
 };
 
 // A minimum or maximum of integers, as the greatest of unsigned keys.
@@ -328,12 +342,37 @@ __device__ __forceinline__ void run_floats(const Args& args, Op op, Format forma
     else run(args, Rounding<Format, SUM, false>(divisor, format));
 }
 
+// A minimum or maximum `r` of values, each of which is followed by its index. A thread takes one
+// pair at a time.
+template <typename R> __device__ __forceinline__ void run_indexed(const Args& args, R r) {
+    using Word = typename R::Word;
+    u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x, threads = u64(gridDim.x) * blockDim.x;
+#pragma unroll 1
+    for (u64 at = thread; at < args.count; at += threads) {
+        // With its sign flipped, an index sorts as an unsigned integer.
+        Word best = r.identity(), lowest = R::ONES;
+#pragma unroll 1
+        for (u32 rank = 0; rank < args.ranks; rank++) {
+            const char* part = rank == args.own_rank ? args.own : args.parts + rank * args.stride;
+            const Word* pair = reinterpret_cast<const Word*>(part) + 2 * at;
+            const Word key = r.start(pair[0]), index = pair[1] ^ R::SIGN;
+            if (key > best || (key == best && index < lowest)) {
+                best = key;
+                lowest = index;
+            }
+        }
+        Word* result = reinterpret_cast<Word*>(args.out) + 2 * at;
+        result[0] = r.finish(best);
+        result[1] = lowest ^ R::SIGN;
+    }
+}
+
 // Reduces `count` elements of each of `ranks` parts, at most 65536, into `out`.
 //
 // Part `own_rank` starts at `own`, and any other part r at `parts + r * stride_bytes`. Each starts
 // at a multiple of 16, and is readable up to the next multiple of 16 bytes. `order` names each rank
 // once, or is null to reduce from left to right. An average is divided by `divisor`, which for
-// integers is `ranks`.
+// integers is `ranks`. The operator suits the type.
 //
 // `out_dtype` is `dtype`, except that a sum, product or average may turn a narrower float into
 // F32, or the reverse. `out` is aligned for an element. It overlaps no part, but it may be `own` if
@@ -346,6 +385,12 @@ iccl_fold(char* out, const char* parts, u64 stride_bytes, u64 count, u32 dtype, 
                        out_dtype, out_dtype != dtype, stack};
     const Op reduce_op = Op(op);
     const bool is_signed = dtype < U8, compares = reduce_op == MAX || reduce_op == MIN;
+    if (reduce_op >= AND) {
+        // The integers of each sign are numbered in the order of their sizes.
+        Args bytes = args;
+        bytes.count <<= dtype % U8;
+        return run(bytes, Bitwise(reduce_op));
+    }
     switch (dtype) {
     case I8:
     case U8: return run_integers<W8, u32>(args, is_signed, reduce_op);
@@ -372,5 +417,17 @@ iccl_fold(char* out, const char* parts, u64 stride_bytes, u64 count, u32 dtype, 
     case F64:
         if (compares) return run(args, FloatMinMax<W64>(Double::INF, reduce_op));
         return run_floats<Double>(args, reduce_op);
+    case INDEXED_I32: return run_indexed(args, MinMax<W32>(true, reduce_op));
+    case INDEXED_I64: return run_indexed(args, MinMax<W64>(true, reduce_op));
+    case INDEXED_F32: return run_indexed(args, FloatMinMax<W32>(Single::INF, reduce_op));
+    case INDEXED_F64: return run_indexed(args, FloatMinMax<W64>(Double::INF, reduce_op));
     }
+}
+
+// Writes `vectors` copies of the 16 bytes that `low` and `high` make up. `out` is a multiple of 16.
+// Any grid will do.
+extern "C" __global__ void iccl_fill(ulonglong2* out, u64 vectors, u64 low, u64 high) {
+    u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x, threads = u64(gridDim.x) * blockDim.x;
+#pragma unroll 1
+    for (u64 at = thread; at < vectors; at += threads) out[at] = {low, high};
 }

@@ -10,7 +10,10 @@ static MODULE: Module<ReduceKernel> =
 const MAX_BLOCKS: usize = 4096;
 
 /// The kernel, loaded on one device.
-pub struct ReduceKernel(Kernel);
+pub struct ReduceKernel {
+    fold: Kernel,
+    fill: Kernel,
+}
 
 /// The inputs of a reduction in device memory: one *part* of the same length for each rank.
 #[derive(Clone, Copy)]
@@ -51,8 +54,10 @@ impl ReduceKernel {
     /// The kernel for the current device. The first call waits for the device.
     pub fn load(current: &DeviceGuard) -> Result<&'static Self> {
         MODULE.load(current, |loader| {
-            let (kernel, memory) =
-                (Self(loader.get_kernel(c"iccl_fold")?), DeviceMemory::new(current, 32)?);
+            // SAFETY: with no vectors to write, the kernel accesses no memory.
+            let fill = unsafe { loader.warm_up(c"iccl_fill") }?;
+            let kernel = Self { fold: loader.get_kernel(c"iccl_fold")?, fill };
+            let memory = DeviceMemory::new(current, 32)?;
             let (first, dtype, reduce) = (memory.as_ptr(), DataType::U8, ReduceOp::Sum);
             let parts =
                 ReduceInputs { first, stride: 16, ranks: 1, count: 1, order: std::ptr::null() };
@@ -155,7 +160,37 @@ impl ReduceKernel {
         ];
         // SAFETY: the arguments have the types of `iccl_fold`. The caller keeps the parts readable
         // and `output` writable until the stream has passed the kernel.
-        unsafe { self.0.launch(current, blocks, &arguments, stream) }
+        unsafe { self.fold.launch(current, blocks, &arguments, stream) }
+    }
+
+    /// Enqueues the writing of `count` identities of `op` for `dtype` to `part`.
+    ///
+    /// # Safety
+    ///
+    /// The kernel was loaded on the current device. `part` is a multiple of [`Self::ALIGN`], and
+    /// until the stream has passed this, it is writable up to such a multiple.
+    pub unsafe fn fill_with_identity(
+        &self,
+        current: &DeviceGuard,
+        part: *mut u8,
+        count: usize,
+        dtype: DataType,
+        op: ReduceOp,
+        stream: Stream,
+    ) -> Result<()> {
+        let vectors = (count * dtype.size()).div_ceil(Self::ALIGN);
+        let bits = u128::from_le_bytes(op.identities(dtype));
+        let (low, high) = (bits as u64, (bits >> 64) as u64);
+        let arguments = [
+            KernelArg::of(&part),
+            KernelArg::of(&vectors),
+            KernelArg::of(&low),
+            KernelArg::of(&high),
+        ];
+        let blocks = vectors.div_ceil(Kernel::THREADS).min(MAX_BLOCKS);
+        // SAFETY: the arguments have the types of `iccl_fill`, and the caller keeps the vectors
+        // writable until the stream has passed the kernel.
+        unsafe { self.fill.launch(current, blocks, &arguments, stream) }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::handles::Handle;
 /// One library's operators. Those that are built in have the first numbers, and using them takes no
 /// lock.
 pub struct Operators {
-    built_in: &'static [ReduceOp],
+    built_in: &'static [Option<ReduceOp>],
     created: Mutex<Created>,
 }
 
@@ -26,8 +26,9 @@ struct Created {
 }
 
 impl Operators {
-    /// Creates the table of a library whose enum has `built_in`, in that order.
-    pub const fn new(built_in: &'static [ReduceOp]) -> Self {
+    /// Creates the table of a library whose enum has `built_in`, in that order. A number that is
+    /// `None` there is never valid.
+    pub const fn new(built_in: &'static [Option<ReduceOp>]) -> Self {
         let created = Created { by_number: BTreeMap::new(), next: built_in.len() as c_int };
         Self { built_in, created: Mutex::new(created) }
     }
@@ -84,8 +85,8 @@ impl Operators {
         reduce: impl FnOnce(ReduceOp) -> Call<B>,
     ) -> Outcome<Call<B>> {
         let (op, scale) = match self.built_in.get(number as usize) {
-            Some(&op) => (op, None),
-            None => (ReduceOp::Sum, Some(self.created_scale(comm, number)?)),
+            Some(&Some(op)) => (op, None),
+            _ => (ReduceOp::Sum, Some(self.created_scale(comm, number)?)),
         };
         let call = reduce(op);
         Ok(match scale {
@@ -97,9 +98,11 @@ impl Operators {
     #[cold]
     fn created_scale(&self, comm: Handle, number: c_int) -> Outcome<Scale> {
         lock(&self.created).scale(comm, number).ok_or_else(|| {
-            let last = self.built_in.len() - 1;
-            let rule = "or an operator that was created for `comm` and has not been destroyed";
-            CError::argument("op", format_args!("is {number}, but must be 0 to {last}, {rule}"))
+            let rule = "or one that was created for `comm` and has not been destroyed";
+            CError::argument(
+                "op",
+                format_args!("is {number}, but must be a built-in operator, {rule}"),
+            )
         })
     }
 }
@@ -118,7 +121,7 @@ mod tests {
 
     #[test]
     fn numbers_wrap_around_those_in_use_and_go_with_their_communicator() {
-        let operators = Operators::new(ReduceOp::ALL);
+        let operators = Operators::new(&[Some(ReduceOp::Sum); 5]);
         let [one, other] = [1, 2].map(ptr::without_provenance_mut);
         // SAFETY: the scalar is an `i32` in host memory.
         let create = |comm| unsafe {

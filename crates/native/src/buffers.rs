@@ -276,7 +276,8 @@ impl<'a> Buffers<'a> {
         }
     }
 
-    /// Reduces the `operand` of each of `sources`, which all have `form`, into `into`.
+    /// Reduces the `operand` of each of `sources`, which all have `form`, into `into`. Without
+    /// sources, the result is the identity.
     #[inline(always)]
     pub(crate) fn reduce<'b, S>(
         &mut self,
@@ -286,11 +287,14 @@ impl<'a> Buffers<'a> {
         operand: impl Fn(&S) -> Operand<'b>,
         Reducer { kernels, ranks, addresses }: &mut Reducer,
     ) {
+        let (dtype, reduce) = (self.op.dtype, self.op.reduce.unwrap_or(ReduceOp::Sum));
+        if sources.is_empty() {
+            return reduce.fill_with_identity(dtype, self.write(into.buffer, into.bytes.clone()));
+        }
         let output = self.locate_mut(into.buffer, &into.bytes);
         let output_len = into.bytes.len();
-        let reduce = self.op.reduce.unwrap_or(ReduceOp::Sum);
-        let kernel = kernels.get(self.op.dtype, reduce, form, into.buffer.form());
-        assert!(output_len == into.count * kernel.output_size() && !sources.is_empty());
+        let kernel = kernels.get(dtype, reduce, form, into.buffer.form());
+        assert!(output_len == into.count * kernel.output_size());
         addresses.clear();
         let mut may_race = false;
         for source in sources {

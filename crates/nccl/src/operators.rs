@@ -15,7 +15,7 @@ use crate::state::{COMMS, Ready};
 
 pub(crate) static OPERATORS: Operators = {
     use ReduceOp::*;
-    Operators::new(&[Sum, Prod, Max, Min, Avg])
+    Operators::new(&[Some(Sum), Some(Prod), Some(Max), Some(Min), Some(Avg)])
 };
 
 /// An `ncclRedOp_t`.

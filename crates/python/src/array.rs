@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr;
 
 use comm::{Device, RawBuffer, ReduceOp, Scale};
-use iccl_core::Layout;
+use iccl_core::{Layout, OpKind};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyCapsule;
@@ -31,6 +31,7 @@ pub(crate) struct Array {
 enum Owner {
     Capsule(Py<PyCapsule>),
     Export(Export),
+    Array(Py<Array>),
 }
 
 #[pymethods]
@@ -65,6 +66,36 @@ impl Array {
         let (export, contents) = Export::new(buffer, dtype.as_deref())?;
         let Contents { view, order, opaque } = contents.map_err(|it| reject(&name, it))?;
         Ok(Self { _owner: Owner::Export(export), name, view, order, opaque })
+    }
+
+    /// Returns the same memory as pairs of a value and its index. If the elements are records, each is
+    /// a pair, and `value` names the type of its value. Otherwise two elements are.
+    fn indexed(this: &Bound<'_, Self>, value: Option<PyBackedStr>) -> PyResult<Self> {
+        let array = this.get();
+        let (plain, is_record) = (array.element, array.element.record_size.is_some());
+        let value = value.filter(|_| is_record).map_or(Some(plain), |it| Element::named(&it));
+        let fits = |pair: &Element| !is_record || pair.size() == plain.size();
+        let element = value.and_then(Element::indexed).filter(fits).ok_or_else(|| {
+            let rule = "must be float32, float64, int32 or int64, with a signed index of its size";
+            reject(&array.name, format!("holds {}, but a value {rule}", array.type_name()))
+        })?;
+        if !is_record && !array.len.is_multiple_of(2) {
+            return Err(reject(
+                &array.name,
+                format!("has {} elements, but must hold pairs", array.len),
+            ));
+        }
+        Ok(Self {
+            _owner: Owner::Array(this.clone().unbind()),
+            name: array.name.clone_ref(this.py()),
+            view: View {
+                element,
+                len: if is_record { array.len } else { array.len / 2 },
+                ..array.view
+            },
+            order: array.order.clone(),
+            opaque: array.opaque.clone(),
+        })
     }
 
     /// The number of elements.
@@ -147,7 +178,8 @@ impl Array {
     /// `self` outlives the calls that have the scale.
     pub(crate) unsafe fn as_scale(&self) -> PyResult<Scale> {
         let View { element, len, .. } = self.view;
-        if len != 1 || element.reduction(ReduceOp::Prod) != Some(ReduceOp::Prod) {
+        if len != 1 || element.reduction(OpKind::AllReduce, ReduceOp::Prod) != Some(ReduceOp::Prod)
+        {
             let problem =
                 format!("holds {len} x {}, but must hold one real number", self.type_name());
             return Err(reject(&self.name, problem));

@@ -12,13 +12,16 @@ use crate::inbox::Inbox;
 use crate::scale::scale_for;
 use crate::view::View;
 
-/// The values of the argument `op`.
+/// The values of the argument `op`. The package turns `maxloc` and `minloc` into `max` and `min`.
 pub(crate) const OPERATORS: &[(&str, ReduceOp)] = &[
     ("sum", ReduceOp::Sum),
     ("prod", ReduceOp::Prod),
     ("max", ReduceOp::Max),
     ("min", ReduceOp::Min),
     ("avg", ReduceOp::Avg),
+    ("and", ReduceOp::And),
+    ("or", ReduceOp::Or),
+    ("xor", ReduceOp::Xor),
 ];
 
 /// An operation, which keeps its arrays alive. For an in-place call, both are the same array.
@@ -99,7 +102,7 @@ impl Call {
             blocks: [blocks(names[0], input_counts)?, blocks(names[1], output_counts)?],
             reduce: read
                 .filter(|_| kind.is_reduction())
-                .map_or(Ok(ReduceOp::Sum), |it| reduction(op, it))?,
+                .map_or(Ok(ReduceOp::Sum), |it| reduction(kind, op, it))?,
             peer: peer.map(|peer| unsigned(peer_name, peer)).transpose()?,
             tag: tag.map_or(Ok(0), |tag| unsigned("tag", tag))?,
             accepts: Accepts { any_tag: tag.is_none() && kind == OpKind::Recv, fit },
@@ -139,14 +142,17 @@ fn blocks(name: &'static str, counts: &Bound<'_, PyAny>, parts: usize) -> PyResu
     Blocks::packed(&counts).map_err(|error| raise_as(&error, |_| Some(name)))
 }
 
-fn reduction(name: Option<&Bound<'_, PyAny>>, array: &Array) -> PyResult<ReduceOp> {
+fn reduction(kind: OpKind, name: Option<&Bound<'_, PyAny>>, array: &Array) -> PyResult<ReduceOp> {
     let text = name.and_then(|name| name.extract::<pyo3::pybacked::PyBackedStr>().ok());
     let Some(&(text, op)) = OPERATORS.iter().find(|it| Some(it.0) == text.as_deref()) else {
         let given = name.map_or("None".into(), |name| format!("{name:?}"));
         let choices = Vec::from_iter(OPERATORS.iter().map(|it| format!("'{}'", it.0))).join(", ");
-        return Err(reject("op", format!("is {given}, but must be one of {choices}")));
+        return Err(reject(
+            "op",
+            format!("is {given}, but must be one of {choices}, 'maxloc', 'minloc'"),
+        ));
     };
-    array.element.reduction(op).ok_or_else(|| {
+    array.element.reduction(kind, op).ok_or_else(|| {
         reject(&array.name, format!("holds {}, which has no reduction '{text}'", array.type_name()))
     })
 }
@@ -276,6 +282,8 @@ impl Arguments {
             }
             (AllReduce, _) => op::all_reduce(input, output, reduce),
             (Reduce, _) => op::reduce(input, output, reduce, peer),
+            (Scan, _) => op::scan(input, output, reduce),
+            (ExclusiveScan, _) => op::exclusive_scan(input, output, reduce),
             (Broadcast, _) => op::broadcast(input, output, peer),
             (AllGather, [_, None]) => op::all_gather(input, output),
             (AllGather, [_, Some(blocks)]) => op::all_gather_v(input, output, blocks),

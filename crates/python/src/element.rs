@@ -4,7 +4,7 @@ use std::fmt;
 
 use comm::{DataType, Envelope, ReduceOp};
 use dlpack_ffi::{DLDataType, DLDataTypeCode as Code};
-use iccl_core::Layout;
+use iccl_core::{Layout, OpKind};
 
 /// The name of a type has this if its bytes are not in this machine's order.
 pub(crate) const BYTE_SWAPPED: &str = "byte-swapped ";
@@ -133,15 +133,21 @@ impl Element {
         self.record_size.map_or(self.dtype.size() * self.parts, |size| size as usize)
     }
 
-    /// Returns the operator on the parts that implements `op` on the elements, if there is one.
-    pub(crate) fn reduction(self, op: ReduceOp) -> Option<ReduceOp> {
+    /// Returns the type that pairs a value of this type with an index, if there is one.
+    pub(crate) fn indexed(self) -> Option<Self> {
+        let pairs = |it: &&DataType| self.parts == 1 && it.indexed_value() == Some(self.dtype);
+        DataType::INDEXED.iter().find(pairs).map(|&dtype| Self { dtype, ..self })
+    }
+
+    /// Returns the operator on the parts that implements `op` on the elements in a call of `kind`,
+    /// if there is one.
+    pub(crate) fn reduction(self, kind: OpKind, op: ReduceOp) -> Option<ReduceOp> {
         use ReduceOp::*;
         match (self.code, op) {
             (Code::kDLInt | Code::kDLUInt | Code::kDLFloat | Code::kDLBfloat, _)
             | (Code::kDLFloat8_e4m3fn | Code::kDLFloat8_e5m2, _)
-            | (Code::kDLComplex, Sum | Avg) => Some(op),
-            (Code::kDLBool, Sum | Max) => Some(Max),
-            (Code::kDLBool, Prod | Min) => Some(Min),
+            | (Code::kDLComplex, Sum | Avg) => op.suits(self.dtype).then_some(op),
+            (Code::kDLBool, _) => op.for_bool(kind),
             _ => None,
         }
     }
@@ -149,6 +155,9 @@ impl Element {
 
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(dtype) = self.dtype.indexed_value() {
+            return write!(f, "indexed {}", Self { dtype, ..*self });
+        }
         if self.code == Code::kDLBool {
             return f.write_str("bool");
         }

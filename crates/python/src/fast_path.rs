@@ -197,7 +197,7 @@ pub(crate) fn suited(mut arguments: Arguments, views: [Option<&View>; 2]) -> Opt
         return None;
     }
     if arguments.kind.is_reduction() {
-        arguments.reduce = views[0]?.element.reduction(arguments.reduce)?;
+        arguments.reduce = views[0]?.element.reduction(arguments.kind, arguments.reduce)?;
     }
     if arguments.kind == OpKind::Send {
         arguments.add_hint(views[0]?);

@@ -1,6 +1,7 @@
 //! Converts a number or an array to the scale of a sum.
 
 use comm::{DataType, ReduceOp, Scale};
+use iccl_core::OpKind;
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -13,7 +14,7 @@ use crate::error::reject;
 /// If `given` is an array, it outlives the calls that have the scale.
 pub(crate) unsafe fn scale_for(input: &Array, given: &Bound<'_, PyAny>) -> PyResult<Scale> {
     let element = input.element;
-    if element.reduction(ReduceOp::Sum) != Some(ReduceOp::Sum) {
+    if element.reduction(OpKind::AllReduce, ReduceOp::Sum) != Some(ReduceOp::Sum) {
         let problem = format!("holds {}, which has no scaled sum", input.type_name());
         return Err(reject(&input.name, problem));
     }

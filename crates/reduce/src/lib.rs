@@ -6,7 +6,7 @@
 //! - Floats of 8 and 16 bits are added and multiplied as `f32`, and rounded once, to nearest even.
 //!   Those of 8 bits saturate, except that an infinity stays one in `f8e5m2`.
 //! - A floating-point average is the sum divided by the number of ranks.
-//! - Min and max propagate NaN, and -0 is below +0.
+//! - Min and max propagate NaN, and -0 is below +0. Of indexed values, a tie goes to the lowest index.
 //! - Every NaN that a kernel writes is positive and quiet, and has no payload. `f8e4m3` has only
 //!   one positive NaN.
 //!
@@ -15,13 +15,15 @@
 //!
 //! There is one loop (`kernel_loop`), in plain Rust that the compiler vectorises for each
 //! instruction set (`isa`). A kernel is that loop with a way to load, an operator and a way to
-//! store (`format`, `operator`, `mean`), and `table` says which three serve each type and operator.
+//! store (`format`, `operator`, `mean`, `indexed`), and `table` says which three serve each type and
+//! operator.
 //!
 //! This crate is internal. Only what `comm` re-exports is public API.
 
 mod copy;
 mod float_mode;
 mod format;
+mod indexed;
 mod isa;
 mod kernel_loop;
 mod mean;
@@ -84,7 +86,8 @@ impl Kernels {
         self.simd
     }
 
-    /// The kernel that reads buffers of the form `input` and writes one of the form `output`.
+    /// The kernel that reads buffers of the form `input` and writes one of the form `output`. If
+    /// `op` does not [suit](ReduceOp::suits) `dtype`, it has the right sizes but no meaning.
     #[inline]
     pub fn get(&self, dtype: DataType, op: ReduceOp, input: Form, output: Form) -> Kernel {
         self.table[dtype as usize][op as usize][input as usize][output as usize]

@@ -6,6 +6,9 @@ pub(crate) struct Sum;
 pub(crate) struct Prod;
 pub(crate) struct Max;
 pub(crate) struct Min;
+pub(crate) struct And;
+pub(crate) struct Or;
+pub(crate) struct Xor;
 
 macro_rules! operator {
     ($op:ty, for $($lane:ident)*, |$left:ident, $right:ident| $result:expr) => {$(
@@ -21,8 +24,11 @@ pub(crate) use operator;
 
 operator!(Sum, for u8 u16 u32 u64, |a, b| a.wrapping_add(b));
 operator!(Prod, for u8 u16 u32 u64, |a, b| a.wrapping_mul(b));
-operator!(Max, for i8 i16 i32 i64 u8 u16 u32 u64, |a, b| a.max(b));
+operator!(Max, for i8 i16 i32 i64 u8 u16 u32 u64 u128, |a, b| a.max(b));
 operator!(Min, for i8 i16 i32 i64 u8 u16 u32 u64, |a, b| a.min(b));
+operator!(And, for u8 u16 u32 u64, |a, b| a & b);
+operator!(Or, for u8 u16 u32 u64, |a, b| a | b);
+operator!(Xor, for u8 u16 u32 u64, |a, b| a ^ b);
 
 operator!(Sum, for f32 f64, |a, b| a + b);
 operator!(Prod, for f32 f64, |a, b| a * b);

@@ -2,19 +2,21 @@
 //!
 //! Entries with the same steps are one function. So signed integers share the sums and products of
 //! unsigned ones, unsigned integers share the division of signed ones where their sums fit it, and
-//! a partial result that is just an element needs no kernel of its own.
+//! a partial result that is just an element needs no kernel of its own. Nor does an operator that
+//! does not suit its type, since no call has it.
 
 use iccl_core::{DataType, ReduceOp};
 
 use crate::Kernel;
 use crate::format::{Bf16, Bf16Pairs, F8E4M3, F8E5M2, F16, Negated, SortKey};
+use crate::indexed::Indexed;
 use crate::isa::Isa;
 use crate::kernel_loop::{Load, Operator, Store};
 use crate::mean::{Divided, Mean, WideSum, Wrapped};
-use crate::operator::{Max, Min, Prod, Sum};
+use crate::operator::{And, Max, Min, Or, Prod, Sum, Xor};
 
 /// Indexed by the discriminants of the type, the operator, the input's form and the output's.
-pub(crate) type Table = [[ByForms; ReduceOp::WITH_HIDDEN.len()]; DataType::ALL.len()];
+pub(crate) type Table = [[ByForms; ReduceOp::VARIANTS.len()]; DataType::VARIANTS.len()];
 type ByForms = [[Kernel; 2]; 2];
 
 pub(crate) const fn table<I: Isa>() -> Table {
@@ -27,6 +29,9 @@ pub(crate) const fn table<I: Isa>() -> Table {
                 direct::<I, $int, Min>(),
                 staged::<I, Mean<$int>, $sum, Sum, Mean<$divided>>(),
                 staged::<I, $unsigned, $unsigned, Sum, Wrapped<Mean<$int>, Mean<$divided>>>(),
+                direct::<I, $unsigned, And>(),
+                direct::<I, $unsigned, Or>(),
+                direct::<I, $unsigned, Xor>(),
             ]
         };
     }
@@ -34,7 +39,8 @@ pub(crate) const fn table<I: Isa>() -> Table {
         ($float:ty, bits: $bits:ty, nans: $nans:literal) => {
             float!($float, in f32, max: SortKey<$bits, $nans, true>, Max, min: SortKey<$bits, $nans, false>)
         };
-        ($float:ty, in $partial:ty, max: $max:ty, $max_op:ty, min: $min:ty) => {
+        ($float:ty, in $partial:ty, max: $max:ty, $max_op:ty, min: $min:ty) => {{
+            let unused = direct::<I, $min, Min>();
             [
                 staged::<I, $float, $partial, Sum, $float>(),
                 staged::<I, $float, $partial, Prod, $float>(),
@@ -42,8 +48,18 @@ pub(crate) const fn table<I: Isa>() -> Table {
                 direct::<I, $min, Min>(),
                 staged::<I, $float, $partial, Sum, Divided<$float>>(),
                 staged::<I, $float, $partial, Sum, Divided<$float>>(),
+                unused,
+                unused,
+                unused,
             ]
-        };
+        }};
+    }
+    macro_rules! indexed {
+        ($value:ty) => {{
+            let mut row = [direct::<I, Indexed<$value, true>, Max>(); ReduceOp::VARIANTS.len()];
+            row[ReduceOp::Min as usize] = direct::<I, Indexed<$value, false>, Max>();
+            row
+        }};
     }
     [
         integer!(i8, wraps as u8, sums in u32, divides as i8),
@@ -66,6 +82,10 @@ pub(crate) const fn table<I: Isa>() -> Table {
         float!(f64, in f64, max: Negated<f64>, Min, min: f64),
         float!(F8E4M3, bits: i8, nans: 1),
         float!(F8E5M2, bits: i8, nans: 3),
+        indexed!(i32),
+        indexed!(i64),
+        indexed!(f32),
+        indexed!(f64),
     ]
 }
 

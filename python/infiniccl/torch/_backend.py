@@ -137,14 +137,14 @@ class Backend(Base):  # type: ignore[misc]
             if tensor.is_sparse:
                 add_sparse_sum(batch, self.this_rank, tensor, op, _limit(opts))
             else:
-                add_reduction(batch, "all_reduce", op, named, named, self._group_size)
+                add_reduction(batch, "all_reduce", op, named, named)
         return self._issue(batch, opts)
 
     @profiled("reduce")
     def reduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> Work | None:
         batch, named, root = self._batch(), (_only(tensors), "tensor"), _root(opts)
         target = named if root == self._own_rank else None
-        add_reduction(batch, "reduce", _reduce_op(opts), named, target, self._group_size, root)
+        add_reduction(batch, "reduce", _reduce_op(opts), named, target, root)
         return self._issue(batch, opts)
 
     @profiled("broadcast")
@@ -234,7 +234,7 @@ class Backend(Base):  # type: ignore[misc]
         batch, output, op = self._batch(), _only(outputs), _reduce_op(opts)
         counts = self._blocks(inputs[0], "input_list", output, may_differ=True)
         sides = (batch.pack(inputs[0], "input_list"), "input_list"), (output, "output")
-        add_reduction(batch, "reduce_scatter", op, *sides, self._group_size, counts=counts)
+        add_reduction(batch, "reduce_scatter", op, *sides, counts=counts)
         return self._issue(batch, opts)
 
     @uncompiled
@@ -248,7 +248,7 @@ class Backend(Base):  # type: ignore[misc]
         batch, op = self._batch(), _reduce_op(opts)
         for output, input in zip(outputs, inputs):
             sides = (input, "input"), (output, "output")
-            add_reduction(batch, "reduce_scatter", op, *sides, self._group_size)
+            add_reduction(batch, "reduce_scatter", op, *sides)
         return self._issue(batch, opts)
 
     @profiled("all_to_all", input=1)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from torch.distributed import ReduceOp
 from .._errors import invalid_argument
 from .._native import Array, Call
 from ._batch import Batch
-from ._tensors import allocate
 
 # A `ReduceOp` equals its kind, so both have one hash. That is several times faster to get than
 # the kind, or than the comparison that a dictionary would make.
@@ -23,20 +20,11 @@ NATIVE_REDUCTIONS = {
     hash(ReduceOp.MAX): "max",
     hash(ReduceOp.MIN): "min",
     hash(ReduceOp.AVG): "avg",
-}
-_BITWISE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
-    hash(ReduceOp.BAND): torch.bitwise_and,
-    hash(ReduceOp.BOR): torch.bitwise_or,
-    hash(ReduceOp.BXOR): torch.bitwise_xor,
+    hash(ReduceOp.BAND): "and",
+    hash(ReduceOp.BOR): "or",
+    hash(ReduceOp.BXOR): "xor",
 }
 _PREMUL_SUM = hash(ReduceOp.PREMUL_SUM)
-
-# For each reduction, the collective that gathers every rank's input on the ranks that get a result.
-_GATHERING_COLLECTIVE = {
-    "all_reduce": "all_gather",
-    "reduce": "gather",
-    "reduce_scatter": "all_to_all",
-}
 
 Named = tuple[Tensor, str]
 
@@ -47,7 +35,6 @@ def add_reduction(
     op: Any,
     source: Named,
     target: Named | None,
-    ranks: int,
     root: int | None = None,
     counts: list[int] | None = None,
 ) -> None:
@@ -55,9 +42,6 @@ def add_reduction(
     number, scale = hash(op), None
     if number in NATIVE_REDUCTIONS:
         name = NATIVE_REDUCTIONS[number]
-    elif number in _BITWISE:
-        _add_bitwise(batch, kind, _BITWISE[number], source, target, ranks, root, counts)
-        return
     elif number == _PREMUL_SUM:
         name, scale = "sum", _scale(batch, source[0], op)
     else:
@@ -86,35 +70,3 @@ def _scale(batch: Batch, tensor: Tensor, op: Any) -> float | Array:
     # torch stores every number as a float.
     is_whole = isinstance(number, float) and number.is_integer()
     return int(number) if is_whole and not holds_floats else number
-
-
-def _add_bitwise(
-    batch: Batch,
-    kind: str,
-    combine: Callable[[Tensor, Tensor], Tensor],
-    source: Named,
-    target: Named | None,
-    ranks: int,
-    root: int | None,
-    counts: list[int] | None,
-) -> None:
-    tensor, name = source
-    if tensor.is_floating_point() or tensor.is_complex():
-        raise invalid_argument(name, f"holds {tensor.dtype}, which has no bitwise reductions")
-    output = received = None
-    if target is not None:
-        result = target[0]
-        parts = allocate(result, ranks, result.numel())
-
-        def reduce_parts() -> Tensor:
-            if parts.numel() == 0:
-                return parts[0]
-            return functools.reduce(combine, parts.view(torch.uint8).unbind()).view(parts.dtype)
-
-        batch.copy_after(*target, reduce_parts)
-        output = batch.export(parts, target[1])
-        received = None if counts is None else [result.numel()] * ranks
-    input = batch.source(*source)
-    batch.calls.append(
-        Call(_GATHERING_COLLECTIVE[kind], input, output, None, root, None, counts, received)
-    )

@@ -25,7 +25,7 @@ def backend():
 
 
 def check_types():
-    assert_rejected("tensor", "bitwise", dist.all_reduce, zeros(2), ReduceOp.BAND)
+    assert_rejected("tensor", "float32.*'and'", dist.all_reduce, zeros(2), ReduceOp.BAND)
     assert_rejected(
         "tensor", "bool.*avg", dist.all_reduce, zeros(2, dtype=torch.bool), ReduceOp.AVG
     )

@@ -2,7 +2,7 @@
 
 use std::{fmt, iter};
 
-use comm::{DataType, ReduceOp};
+use comm::ReduceOp;
 use fastrand::Rng;
 use iccl_core::OpKind;
 
@@ -11,6 +11,7 @@ use super::call::Form;
 use super::collective::{Collective, forms};
 use super::counts::{self, Count};
 use super::messages::{self, Message};
+use super::operators::{self, Arithmetic};
 use super::scaled::{self, Scales};
 use super::{Checked, Suite, edges, invalid_arguments, pick, requests, rng_for, split, types};
 
@@ -42,6 +43,8 @@ const FIXED: &[(&str, Check)] = &[
     ("bools", types::bools),
     ("single values", types::single_values),
     ("gathers into a Vec", types::gathers_into_vecs),
+    ("bitwise and indexed reductions", operators::bitwise_and_indexed),
+    ("scans", operators::scans),
 ];
 
 const MIXTURE: Case = Case::Named("a mixture", |suite, rng| mixture(suite, 12, usize::MAX, rng));
@@ -50,7 +53,7 @@ const MIXTURE: Case = Case::Named("a mixture", |suite, rng| mixture(suite, 12, u
 #[derive(Clone, Copy)]
 pub(super) struct CollectiveSpec {
     pub form: Form,
-    pub arithmetic: Option<(DataType, ReduceOp)>,
+    pub arithmetic: Option<Arithmetic>,
     pub root: Option<usize>,
     pub count: Option<Count>,
 }
@@ -62,14 +65,14 @@ impl CollectiveSpec {
 
     pub(super) fn draw(self, suite: &Suite<'_>, rng: &mut Rng) -> Collective {
         let Self { form, arithmetic, root, count } = self;
-        let (dtype, mut op) =
-            arithmetic.unwrap_or((pick(DataType::ALL, rng), pick(ReduceOp::ALL, rng)));
+        let (dtype, mut op) = arithmetic.unwrap_or_else(|| operators::any(form.kind, rng));
         let root = root.unwrap_or(rng.usize(..suite.comm.size()));
         let count = count.unwrap_or_else(|| pick(&counts::interesting(form.kind, suite), rng));
         let (count, seed, mut scales) = (count.of(dtype), rng.u64(..), None);
         // Where the operator is open, a scaled sum is as likely as any other.
         if arithmetic.is_none()
             && form.kind.is_reduction()
+            && dtype.indexed_value().is_none()
             && rng.usize(..=ReduceOp::ALL.len()) == 0
         {
             (op, scales) = (ReduceOp::Sum, Some(Scales::draw(dtype, suite, rng)));
@@ -110,11 +113,20 @@ fn draw(suite: &Suite<'_>, rng: &mut Rng) -> Vec<Case> {
     let (is_full, mut specs) = (suite.options.full, Vec::new());
     for forms in forms().chunk_by(|a, b| a.kind == b.kind) {
         let kind = forms[0].kind;
+        // The two scans have the same plans, so by default they share the counts.
+        let step = if kind.is_scan() && !is_full { 2 } else { 1 };
         let counts = counts::interesting(kind, suite).into_iter().map(Some);
+        let counts = counts.skip(kind as usize % step).step_by(step);
         let roots = (0..if kind.is_rooted() { suite.comm.size() } else { 1 }).map(Some);
-        let ops = if kind.is_reduction() { ReduceOp::ALL } else { &[ReduceOp::Sum] };
-        let arithmetics =
-            DataType::ALL.iter().flat_map(|&dtype| ops.iter().map(move |&op| Some((dtype, op))));
+        let mut arithmetics = Vec::from_iter(operators::common(kind).map(Some));
+        let special = operators::special().filter(|_| kind.is_reduction()).map(Some);
+        match (is_full, kind) {
+            (true, _) => arithmetics.extend(special),
+            // The fixed cases, and those that leave the operator open, sample the rest.
+            (false, OpKind::Scan | OpKind::ExclusiveScan) => arithmetics.clear(),
+            (false, _) => {}
+        }
+        let arithmetics = arithmetics.into_iter();
         let by_root =
             |spec: CollectiveSpec| roots.clone().map(move |root| CollectiveSpec { root, ..spec });
         let specs_of_forms = forms.iter().copied().map(CollectiveSpec::any);

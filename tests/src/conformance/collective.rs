@@ -9,6 +9,7 @@ use iccl_core::OpKind::{self, *};
 use super::call::{Call, Form};
 use super::memory::{Memory, PERIOD, Pattern};
 use super::number::to_bytes;
+use super::reference::Nodes;
 use super::scaled::Scales;
 use super::{Suite, inputs, pick, reference, rng_for};
 
@@ -40,14 +41,15 @@ enum Side {
 
 /// Every form of every collective that has buffers.
 pub(super) fn forms() -> Vec<Form> {
-    let kinds = [AllReduce, Reduce, Broadcast, AllGather, Gather, Scatter, ReduceScatter, AllToAll];
+    let kinds = OpKind::ALL.iter().copied().filter(|&kind| kind.is_collective() && kind != Barrier);
     let variants = |kind| {
-        let has_vector_form = !matches!(kind, AllReduce | Reduce | Broadcast);
+        let has_vector_form =
+            !matches!(kind, AllReduce | Reduce | Broadcast | Scan | ExclusiveScan);
         let flags = [(false, false), (false, true), (true, false), (true, true)].into_iter();
         let forms = flags.map(move |(is_vector, in_place)| Form { kind, is_vector, in_place });
         forms.filter(move |form| has_vector_form || !form.is_vector)
     };
-    kinds.into_iter().flat_map(variants).collect()
+    kinds.flat_map(variants).collect()
 }
 
 impl Collective {
@@ -113,7 +115,7 @@ impl Collective {
         let from_each = |to| Side::PerRank((0..size).map(|from| (from, to)).collect());
         let from_root = |to| Side::One((self.root, to));
         match self.form.kind {
-            AllReduce => [own, from_root(None)],
+            AllReduce | Scan | ExclusiveScan => [own, from_root(None)],
             Reduce => [own, at_root(from_root(None))],
             Broadcast => [at_root(own), from_root(None)],
             AllGather => [own, from_each(None)],
@@ -154,9 +156,26 @@ impl Collective {
         Blocks::with_offsets(&counts, &offsets).expect("the counts are small")
     }
 
+    /// Whether another library may do the arithmetic. None is given a scan.
+    fn is_foreign(&self, suite: &Suite<'_>) -> bool {
+        suite.options.foreign_arithmetic && !self.form.kind.is_scan()
+    }
+
+    /// Like [`Self::columns`], for values of `dtype` and their indices.
+    fn indexed_columns(
+        &self,
+        dtype: DataType,
+        block: Block,
+        suite: &Suite<'_>,
+    ) -> impl Iterator<Item = [Vec<u64>; 2]> {
+        let (ranks, mut rng) =
+            (suite.comm.size(), rng_for(self.seed, [0, 0, block.1.unwrap_or(0)]));
+        (0..self.len(block).min(PERIOD)).map(move |_| inputs::indexed(dtype, ranks, &mut rng))
+    }
+
     /// One period of the columns that are reduced for `block`'s reader.
     fn columns(&self, block: Block, suite: &Suite<'_>) -> impl Iterator<Item = Vec<u64>> {
-        let (ranks, is_foreign) = (suite.comm.size(), suite.options.foreign_arithmetic);
+        let (ranks, is_foreign) = (suite.comm.size(), self.is_foreign(suite));
         let mut rng = rng_for(self.seed, [0, 0, block.1.unwrap_or(0)]);
         (0..self.len(block).min(PERIOD)).map(move |_| match &self.given {
             Some((column, _)) => column.clone(),
@@ -173,6 +192,10 @@ impl Collective {
             let rng = rng_for(self.seed, [1, from, to.unwrap_or(0)]);
             return Pattern::noise(self.dtype, self.len(block), rng);
         }
+        if let Some(dtype) = self.dtype.indexed_value() {
+            let pairs = self.indexed_columns(dtype, block, suite).map(|it| it.map(|it| it[from]));
+            return Pattern { bytes: to_bytes(dtype, pairs.flatten()), bounds: Vec::new() };
+        }
         let values = self.columns(block, suite).map(|column| column[from]);
         Pattern { bytes: to_bytes(self.dtype, values), bounds: Vec::new() }
     }
@@ -182,15 +205,32 @@ impl Collective {
         if !self.form.kind.is_reduction() {
             return self.input(block, suite);
         }
+        let (rank, size) = (suite.comm.rank(), suite.comm.size());
+        let ranks = match self.form.kind {
+            Scan => rank + 1,
+            ExclusiveScan => rank,
+            _ => size,
+        };
+        if let Some(dtype) = dtype.indexed_value() {
+            let results =
+                self.indexed_columns(dtype, block, suite).flat_map(|[values, indices]| {
+                    reference::reduce_indexed(dtype, op, &values[..ranks], &indices)
+                });
+            return Pattern { bytes: to_bytes(dtype, results), bounds: Vec::new() };
+        }
+        // A scan has the order of one node, wherever its ranks are.
+        let one_node = self.form.kind.is_scan().then(|| Nodes::new(vec![0; ranks]));
+        let nodes = one_node.as_ref().unwrap_or(&suite.nodes);
         let mut bounds = Vec::new();
         let results = self.columns(block, suite).map(|column| {
-            if suite.options.foreign_arithmetic {
-                bounds.extend(reference::foreign_bound(dtype, op, &column));
+            let column = &column[..ranks];
+            if self.is_foreign(suite) {
+                bounds.extend(reference::foreign_bound(dtype, op, column));
             }
             let given = self.given.as_ref().map(|(_, result)| *result);
             given.unwrap_or_else(|| match &self.scales {
-                Some(scales) => reference::scaled_sum(dtype, &column, scales, &suite.nodes),
-                None => reference::reduce(dtype, op, &column, &suite.nodes),
+                Some(scales) => reference::scaled_sum(dtype, column, scales, nodes),
+                None => reference::reduce(dtype, op, column, nodes),
             })
         });
         Pattern { bytes: to_bytes(dtype, results), bounds }

@@ -9,6 +9,7 @@ use comm::ReduceOp::{self, *};
 use comm::{Blocks, Untyped, op};
 use fastrand::Rng;
 
+use super::call::Form;
 use super::cases::{CollectiveSpec, run_alone};
 use super::collective::{Collective, forms};
 use super::number::{all_ones, from_float, from_integer, precision};
@@ -26,7 +27,8 @@ pub(super) fn known_results(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
         known.extend(wide_partial_results(size));
         known.extend(nan_and_zero(size, suite.options.full, rng));
     }
-    let forms: Vec<_> = forms().into_iter().filter(|form| form.kind.is_reduction()).collect();
+    let combines_all = |form: &Form| form.kind.is_reduction() && !form.kind.is_scan();
+    let forms: Vec<_> = forms().into_iter().filter(combines_all).collect();
     let check = |(dtype, op, column, result): Known, count, rng: &mut Rng| {
         let spec = CollectiveSpec {
             arithmetic: Some((dtype, op)),

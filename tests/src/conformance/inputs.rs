@@ -4,7 +4,7 @@ use comm::DataType;
 use comm::ReduceOp::{self, *};
 use fastrand::Rng;
 
-use super::number::{all_ones, from_float, from_integer, is_fp8, is_signed, precision};
+use super::number::{all_ones, from_float, from_integer, index_type, is_fp8, is_signed, precision};
 use super::pick;
 
 /// A column that shows a wrong order, an early rounding, an overflow or a mishandled special value.
@@ -45,7 +45,7 @@ pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) 
             .map(|rank| if rank < 6 { float(dtype, rng.i32(-2..=2), rng) } else { encode(1) })
             .collect(),
         (Max | Min, Some(_)) => column(ranks, rng, |rng| float(dtype, rng.i32(-14..=14), rng)),
-        (Max | Min, None) => column(ranks, rng, |rng| rng.u64(..=all_ones(dtype))),
+        (Max | Min | And | Or | Xor, None) => column(ranks, rng, |rng| rng.u64(..=all_ones(dtype))),
         (Prod, _) => (0..ranks)
             .map(|rank| encode(sign(rng) * if rank < 3 { rng.i128(1..=5) } else { 1 }))
             .collect(),
@@ -58,6 +58,12 @@ pub(super) fn exact(dtype: DataType, op: ReduceOp, ranks: usize, rng: &mut Rng) 
     };
     rng.shuffle(&mut column);
     column
+}
+
+/// The values of an indexed type, of which many tie, and their indices.
+pub(super) fn indexed(dtype: DataType, ranks: usize, rng: &mut Rng) -> [Vec<u64>; 2] {
+    let values = revealing(dtype, ranks, rng);
+    [column(ranks, rng, |rng| pick(&values, rng)), revealing(index_type(dtype), ranks, rng)]
 }
 
 /// The scales of a scaled sum. Most of a float's are near 1, so that they hide no input.

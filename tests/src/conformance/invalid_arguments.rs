@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use comm::DataType::{F32, U32};
-use comm::ReduceOp::Sum;
+use comm::DataType::{F32, IndexedF32, U32};
+use comm::ReduceOp::{Avg, Sum, Xor};
 use comm::{Blocks, Communicator, ErrorKind, RawBuffer, op};
 use fastrand::Rng;
 
@@ -45,6 +45,9 @@ fn bad_calls(
         ("output", comm.all_gather(&input(2), &mut output(2 * size + 1))),
         ("input", comm.reduce_scatter(&input(2 * size - 1), &mut output(2), Sum)),
         ("output", comm.all_reduce(&input(2), &mut raw(base.wrapping_add(2), 2, F32), Sum)),
+        ("op", comm.all_reduce_in_place(&mut raw(base, 2, F32), Xor)),
+        ("op", comm.reduce_in_place(&mut raw(base, 1, IndexedF32), Sum, 0)),
+        ("op", comm.scan_in_place(&mut output(2), Avg)),
         ("root", comm.broadcast_in_place(&mut output(2), size)),
         ("peer", comm.send(&input(2), size, 0)),
         ("peer", comm.recv(&mut output(2), usize::MAX, 0)),

@@ -190,7 +190,7 @@ impl Memory {
         let index = (byte - view.first_byte) / self.dtype.size();
         let element = self.range(self.part(view, index..index + 1));
         let [found, expected] = [&self.bytes[..], &self.expected]
-            .map(|bytes| show(self.dtype, from_bytes(&bytes[element.clone()])));
+            .map(|bytes| show(self.dtype, &bytes[element.clone()]));
         format!("{name} element {index} of {} is {found}, but must be {expected}", view.len)
     }
 }

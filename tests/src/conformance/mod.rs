@@ -6,7 +6,7 @@
 //! - `collective` and `messages` turn a case into `call`s, which a `batch` submits in one of the
 //!   API's modes. Each call has its own `memory` with guard bytes, all of which is compared.
 //! - `inputs` makes the values, `reference` reduces them, and `counts` picks the lengths. `scaled`
-//!   makes the scales of scaled sums.
+//!   makes the scales of scaled sums, and `operators` says which operators go with which types.
 //! - `edges`, `invalid_arguments`, `probes`, `requests`, `types` and `split` are the hand-written
 //!   cases.
 
@@ -21,6 +21,7 @@ mod invalid_arguments;
 mod memory;
 mod messages;
 mod number;
+mod operators;
 mod probes;
 mod reference;
 mod requests;
@@ -43,7 +44,7 @@ pub struct Options {
     #[arg(long, default_value_t)]
     pub seed: u64,
     /// Draw this many cases besides the fixed ones [default: enough to have every form at every
-    /// root, every operation at every count, and every type with every operator]
+    /// root, every operation at every count, and every number with every arithmetic operator]
     #[arg(long, value_name = "N")]
     pub cases: Option<usize>,
     /// Cross every form and count with every type and operator, and with every root

@@ -24,6 +24,11 @@ pub(super) fn is_signed(dtype: DataType) -> bool {
     !matches!(dtype, U8 | U16 | U32 | U64)
 }
 
+/// The type of the index that goes with a value of `dtype`.
+pub(super) fn index_type(dtype: DataType) -> DataType {
+    if dtype.size() == 4 { I32 } else { I64 }
+}
+
 pub(super) fn all_ones(dtype: DataType) -> u64 {
     u64::MAX >> (64 - 8 * dtype.size())
 }
@@ -92,7 +97,12 @@ pub(super) fn from_bytes(element: &[u8]) -> u64 {
     element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))
 }
 
-pub(super) fn show(dtype: DataType, bits: u64) -> String {
+pub(super) fn show(dtype: DataType, element: &[u8]) -> String {
+    if let Some(dtype) = dtype.indexed_value() {
+        let (value, index) = element.split_at(dtype.size());
+        return format!("{} at {}", show(dtype, value), show(index_type(dtype), index));
+    }
+    let bits = from_bytes(element);
     match precision(dtype) {
         Some(_) => format!("{:?} ({bits:#x})", to_float(dtype, bits)),
         None => to_integer(dtype, bits).to_string(),

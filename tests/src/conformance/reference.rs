@@ -6,7 +6,10 @@ use std::cmp;
 use comm::DataType::{self, F32, F64};
 use comm::ReduceOp::{self, *};
 
-use super::number::{from_float, from_integer, is_fp8, precision, to_float, to_integer};
+use super::number::{
+    all_ones, from_float, from_integer, index_type, is_fp8, is_signed, precision, to_float,
+    to_integer,
+};
 use super::scaled::Scales;
 
 /// Which ranks share a node.
@@ -50,6 +53,9 @@ impl Nodes {
 
 /// The reduction of `column`, which has each rank's element.
 pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], nodes: &Nodes) -> u64 {
+    if column.is_empty() {
+        return identity(dtype, op);
+    }
     if precision(dtype).is_none() {
         let values = column.iter().map(|&bits| to_integer(dtype, bits));
         let result = match op {
@@ -58,6 +64,9 @@ pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], nodes: &Node
             Max => values.fold(i128::MIN, i128::max),
             Min => values.fold(i128::MAX, i128::min),
             Avg => values.sum::<i128>() / column.len() as i128,
+            And => values.fold(-1, |a, b| a & b),
+            Or => values.fold(0, |a, b| a | b),
+            Xor => values.fold(0, |a, b| a ^ b),
             _ => unimplemented!("the reference has no {op}"),
         };
         return from_integer(dtype, result);
@@ -74,6 +83,34 @@ pub(super) fn reduce(dtype: DataType, op: ReduceOp, column: &[u64], nodes: &Node
     };
     let total = nodes.reduce_in_order(|rank| to_float(dtype, column[rank]), combine);
     from_float(dtype, if op == Avg { round(total / column.len() as f64) } else { total })
+}
+
+fn identity(dtype: DataType, op: ReduceOp) -> u64 {
+    let greatest = i128::from(all_ones(dtype) >> u32::from(is_signed(dtype)));
+    let (integer, float) = match op {
+        Prod => (1, 1.0),
+        Max => (!greatest, f64::NEG_INFINITY),
+        Min => (greatest, f64::INFINITY),
+        And => (-1, f64::NAN),
+        _ => (0, 0.0),
+    };
+    if precision(dtype).is_some() { from_float(dtype, float) } else { from_integer(dtype, integer) }
+}
+
+/// The minimum or the maximum of `values` of `dtype`, and the lowest of `indices` that comes with it.
+pub(super) fn reduce_indexed(
+    dtype: DataType,
+    op: ReduceOp,
+    values: &[u64],
+    indices: &[u64],
+) -> [u64; 2] {
+    let plain = |values: &[u64]| reduce(dtype, op, values, &Nodes::new(vec![0; values.len()]));
+    let (result, index_type) = (plain(values), index_type(dtype));
+    // Reducing a value alone gives every NaN the same bits.
+    let winners = values.iter().zip(indices).filter(|&(&value, _)| plain(&[value]) == result);
+    let lowest =
+        winners.map(|(_, &index)| index).min_by_key(|&index| to_integer(index_type, index));
+    [result, lowest.unwrap_or(identity(index_type, Min))]
 }
 
 /// The sum of `column`, with each rank's element multiplied by its scale.

@@ -1,7 +1,7 @@
 //! What only the Rust API has: records, `bool`, `usize`, single values, and gathers into a `Vec`.
 
 use bytemuck::{Pod, Zeroable};
-use comm::ReduceOp::{Max, Min, Prod, Sum};
+use comm::ReduceOp::{And, Max, Min, Or, Prod, Sum, Xor};
 use comm::{Blocks, Device, DeviceBuffer, op};
 use fastrand::Rng;
 
@@ -76,7 +76,10 @@ pub(super) fn bools(suite: &Suite<'_>, rng: &mut Rng) -> Checked {
     let input = DeviceBuffer::from_slice(device, &[false, rank == chosen, rank != chosen, true])?;
     let (any, all) = ([false, true, size > 1, true], [false, size == 1, false, true]);
     let mut output = DeviceBuffer::zeroed(device, 4)?;
-    for (op, expected) in [(Sum, any), (Prod, all), (Max, any), (Min, all)] {
+    let odd = [false, true, size.is_multiple_of(2), !size.is_multiple_of(2)];
+    for (op, expected) in
+        [(Sum, any), (Prod, all), (Max, any), (Min, all), (And, all), (Or, any), (Xor, odd)]
+    {
         comm.all_reduce(&input, &mut output, op)?;
         comm.synchronize()?;
         expect_eq(&format!("the {op} of bools"), output.to_vec()?, expected.into())?;

@@ -21,6 +21,7 @@ struct Kernel {
 
 const KERNELS: &[Kernel] = &[
     Kernel { name: "iccl_fold", threads: Some(256), prepare: reduce::prepare },
+    Kernel { name: "iccl_fill", threads: None, prepare: reduce::fill },
     Kernel { name: "iccl_scale", threads: Some(256), prepare: scale::prepare },
     Kernel { name: "iccl_stamp", threads: Some(256), prepare: poison::stamp },
     Kernel { name: "iccl_check", threads: Some(256), prepare: poison::check },

@@ -185,7 +185,8 @@ fn with_worker_threads() {
 
 #[test]
 fn with_other_algorithms() {
-    let algorithms = "all_reduce=sliced,direct@64K reduce=sliced all_to_all=bruck,paced@40K";
+    let algorithms = "all_reduce=sliced,direct@64K reduce=sliced all_to_all=bruck,paced@40K \
+        scan=sliced exclusive_scan=sliced";
     job(3, &options(300).to_string())
         .env("INFINICCL_ALGORITHMS", algorithms)
         .run()

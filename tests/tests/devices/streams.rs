@@ -19,6 +19,7 @@ fn checks(ranks: &str, variables: &[(&str, &str)], path: &str) {
     let replays = if path == "vendor" { "replayed" } else { "skipped" };
     outcome.assert_printed(0, &format!("reproducible reductions in a graph: {replays}"));
     outcome.assert_printed(0, "scaled sums in a graph: replayed");
+    outcome.assert_printed(0, "scans in a graph: right");
     outcome.assert_printed(0, "an abort while a graph lives: poisoned");
 }
 

@@ -22,6 +22,11 @@ pub(crate) fn combine(left: Symbol, right: Symbol) -> Symbol {
     symbol(('+', left, right))
 }
 
+/// The reduction of nothing.
+pub(crate) fn identity() -> Symbol {
+    symbol("identity")
+}
+
 pub(crate) fn rounded(partial: Symbol) -> Symbol {
     symbol(partial)
 }
@@ -122,10 +127,18 @@ impl Call {
         match ops[rank].extents(rank).1 {
             Extent::Unused => Vec::new(),
             Extent::PerRank => (0..self.size).flat_map(copied).collect(),
+            _ if self.kind.is_scan() => {
+                sent(0).map(|at| scanned(self.kind.prefix_len(rank), at)).collect()
+            }
             _ if self.kind.is_reduction() => sent(0).map(|at| reduced(topology, at)).collect(),
             _ => copied(self.root).collect(),
         }
     }
+}
+
+/// The first `ranks`, from left to right.
+fn scanned(ranks: usize, index: usize) -> Symbol {
+    (0..ranks).map(|rank| input(rank, index)).reduce(combine).map_or_else(identity, rounded)
 }
 
 fn reduced(topology: &Topology, index: usize) -> Symbol {

@@ -230,6 +230,10 @@ impl<'a> Rank<'a> {
             }
             Step::Recv { from, .. } => self.take(*from, form, transports),
             Step::Copy { from, .. } => self.read(from, round),
+            Step::Reduce { sources, .. } if sources.is_empty() => {
+                assert_eq!(form, Form::Element);
+                vec![call::identity(); range.len()]
+            }
             Step::Reduce { sources, form: read, .. } => {
                 let is_missing = |source: &Source| matches!(*source, Source::Peer(peer) if transports.queue(peer, self.rank).is_empty());
                 if sources.iter().any(is_missing) {

@@ -124,6 +124,8 @@ fn plans_that_cannot_pack_every_block() {
                 (AllReduce, Halving, 99),
                 (Reduce, Halving, 99),
                 (Broadcast, Halving, 99),
+                (Scan, Tree, 25),
+                (ExclusiveScan, Tree, 25),
             ] {
                 check(Call::uniform(kind, size - 2, size, count, in_place), algorithm);
             }

@@ -122,8 +122,11 @@ fn levels(nodes: usize) -> usize {
 fn small_calls_take_a_logarithmic_number_of_steps() {
     for nodes in [2, 3, 7, 33, 100, 128] {
         for kind in crate::collectives() {
-            let max =
-                if kind == OpKind::AllToAll { (levels(nodes) + 1).max(4) } else { levels(nodes) };
+            let max = match kind {
+                OpKind::AllToAll => (levels(nodes) + 1).max(4),
+                _ if kind.is_scan() => 2 * levels(nodes),
+                _ => levels(nodes),
+            };
             let (_, cost) = cost(kind, 8 * nodes, &cluster(nodes, 2));
             assert!((1..=max).contains(&cost.steps), "{kind} on {nodes} nodes: {cost:?}");
         }
@@ -146,6 +149,16 @@ fn large_calls_take_few_steps_and_send_little_more_than_they_must() {
             let is_lean = (others..=max + max / 1000).contains(&cost.node_bytes);
             let max_steps = levels(nodes) * if kind == OpKind::AllReduce { 2 } else { 1 };
             assert!(is_lean && cost.steps <= max_steps, "{kind} on {nodes} nodes: {cost:?}");
+        }
+    }
+}
+
+#[test]
+fn a_large_scan_sends_its_bytes_once_and_needs_little_memory() {
+    for kind in [OpKind::Scan, OpKind::ExclusiveScan] {
+        for nodes in [2, 5, 33] {
+            let (_, cost) = cost(kind, 1 << 30, &cluster(nodes, 2));
+            assert!(cost.node_bytes == 1 << 30 && cost.scratch_bytes <= 1 << 20, "{cost:?}");
         }
     }
 }
@@ -194,7 +207,8 @@ fn no_call_is_refused_on_the_most_ranks() {
 /// Checks the manual's table for `nodes` of 8 ranks.
 fn check_the_manual(nodes: usize, sizes: [usize; 2]) {
     let (topology, mut table) = (cluster(nodes, 8), String::new());
-    for kind in crate::collectives() {
+    // No node of a scan stands for the others, so the manual describes those in words.
+    for kind in crate::collectives().filter(|kind| !kind.is_scan()) {
         // With a power of two, all nodes are alike, or none has more to do than both the root's and
         // the next one.
         let sample =

@@ -92,8 +92,21 @@ typedef enum {
   infinicclDouble = 11,
   infinicclFloat8e4m3 = 12,  // Reaches 448, and has no infinity. Reductions saturate.
   infinicclFloat8e5m2 = 13,  // Reaches 57344. Reductions saturate, but keep an infinity.
-  infinicclNumTypes = 14
+  infinicclNumTypes = 14,    // It counts the types above, which are numbers.
+  // A value with its index, as in the structs below.
+  infinicclIndexedInt32 = 15,
+  infinicclIndexedInt64 = 16,
+  infinicclIndexedFloat32 = 17,
+  infinicclIndexedFloat64 = 18
 } infinicclDataType_t;
+
+// The elements of the indexed types, whose only operators are infinicclMax and infinicclMin. These
+// give the greatest or least value and the lowest index that comes with it, like MPI_MAXLOC and
+// MPI_MINLOC. On a device, an element must be aligned to its size.
+typedef struct { int32_t value; int32_t index; } infinicclIndexedInt32_t;
+typedef struct { int64_t value; int64_t index; } infinicclIndexedInt64_t;
+typedef struct { float value; int32_t index; } infinicclIndexedFloat32_t;
+typedef struct { double value; int64_t index; } infinicclIndexedFloat64_t;
 
 // How a reduction combines the ranks' elements. Reductions are deterministic: the order is fixed,
 // so a result has the same bits on every rank and in every run. Narrow floats are accumulated in 32
@@ -104,7 +117,10 @@ typedef enum {
   infinicclMax = 2,   // NaN propagates, and +0 is above -0.
   infinicclMin = 3,   // NaN propagates, and -0 is below +0.
   infinicclAvg = 4,   // For integers it is exact, then truncated toward zero.
-  infinicclNumOps = 5,
+  infinicclNumOps = 5,  // It counts the operators above, which suit every type of number.
+  infinicclAnd = 6,     // These three are bitwise, and suit only integers.
+  infinicclOr = 7,
+  infinicclXor = 8,
   // The operators from infinicclRedOpCreatePreMulSum have numbers up to this.
   infinicclMaxRedOp = 0x7fffffff
 } infinicclRedOp_t;
@@ -505,6 +521,28 @@ infinicclResult_t infinicclReduce(const void *sendbuff,
                                   int root,
                                   infinicclComm_t comm,
                                   void *stream);
+
+// Reduces the `count` elements of the `sendbuff` of ranks 0 to this one with `op`, from left to
+// right, and stores the result in `recvbuff`. `op` may not be infinicclAvg. The call is in place if
+// `sendbuff == recvbuff`.
+infinicclResult_t infinicclScan(const void *sendbuff,
+                                void *recvbuff,
+                                size_t count,
+                                infinicclDataType_t datatype,
+                                infinicclRedOp_t op,
+                                infinicclComm_t comm,
+                                void *stream);
+
+// Reduces like `infinicclScan`, but only the ranks before this one. Rank 0 gets the identity of
+// `op`: 0, 1 for a product, all ones for infinicclAnd, and the type's least value for a maximum and
+// its greatest for a minimum. Those are infinities if it has them, and have the greatest index.
+infinicclResult_t infinicclExclusiveScan(const void *sendbuff,
+                                         void *recvbuff,
+                                         size_t count,
+                                         infinicclDataType_t datatype,
+                                         infinicclRedOp_t op,
+                                         infinicclComm_t comm,
+                                         void *stream);
 
 // Copies `count` elements from the root's `sendbuff` to every rank's `recvbuff`. On the other
 // ranks, `sendbuff` may be null. The call is in place if `sendbuff == recvbuff`.

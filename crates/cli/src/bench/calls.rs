@@ -99,6 +99,7 @@ fn submit<'a>(
         return sink.take(match (operation.kind, operation.is_vector) {
             (Kind::AllReduce, _) => op::all_reduce_in_place(buffer, op),
             (Kind::Reduce, _) => op::reduce_in_place(buffer, op, root),
+            (Kind::Scan, _) => op::scan_in_place(buffer, op),
             (Kind::Broadcast, _) => op::broadcast_in_place(buffer, root),
             (Kind::AllGather, false) => op::all_gather_in_place(buffer),
             (Kind::AllGather, true) => op::all_gather_v_in_place(buffer, blocks),
@@ -118,6 +119,7 @@ fn submit<'a>(
     let call = match (operation.kind, operation.is_vector) {
         (Kind::AllReduce, _) => op::all_reduce(input, output, op),
         (Kind::Reduce, _) => op::reduce(input, output, op, root),
+        (Kind::Scan, _) => op::scan(input, output, op),
         (Kind::Broadcast, _) => op::broadcast(input, output, root),
         (Kind::AllGather, false) => op::all_gather(input, output),
         (Kind::AllGather, true) => op::all_gather_v(input, output, blocks),

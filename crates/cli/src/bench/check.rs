@@ -134,7 +134,7 @@ impl Data<'_> {
         };
         match case.operation.kind {
             Kind::Reduce | Kind::Gather if case.rank != root => Vec::new(),
-            Kind::AllReduce | Kind::Reduce => whole(Source::Reduction, 0),
+            Kind::AllReduce | Kind::Reduce | Kind::Scan => whole(Source::Reduction, 0),
             Kind::ReduceScatter => whole(Source::Reduction, our_block_on(case.rank)),
             Kind::Broadcast => whole(Source::Rank(root), 0),
             Kind::Scatter => whole(Source::Rank(root), our_block_on(root)),
@@ -179,6 +179,10 @@ impl Data<'_> {
             ReduceOp::Sum => 0,
             ReduceOp::Prod if is_among(6) => 1 + random(rank, 2),
             ReduceOp::Prod => 1,
+            ReduceOp::And if is_among(4) => 127 ^ 1 << random(rank, 7),
+            ReduceOp::And => 127,
+            ReduceOp::Or if is_among(4) => 1 << random(rank, 7),
+            ReduceOp::Or => 0,
             // The differences between consecutive ranks cancel, so the mean is a whole number.
             ReduceOp::Avg => {
                 let spread = if self.case.dtype.is_fp8() { 3 } else { 8 };
@@ -190,13 +194,18 @@ impl Data<'_> {
     }
 
     fn reduction(&self, index: usize) -> u64 {
-        let operands = (0..self.case.ranks).map(|rank| self.operand(rank, index));
+        let Case { operation, rank, ranks, .. } = *self.case;
+        let ranks = if operation.kind == Kind::Scan { rank + 1 } else { ranks };
+        let operands = (0..ranks).map(|rank| self.operand(rank, index));
         match self.case.op {
             ReduceOp::Sum => operands.sum(),
             ReduceOp::Prod => operands.product(),
             ReduceOp::Max => operands.fold(0, u64::max),
             ReduceOp::Min => operands.fold(u64::MAX, u64::min),
-            ReduceOp::Avg => operands.sum::<u64>() / self.case.ranks as u64,
+            ReduceOp::Avg => operands.sum::<u64>() / ranks as u64,
+            ReduceOp::And => operands.fold(u64::MAX, |a, b| a & b),
+            ReduceOp::Or => operands.fold(0, |a, b| a | b),
+            ReduceOp::Xor => operands.fold(0, |a, b| a ^ b),
             op => unimplemented!("no expectation for {op}"),
         }
     }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 
+use comm::{DataType, ReduceOp};
+
 /// The communication pattern of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     AllReduce,
     Reduce,
+    Scan,
     Broadcast,
     AllGather,
     Gather,
@@ -43,6 +46,7 @@ impl Operation {
         Self::vector("reduce_scatter_v", Kind::ReduceScatter),
         Self::regular("all_to_all", Kind::AllToAll),
         Self::vector("all_to_all_v", Kind::AllToAll),
+        Self::regular("scan", Kind::Scan),
         Self::regular("barrier", Kind::Barrier),
         Self::regular("sendrecv", Kind::SendRecv),
         Self::regular("pingpong", Kind::PingPong),
@@ -65,7 +69,12 @@ impl fmt::Display for Operation {
 
 impl Kind {
     pub(crate) fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::Scan)
+    }
+
+    /// Whether a reduction of this kind can combine `dtype` by `op`.
+    pub(crate) fn takes(self, dtype: DataType, op: ReduceOp) -> bool {
+        op.suits(dtype) && (self, op) != (Self::Scan, ReduceOp::Avg)
     }
 
     pub(crate) fn is_rooted(self) -> bool {

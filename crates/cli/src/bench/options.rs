@@ -50,7 +50,7 @@ pub(crate) struct Options {
     pub variables: Variables,
 
     /// What to measure: all, or any of all_reduce, reduce, broadcast, all_gather[_v], gather[_v],
-    /// scatter[_v], reduce_scatter[_v], all_to_all[_v], barrier, sendrecv, pingpong
+    /// scatter[_v], reduce_scatter[_v], all_to_all[_v], scan, barrier, sendrecv, pingpong
     #[arg(value_name = "OPERATION", value_delimiter = ',', value_parser = operations)]
     #[arg(default_values = DEFAULT_OPERATIONS)]
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
@@ -82,7 +82,8 @@ pub(crate) struct Options {
     #[arg(default_value = "float")]
     datatype: Vec<&'static [DataType]>,
 
-    /// Reduction operators: all, or any of sum, prod, max, min, avg
+    /// Reduction operators: any of sum, prod, max, min, avg, or all for these five; for integers also
+    /// and, or, xor
     #[arg(short = 'o', long, value_delimiter = ',', value_parser = operators, default_value = "sum")]
     op: Vec<&'static [ReduceOp]>,
 
@@ -288,12 +289,20 @@ impl Options {
     pub(crate) fn check(&self, ranks: usize) -> Result<()> {
         let (first, last) = self.size_range();
         let needs_two = self.operations.iter().any(|it| it.len() == 1 && !can_run(it[0], ranks));
+        let types = self.types();
+        let unsuited =
+            self.operators().into_iter().find(|op| !types.iter().any(|&it| op.suits(it)));
+        let names_scan = self.operations.iter().any(|it| it.len() == 1 && it[0].kind == Kind::Scan);
         let problem = if let Roots::One(root) = self.root
             && root >= ranks
         {
             format!("--root is {root}, but the ranks are 0 to {}", ranks - 1)
         } else if first > last {
             format!("--minbytes is {first}, but --maxbytes is only {last}")
+        } else if let Some(op) = unsuited {
+            format!("--op {op} needs integers, but --datatype names none")
+        } else if names_scan && self.operators().iter().all(|&op| op == ReduceOp::Avg) {
+            "a scan has no average, but --op names nothing else".into()
         } else if needs_two {
             "pingpong needs two ranks, but there is one".into()
         } else if self.one_sided && ranks == 1 {

@@ -79,7 +79,7 @@ impl Sweep<'_> {
         };
         let mut combinations = Vec::new();
         for dtype in self.options.types() {
-            for &op in &operators {
+            for &op in operators.iter().filter(|&&op| kind.takes(dtype, op)) {
                 combinations.extend(roots.iter().map(|&root| CallArguments { dtype, op, root }));
             }
         }

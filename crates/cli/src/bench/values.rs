@@ -52,7 +52,11 @@ pub(super) fn operators(text: &str) -> Result<&'static [ReduceOp], String> {
             "iccl-bench does not time the sum with a premultiplier; avg is the nearest".into()
         );
     }
-    select(text, ReduceOp::ALL, |op| op.to_string())
+    // As in nccl-tests, `all` means the operators that suit every type.
+    let name: fn(ReduceOp) -> String = |op| op.to_string();
+    select(text, ReduceOp::ALL, name).or_else(|expected| {
+        select(text, ReduceOp::BITWISE, name).map_err(|_| expected + ", and, or, xor")
+    })
 }
 
 pub(super) fn roots(text: &str) -> Result<Roots, &'static str> {

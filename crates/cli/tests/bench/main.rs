@@ -39,12 +39,14 @@ fn results(arguments: &str) -> Vec<Value> {
 fn every_operation_type_and_operator_is_checked() {
     let rows = results("all --ranks 3 -b 1K -e 1K -d all -o all");
     assert!(
-        rows.len() == 4 * 14 * 5 + 11 * 14 + 1
+        rows.len() == 4 * 14 * 5 + 14 * 4 + 11 * 14 + 1
             && rows
                 .iter()
                 .all(|row| row["out_of_place"]["wrong"] == 0 || row["operation"] == "barrier")
     );
     assert_eq!(results("all_reduce,sendrecv --ranks 2 -b 1M -e 1M -R 1 -m 3").len(), 2);
+    let bitwise = results("all_reduce,scan --ranks 3 -b 1K -e 1K -d int8,float -o and,or,xor");
+    assert_eq!(bitwise.len(), 2 * 3);
 }
 
 #[test]
@@ -101,9 +103,13 @@ fn the_algorithms_are_printed_once() {
 
 #[test]
 fn a_mistake_is_named() {
-    for (arguments, phrase) in
-        [("reduce --ranks 2 -r 2", "root"), ("-b 2K -e 1K", "-b"), ("-d fp4", "bfloat16")]
-    {
+    for (arguments, phrase) in [
+        ("reduce --ranks 2 -r 2", "root"),
+        ("-b 2K -e 1K", "-b"),
+        ("-d fp4", "bfloat16"),
+        ("-o xor", "integers"),
+        ("scan -o avg", "average"),
+    ] {
         assert_refused(&bench(arguments), phrase);
     }
 }

@@ -8,6 +8,7 @@ mod bad_input;
 mod failure;
 mod groups;
 mod harness;
+mod operators;
 mod probes;
 mod raw_buffers;
 mod requests;

@@ -35,6 +35,8 @@ impl Route {
         let fits = |capacity: usize| {
             is_known && max_len.saturating_mul(max_blocks(op.kind, rank.size())) <= capacity
         };
+        // Only the host backend scales or scans staged data.
+        let needs_host_backend = op.scale.is_some() || op.kind.is_scan();
         let reduces = |reduce| rank.layout.reductions.has(op.dtype, reduce);
         if is_known && max_len == 0 {
             return Self::HostCall;
@@ -44,9 +46,8 @@ impl Route {
             Mode::Vendor | Mode::Ipc if rank.intra().is_some_and(|it| it.supports(op)) => {
                 Self::Direct
             }
-            // Only the host backend scales staged data.
-            _ if op.scale.is_some() && fits(rank.chunk) => Self::HostCall,
-            _ if op.scale.is_some() => Self::Chunked,
+            _ if needs_host_backend && fits(rank.chunk) => Self::HostCall,
+            _ if needs_host_backend => Self::Chunked,
             Mode::Islands
                 if !fits(MAX_SMALL_BYTES)
                     && op.reduce.is_none_or(|it| partial_op(op.dtype, it).is_some_and(reduces)) =>

@@ -3,7 +3,8 @@
 //! A call runs through a buffer that all ranks map, which has a slot for each rank and one for
 //! results. A rank writes only its own slot, and does not finish before its readers have. The GPU
 //! runs one process at a time and switches slowly, so rank 0, the leader, does all the arithmetic
-//! of a reduction. In a scaled sum, each rank puts its products in its slot.
+//! of a reduction. In a scaled sum, each rank puts its products in its slot. In a scan, the leader
+//! replaces each slot with its rank's result, while that rank waits.
 //!
 //! Streams signal each other through flags in shared host memory. The waiter clears the flag again,
 //! so the enqueued work contains no sequence number and a graph can replay it.
@@ -11,16 +12,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use iccl_compose::longest_block;
+use iccl_compose::{Rounds, longest_block};
 use iccl_core::{Conversion, DataType, Op, OpKind, ReduceOp, Result};
 use iccl_device::{CopyDirection, DeviceGuard, ReduceInputs, ReduceKernel, Reduction, ScaleKernel};
 use iccl_native::{Service, SharedWords};
 
 use super::ipc_memory::{BUFFERS, Buffer, IpcMemory};
+use super::scanner::{Row, Scanner, partial_type};
 use super::transfer::Transfer;
 use super::{StreamBackend, StreamContext};
 use crate::pinned_words::PinnedWords;
-use crate::round::{Round, Side, chunk_schedule, max_blocks};
+use crate::round::{Round, Side, Span, chunk_schedule, max_blocks};
 
 const LEADER: usize = 0;
 
@@ -80,7 +82,7 @@ impl Ipc {
 
 /// The type of the elements that the ranks put in their slots.
 fn slot_type(op: &Op) -> DataType {
-    if op.scale.is_some() { op.dtype.product_type() } else { op.dtype }
+    if op.scale.is_some() || op.kind.is_scan() { partial_type(op) } else { op.dtype }
 }
 
 fn flag_count(size: usize) -> usize {
@@ -101,7 +103,7 @@ impl Call<'_> {
         let (input, own) = (slot_type(op), (0, self.slot(0).cast_const()));
         let reduction = Reduction { op: reduce, input, output: op.dtype, divisor: size, own };
         let capacity = stride / input.size() * op.dtype.size();
-        let (rounds, followers) = (chunk_schedule(op, size, capacity, longest_block(op)), 1..size);
+        let rounds = chunk_schedule(op, size, capacity, longest_block(op));
         for number in 0..rounds.count {
             let Round { input, output } = Round::new(op, me, size, rounds, number);
             let (first, count) = (self.slot(0).cast_const(), input.len() / op.dtype.size());
@@ -111,28 +113,11 @@ impl Call<'_> {
             // a slot. The results are overwritten only after every rank has refilled its slot,
             // which it does after it has read them.
             unsafe {
-                if me == LEADER {
-                    // Work enqueued before these waits would cost an extra switch to this process.
-                    for rank in followers.clone() {
-                        self.wait_and_clear(Flag::Full(rank, me))?;
-                    }
-                }
-                self.fill_slot(op, &input)?;
-                if me == LEADER {
-                    self.ipc.reduce_kernel.compute(
-                        context.current,
-                        results,
-                        parts,
-                        reduction,
-                        context.stream,
-                    )?;
-                    for rank in followers.clone() {
-                        self.set(Flag::Done(rank, me))?;
-                    }
-                } else {
-                    self.set(Flag::Full(me, LEADER))?;
-                    self.wait_and_clear(Flag::Done(me, LEADER))?;
-                }
+                let StreamContext { current, stream, .. } = context;
+                self.on_leader(
+                    || self.fill_slot(op, &input),
+                    || self.ipc.reduce_kernel.compute(current, results, parts, reduction, stream),
+                )?;
                 context.unpack(
                     results.wrapping_add(own.map_or(0, |it| it.start)),
                     &output,
@@ -141,6 +126,43 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+
+    unsafe fn scan(&self, op: &Op, reduce: ReduceOp) -> Result<()> {
+        let Ipc { rank, size: ranks, reduce_kernel: kernel, scale_kernel, .. } = *self.ipc;
+        let scanner = Scanner { op, reduce, kernel, scale_kernel, context: self.context };
+        let (stride, own) = (self.stride(), self.slot(rank));
+        let rounds = Rounds::of(stride / slot_type(op).size(), op.count);
+        (0..rounds.count).try_for_each(|number| {
+            let piece = rounds.piece(0..op.count, number);
+            let row = Row { first: self.slot(0), stride, ranks, count: piece.len() };
+            let [input, output] = [&op.input, &op.output].map(|it| Span::of(op, it, piece.clone()));
+            // SAFETY: the caller keeps the buffers valid, and a piece fits a slot. The leader uses
+            // another rank's slot only while that rank waits for it.
+            unsafe {
+                self.on_leader(|| scanner.widen(input, own), || scanner.accumulate(row))?;
+                scanner.finish(Row::single(own, row.count), output)
+            }
+        })
+    }
+
+    /// Has every rank `fill` its slot, and wait until the leader has then run `compute`.
+    fn on_leader(
+        &self,
+        fill: impl FnOnce() -> Result<()>,
+        compute: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (me, mut followers) = (self.ipc.rank, 1..self.ipc.size);
+        if me != LEADER {
+            fill()?;
+            self.set(Flag::Full(me, LEADER))?;
+            return self.wait_and_clear(Flag::Done(me, LEADER));
+        }
+        // Work enqueued before these waits would cost an extra switch to this process.
+        followers.clone().try_for_each(|rank| self.wait_and_clear(Flag::Full(rank, me)))?;
+        fill()?;
+        compute()?;
+        followers.try_for_each(|rank| self.set(Flag::Done(rank, me)))
     }
 
     /// Packs `input`, or its products if `op` is a scaled sum, into this rank's slot.
@@ -246,6 +268,7 @@ impl StreamBackend for Ipc {
                 // until the stream has passed the call.
                 unsafe {
                     match op.reduce {
+                        Some(reduce) if op.kind.is_scan() => call.scan(op, reduce),
                         Some(reduce) => call.reduce(op, reduce),
                         None => call.move_blocks(op),
                     }

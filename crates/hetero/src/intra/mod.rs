@@ -2,6 +2,7 @@
 
 mod ipc;
 mod ipc_memory;
+mod scanner;
 mod stream;
 mod transfer;
 mod vendor_ccl;

@@ -28,8 +28,9 @@ pub(crate) struct DeviceInfo {
     pub is_oversubscribed: u32,
 }
 
-/// A set of pairs of a type and an operator: a byte for each type, with a bit for each operator. It
-/// is whole words long, so that [`DeviceInfo`] has no padding.
+/// A set of pairs of a type and an operator: a byte for each of [`DataType::ALL`], with a bit for
+/// each of [`ReduceOp::ALL`]. No library is given the others. It is whole words long, so that
+/// [`DeviceInfo`] has no padding.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Reductions([u8; DataType::ALL.len().next_multiple_of(8)]);
@@ -46,7 +47,7 @@ impl Reductions {
 
     #[inline]
     pub(crate) fn has(&self, dtype: DataType, op: ReduceOp) -> bool {
-        self.0[dtype as usize] & Self::bit(op) != 0
+        self.0.get(dtype as usize).is_some_and(|ops| ops & Self::bit(op) != 0)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,8 +56,8 @@ impl Reductions {
 
     #[inline]
     fn bit(op: ReduceOp) -> u8 {
-        const { assert!(ReduceOp::WITH_HIDDEN.len() <= 8) };
-        1 << op as u8
+        const { assert!(ReduceOp::ALL.len() <= 8) };
+        1_u8.unbounded_shl(op as u32)
     }
 }
 

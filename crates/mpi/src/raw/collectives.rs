@@ -133,6 +133,9 @@ fn handles(dtype: DataType, reduce: ReduceOp) -> Option<(ffi::MPI_Datatype, ffi:
             ReduceOp::Prod => Some((ty, ffi::RSMPI_PROD)),
             ReduceOp::Max if is_integer => Some((ty, ffi::RSMPI_MAX)),
             ReduceOp::Min if is_integer => Some((ty, ffi::RSMPI_MIN)),
+            ReduceOp::And if is_integer => Some((ty, ffi::RSMPI_BAND)),
+            ReduceOp::Or if is_integer => Some((ty, ffi::RSMPI_BOR)),
+            ReduceOp::Xor if is_integer => Some((ty, ffi::RSMPI_BXOR)),
             _ => None,
         }
     }

@@ -83,9 +83,11 @@ pub(crate) enum Runner {
 }
 
 impl Runner {
+    /// Barriers and scans stay with our plans, so that a library need not have them.
     #[inline]
     pub(crate) fn offloads(self, op: &Op) -> bool {
-        self == Self::Offload && op.kind.is_collective() && op.kind != OpKind::Barrier
+        let kind = op.kind;
+        self == Self::Offload && kind.is_collective() && kind != OpKind::Barrier && !kind.is_scan()
     }
 }
 

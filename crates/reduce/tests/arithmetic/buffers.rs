@@ -27,10 +27,11 @@ impl Case {
         Self { kernels, dtype, op, skew: 1, in_place: None }
     }
 
-    /// Every type with every operator.
+    /// Every type of number with every operator that suits it.
     pub(crate) fn all(kernels: Kernels) -> impl Iterator<Item = Self> {
         let with_each_op = move |&dtype| {
-            ReduceOp::WITH_HIDDEN.iter().map(move |&op| Self::new(kernels, dtype, op))
+            let ops = ReduceOp::VARIANTS.iter().filter(move |op| op.suits(dtype));
+            ops.map(move |&op| Self::new(kernels, dtype, op))
         };
         DataType::ALL.iter().flat_map(with_each_op)
     }

@@ -8,6 +8,7 @@ mod edges;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod float_mode;
 mod fp8;
+mod indexed;
 mod random;
 mod reference;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         fp8::every_value_widens_exactly,
         fp8::floats_round_to_nearest_even_and_saturate,
         fp8::every_pair_matches_the_reference,
+        indexed::pairs_of_special_values,
         edges::integer_means_are_exact_for_every_number_of_ranks,
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         float_mode::is_ignored_and_kept,

@@ -28,6 +28,9 @@ pub(crate) fn reduce(dtype: DataType, op: ReduceOp, nodes: &[Vec<u64>], ranks: u
                 Prod => a.wrapping_mul(b),
                 Max => a.max(b),
                 Min => a.min(b),
+                And => a & b,
+                Or => a | b,
+                Xor => a ^ b,
                 _ => a + b,
             },
         );

@@ -9,6 +9,7 @@ mod messages;
 mod replays;
 mod reproducible;
 mod scaled;
+mod scans;
 
 use std::process::ExitCode;
 use std::thread;
@@ -54,6 +55,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("reproducible reductions in a graph", reproducible::graph),
     ("the reduce kernel's partial results", reproducible::partial_results),
     ("scaled sums in a graph", scaled::graph),
+    ("scans in a graph", scans::graph),
     ("staged messages in a graph", messages::graph),
     ("an abort while a graph lives", abort),
 ];

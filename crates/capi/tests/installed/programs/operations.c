@@ -18,6 +18,40 @@ CASE(reductions) {
   }
 }
 
+CASE(bitwise_and_indexed_reductions) {
+  const int bits = 8 | 3 << rank;
+  int out[3];
+  OK(infinicclAllReduce(&bits, &out[0], 1, I32, infinicclAnd, comm, NULL));
+  OK(infinicclAllReduce(&bits, &out[1], 1, I32, infinicclOr, comm, NULL));
+  OK(infinicclAllReduce(&bits, &out[2], 1, I32, infinicclXor, comm, NULL));
+  HOLDS(out, 8, 15, 9);
+  REJECTED(infinicclAllReduce(out, out, 1, F32, infinicclOr, comm, NULL), "needs integers");
+
+  // Ranks 1 and 2 tie, and rank 2 has the lower index.
+#define CHECK_INDEXED(type)                                                                      \
+  {                                                                                              \
+    const type##_t own = {rank == 0 ? -2 : -1, 9 - rank};                                        \
+    type##_t most, least;                                                                        \
+    OK(infinicclAllReduce(&own, &most, 1, type, infinicclMax, comm, NULL));                      \
+    OK(infinicclAllReduce(&own, &least, 1, type, infinicclMin, comm, NULL));                     \
+    EXPECT(most.value == -1 && most.index == 7 && least.value == -2 && least.index == 9);        \
+    REJECTED(infinicclAllReduce(&own, &most, 1, type, infinicclSum, comm, NULL), "min and max"); \
+  }
+  CHECK_INDEXED(infinicclIndexedInt32)
+  CHECK_INDEXED(infinicclIndexedInt64)
+  CHECK_INDEXED(infinicclIndexedFloat32)
+  CHECK_INDEXED(infinicclIndexedFloat64)
+}
+
+CASE(scans) {
+  const int through[RANKS] = {2, 6, 24}, before[RANKS] = {1, 2, 6};
+  int mine = rank + 2, product;
+  OK(infinicclScan(&mine, &product, 1, I32, infinicclProd, comm, NULL));
+  OK(infinicclExclusiveScan(&mine, &mine, 1, I32, infinicclProd, comm, NULL));
+  EXPECT(product == through[rank] && mine == before[rank]);
+  REJECTED(infinicclScan(&mine, &product, 1, I32, infinicclAvg, comm, NULL), "no average");
+}
+
 CASE(scaled_sums) {
   const int mine[RANKS] = {1, rank, -2};
   const size_t counts[RANKS] = {1, 1, 1};

@@ -80,7 +80,7 @@ impl VendorCcl {
     }
 
     /// The sends and receives of `transfers`, which has an entry for each member.
-    fn messages(&self, transfers: &[Transfer]) -> Vec<Call> {
+    pub(super) fn messages(&self, transfers: &[Transfer]) -> Vec<Call> {
         let both = |(peer, &Transfer { send, recv }): (usize, &Transfer)| {
             [message(OpKind::Send, peer, send), message(OpKind::Recv, peer, recv)]
         };
@@ -93,7 +93,7 @@ impl VendorCcl {
     /// # Safety
     ///
     /// The spans stay valid until the stream has passed this. No other thread submits.
-    unsafe fn exchange(
+    pub(super) unsafe fn exchange(
         &self,
         Transfer { send, recv }: Transfer,
         messages: &[Call],

@@ -5,6 +5,7 @@ mod blocks;
 mod pipeline;
 mod reducer;
 mod scaled;
+mod scan;
 mod shares;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use iccl_core::{ErrorDetail, Op, OpKind, ReduceOp, Result, Topology};
 use iccl_device::{Device, DeviceGuard, DeviceMemory, ReduceKernel};
 
 use self::reducer::{MAX_GATHERED_BYTES, Reducer};
+use super::scanner::Scanner;
 use super::{StreamBackend, StreamContext};
 use crate::round::Span;
 use crate::setup::layout::{Layout, Reductions};
@@ -108,7 +110,8 @@ impl VendorCcl {
     /// The operator, if `op` is a reduction that the library must not be given.
     #[inline]
     fn missing_reduction(&self, op: &Op) -> Option<ReduceOp> {
-        op.reduce.filter(|&reduce| op.scale.is_some() || !self.reductions.has(op.dtype, reduce))
+        let is_plain = op.scale.is_none() && !op.kind.is_scan();
+        op.reduce.filter(|&reduce| !is_plain || !self.reductions.has(op.dtype, reduce))
     }
 
     /// `op` as a call of the library, in which its root or other end has the rank `peer`.
@@ -192,6 +195,10 @@ impl StreamBackend for VendorCcl {
         unsafe {
             match ops {
                 [op] if !self.can_group(op) => match (self.missing_reduction(op), &self.reducer) {
+                    (Some(reduce), Some(reducer)) if op.kind.is_scan() => {
+                        let Reducer { kernel, scale_kernel, .. } = *reducer;
+                        self.scan(&Scanner { op, reduce, kernel, scale_kernel, context })
+                    }
                     (Some(reduce), Some(reducer)) => match op.scale {
                         Some(scale) => self.scaled_sum(op, scale, reducer, context),
                         None => reducer.enqueue(self, op, reduce, self.scratch_len, context),
