@@ -68,7 +68,8 @@ impl Device {
 
 /// Opens the device that a value of `INFINICCL_DEVICE` names. `auto` is a device of whichever vendor
 /// this build finds, or else the CPU. Without a number, the processes of a host get the devices
-/// round-robin, by their [local ranks](crate::World::local_rank).
+/// round-robin, by their [local ranks](crate::World::local_rank), or by their ranks if the launcher
+/// gives none.
 ///
 /// ```
 /// use comm::{Config, Device};
@@ -90,7 +91,10 @@ impl FromStr for Device {
         let Some(runtime) = Runtime::choose(choice)? else { return Ok(Self::CPU) };
         let index = match index {
             Some(index) => index,
-            None => Launch::peek()?.local_rank.unwrap_or(0) % runtime.device_count(),
+            None => {
+                let launch = Launch::peek()?;
+                launch.local_rank.unwrap_or(launch.rank) % runtime.device_count()
+            }
         };
         Self::new(runtime.vendor(), index)
     }
