@@ -35,6 +35,7 @@
 //! | Send structs, `bool`s or single values | [`Plain`], [`Data`] |
 //! | Sum with a weight for each rank | [`Call::scaled`], [`Scale`] |
 //! | Send from one rank to another | The [point-to-point operations](Communicator#point-to-point) |
+//! | Receive a message of unknown length or tag | [`Communicator::recv_vec`], [`Communicator::recv_up_to`], [`Communicator::probe`] |
 //! | Overlap communication with computation | [`op`], [`Communicator::start`], [`Request`] |
 //! | Wait with a timeout, for several calls, or in async code | [`Request::wait_timeout`], [`wait_any`], [`wait_all`], [`.await`](Request#awaiting) |
 //! | Run several calls at once | [`Group`] |
