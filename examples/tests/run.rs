@@ -76,6 +76,13 @@ fn a_failed_call_gives_a_non_zero_status() {
 }
 
 #[test]
+fn the_server_is_idle_for_longer_than_its_timeout_and_then_shuts_down() {
+    let outcome = Job::new(3, [program("server"), "4".into()]).run();
+    outcome.assert_success().assert_printed(0, "served 16 clients, and was idle for 5s");
+    outcome.assert_printed(1, "answered 64 prompts").assert_printed(2, "answered 64 prompts");
+}
+
+#[test]
 fn the_readme_lists_every_example() {
     for name in examples() {
         assert!(include_str!("../README.md").contains(&format!("(src/bin/{name}.rs)")), "{name}");
