@@ -31,7 +31,7 @@ from ._member import Member
 from ._native import Envelope
 from ._operations import Operations, ReduceOp
 from ._recovery import Recovery
-from ._request import Request
+from ._request import Request, wait_all, wait_any
 
 __version__ = _native.VERSION
 
@@ -60,4 +60,6 @@ __all__ = [
     "Unsupported",
     "host_buffer",
     "unique_id",
+    "wait_all",
+    "wait_any",
 ]

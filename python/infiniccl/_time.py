@@ -9,7 +9,7 @@ from datetime import timedelta
 from numbers import Real
 
 from ._errors import Timeout, invalid_argument
-from ._native import Request
+from ._native import Request, wait_all
 
 _MAX_SLEEP = 0.002
 # A longer gap between two clock reads means that the process was suspended.
@@ -37,7 +37,8 @@ def call_timeout(timeout: float | timedelta | None) -> float:
 def wait_for_request(request: Request, timeout: float) -> None:
     """Waits for `request`. Its calls do not time out meanwhile, even if their timeout is shorter."""
     request.allow_wait(timeout)
-    wait_until(request.is_done, timeout)
+    if not wait_all([request], timeout):
+        raise still_in_flight(timeout)
 
 
 def wait_until(is_done: Callable[[], bool], timeout: float) -> None:
@@ -47,7 +48,9 @@ def wait_until(is_done: Callable[[], bool], timeout: float) -> None:
         now = time.monotonic()
         waited, last = waited + min(now - last, _MAX_GAP), now
         if waited >= timeout:
-            raise Timeout(
-                f"timed out: the call has not ended within {timeout:g}s, and is still in flight"
-            )
+            raise still_in_flight(timeout)
         time.sleep(min(waited / 16, _MAX_SLEEP))
+
+
+def still_in_flight(timeout: float) -> Timeout:
+    return Timeout(f"timed out: the call has not ended within {timeout:g}s, and is still in flight")

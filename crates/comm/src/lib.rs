@@ -153,6 +153,8 @@ pub use indexed::Indexed;
 pub use logging::{ByDefault, init_logging, init_logging_or};
 pub use member::{Member, MemberHandle};
 pub use recovery::Recovery;
+#[doc(hidden)]
+pub use request::Contents;
 pub use request::{Failed, Request};
 pub use scale::Scale;
 #[doc(hidden)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, slice};
 
 use iccl_backend::Backend;
-use iccl_core::{Error, Op, RequestId, Watcher};
+use iccl_core::{Error, Memory, Op, OpKind, RequestId, Watcher};
 use iccl_os::process::wait_for_drain;
 
 use crate::call::Receipt;
@@ -60,6 +60,31 @@ struct InFlight<B> {
     buffers: StableBox<B>,
     /// Set once the request has been polled as a future.
     watcher: Option<Arc<Watcher>>,
+    contents: Contents,
+}
+
+/// What a request's calls are, for bindings that cancel them.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// A receive that no vendor's library carries. If it cannot be cancelled, it is about to end.
+    OneReceive,
+    Receives,
+    /// This includes unordered messages, which no binding cancels.
+    Other,
+}
+
+impl Contents {
+    #[inline]
+    fn of(ops: &[Op]) -> Self {
+        match ops {
+            _ if ops.iter().any(|op| op.kind != OpKind::Recv || op.is_unordered) => Self::Other,
+            [op] if op.memory == Memory::Host || op.tag != 0 || !op.accepts.is_strict() => {
+                Self::OneReceive
+            }
+            _ => Self::Receives,
+        }
+    }
 }
 
 impl<B: Send + 'static> Request<B> {
@@ -83,8 +108,8 @@ impl<B: Send + 'static> Request<B> {
         // is sound because they borrow nothing.
         match unsafe { backend.start(ops) } {
             Ok(request_id) => {
-                let backend = Arc::clone(backend);
-                Ok(Self(Some(InFlight { backend, request_id, buffers, watcher: None })))
+                let (backend, contents) = (Arc::clone(backend), Contents::of(ops));
+                Ok(Self(Some(InFlight { backend, request_id, buffers, watcher: None, contents })))
             }
             Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),
         }
@@ -172,6 +197,12 @@ impl<B: Send + 'static> Request<B> {
         Ok(self.finish().map_or_else(|failed| failed.buffers, |(buffers, _)| buffers))
     }
 
+    /// Returns what its calls are.
+    #[doc(hidden)]
+    pub fn contents(&self) -> Contents {
+        self.0.as_ref().map_or(Contents::Other, |in_flight| in_flight.contents)
+    }
+
     /// Like [`Self::cancel`], but does not block, and the request must still be waited for. The
     /// [`Receipt`] of a cancelled call means nothing.
     #[doc(hidden)]
@@ -235,7 +266,7 @@ impl<B: Send + 'static> Future for Request<B> {
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
-        if let Some(InFlight { backend, request_id, buffers, watcher }) = self.0.take() {
+        if let Some(InFlight { backend, request_id, buffers, watcher, .. }) = self.0.take() {
             // A task that has given up on a receive does not expect it to take the next message.
             if watcher.is_some() {
                 backend.cancel(&request_id);

@@ -31,6 +31,7 @@ mod timeout;
 mod torch;
 mod view;
 mod waiting;
+mod watching;
 
 #[pyo3::pymodule]
 mod _native {
@@ -71,6 +72,8 @@ mod _native {
     use crate::tensor_op::TensorOp;
     #[pymodule_export]
     use crate::timeout::CallTimeout;
+    #[pymodule_export]
+    use crate::watching::{Notifier, Watch, wait_all, wait_any};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
