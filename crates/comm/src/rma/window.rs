@@ -118,6 +118,13 @@ impl Window {
         self.parts.memory().cast()
     }
 
+    /// Returns a guard that keeps this rank's part of a window from [`Self::new`] mapped and intact,
+    /// even after the window has been dropped. It is for bindings that hand out views of the part.
+    #[doc(hidden)]
+    pub fn keep_memory(&self) -> Box<dyn Send + Sync> {
+        Box::new(self.parts.keep_memory())
+    }
+
     #[inline]
     fn check_own(&self, offset: usize, len: usize, is_word: bool) -> Result<()> {
         if self.rma_engine.is_forked_child() {

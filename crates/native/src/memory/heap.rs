@@ -163,6 +163,10 @@ impl SharedAllocation {
 
     /// Frees the pages, and keeps the addresses valid.
     pub(crate) fn discard(&self) {
+        // A forked child shares the pages with its parent.
+        if self.fork_guard.is_forked_child() {
+            return;
+        }
         self.mapping.discard();
         if let Some(heap) = &mut *own_heap().write().unwrap_or_else(PoisonError::into_inner) {
             heap.lifetimes.remove(&self.as_ptr().addr());

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use iccl_core::rma::RmaTransport;
 use iccl_core::{CallTimeout, Error, ErrorDetail, Result, lock};
+use iccl_os::idle;
 use iccl_os::process::{Drain, DrainTimer, ForkGuard};
 
 use super::progress_thread::Signals;
@@ -30,7 +31,7 @@ pub struct RmaEngine {
     contexts: Mutex<Vec<Weak<Context>>>,
     pub(super) rma_transport: OnceLock<Box<dyn RmaTransport>>,
     /// The allocations of released windows on which an access may have been in flight. Their pages
-    /// are freed, but their addresses stay valid.
+    /// are freed with their last user, but their addresses stay valid.
     retired: Mutex<Vec<Arc<SharedAllocation>>>,
     pub(super) signals: Signals,
     pub(super) progress: Arc<Progress>,
@@ -133,8 +134,7 @@ impl RmaEngine {
             .rma_transport()
             .is_none_or(|rma_transport| rma_transport.deregister(window.number));
         if let Some(allocation) = window.local.allocation.as_ref().filter(|_| !is_free) {
-            allocation.discard();
-            lock(&self.retired).push(Arc::clone(allocation));
+            lock(&self.retired).push(Arc::clone(&allocation.0));
         }
     }
 
@@ -203,12 +203,14 @@ impl RmaEngine {
                     armed,
                     self.rma_transport().map_or(MAX_SLEEP, |_| stalled_wait.backoff.next()),
                 );
+                idle::check_interrupt();
             }
             let (has_progressed, _) = self.progress_all();
             match wait_policy.next() {
                 // Serving other ranks without pause must not keep this wait from timing out.
                 Pause::Sleep if has_progressed => {
-                    stalled_wait.check(self, &call, &awaited(), timeout)?
+                    stalled_wait.check(self, &call, &awaited(), timeout)?;
+                    idle::check_interrupt();
                 }
                 Pause::Sleep => armed = Some(doorbell.arm()),
                 Pause::Yield => {

@@ -55,8 +55,20 @@ pub(super) struct MappedPart {
 /// This rank's memory.
 pub(super) struct LocalPart {
     pub region: Region,
-    pub allocation: Option<Arc<SharedAllocation>>,
+    pub allocation: Option<Arc<PartAllocation>>,
     valid: SharedAllocation,
+}
+
+/// The memory that a window has allocated. It keeps its contents until it is dropped.
+pub(super) struct PartAllocation(pub Arc<SharedAllocation>);
+
+impl Drop for PartAllocation {
+    fn drop(&mut self) {
+        // The engine has retired the allocation, and needs only its addresses.
+        if Arc::strong_count(&self.0) > 1 {
+            self.0.discard();
+        }
+    }
 }
 
 /// What a rank tells the others about its part.
@@ -79,7 +91,8 @@ impl LocalPart {
             Backing::Borrowed(memory) => (memory, None),
             Backing::Allocate(len) => {
                 let allocation = SharedAllocation::new(len)?;
-                (ptr::slice_from_raw_parts_mut(allocation.as_ptr(), len), Some(allocation.into()))
+                let memory = ptr::slice_from_raw_parts_mut(allocation.as_ptr(), len);
+                (memory, Some(PartAllocation(allocation.into()).into()))
             }
         };
         // SAFETY: the caller keeps borrowed memory valid, and the result owns an allocation.
@@ -161,6 +174,11 @@ impl Window {
     #[inline]
     pub fn memory(&self) -> *mut [u8] {
         self.local.region.as_ptr()
+    }
+
+    /// Keeps this rank's part mapped and intact beyond the window, if the window has allocated it.
+    pub fn keep_memory(&self) -> impl Send + Sync + use<> {
+        self.local.allocation.clone()
     }
 
     /// Rejects the argument `name` unless `rank` has `len` bytes at `offset`, which must be aligned
