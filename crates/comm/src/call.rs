@@ -150,7 +150,8 @@ impl<B> Call<B> {
     }
 
     /// Marks an exchange of the library's own, which is not counted as a completed collective.
-    pub(crate) fn internal(mut self) -> Self {
+    #[doc(hidden)]
+    pub fn internal(mut self) -> Self {
         self.arguments.is_internal = true;
         self
     }

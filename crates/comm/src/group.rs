@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fmt, mem};
 
-use iccl_core::{CallTimeout, ErrorDetail, MAX_CALLS, Memory, Op, Result};
+use iccl_core::{CallTimeout, DataType, ErrorDetail, Layout, MAX_CALLS, Memory, Op, Result};
 use iccl_native::check_queue_memory;
 use iccl_os::process::wait_for_drain;
 
@@ -12,7 +12,7 @@ use crate::call::{Call, Receipt};
 use crate::element::Class;
 use crate::memory::StreamDependency;
 use crate::stable_box::StableBox;
-use crate::{Communicator, Request};
+use crate::{Communicator, RawBuffer, Request, op};
 
 /// A batch of calls that are recorded first and then run concurrently, so that none of them has to
 /// wait for an earlier one. This is how ranks send to each other and receive without a deadlock.
@@ -98,6 +98,33 @@ impl<'a> Group<'a> {
             None => self.buffers.push(buffers.erase()),
         }
         self.ops.push(op);
+        Ok(())
+    }
+
+    /// Adds the send of one message of bytes, which is the concatenation of `segments`. It is for
+    /// bindings that would otherwise have to copy them.
+    ///
+    /// # Safety
+    ///
+    /// Each segment is in host memory, and is as an input must be for [`RawBuffer::new`].
+    #[doc(hidden)]
+    pub unsafe fn add_segments(
+        &mut self,
+        segments: &[*const [u8]],
+        peer: usize,
+        tag: u32,
+        layout: Layout,
+    ) -> Result<()> {
+        let first = segments.first().copied().unwrap_or(&[]);
+        // SAFETY: the caller keeps the segment readable in host memory, and a send only reads it.
+        let first = unsafe {
+            RawBuffer::new(first.cast_mut().cast(), first.len(), DataType::U8)
+                .in_memory(Memory::Host)
+        };
+        self.add(op::send(first, peer, tag).layout(layout))?;
+        if let Some(send) = self.ops.last_mut().filter(|_| segments.len() > 1) {
+            send.set_segments(segments);
+        }
         Ok(())
     }
 

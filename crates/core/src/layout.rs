@@ -16,7 +16,7 @@ pub struct Layout(pub(crate) u16);
 const FIRST_DIGEST: u16 = 0x1000;
 
 /// The number of digests. It is prime, so that sizes which are powers of two get different ones.
-const DIGESTS: usize = 4093;
+const DIGESTS: usize = 4091;
 
 /// With any of these flags, the lower bits are a digest of an array's description.
 const NAMED_TYPE: u16 = 0x2000;
@@ -27,6 +27,15 @@ const DESCRIPTION: u16 = NAMED_TYPE - 1;
 impl Layout {
     /// The lengths that ranks exchange before a gather whose receivers do not know them.
     pub const LENGTHS: Self = Self(DESCRIPTION);
+
+    /// A pickled Python object, or what ranks tell each other about one.
+    pub const OBJECT: Self = Self(DESCRIPTION - 1);
+
+    /// A pickled object that a collective sends as a message. No receive of the program's matches it.
+    pub const OBJECT_OF_COLLECTIVE: Self = Self(DESCRIPTION - 2);
+
+    /// The flags by which Python's ranks agree on which windows to release.
+    pub const WINDOWS_IN_USE: Self = Self(DESCRIPTION - 3);
 
     /// A *hint* that a message's `u8`s are booleans. Only a send from host memory may have a hint. It
     /// tells the type to a receive that has none, and any other receive ignores it.
@@ -80,6 +89,9 @@ impl fmt::Display for Layout {
         match *self {
             Self(0) | Self::BOOL_HINT | Self::COMPLEX_HINT => Ok(()),
             Self::LENGTHS => f.write_str(", the lengths for a gather into a Vec"),
+            Self::OBJECT => f.write_str(", for a pickled object"),
+            Self::OBJECT_OF_COLLECTIVE => f.write_str(", for a pickled object in a collective"),
+            Self::WINDOWS_IN_USE => f.write_str(", to create or close a window"),
             Self(size @ ..FIRST_DIGEST) => write!(f, ", in records of {size} bytes"),
             Self(digest @ ..NAMED_TYPE) => write!(f, ", layout digest {digest:04x}"),
             Self(bits) => {

@@ -28,6 +28,7 @@ mod request;
 pub mod rma;
 mod scale;
 mod scaled_rounds;
+mod segments;
 pub mod settings;
 mod signature;
 mod sync;

@@ -197,7 +197,8 @@ pub struct Operand {
     /// The start of the buffer. It may have any alignment, and is null if the buffer is empty,
     /// except in a receive with an [`Allocator`](crate::Allocator).
     pub address: *mut u8,
-    /// The counts and displacements of an [`Extent::PerRank`] buffer in a vector collective.
+    /// The counts and displacements of an [`Extent::PerRank`] buffer in a vector collective. A send
+    /// has them only if it [has segments](Op::set_segments).
     pub blocks: Option<Blocks>,
 }
 

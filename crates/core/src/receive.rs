@@ -135,6 +135,7 @@ impl Op {
         match self.accepts.fit {
             Fit::Exact | Fit::AnyType => self.kind.name(),
             Fit::UpTo => "recv_up_to",
+            Fit::AnyLength if self.layout == Layout::OBJECT => "recv_object",
             Fit::AnyLength => "recv_vec",
             Fit::Probe => "probe",
         }

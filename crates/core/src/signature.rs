@@ -174,12 +174,13 @@ impl Signature {
         self.fields().reduce != NO_OPERATOR
     }
 
-    /// The tag by which a message is matched. The tags of consistency checks are distinct from the
-    /// program's.
+    /// The tag by which a message is matched. The tags of consistency checks and of collectives are
+    /// distinct from the program's.
     #[inline]
     pub fn tag(&self) -> u64 {
         let Fields { detail, form, .. } = self.fields();
-        u64::from(form & ANNOUNCED) << 32 | u64::from(detail)
+        let is_in_collective = self.count_and_layout().1 == Layout::OBJECT_OF_COLLECTIVE;
+        u64::from(form & ANNOUNCED | u8::from(is_in_collective)) << 32 | u64::from(detail)
     }
 
     /// Adds this call to `history`, a digest of the calls before it.

@@ -209,6 +209,17 @@ impl<'a> Buffers<'a> {
         unsafe { slice::from_raw_parts(self.locate(buffer, &bytes), bytes.len()) }
     }
 
+    /// The `bytes` of a send's message. If that has segments, they end with the one they start in.
+    #[inline]
+    pub(crate) fn read_fragment(&self, bytes: Range<usize>) -> &[u8] {
+        if !self.op.has_segments() {
+            return self.read(BufferKind::Input, bytes);
+        }
+        let Some(rest) = self.op.segment_from(bytes.start) else { return &[] };
+        // SAFETY: `rest` is in a segment, which is an input that `new`'s caller vouched for.
+        unsafe { slice::from_raw_parts(rest.cast(), rest.len().min(bytes.len())) }
+    }
+
     #[inline]
     pub(crate) fn write(&mut self, buffer: BufferKind, bytes: Range<usize>) -> &mut [u8] {
         // SAFETY: `locate_mut` kept the range within a writable buffer that is ours alone.

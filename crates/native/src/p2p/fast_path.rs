@@ -44,7 +44,7 @@ impl PointToPoint {
         let quota = &mut outbound.quota;
         let is_send = op.kind == OpKind::Send;
         if inbound.quota.pending_notice().is_some()
-            || (is_send && (quota.is_paused || quota.must_read()))
+            || (is_send && (quota.is_paused || quota.must_read() || op.has_segments()))
         {
             return Ok(false);
         }

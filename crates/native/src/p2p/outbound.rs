@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use iccl_algo::BufferKind;
 use iccl_core::transport::{Header, Transport};
 use iccl_core::{Note, Result};
 
@@ -116,9 +115,10 @@ impl Outbound {
         let end = if is_rts { 0 } else { len.min(done + transport.fragment(peer, len)) };
         let request = if is_offer { OFFER } else { RTS };
         let imm = if is_rts { request } else { DATA };
-        let header = Header { seq, signature, imm, len: (end - done) as u32 };
         let buffers = transfer.pending.buffers(&mut []);
-        let payload = buffers.read(BufferKind::Input, done..end);
+        let payload = buffers.read_fragment(done..end);
+        let end = done + payload.len();
+        let header = Header { seq, signature, imm, len: payload.len() as u32 };
         // A zero-copy send waits for its receive, so it is only used for a message that has been
         // matched.
         let has_receive = has_cts || (done > 0 && transport.may_send_zcopy(peer, seq, payload));
