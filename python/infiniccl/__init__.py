@@ -22,6 +22,7 @@ from ._errors import (
     Mismatch,
     NetworkFailure,
     PeerLost,
+    PickleFailure,
     SystemFailure,
     Timeout,
     Unsupported,
@@ -32,6 +33,7 @@ from ._native import Envelope
 from ._operations import Operations, ReduceOp
 from ._recovery import Recovery
 from ._request import Request, wait_all, wait_any
+from ._window import Window
 
 __version__ = _native.VERSION
 
@@ -51,6 +53,7 @@ __all__ = [
     "NetworkFailure",
     "Operations",
     "PeerLost",
+    "PickleFailure",
     "Recovery",
     "ReduceOp",
     "Request",
@@ -58,6 +61,7 @@ __all__ = [
     "SystemFailure",
     "Timeout",
     "Unsupported",
+    "Window",
     "host_buffer",
     "unique_id",
     "wait_all",

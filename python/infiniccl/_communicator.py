@@ -13,11 +13,13 @@ from ._errors import invalid_argument
 from ._exit import synchronized_at_exit
 from ._fast_path import install_fast_paths
 from ._native import Call, Envelope
+from ._objects import NonblockingObjectCalls, ObjectCalls
 from ._operations import Operations
 from ._recovery import Recovery
 from ._request import Request
 from ._results import Result, results_of
 from ._time import call_timeout, seconds
+from ._window import Window
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -33,7 +35,7 @@ def unique_id() -> bytes:
     return _native.unique_id()
 
 
-class Communicator(Operations[Any, Envelope]):
+class Communicator(Operations[Any, Envelope], ObjectCalls):
     """One rank's handle on a set of ranks. Create one with `world` or `join`.
 
     Its calls block, with the GIL released, and return their results. An exception from a signal
@@ -108,7 +110,7 @@ class Communicator(Operations[Any, Envelope]):
         return self._comm.device_path
 
     @property
-    def nonblocking(self) -> Operations[Request, Request]:
+    def nonblocking(self) -> _Nonblocking:
         """The same operations in non-blocking form: each returns a `Request` immediately."""
         return _Nonblocking(self._comm, self._stream, self._timeout)
 
@@ -147,6 +149,13 @@ class Communicator(Operations[Any, Envelope]):
         A loop around this has no timeout, but it raises `PeerLost` when a rank has died.
         """
         return self._comm.try_probe(peer, tag)
+
+    def window(self, size: int) -> Window:
+        """Creates a `Window`, in which this rank's part is `size` bytes of zeros.
+
+        This is a collective. The ranks' sizes may differ, and may be 0.
+        """
+        return Window(_native.Window(self._comm, size))
 
     def synchronize(self) -> None:
         """Blocks until all calls enqueued on streams have completed, and raises if one failed."""
@@ -226,7 +235,10 @@ class Communicator(Operations[Any, Envelope]):
         self._comm.abort()
 
     def close(self) -> None:
-        """Closes the communicator once its device calls complete. A live `Request` delays that."""
+        """Closes the communicator once its device calls complete.
+
+        This rank stays in it for as long as a `Request` is alive or a `Window` is open.
+        """
         self._comm.close()
 
     def __enter__(self) -> Self:
@@ -256,7 +268,7 @@ class Communicator(Operations[Any, Envelope]):
 install_fast_paths(Communicator)
 
 
-class _Nonblocking(Operations[Request, Request]):
+class _Nonblocking(Operations[Request, Request], NonblockingObjectCalls):
     def _submit(self, call: Call, result: Result) -> Request:
         request = self._comm.start([call], self._handle, self._timeout)
         return Request(request, lambda envelopes: result.get(iter(envelopes)))

@@ -1,4 +1,4 @@
-"""The exceptions. The three `Invalid...` errors leave the communicator usable."""
+"""The exceptions. The `Invalid...` errors and `PickleFailure` leave the communicator usable."""
 
 from __future__ import annotations
 
@@ -28,6 +28,10 @@ class InvalidSetting(Error, ValueError):
 
 class InvalidUsage(Error):
     """The call is not allowed here, such as in a forked child or after `close`."""
+
+
+class PickleFailure(Error):
+    """An object cannot be pickled or unpickled. All ranks have made the call, and can go on."""
 
 
 class Mismatch(Error):

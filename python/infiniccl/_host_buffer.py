@@ -21,7 +21,11 @@ def host_buffer(nbytes: int) -> memoryview:
     object that refers to it. A forked child shares it with its parent instead of getting a copy.
     """
     _release_exited()
-    memory = _native.host_buffer(nbytes)
+    return shared_view(_native.host_buffer(nbytes))
+
+
+def shared_view(memory: Memory) -> memoryview:
+    """Returns the bytes of `memory`, which is shared. Forked children keep their contents too."""
     _allocated.add(memory)
     view = view_of(memory)
     weakref.finalize(view.obj, _release_exited)

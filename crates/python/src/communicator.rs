@@ -164,7 +164,8 @@ impl Communicator {
         let group = unsafe { record(&shared.comm, &calls, stream, Some(&timeout)) }?;
         let start = || {
             let request = if is_unordered { group.start_unordered() } else { group.start() }?;
-            Ok(Request::new(StartedCalls { request, calls }, Arc::clone(&shared), timeout))
+            let owners = calls.into_iter().map(Py::into_any).collect();
+            Ok(Request::new(StartedCalls { request, owners }, Arc::clone(&shared), timeout))
         };
         wait_interruptibly(py, &shared.comm, None, start)?.or_raise()
     }

@@ -1,5 +1,6 @@
 //! A message's envelope, with Python's names of types.
 
+use iccl_core::Layout;
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -53,8 +54,10 @@ impl Envelope {
 impl From<comm::Envelope> for Envelope {
     fn from(envelope: comm::Envelope) -> Self {
         let (element, nbytes) = (Element::of_message(&envelope), envelope.bytes());
-        let (count, dtype) =
-            (nbytes / element.map_or(1, Element::size), element.map(|it| it.to_string()));
+        let (count, dtype) = match envelope.layout {
+            Layout::OBJECT => (1, Some("object".into())),
+            _ => (nbytes / element.map_or(1, Element::size), element.map(|it| it.to_string())),
+        };
         Self { sender: envelope.sender, tag: envelope.tag, count, dtype, nbytes }
     }
 }

@@ -10,7 +10,8 @@ use pyo3::types::PyBytes;
 
 use crate::memory::Memory;
 
-/// A shorter message is copied to `bytes`, which takes less time than making a view of it.
+/// A shorter message is copied to `bytes`, which takes less time than making a view of it. An
+/// object whose arrays stay in its message, and so must be writable, is never that short.
 const MIN_VIEWED_BYTES: usize = 64 << 10;
 
 /// Where a receive leaves its message when it has ended.

@@ -19,6 +19,7 @@ mod inbox;
 mod member;
 mod memory;
 mod numpy;
+mod objects;
 mod options;
 mod rejoin;
 mod request;
@@ -32,6 +33,7 @@ mod torch;
 mod view;
 mod waiting;
 mod watching;
+mod window;
 
 #[pyo3::pymodule]
 mod _native {
@@ -61,6 +63,8 @@ mod _native {
     #[pymodule_export]
     use crate::memory::Memory;
     #[pymodule_export]
+    use crate::objects::ObjectCall;
+    #[pymodule_export]
     use crate::options::Options;
     #[pymodule_export]
     use crate::rejoin::rejoin;
@@ -74,6 +78,8 @@ mod _native {
     use crate::timeout::CallTimeout;
     #[pymodule_export]
     use crate::watching::{Notifier, Watch, wait_all, wait_any};
+    #[pymodule_export]
+    use crate::window::Window;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

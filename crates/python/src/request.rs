@@ -108,7 +108,7 @@ impl Request {
         }
     }
 
-    fn finish(&self, StartedCalls { request, calls: _calls }: StartedCalls) {
+    fn finish(&self, StartedCalls { request, owners: _owners }: StartedCalls) {
         let outcome = match request.wait_with_receipt() {
             _ if self.is_cancelled.load(Relaxed) => Err(cancelled()),
             Ok((_, receipt)) => Ok(Envelope::all_of(&receipt)),

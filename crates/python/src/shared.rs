@@ -7,7 +7,7 @@ use comm::{Communicator, GroupBuffers};
 use iccl_core::lock;
 use pyo3::prelude::*;
 
-use crate::call::Call;
+use crate::window::Windows;
 
 /// This exceeds the one entry that each call can add, so the list shrinks at a fixed cost per call.
 const MAX_REAPED_PER_CALL: usize = 4;
@@ -16,12 +16,15 @@ const MAX_REAPED_PER_CALL: usize = 4;
 /// gone.
 pub(crate) struct StartedCalls {
     pub request: comm::Request<GroupBuffers>,
-    pub calls: Vec<Py<Call>>,
+    /// What keeps their memory alive.
+    pub owners: Vec<Py<PyAny>>,
 }
 
 /// A communicator and its detached calls. Whoever holds another handle on `comm`, or a
 /// [`StartedCalls`], must also hold this, and drop it last.
+// The fields must be dropped in this order.
 pub(crate) struct SharedComm {
+    pub windows: Windows,
     pub comm: Communicator,
     detached: Detached,
 }
@@ -32,7 +35,7 @@ struct Detached(Mutex<VecDeque<StartedCalls>>);
 
 impl SharedComm {
     pub(crate) fn new(comm: Communicator) -> Arc<Self> {
-        Arc::new(Self { comm, detached: Detached::default() })
+        Arc::new(Self { windows: Windows::default(), comm, detached: Detached::default() })
     }
 
     pub(crate) fn add_detached(&self, started: StartedCalls) {
@@ -58,10 +61,10 @@ impl SharedComm {
 
 impl Drop for Detached {
     fn drop(&mut self) {
-        let detached_calls = lock(&self.0).drain(..).map(|it| (it.request, it.calls)).collect();
-        let (requests, calls): (Vec<_>, Vec<_>) = detached_calls;
+        let detached_calls = lock(&self.0).drain(..).map(|it| (it.request, it.owners)).collect();
+        let (requests, owners): (Vec<_>, Vec<_>) = detached_calls;
         // These are the communicator's last handles, so every call ends with them.
         drop(requests);
-        drop(calls);
+        drop(owners);
     }
 }
