@@ -4,9 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use comm::{Communicator, Config, UniqueId};
-use iccl_ffi::arguments::{Out, list, non_null, unsigned, write_result};
+use iccl_ffi::arguments::{Out, non_null, unsigned, write_result};
 use iccl_ffi::error::{CError, Outcome, entry};
 use iccl_ffi::handles::Table;
+use iccl_ffi::ranks::{Shrink, rank_and_size};
 use iccl_ffi::recording::{self, group_entry};
 
 use crate::config::{infinicclConfig_t, read_config};
@@ -142,12 +143,7 @@ fn join(
     config: Config,
 ) -> Outcome {
     iccl_ffi::error::init_logging()?;
-    let (size, rank) = (unsigned("nranks", nranks)?, unsigned("rank", rank)?);
-    // `comm` checks this too, but in a group that would be after the other ranks have begun to
-    // join.
-    if rank >= size {
-        return Err(CError::argument("rank", format_args!("is {rank}, but `nranks` is {size}")));
-    }
+    let (rank, size) = rank_and_size(rank, nranks)?;
     let id = UniqueId::from_bytes(bytemuck::bytes_of(&id.internal))?;
     let config = config.current_device()?;
     recording::submit_job(Box::new(move || {
@@ -223,27 +219,12 @@ pub unsafe extern "C" fn infinicclCommShrink(
         let parent = COMMUNICATORS.get(comm)?;
         // SAFETY: the header requires `config` to be null or as long as it claims, and the list to
         // have `excludeRanksCount` entries.
-        let ranks = unsafe {
+        let Shrink { excluded, aborts_parent } = unsafe {
             reject_options(config)?;
-            list(
-                "excludeRanksList",
-                excludeRanksList,
-                unsigned("excludeRanksCount", excludeRanksCount)?,
-            )?
+            Shrink::read(&parent, excludeRanksList, excludeRanksCount, shrinkFlags)?
         };
-        let excluded = ranks.iter().map(|&rank| unsigned("excludeRanksList", rank));
-        let excluded: Vec<usize> = excluded.collect::<Outcome<_>>()?;
-        // Do not abort for a call that `shrink` is going to reject.
-        let is_valid = excluded.iter().all(|&rank| rank < parent.size() && rank != parent.rank());
-        match shrinkFlags {
-            INFINICCL_SHRINK_ABORT if is_valid => parent.abort(),
-            INFINICCL_SHRINK_ABORT | INFINICCL_SHRINK_DEFAULT => {}
-            _ => {
-                return Err(CError::argument(
-                    "shrinkFlags",
-                    format_args!("is {shrinkFlags}, but must be 0 or 1"),
-                ));
-            }
+        if aborts_parent {
+            parent.abort();
         }
         COMMUNICATORS.insert(|| Ok(parent.shrink(&excluded)?))
     };

@@ -9,6 +9,7 @@ pub mod group;
 pub mod handles;
 pub mod operation;
 pub mod operators;
+pub mod ranks;
 pub mod recording;
 mod status;
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use comm::{Communicator, UniqueId};
 use iccl_core::lock;
-use iccl_ffi::arguments::{Out, list, unsigned, write_result};
+use iccl_ffi::arguments::{Out, unsigned, write_result};
 use iccl_ffi::error::{CError, Outcome};
 use iccl_ffi::handles::Handle;
+use iccl_ffi::ranks::Shrink;
 
 use crate::config::{self, Header};
 use crate::export::export;
@@ -18,8 +19,6 @@ use crate::state::{Comm, Flag, Ready};
 use crate::{close, jobs};
 
 const SPLIT_NOCOLOR: c_int = -1;
-const SHRINK_DEFAULT: c_int = 0;
-const SHRINK_ABORT: c_int = 1;
 
 /// Returns a communicator of `parent`'s ranks that takes collectives. Revoking may have made the
 /// parent's own fail, on any rank.
@@ -82,20 +81,12 @@ export! {
         comm: Handle, excludeRanksList: *const c_int, excludeRanksCount: c_int,
         newcomm: *mut Handle, config: *const Header, shrinkFlags: c_int,
     ) {
-        let (parent, name) = (Ready::of(comm)?, "excludeRanksList");
-        let count = unsigned("excludeRanksCount", excludeRanksCount)?;
+        let parent = Ready::of(comm)?;
         // SAFETY: the list has that many entries.
-        let excluded = unsafe { list(name, excludeRanksList, count) }?.iter();
-        let excluded = excluded.map(|&rank| unsigned(name, rank)).collect::<Outcome<Vec<usize>>>()?;
-        // Do not abort for a call that `shrink` is going to reject.
-        let is_valid = excluded.iter().all(|&rank| rank < parent.size() && rank != parent.rank());
-        match shrinkFlags {
-            SHRINK_ABORT if is_valid => close::end_calls(&parent.state),
-            SHRINK_ABORT | SHRINK_DEFAULT => {}
-            _ => {
-                let problem = format_args!("is {shrinkFlags}, but must be 0 or 1");
-                return Err(CError::argument("shrinkFlags", problem));
-            }
+        let Shrink { excluded, aborts_parent } =
+            unsafe { Shrink::read(&parent, excludeRanksList, excludeRanksCount, shrinkFlags) }?;
+        if aborts_parent {
+            close::end_calls(&parent.state);
         }
         let shrink = move |parent: &Comm| Ok(parent.communicator()?.shrink(&excluded)?);
         // SAFETY: `newcomm` is null or writable, and `config` is null or as long as it claims.

@@ -10,6 +10,7 @@ use iccl_core::settings::Env;
 use iccl_ffi::arguments::{list, non_null, unsigned, write_result};
 use iccl_ffi::error::{CError, Outcome};
 use iccl_ffi::handles::Handle;
+use iccl_ffi::ranks::rank_and_size;
 use iccl_ffi::recording;
 
 use crate::config::{self, Header};
@@ -58,11 +59,7 @@ pub(crate) unsafe fn join(
     options: Config,
     is_non_blocking: bool,
 ) -> Outcome<Progress> {
-    let (rank, size): (usize, usize) = (unsigned("rank", rank)?, unsigned("nranks", nranks)?);
-    // `comm` checks this too, but only once the job runs.
-    if rank >= size {
-        return Err(CError::argument("rank", format_args!("is {rank}, but `nranks` is {size}")));
-    }
+    let (rank, size) = rank_and_size(rank, nranks)?;
     // SAFETY: the caller keeps `handle` writable.
     unsafe {
         jobs::create(handle, is_non_blocking, None, move || Ok(options.join(&id, rank, size)?))
