@@ -3,7 +3,9 @@
 use std::time::Duration;
 use std::{fmt, mem};
 
-use iccl_core::{CallTimeout, DataType, ErrorDetail, Layout, MAX_CALLS, Memory, Op, Result};
+use iccl_core::{
+    CallTimeout, DataType, ErrorDetail, Layout, MAX_CALLS, Memory, Op, Result, Stream,
+};
 use iccl_native::check_queue_memory;
 use iccl_os::process::wait_for_drain;
 
@@ -152,6 +154,18 @@ impl<'a> Group<'a> {
     #[doc(hidden)]
     pub fn is_on_device(&self) -> bool {
         self.ops.iter().all(|op| op.memory == Memory::Device)
+    }
+
+    /// Returns the streams of the calls, each of them once.
+    #[doc(hidden)]
+    pub fn streams(&self) -> Vec<Stream> {
+        let mut streams = Vec::new();
+        for op in &self.ops {
+            if !streams.contains(&op.stream) {
+                streams.push(op.stream);
+            }
+        }
+        streams
     }
 
     #[inline]

@@ -18,7 +18,8 @@ pub struct CommGroup {
     /// The same for all ranks of a communicator.
     communicator_id: u64,
     device: Device,
-    streams: Vec<Stream>,
+    /// The number of the thread that enqueues it, which [`assign_threads`] sets.
+    thread: usize,
     pub(crate) group: Group<'static>,
     pub(crate) envelopes: Vec<EnvelopeOut>,
 }
@@ -29,7 +30,7 @@ impl CommGroup {
             handle: handle.addr(),
             communicator_id: comm.id(),
             device: comm.device(),
-            streams: Vec::new(),
+            thread: 0,
             group: comm.group(),
             envelopes: Vec::new(),
         }
@@ -39,15 +40,8 @@ impl CommGroup {
         ptr::without_provenance_mut(self.handle)
     }
 
-    /// Notes that one of the calls is on `stream`.
-    pub(crate) fn add_stream(&mut self, stream: Stream) {
-        if self.device != Device::CPU && !self.streams.contains(&stream) {
-            self.streams.push(stream);
-        }
-    }
-
-    pub(crate) fn uses_per_thread_stream(&self) -> bool {
-        let is_per_thread = |vendor| self.streams.iter().any(|it| it.is_per_thread(vendor));
+    fn uses_per_thread_stream(&self) -> bool {
+        let is_per_thread = |vendor| self.group.streams().iter().any(|it| it.is_per_thread(vendor));
         self.device.vendor().is_some_and(is_per_thread)
     }
 
@@ -57,15 +51,6 @@ impl CommGroup {
             && self.communicator_id != other.communicator_id
             && self.group.is_on_device()
             && other.group.is_on_device()
-    }
-
-    /// Whether the calls of both run in the order in which they are enqueued, which must then be the
-    /// same on every rank. The default stream, whose handles are 0 and 1, is ordered with the others.
-    fn shares_a_stream(&self, other: &Self) -> bool {
-        let has_default = |part: &Self| part.streams.iter().any(|it| it.as_raw().addr() <= 1);
-        has_default(self)
-            || has_default(other)
-            || self.streams.iter().any(|stream| other.streams.contains(stream))
     }
 
     fn start(self) -> Started {
@@ -168,36 +153,48 @@ impl Waitable for StartedGroup {
     }
 }
 
-/// Whether `parts` need threads. Enqueueing a call on a device may wait for another rank, which
-/// could be one of the other parts.
-pub(crate) fn need_threads(parts: &[CommGroup]) -> bool {
-    parts.len() > 1
-        && parts.iter().any(|part| part.device != Device::CPU)
-        && assign_threads(parts).iter().any(|&thread| thread > 0)
-}
-
-/// Returns the number of the thread that enqueues each of `parts`.
-fn assign_threads(parts: &[CommGroup]) -> Vec<usize> {
-    let (mut threads, mut count) = (Vec::with_capacity(parts.len()), 0);
-    for part in parts {
-        let earlier = |thread| parts.iter().zip(&threads).filter(move |(_, it)| **it == thread);
+/// Decides which thread enqueues each of `parts`. Enqueueing a call on a device may wait for another
+/// rank, which could be one of the other parts.
+pub(crate) fn assign_threads(parts: &mut [CommGroup]) -> Outcome {
+    if parts.len() < 2 || parts.iter().all(|part| part.device == Device::CPU) {
+        return Ok(());
+    }
+    let (streams, mut count) = (Vec::from_iter(parts.iter().map(|it| it.group.streams())), 0);
+    for next in 0..parts.len() {
+        let earlier = |thread| {
+            parts[..next].iter().zip(&streams).filter(move |(other, _)| other.thread == thread)
+        };
         let fits = |&thread: &usize| {
-            earlier(thread).all(|(other, _)| part.can_follow(other))
-                && earlier(thread).any(|(other, _)| part.shares_a_stream(other))
+            earlier(thread).all(|(other, _)| parts[next].can_follow(other))
+                && earlier(thread).any(|(_, theirs)| are_ordered(&streams[next], theirs))
         };
         let thread = (0..count).find(fits).unwrap_or(count);
-        count = count.max(thread + 1);
-        threads.push(thread);
+        (parts[next].thread, count) = (thread, count.max(thread + 1));
     }
-    threads
+    if count > 1 && parts.iter().any(CommGroup::uses_per_thread_stream) {
+        let rule = "a group on several devices cannot use the per-thread default stream";
+        return Err(CError::usage(rule));
+    }
+    Ok(())
+}
+
+/// Whether calls on these streams run in the order in which they are enqueued, which must then be the
+/// same on every rank. The default stream, whose handles are 0 and 1, is ordered with the others.
+fn are_ordered(ours: &[Stream], theirs: &[Stream]) -> bool {
+    ours.iter().chain(theirs).any(|stream| stream.as_raw().addr() <= 1)
+        || ours.iter().any(|stream| theirs.contains(stream))
+}
+
+fn need_threads(parts: &[CommGroup]) -> bool {
+    parts.iter().any(|part| part.thread > 0)
 }
 
 /// Sorts `parts` into lists, each of which one thread enqueues in order.
 fn by_thread(parts: Vec<CommGroup>) -> Vec<Vec<CommGroup>> {
     let mut lists: Vec<Vec<CommGroup>> = Vec::new();
-    for (thread, part) in assign_threads(&parts).into_iter().zip(parts) {
-        lists.resize_with(lists.len().max(thread + 1), Vec::new);
-        lists[thread].push(part);
+    for part in parts {
+        lists.resize_with(lists.len().max(part.thread + 1), Vec::new);
+        lists[part.thread].push(part);
     }
     lists
 }

@@ -116,7 +116,7 @@ pub fn run_or_record<B: Send + 'static>(
 ) -> Outcome {
     let call = call.on(stream);
     if recording::is_open() {
-        return recording::add(handle, comm, Operation { call, envelope }, stream);
+        return recording::add(handle, comm, Operation { call, envelope });
     }
     EnvelopeOut::store_all(envelope, comm.run(call)?.envelopes());
     Ok(())

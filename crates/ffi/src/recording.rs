@@ -5,11 +5,11 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::time::Duration;
 
-use comm::{Communicator, Stream};
+use comm::Communicator;
 
 use crate::Status;
 use crate::error::{CError, Outcome, catch_panic};
-use crate::group::{CommGroup, need_threads, run_on_threads};
+use crate::group::{CommGroup, assign_threads, run_on_threads};
 use crate::handles::Handle;
 use crate::operation::Operation;
 
@@ -78,7 +78,6 @@ pub(crate) fn add<B: Send + 'static>(
     handle: Handle,
     comm: &Communicator,
     operation: Operation<B>,
-    stream: Stream,
 ) -> Outcome {
     with(|Recording { parts, .. }| {
         let index = parts.iter().position(|part| part.handle() == handle).unwrap_or_else(|| {
@@ -86,7 +85,6 @@ pub(crate) fn add<B: Send + 'static>(
             parts.len() - 1
         });
         parts[index].group.add(operation.call)?;
-        parts[index].add_stream(stream);
         parts[index].envelopes.extend(operation.envelope);
         Ok(())
     })
@@ -138,11 +136,7 @@ pub fn close<T, C: Deref<Target = Communicator>>(
         return Err(error);
     }
     let validated = validate()?;
-    if need_threads(&parts) && parts.iter().any(CommGroup::uses_per_thread_stream) {
-        return Err(CError::usage(
-            "a group on several devices cannot use the per-thread default stream",
-        ));
-    }
+    assign_threads(&mut parts)?;
     if let Some(timeout) = timeout {
         for part in &mut parts {
             part.group.set_timeout(timeout)?;
