@@ -21,9 +21,7 @@ impl Status {
     pub const REMOTE_ERROR: Self = Self(6);
     pub const IN_PROGRESS: Self = Self(7);
     pub const NOT_SUPPORTED: Self = Self(8);
-}
 
-impl Status {
     pub(crate) fn of(kind: ErrorKind) -> Self {
         match kind {
             ErrorKind::InvalidArgument | ErrorKind::InvalidSetting => Self::INVALID_ARGUMENT,
