@@ -11,6 +11,7 @@ use iccl_device::{Device, DeviceMemory, Runtime};
 use iccl_ffi::arguments::{choose, write_result};
 use iccl_ffi::error::{CError, Outcome};
 use iccl_ffi::handles::Handle;
+use iccl_hetero::DeviceSelection;
 
 use crate::export::export;
 use crate::set_up;
@@ -28,11 +29,11 @@ fn allocate(size: usize) -> Outcome<*mut c_void> {
     if size == 0 {
         return Ok(ptr::null_mut());
     }
-    let settings = Settings::from_env()?.device;
-    let (address, owner): (*mut u8, Box<dyn Send>) = match Runtime::choose(settings.choice)? {
-        Some(runtime) => {
-            let index = settings.index.or(runtime.current_index().ok()).unwrap_or(0);
-            let current = Device::open(runtime, index)?.enter()?;
+    let selection = DeviceSelection::new(&Settings::from_env()?.device).or_current();
+    let (address, owner): (*mut u8, Box<dyn Send>) = match selection.vendor() {
+        Some(vendor) => {
+            let current =
+                Device::open(Runtime::of(vendor)?, selection.index().unwrap_or(0))?.enter()?;
             let memory = current.ignoring_captures(|| DeviceMemory::new(&current, size))?;
             (memory.as_ptr(), Box::new(memory))
         }
