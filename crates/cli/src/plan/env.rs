@@ -9,8 +9,9 @@ use std::env;
 
 use iccl_core::{ErrorDetail, Result};
 
+use super::ClusterJob;
+use super::call_back::{self, Prefer};
 use super::shell::{export, prepend, quote};
-use super::{ClusterJob, call_back};
 use crate::cluster::env::{Environment, PATH_LIKE, Variable, literal};
 use crate::cluster::{Cluster, Node};
 use crate::variables::SECRET;
@@ -88,14 +89,7 @@ fn script(job: &ClusterJob, node: &Node) -> String {
 /// The commands that run [`expand`] on `node`.
 fn call_expand(job: &ClusterJob, node: &Node, variables: &[&Variable]) -> String {
     let input = format!("{SCRIPT_VARIABLE}={}", quote(&serde_json::json!(variables).to_string()));
-    let bin = job.cluster.prefix(node) + "/bin";
-    let installed = format!("{bin}/icclrun");
-    let candidates = Vec::from_iter(job.icclrun.to_str().into_iter().chain([&*installed]));
-    let missing = format!(
-        "has no icclrun that runs in {bin} or PATH, and needs one for the `$` in `backend_env`; \
-         pass --build"
-    );
-    call_back::ask(&candidates, &input, EXPAND_FLAG, &missing)
+    call_back::ask(job, node, Prefer::Own, (&input, EXPAND_FLAG), "the `$` in `backend_env`")
 }
 
 /// Runs on a node, and answers with the values of the variables in [`SCRIPT_VARIABLE`].

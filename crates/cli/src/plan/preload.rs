@@ -3,7 +3,8 @@
 
 use std::env;
 
-use super::{ClusterJob, call_back};
+use super::ClusterJob;
+use super::call_back::{self, Prefer};
 use crate::cluster::Node;
 use crate::drop_in;
 
@@ -12,13 +13,9 @@ pub(crate) const PRELOAD_FLAG: &str = "--preload-nccl";
 
 /// The commands that make a rank on `node` load the drop-in, if the job asks for that.
 pub(super) fn commands(job: &ClusterJob, node: &Node) -> Option<String> {
-    let bin = job.cluster.prefix(node) + "/bin";
-    let installed = format!("{bin}/icclrun");
-    let candidates = Vec::from_iter([&*installed].into_iter().chain(job.icclrun.to_str()));
-    let missing = format!(
-        "has no icclrun that runs in {bin} or PATH, and needs one for --nccl; pass --build"
-    );
-    job.options.nccl.then(|| call_back::ask(&candidates, "", PRELOAD_FLAG, &missing))
+    job.options
+        .nccl
+        .then(|| call_back::ask(job, node, Prefer::Installed, ("", PRELOAD_FLAG), "--nccl"))
 }
 
 /// Runs on a node, and answers with the variables that make a rank load the drop-in.
