@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use iccl_core::{OpKind, Result, Stream};
 use iccl_device::{AbortableStream, CopyDirection, Device, DeviceGuard, DeviceMemory};
@@ -123,14 +123,16 @@ impl HcclSubmitter {
     ///
     /// As for [`Self::abort`].
     unsafe fn end_calls(&self, handle: &Handle, report_abort: Sender<()>) -> Result<()> {
-        let (current, mut is_destroyed) = (self.device.enter()?, false);
-        log(self.stream.abort(&current));
-        _ = report_abort.send(());
+        let (current, mut is_first, mut is_destroyed) = (self.device.enter()?, true, false);
         // Aborting the stream ends a thread's wait for room in it, and destroying the communicator
         // ends its wait for a peer to connect. Until it has left, it may add work.
         poll_uninterruptible(|_| {
             let is_empty = handle.gate.is_empty();
             log(self.stream.abort(&current));
+            // Each report restarts the wait for an early release.
+            if mem::take(&mut is_first) {
+                _ = report_abort.send(());
+            }
             // SAFETY: it has not been destroyed, and the closed gate keeps later calls away.
             is_destroyed =
                 is_destroyed || unsafe { handle.library.control.abort(handle.raw) } != hccl::AGAIN;
