@@ -76,10 +76,11 @@ def number_kind(value: object) -> type | None:
     return next((kind for kind in NUMBERS if isinstance(value, kind)), None)
 
 
-def borrow(array: Any, name: str, stream: int | None) -> _native.Array:
+def borrow(array: Any, name: str, stream: int | None, is_new: bool = False) -> _native.Array:
     """Returns the memory of `array`, ready for use on `stream` (None if the rank has no device).
 
-    A scalar gives a read-only array of one element.
+    A scalar gives a read-only array of one element. An array of JAX is read-only too, unless it
+    `is_new`, which means that the program has yet to see it.
     """
     numpy = sys.modules.get("numpy")
     try:
@@ -91,6 +92,8 @@ def borrow(array: Any, name: str, stream: int | None) -> _native.Array:
                 array.flags.writeable = False
             return _native.Array.of_buffer(array, name, _type_name(array.dtype))
         if hasattr(array, "__dlpack__"):
+            if not is_new and isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+                return _native.Array.immutable(_capsule(array, stream), name)
             return _native.Array(_capsule(array, stream), name)
         if kind := number_kind(array):
             dtype, format = NUMBERS[kind]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -17,7 +17,7 @@ from ._objects import NonblockingObjectCalls, ObjectCalls
 from ._operations import Operations
 from ._recovery import Recovery
 from ._request import Request
-from ._results import Result, results_of
+from ._results import Result, results_and_senders
 from ._time import call_timeout, seconds
 from ._window import Window
 
@@ -271,6 +271,8 @@ install_fast_paths(Communicator)
 class _Nonblocking(Operations[Request, Request], NonblockingObjectCalls):
     def _submit(self, call: Call, result: Result) -> Request:
         request = self._comm.start([call], self._handle, self._timeout)
+        if result.is_sender:
+            return Request(request, lambda envelopes: results_and_senders([result], envelopes)[1])
         return Request(request, lambda envelopes: result.get(iter(envelopes)))
 
 
@@ -291,18 +293,29 @@ class Group(Operations[Any, None]):
         self._calls: list[Call] = []
         self._results: list[Result] = []
         self.results: list[Any] = []
-        """After a `with` block, the result of each of its calls."""
+        """The result of each call that was last run or started, once that has been waited for."""
 
-    def run(self) -> list[Any]:
-        """Runs the calls, and returns a list with the result of each."""
-        calls, results, self._calls, self._results = self._calls, self._results, [], []
-        return results_of(results, _run(self, calls))
+    def run(self) -> list[int]:
+        """Runs the calls, and returns the senders of the receives from any rank, in order."""
+        calls, finish = self._take()
+        return finish(_run(self, calls))
 
     def start(self) -> Request:
-        """Starts the calls without blocking. The request's result is that of `run`."""
+        """Starts the calls without blocking. The request returns what `run` would."""
+        calls, finish = self._take()
+        return Request(self._comm.start(calls, self._handle, self._timeout), finish)
+
+    def _take(self) -> tuple[list[Call], Callable[[list[Envelope]], list[int]]]:
+        """Empties the group. Returns its calls, and what fills `results` and gives the senders."""
         calls, results, self._calls, self._results = self._calls, self._results, [], []
-        request = self._comm.start(calls, self._handle, self._timeout)
-        return Request(request, lambda envelopes: results_of(results, envelopes))
+        # Each run has its own list, so that waiting for an earlier one does not change `results`.
+        values = self.results = []
+
+        def finish(envelopes: list[Envelope]) -> list[int]:
+            values[:], senders = results_and_senders(results, envelopes)
+            return senders
+
+        return calls, finish
 
     def __enter__(self) -> Self:
         return self
@@ -314,7 +327,7 @@ class Group(Operations[Any, None]):
         traceback: TracebackType | None,
     ) -> None:
         if kind is None:
-            self.results = self.run()
+            self.run()
 
     def _submit(self, call: Call, result: Result) -> Any:
         self._calls.append(call)

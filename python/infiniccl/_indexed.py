@@ -22,7 +22,9 @@ def indexed(input: Any, arrange: Callable[[Any], Operands]) -> Operands:
     if not fields and not isinstance(input, tuple) and shape_of(input)[-1:] != (2,):
         problem = f"has the shape {shape_of(input)}, but its last axis must be a value and an index"
         raise invalid_argument("input", problem)
-    source, target = (None if it is None else it.indexed(_value(fields)) for it in operands[:2])
+    # The index in a tuple is an integer, so its ranks must not match those with an array of floats.
+    value = "float64" if isinstance(input, tuple) and _format(input) == "dq" else _value(fields)
+    source, target = (None if it is None else it.indexed(value) for it in operands[:2])
     return operands._replace(source=source, target=target)
 
 
@@ -50,8 +52,12 @@ def _value(fields: list[Any]) -> str | None:
     return str(value) if is_pair else None
 
 
+def _format(pair: tuple[Any, ...]) -> str:
+    return "qq" if pair and isinstance(pair[0], Integral) else "dq"
+
+
 def _of_tuple(pair: tuple[Any, ...], arrange: Callable[[Any], Operands]) -> Operands:
-    format: Any = "qq" if pair and isinstance(pair[0], Integral) else "dq"
+    format: Any = _format(pair)
     try:
         memory = memoryview(bytearray(struct.pack(format, *pair))).cast(format[0])
     except struct.error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import _native
 from ._arrays import borrow
 from ._errors import invalid_argument
-from ._results import NO_RESULT, Result, allocate, in_rows, shape_of
+from ._results import NO_RESULT, Result, allocate, in_rows, shape_of, start_of
 
 
 class Operands(NamedTuple):
@@ -55,6 +55,25 @@ def resized(input: Any, output: Any, stream: int | None, count: Callable[[int], 
     if output is not None:
         return Operands(source, borrow(output, "output", stream), Result(output))
     return Operands(source, *allocate(input, in_rows(shape_of(input), count(source.count)), stream))
+
+
+def exchanged(input: Any, stream: int | None, sent: list[int], received: list[int]) -> Operands:
+    """For an all-to-all with counts and no output. Its result has exactly the received elements.
+
+    It is in place if they fit, and each block that is both read and written keeps its place.
+    """
+    source, count = borrow(input, "input", stream), sum(received)
+    first = next((rank for rank, it in enumerate(sent) if it != received[rank]), len(sent))
+    has_moved_block = any(sent[first:]) and any(received[first:])
+    fits = (sent, count) == (received, source.count) if source.is_fortran else count <= source.count
+    if source.is_writable and fits and not has_moved_block:
+        result = input if count == source.count else start_of(input, count)
+        if result is not None:
+            return Operands(source, source, Result(result))
+        if hasattr(input, "__dlpack__"):
+            # Such an array can be neither sliced nor, as a rule, allocated.
+            return Operands(source, source, Result(input))
+    return Operands(source, *allocate(input, in_rows(shape_of(input), count), stream))
 
 
 def checked_counts(counts: Iterable[int], name: str, size: int) -> list[int]:

@@ -18,6 +18,7 @@ from ._operands import (
     Operands,
     checked_counts,
     even_share,
+    exchanged,
     in_row_major,
     only_input,
     only_output,
@@ -281,17 +282,16 @@ class Operations(ABC, Generic[Outcome, Received]):
     ) -> Outcome:
         """Sends block i of `input` to rank i, and receives block i of `output` from it.
 
-        Pass both lists of counts or neither. Without `output`, the exchange is in place, unless the
-        lists differ.
+        Pass both lists of counts or neither. Without `output`, the result holds exactly the
+        received elements. It is `input` or a view of its start, unless they do not fit or would
+        overwrite a block that is sent to another rank or has another length.
         """
         stream, size = self._array_stream, self._comm.size
         sent, received = input_counts, output_counts
-        if output is None and sent is not None:
+        if output is None and sent is not None and received is not None:
             sent = checked_counts(sent, "input_counts", size)
-        if output is None and received is not None:
             received = checked_counts(received, "output_counts", size)
-        if output is None and received is not None and sent != received:
-            operands = resized(input, None, stream, lambda _: sum(received))
+            operands = exchanged(input, stream, sent, received)
         else:
             operands = whole(input, output, stream)
         operands = in_row_major(operands, input, output, "input" if sent is None else None, stream)
@@ -321,17 +321,20 @@ class Operations(ABC, Generic[Outcome, Received]):
         With an `output`, the message must have its type and length, and the result is the sender's
         rank. Without one, the result is a new flat array with the message's type and length. With
         `with_envelope`, the result is the array and the message's `Envelope`.
+
+        In place of the sender's rank, a request returns a list, which holds it if `peer` is None.
         """
+        is_any = peer is None
         if output is None:
             new = NewArray(with_envelope)
-            operands = Operands(result=Result(None, new.finish))
+            operands = Operands(result=Result(None, new.finish, is_any))
             return self._call("recv", operands, peer=peer, tag=tag, inbox=new.inbox)
         target = borrow(output, "output", self._array_stream)
         envelope = envelope_in(target, peer, tag, is_exact=True)
         if with_envelope:
-            result = Result(None, lambda envelopes: (output, envelope(envelopes)))
+            result = Result(None, lambda envelopes: (output, envelope(envelopes)), is_any)
         else:
-            result = Result(None, lambda envelopes: envelope(envelopes).sender)
+            result = Result(None, lambda it: envelope(it).sender, is_any, is_sender=True)
         return self._call("recv", Operands(None, target, result), peer=peer, tag=tag)
 
     def recv_up_to(
@@ -342,7 +345,7 @@ class Operations(ABC, Generic[Outcome, Received]):
         The rest of `output` is left as it is. A longer message raises `Mismatch`.
         """
         target = borrow(output, "output", self._array_stream)
-        result = Result(None, envelope_in(target, peer, tag, is_exact=False))
+        result = Result(None, envelope_in(target, peer, tag, is_exact=False), peer is None)
         outcome = self._call("recv_up_to", Operands(None, target, result), peer=peer, tag=tag)
         return cast(Received, outcome)
 

@@ -28,15 +28,12 @@ def envelope_in(
     target: _native.Array, peer: int | None, tag: int | None, is_exact: bool
 ) -> Callable[[Iterator[Envelope]], Envelope]:
     """Returns how to get the envelope of a receive into `target`, in the units of its type."""
-
-    def finish(envelopes: Iterator[Envelope]) -> Envelope:
-        # The extension returns none for a receive that knows all of it.
-        if is_exact and peer is not None and tag is not None:
-            return Envelope._of(target, peer, tag)
-        found = next(envelopes)
-        return Envelope._of(target, found.sender, found.tag, found.nbytes)
-
-    return finish
+    # The function must not refer to `target`, whose buffer cannot be resized while that lives.
+    full = Envelope._of(target)
+    if is_exact and peer is not None and tag is not None:
+        # The extension returns no envelope for a receive that knows all of it.
+        return lambda _: full._from(peer, tag)
+    return lambda envelopes: next(envelopes)._in_units_of(full)
 
 
 class NewArray:

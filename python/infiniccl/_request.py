@@ -34,9 +34,10 @@ class Request:
     def wait(self, timeout: float | timedelta | None = None) -> Any:
         """Blocks until the calls have completed, including their work on a device.
 
-        Any thread may wait, and more than once. Returns what the blocking call would, or for a
-        group a list of that. After `timeout` seconds it raises `Timeout`, and the calls stay in
-        flight. `timeout` may be longer than the communicator's timeout.
+        Any thread may wait, and more than once. Returns what the blocking call would. But for a
+        group, or a `recv` whose result is a rank, it returns the senders of the receives from any
+        rank, in order. After `timeout` seconds it raises `Timeout`, and the calls stay in flight.
+        `timeout` may be longer than the communicator's timeout.
         """
         if timeout is not None:
             wait_for_request(self._request, seconds(timeout))

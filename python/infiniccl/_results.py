@@ -24,6 +24,12 @@ class Result(NamedTuple):
     finish: Callable[[Iterator[_native.Envelope]], Any] | None = None
     """Returns the result, if that is not `array`. It takes the next envelope, if it has one."""
 
+    is_from_any_rank: bool = False
+    """Whether the call is a receive from any rank."""
+
+    is_sender: bool = False
+    """Whether the result is the rank of a sender."""
+
     def get(self, envelopes: Iterator[_native.Envelope]) -> Any:
         return self.array if self.finish is None else self.finish(envelopes)
 
@@ -31,10 +37,19 @@ class Result(NamedTuple):
 NO_RESULT = Result()
 
 
-def results_of(results: Iterable[Result], envelopes: Iterable[_native.Envelope]) -> list[Any]:
-    """Returns the results of calls that have completed together."""
-    remaining = iter(envelopes)
-    return [result.get(remaining) for result in results]
+def results_and_senders(
+    results: Iterable[Result], envelopes: Iterable[_native.Envelope]
+) -> tuple[list[Any], list[int]]:
+    """Returns the results of completed calls, and the senders of their receives from any rank."""
+    remaining, values, senders = iter(envelopes), [], []
+    for result in results:
+        own = remaining
+        if result.is_from_any_rank:
+            envelope = next(remaining)
+            senders.append(envelope.sender)
+            own = iter([envelope])
+        values.append(result.get(own))
+    return values, senders
 
 
 def shape_of(input: Any) -> tuple[int, ...]:
@@ -50,6 +65,16 @@ def in_rows(shape: Sequence[int], count: int) -> tuple[int, ...]:
     """Returns `shape` with a first axis that makes it `count` elements, or else a flat shape."""
     row = math.prod(shape[1:])
     return (count // row, *shape[1:]) if row and count % row == 0 else (count,)
+
+
+def start_of(input: Any, count: int) -> Any:
+    """Returns a view of the first `count` elements, shaped by `in_rows`, or None if there is none."""
+    shape = shape_of(input)
+    rows = in_rows(shape, count)
+    is_array = hasattr(input, "__dlpack__")
+    if len(rows) == len(shape) and (not is_array or hasattr(input, "__getitem__")):
+        return (input if is_array else memoryview(input))[: rows[0]]
+    return input.reshape(-1)[:count] if hasattr(input, "reshape") else None
 
 
 def allocate(
@@ -75,7 +100,7 @@ def allocate(
         output = _new_buffer(like, shape)
         if isinstance(like, bytes):
             finish = lambda _: bytes(output)
-    return borrow(output, "output", stream), Result(output, finish)
+    return borrow(output, "output", stream, is_new=True), Result(output, finish)
 
 
 def _new_tensor(like: Any, shape: tuple[int, ...]) -> Any:

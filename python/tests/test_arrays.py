@@ -142,7 +142,7 @@ def test_messages_match_by_tag_and_tell_their_sender():
         got = np.zeros(1, int)
         assert (comm.recv(got, 2, tag=6), got[0]) == (2, -2)
         assert sorted((comm.recv(got, tag=5), got[0]) for _ in range(2)) == [(1, 1), (2, 2)]
-        assert (comm.nonblocking.recv(got, tag=6).wait(), got[0]) == (1, -1)
+        assert (comm.nonblocking.recv(got, tag=6).wait(), got[0]) == ([1], -1)
 
     on_threads(3, body)
 

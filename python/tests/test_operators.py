@@ -71,6 +71,19 @@ def test_pairs_give_the_winner_with_its_lowest_index():
     on_threads(3, body)
 
 
+@pytest.mark.parametrize("pair", [(1.5, 3), np.array([(1.5, 3)], "f8,i8")])
+def test_an_integer_index_does_not_match_a_float_one(pair):
+    def body(comm):
+        assert list(comm.all_reduce(np.array([2, 4]) if comm.rank else (1, 3), op="maxloc")) == [
+            2,
+            4,
+        ]
+        with pytest.raises(infiniccl.Mismatch):
+            comm.all_reduce(np.array([2.5, 4.0]) if comm.rank else pair, op="maxloc")
+
+    on_threads(2, body)
+
+
 def test_an_operator_must_suit_its_input():
     def body(comm):
         for input, op, words in [

@@ -3,7 +3,9 @@
 import array
 import ctypes
 import inspect
+import itertools
 import sys
+import types
 
 import infiniccl
 import numpy as np
@@ -33,7 +35,8 @@ def read_only(values, order="C"):
 def grouped(comm, name, finish):
     def call(*arguments, **keywords):
         getattr(group := comm.group(), name)(*arguments, **keywords)
-        (result,) = finish(group)
+        finish(group)
+        (result,) = group.results
         return result
 
     return call
@@ -78,10 +81,62 @@ def test_a_call_returns_its_output_or_works_in_place(on_two_ranks):
         assert call("all_to_all", mine) is mine
         assert_array_equal(mine, np.tile(np.split(EVERY.sum(0), 2)[rank], (2, 1)))
         assert call("barrier") is None
-        assert (call("recv", mine) if rank else call("send", mine, 1)) == (0 if rank else None)
-        assert (call("send", mine, 0) if rank else call("recv", mine, 1)) == (None if rank else 1)
 
     on_two_ranks(body)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_receive_returns_its_sender_and_its_request_a_list(way):
+    def body(comm):
+        for peer, senders in (None, [1 - comm.rank]), (1 - comm.rank, []):
+            assert WAYS[way](comm, "send")(np.ones(1), 1 - comm.rank) is None
+            result = WAYS[way](comm, "recv")(np.zeros(1), peer)
+            assert result == (senders if way == "request" else 1 - comm.rank)
+
+    on_threads(2, body)
+
+
+def test_an_uneven_exchange_is_in_place_wherever_it_can_be_and_returns_what_arrived():
+    def body(comm):
+        rank, in_place = comm.rank, 0
+        for counts in np.reshape([*itertools.product([0, 1, 2], repeat=4)], (-1, 2, 2)):
+            blocks = {"input_counts": counts[rank], "output_counts": counts[:, rank]}
+            every = np.arange(8).reshape(2, 4)
+            expected = [np.split(it, ends)[rank] for it, ends in zip(every, counts.cumsum(1))]
+            expected = np.concatenate(expected)
+            # The library decides whether an output may be the input, and refuses before it sends.
+            try:
+                comm.all_to_all(both := every[rank].copy(), both, **blocks)
+            except infiniccl.InvalidArgument:
+                comm.all_to_all(every[rank], np.zeros(4, int), **blocks)
+                both = every[rank]
+            same(comm.all_to_all(mine := every[rank].copy(), **blocks), expected)
+            same(mine, both)
+            in_place += (mine != every[rank]).any() and (counts[rank] != counts[:, rank]).any()
+            same(comm.all_to_all(read_only(every[rank]), **blocks), expected)
+            for shaped in every[rank].reshape(2, 2).copy(), every[rank].reshape(2, 2).copy("F"):
+                same(comm.all_to_all(shaped, **blocks).ravel(), expected)
+            buffer = array.array("q", every[rank])
+            assert comm.all_to_all(buffer, **blocks).tolist() == expected.tolist()
+        assert in_place
+
+    on_threads(2, body)
+
+
+def test_a_request_that_has_been_waited_for_lets_its_buffers_be_resized():
+    def body(comm):
+        sent, received, start = bytearray(2), bytearray(2), comm.nonblocking
+        (group := comm.group()).recv(received)
+        receives = [start.recv, start.recv_up_to, lambda it: start.recv(it, 0, with_envelope=True)]
+        requests = [group.start(), *(receive(received) for receive in receives)]
+        requests += [start.send(sent, 0) for _ in range(4)]
+        requests += [start.all_reduce(sent), start.all_gather(sent)]
+        infiniccl.wait_all(requests)
+        sent.clear()
+        received.clear()
+        assert requests[2].wait().count == requests[3].wait()[1].count == 2
+
+    on_threads(1, body)
 
 
 def test_a_missing_output_is_allocated_with_blocks_along_the_first_axis(on_two_ranks):
@@ -163,6 +218,46 @@ def test_another_librarys_array_is_allocated_by_that_library():
     on_threads(2, body)
 
 
+def test_an_array_of_jax_is_never_overwritten(monkeypatch):
+    # This stand-in for JAX also gives capsules that do not say that they are read-only.
+    monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(Array=Standard))
+
+    def body(comm):
+        mine = Standard(EVERY[comm.rank].copy())
+        same(comm.all_reduce(mine).values, EVERY.sum(0))
+        same(mine.values, EVERY[comm.rank])
+        with pytest.raises(infiniccl.InvalidArgument, match="`output` is read-only"):
+            comm.recv(mine)
+
+    on_threads(2, body)
+
+
+def test_a_union_is_not_taken_for_an_integer():
+    class Number(ctypes.Union):
+        _fields_ = [("whole", ctypes.c_int), ("real", ctypes.c_float)]
+
+    def body(comm):
+        for union in Number(), (Number * 2)():
+            with pytest.raises(infiniccl.InvalidArgument, match="`input` has items of an unknown"):
+                comm.all_reduce(union)
+            assert len(comm.all_gather(memoryview(union).cast("B"))) == ctypes.sizeof(union)
+
+    on_threads(1, body)
+
+
+@pytest.mark.parametrize(
+    ("sent", "output"),
+    [(np.ones(2, bool), np.zeros(2, "uint8")), (np.full(1, 1 + 1j, "c8"), np.zeros(2, "f4"))],
+)
+def test_types_with_the_same_parts_match_between_ranks(sent, output):
+    def body(comm):
+        comm.send(sent, 0)
+        comm.recv(output, 0)
+        assert output.tolist() == [1, 1]
+
+    on_threads(1, body)
+
+
 def test_the_same_elements_match_whichever_kind_of_object_holds_them():
     def body(comm):
         for code in "?bBhHiIlLqQefdFD":
@@ -185,8 +280,15 @@ def test_a_group_returns_each_result_and_its_calls_the_arrays_for_them():
         group.recv(received := bytearray(1))
         group.all_reduce(comm.rank + 1)
         group.send(bytes([comm.rank]), other)
-        assert group.run() == [other, 3, None] and received[0] == other
-        received.clear()
+        assert group.run() == [other] and group.results == [other, 3, None]
+        assert received.pop() == other
+        group.recv(bytearray(1), other, tag=None)
+        group.recv_up_to(bytearray(2), tag=1)
+        group.send(b"a", other)
+        group.send(b"b", comm.rank, tag=1)
+        request, results = group.start(), group.results
+        assert group.run() == [] and request.wait() == [comm.rank]
+        assert (group.results, results[0], results[1].count) == ([], other, 1)
 
     on_threads(2, body)
 

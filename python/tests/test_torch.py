@@ -140,6 +140,27 @@ print(dist.get_backend())
     assert backend == "infiniccl\n"
 
 
+def test_a_list_is_filled_where_its_tensors_are_after_the_call():
+    script = """
+import infiniccl, torch
+from infiniccl._native import TensorOp
+
+comm, gather = infiniccl.Communicator.world(), TensorOp("all_gather", "tensor", "tensor_list")
+for new in torch.zeros(2), torch.zeros(1), torch.zeros(2, dtype=torch.int32):
+    output = torch.zeros(2)
+    old = output.detach()
+    # This stands in for another thread. It runs once the call has taken the tensor's address.
+    output.is_neg = lambda: setattr(output, "data", new)
+    try:
+        print(gather.run(comm._comm, torch.ones(2), [output], None, None), output.tolist())
+    except infiniccl.InvalidArgument as error:
+        print(error.argument, output.any().item())
+    assert not old.any()
+"""
+    lines = output_of(sys.executable, "-c", script).splitlines()
+    assert lines == ["True [1.0, 1.0]", "tensor_list False", "tensor_list False"]
+
+
 def test_the_example_learns():
     lines = output_of(*icclrun(2), EXAMPLES / "experts.py").splitlines()
     losses = [float(line.split()[-1]) for line in lines]

@@ -54,6 +54,14 @@ impl Array {
         Ok(Self { _owner: Owner::Capsule(capsule.unbind()), name, view, order, opaque: None })
     }
 
+    /// Borrows an immutable array, whose capsule may not say that it is.
+    #[staticmethod]
+    fn immutable(capsule: Bound<'_, PyCapsule>, name: PyBackedStr) -> PyResult<Self> {
+        let mut array = Self::new(capsule, name, None)?;
+        array.view.is_writable = false;
+        Ok(array)
+    }
+
     /// Borrows an object that has the buffer protocol. `dtype` names its element type, in place of
     /// its format. Ranks compare the names of types that the library does not know.
     #[staticmethod]
@@ -69,11 +77,13 @@ impl Array {
     }
 
     /// Returns the same memory as pairs of a value and its index. If the elements are records, each is
-    /// a pair, and `value` names the type of its value. Otherwise two elements are.
+    /// a pair. Otherwise two elements are. `value` names the type of the value if the index may have
+    /// another, and the layout then differs from that of a plain array of this type.
     fn indexed(this: &Bound<'_, Self>, value: Option<PyBackedStr>) -> PyResult<Self> {
         let array = this.get();
         let (plain, is_record) = (array.element, array.element.record_size.is_some());
-        let value = value.filter(|_| is_record).map_or(Some(plain), |it| Element::named(&it));
+        let pair_name = value.as_deref().map(|it| format!("pairs of {it} and an integer"));
+        let value = value.map_or(Some(plain), |it| Element::named(&it));
         let fits = |pair: &Element| !is_record || pair.size() == plain.size();
         let element = value.and_then(Element::indexed).filter(fits).ok_or_else(|| {
             let rule = "must be float32, float64, int32 or int64, with a signed index of its size";
@@ -94,7 +104,7 @@ impl Array {
                 ..array.view
             },
             order: array.order.clone(),
-            opaque: array.opaque.clone(),
+            opaque: array.opaque.clone().or(pair_name),
         })
     }
 

@@ -89,6 +89,11 @@ unsafe fn contents(raw: &Raw, dtype: Option<&str>) -> Result<Contents, &'static 
     // SAFETY: a format that is not null is a C string, which lives as long as the export.
     let format = if raw.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(raw.format) } };
     let size = u32::try_from(raw.itemsize).map_err(|_| "has elements of 4 GiB or more")?;
+    // ctypes gives this format to a type that it cannot describe, which may even hold pointers.
+    if dtype.is_none() && format == c"B" && size != 1 {
+        return Err("has items of an unknown type, as a union of ctypes has; \
+                    to move its bytes, pass `memoryview(it).cast('B')`");
+    }
     let known =
         dtype.map_or_else(|| Element::of_format(format.to_bytes(), size as usize), Element::named);
     let opaque = match (known, dtype) {

@@ -29,13 +29,23 @@ pub(crate) struct Envelope {
 
 #[pymethods]
 impl Envelope {
-    /// The envelope of a message that has been received into `output`, by default into all of it.
+    /// The envelope of a message that fills `output`, as if from rank 0 with tag 0.
     #[staticmethod]
-    #[pyo3(signature = (output, sender, tag, nbytes=None))]
-    fn _of(output: &Array, sender: usize, tag: u32, nbytes: Option<usize>) -> Self {
-        let size = output.element.size();
-        let nbytes = nbytes.unwrap_or(output.len * size);
-        Self { sender, tag, count: nbytes / size.max(1), dtype: Some(output.type_name()), nbytes }
+    fn _of(output: &Array) -> Self {
+        let nbytes = output.len * output.element.size();
+        Self { sender: 0, tag: 0, count: output.len, dtype: Some(output.type_name()), nbytes }
+    }
+
+    /// This envelope, with another sender and tag.
+    fn _from(&self, sender: usize, tag: u32) -> Self {
+        Self { sender, tag, ..self.clone() }
+    }
+
+    /// This envelope, counted in the type of `full`, which is that of the output that took it.
+    fn _in_units_of(&self, full: &Self) -> Self {
+        let size = full.nbytes.checked_div(full.count).unwrap_or(0);
+        let count = self.nbytes.checked_div(size).unwrap_or(0);
+        Self { count, dtype: full.dtype.clone(), ..*self }
     }
 
     fn __repr__(&self) -> String {

@@ -13,7 +13,7 @@ use pyo3::types::PyList;
 
 use crate::call::{Arguments, Call, kind_named};
 use crate::communicator::Communicator;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, reject};
 use crate::fast_path::{integer, operator, run_on_host, suited};
 use crate::torch;
 use crate::view::View;
@@ -57,7 +57,10 @@ impl TensorOp {
             Err(error) if error.kind() == ErrorKind::InvalidArgument => return Ok(false),
             outcome => outcome.or_raise()?,
         };
-        target.iter().for_each(Operand::unpack);
+        if target.is_some_and(|it| it.unpack().is_none()) {
+            let problem = "had a tensor's type, length or layout changed while the call ran";
+            return Err(reject(&self.names[1], problem));
+        }
         Ok(true)
     }
 
@@ -156,24 +159,43 @@ impl<'py> Operand<'py> {
 
     #[inline]
     fn pack(&self) {
-        self.copy_blocks(|block, packed| (block, packed));
-    }
-
-    #[inline]
-    fn unpack(&self) {
-        self.copy_blocks(|block, packed| (packed, block));
-    }
-
-    /// `direction` orders the addresses of a block and of its packed copy as source and target.
-    #[inline]
-    fn copy_blocks(&self, direction: impl Fn(usize, usize) -> (usize, usize)) {
         for (index, &(_, address)) in self.blocks.iter().enumerate() {
-            let bytes = self.view.len / self.blocks.len() * self.view.element.size();
-            let (from, to) = direction(address, self.view.address + index * bytes);
-            let from = ptr::with_exposed_provenance::<u8>(from);
-            // SAFETY: `packed` checked that each tensor, which `self` keeps alive, has `bytes` of
-            // host memory, and allocated as many for each in `_packed`. Tensors are writable.
-            unsafe { ptr::copy_nonoverlapping(from, ptr::with_exposed_provenance_mut(to), bytes) };
+            // SAFETY: `packed` has just found a block at `address`, in a tensor that `self` keeps
+            // alive, and has allocated room for each block.
+            unsafe { self.copy_block(address, self.packed_block(index)) };
         }
+    }
+
+    /// Returns `None` if a tensor no longer has the type and the length of a block. Each is viewed
+    /// again, since another thread may have replaced its memory during the call.
+    #[inline]
+    fn unpack(&self) -> Option<()> {
+        for (index, (tensor, _)) in self.blocks.iter().enumerate() {
+            let block = (self.view.element, self.view.len / self.blocks.len());
+            let view = torch::view(tensor)
+                .filter(|it| it.address != 0 && (it.element, it.len) == block)?;
+            // SAFETY: `packed` has allocated room for each block. The tensor, which `self` keeps
+            // alive, has just been found to hold one in host memory. Tensors are writable.
+            unsafe { self.copy_block(self.packed_block(index), view.address) };
+        }
+        Some(())
+    }
+
+    fn block_bytes(&self) -> usize {
+        self.view.len / self.blocks.len() * self.view.element.size()
+    }
+
+    /// Returns the address of the packed copy of the block at `index`.
+    fn packed_block(&self, index: usize) -> usize {
+        self.view.address + index * self.block_bytes()
+    }
+
+    /// # Safety
+    ///
+    /// `from` and `to` are the addresses of two separate blocks in host memory, and `to` is writable.
+    unsafe fn copy_block(&self, from: usize, to: usize) {
+        let (from, to) = (ptr::with_exposed_provenance(from), ptr::with_exposed_provenance_mut(to));
+        // SAFETY: the caller passes two separate blocks, of which the second is writable.
+        unsafe { ptr::copy_nonoverlapping::<u8>(from, to, self.block_bytes()) };
     }
 }
