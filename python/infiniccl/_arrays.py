@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 import sys
@@ -92,9 +93,12 @@ def borrow(array: Any, name: str, stream: int | None, is_new: bool = False) -> _
                 array.flags.writeable = False
             return _native.Array.of_buffer(array, name, _type_name(array.dtype))
         if hasattr(array, "__dlpack__"):
-            if not is_new and isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
-                return _native.Array.immutable(_capsule(array, stream), name)
-            return _native.Array(_capsule(array, stream), name)
+            is_jax = isinstance(array, getattr(sys.modules.get("jax"), "Array", ()))
+            # Only a versioned capsule of JAX says that it is read-only, and old versions give none.
+            capsule = _capsule(array, stream, is_versioned=not is_jax)
+            if is_jax and not is_new:
+                return _native.Array.immutable(capsule, name)
+            return _native.Array(capsule, name)
         if kind := number_kind(array):
             dtype, format = NUMBERS[kind]
             parts = (array.real, array.imag) if kind is complex else (array,)
@@ -122,17 +126,17 @@ def _borrow_buffer(buffer: Any, name: str) -> _native.Array:
         raise invalid_argument(name, f"cannot be used: {error}") from error
 
 
-def _capsule(array: Any, stream: int | None) -> object:
+def _capsule(array: Any, stream: int | None, is_versioned: bool = True) -> object:
     # torch refuses to export a conjugated view, but exports a negated one with the wrong sign.
     if getattr(array, "is_neg", bool)():
         raise BufferError("it is a negated view, so call `resolve_neg` first")
     options = {}
     if stream is not None and array.__dlpack_device__()[0] not in _HOST_MEMORY:
         options["stream"] = stream or None
-    try:
-        return array.__dlpack__(max_version=_DLPACK_VERSION, **options)
-    except TypeError:
-        return array.__dlpack__(**options)
+    if is_versioned:
+        with contextlib.suppress(TypeError):
+            return array.__dlpack__(max_version=_DLPACK_VERSION, **options)
+    return array.__dlpack__(**options)
 
 
 @functools.lru_cache(maxsize=256)

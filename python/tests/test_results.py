@@ -219,7 +219,7 @@ def test_another_librarys_array_is_allocated_by_that_library():
 
 
 def test_an_array_of_jax_is_never_overwritten(monkeypatch):
-    # This stand-in for JAX also gives capsules that do not say that they are read-only.
+    # Like old versions of JAX, this stand-in gives capsules that do not say that they are read-only.
     monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(Array=Standard))
 
     def body(comm):
