@@ -43,15 +43,24 @@ pub(super) struct CopyTuner {
     /// The lead of non-temporal stores, in samples won. They are used if it is above 0.
     lead: i8,
     until_sample: usize,
+    /// See [`Self::wants_payload`].
+    wants_payload: bool,
 }
 
 impl CopyTuner {
     /// Whether the reader may as well fetch `len` bytes directly from the writer's cache.
     #[inline]
     pub(super) fn prefers_zcopy(&mut self, len: usize) -> bool {
-        let is_zcopy = self.lead <= 0 && self.until_sample > WARM_UP + len;
-        self.until_sample -= if is_zcopy { len } else { 0 };
-        is_zcopy
+        self.wants_payload = self.until_sample <= WARM_UP + len;
+        self.until_sample -= if self.wants_payload { 0 } else { len };
+        self.lead <= 0 && !self.wants_payload
+    }
+
+    /// Whether the payload about which [`Self::prefers_zcopy`] has just been asked should go through
+    /// an arena, so that the answers stay up to date while other payloads use handoff buffers.
+    #[inline]
+    pub(super) fn wants_payload(&mut self) -> bool {
+        std::mem::take(&mut self.wants_payload)
     }
 
     /// Copies a payload, and returns whether it is a sample. `reading` returns the reader's times
@@ -139,6 +148,7 @@ mod tests {
         assert_eq!((copy_tuner.lead, copy_tuner.until_sample), (SETTLED, UNSETTLED_INTERVAL));
         (0..4).for_each(|_| copy_tuner.record_sample([400, 800], [300, 700]));
         let skipped = (0..).take_while(|_| copy_tuner.prefers_zcopy(1 << 10)).count() << 10;
+        assert!(copy_tuner.wants_payload() && !copy_tuner.wants_payload());
         assert!((WARM_UP..=WARM_UP + (1 << 10)).contains(&(SETTLED_INTERVAL - skipped)));
     }
 }

@@ -38,17 +38,42 @@ const SEND_BUFFER_BYTES: usize = {
     first.size + second.size + third.size + last.size
 };
 
+/// The [handoff buffers](super::handoff) of one size with which each rank begins.
+pub(super) struct HandoffClass {
+    pub size: usize,
+    count: usize,
+}
+
+/// Two ranks together have enough for an eager message, and each for the chunks that a pipelined
+/// collective sends before it reads one. More would not stay in a core's cache.
+pub(super) const HANDOFF_CLASSES: [HandoffClass; 2] =
+    [HandoffClass { size: 32 << 10, count: 8 }, HandoffClass { size: 256 << 10, count: 4 }];
+
+impl HandoffClass {
+    /// The distance between two buffers, each of which begins at [`SKEW`].
+    const fn stride(&self) -> usize {
+        self.size + PAGE
+    }
+}
+
+const HANDOFF_BYTES: usize = {
+    let [small, large] = HANDOFF_CLASSES;
+    (small.count * small.stride() + large.count * large.stride()).next_multiple_of(ALIGN)
+};
+
 /// The total size of a rank's point-to-point arenas, and the bounds for each.
 const MESSAGE_BYTES: usize = 8 << 20;
 const MIN_MESSAGE_ARENA_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_ARENA_BYTES: usize = 512 << 10;
 
-/// Arenas start this far into a page. Large buffers start at or just after the start of one, and
+/// Arenas and handoff buffers start this far into a page. Large buffers start at or just after the start of one, and
 /// `memcpy` stumbles where its two ranges are nearly level.
-const SKEW: usize = 1024;
+pub(super) const SKEW: usize = 1024;
+/// The smallest size of a page.
+pub(super) const PAGE: usize = 4 << 10;
 
-/// Each rank writes one region, which has its rings, its collective arenas and its point-to-point arenas.
-/// Ranks here are local ranks.
+/// Each rank has one region, which has its rings, its collective arenas and its point-to-point
+/// arenas. The handoff buffers that it begins with are at the end. Ranks here are local ranks.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     rings: usize,
@@ -64,12 +89,20 @@ impl Layout {
         Self {
             rings,
             message_arena,
-            region: rings + ALIGN + SEND_BUFFER_BYTES + ranks * message_arena,
+            region: rings + ALIGN + SEND_BUFFER_BYTES + ranks * message_arena + HANDOFF_BYTES,
         }
     }
 
     pub(super) fn ring(&self, lane: Lane, from: usize, to: usize) -> usize {
         from * self.region + (to * LANES + lane as usize) * size_of::<Ring>()
+    }
+
+    /// Where the payloads start in the handoff buffers of `class` with which `rank` begins.
+    pub(super) fn handoff_buffers(&self, rank: usize, class: usize) -> impl Iterator<Item = usize> {
+        let before: usize = HANDOFF_CLASSES[..class].iter().map(|it| it.count * it.stride()).sum();
+        let first = (rank + 1) * self.region - HANDOFF_BYTES + before + SKEW;
+        let class = &HANDOFF_CLASSES[class];
+        (first..).step_by(class.stride()).take(class.count)
     }
 
     pub(super) fn arena(&self, lane: Lane, from: usize, to: usize) -> usize {

@@ -7,12 +7,15 @@
 //! so that a slow one holds up no other. Like everything here, it takes memory only once it is
 //! used.
 //!
+//! A payload for one reader goes in a `handoff` buffer instead, if the sender owns one.
+//!
 //! The payload of a zero-copy send (`zcopy`) stays in the sender's buffer. Its space in the arena
 //! is reserved all the same, for a fallback copy in case a reader cannot access that buffer.
 
 mod arena;
 mod budget;
 mod copy_tuner;
+mod handoff;
 mod layout;
 mod recv;
 mod ring;
@@ -35,6 +38,7 @@ use iccl_core::{Context, Result, Settings};
 use self::arena::Arena;
 pub(crate) use self::budget::{Account, Membership};
 use self::copy_tuner::CopyTuner;
+use self::handoff::{HandoffBuffer, HandoffPool};
 use self::layout::{Layout, SEND_BUFFER_TIERS};
 use self::ring::{Entry, INLINE_BYTES, Reader, Ring, Writer, ZcopyMethod};
 use self::zcopy::{PeerHeap, ZcopySender, ZcopySource};
@@ -67,9 +71,18 @@ unsafe impl Shared for Ring {}
 struct PayloadDesc {
     /// The offset of the payload's reserved space in the mapping.
     at: u64,
-    is_zcopy: u32,
+    is_zcopy: u16,
     /// See [`copy_tuner`].
-    is_sample: u32,
+    is_sample: u16,
+    /// [`HandoffBuffer::used`], or 0 if the space is in an arena.
+    handoff_used: u32,
+}
+
+impl PayloadDesc {
+    #[inline(always)]
+    fn read(body: &[u8; INLINE_BYTES]) -> Self {
+        pod_read_unaligned(&body[..size_of::<Self>()])
+    }
 }
 
 /// This rank's ends of the two rings that it shares with one peer on one lane.
@@ -85,7 +98,7 @@ struct Channel {
 }
 
 enum PayloadLocation {
-    /// Inline, or in the sender's arena.
+    /// Inline, in the sender's arena, or in a handoff buffer.
     Shared,
     /// In the arena too, and it is a sample that has been timed.
     Timed,
@@ -111,7 +124,8 @@ pub(crate) struct ShmTransport {
     local_ranks: Vec<u32>,
     local_peers: Vec<LocalPeer>,
     send_buffer: [Arena; SEND_BUFFER_TIERS.len()],
-    /// Counts the pages of all arenas that this rank writes.
+    handoff_pool: HandoffPool,
+    /// Counts the pages of the arenas and handoff buffers that this rank writes.
     account: Arc<Account>,
     /// The local rank of the reader that was last checked for space.
     blocking_peer: usize,
@@ -170,6 +184,7 @@ impl ShmTransport {
             local_ranks: (0..peers.size()).map(|rank| topology.local_rank(rank) as u32).collect(),
             local_peers: ranks.iter().enumerate().map(local_peer).collect(),
             send_buffer: SEND_BUFFER_TIERS.map(|tier| Arena::new(tier.size, first)),
+            handoff_pool: HandoffPool::new(&layout, me),
             account: Account::new(),
             blocking_peer: me,
             limits: Limits { fragment: FRAGMENT_BYTES.min(eager / 2), eager },
@@ -277,7 +292,7 @@ impl Transport for ShmTransport {
         match location {
             _ if len <= INLINE_BYTES => &body[..len],
             PayloadLocation::Shared | PayloadLocation::Timed => {
-                let PayloadDesc { at, .. } = pod_read_unaligned(&body[..size_of::<PayloadDesc>()]);
+                let PayloadDesc { at, .. } = PayloadDesc::read(body);
                 // SAFETY: `bytes` checks that the range is mapped. The sender filled it before it
                 // posted the entry or published the fallback copy, and leaves it alone until
                 // `release`, which needs `self` unborrowed.
@@ -296,8 +311,16 @@ impl Transport for ShmTransport {
             let Channel { reader, incoming, .. } = self.channel(lane, peer);
             reader.prefetch_ahead(incoming);
         }
-        let LocalPeer { channels, status, .. } = self.local_peer(peer);
+        let LocalPeer { channels, status, .. } =
+            &mut self.local_peers[self.local_ranks[peer] as usize];
         let Channel { reader, incoming, location, .. } = &mut channels[lane as usize];
+        if let Some(Entry { header, body }) = reader.peek(incoming)
+            && header.len as usize > INLINE_BYTES
+            && let PayloadDesc { at, handoff_used: used @ 1.., .. } = PayloadDesc::read(body)
+        {
+            let buffer = HandoffBuffer { at: at as usize, used };
+            self.handoff_pool.keep(buffer, header.len as usize, &self.account);
+        }
         if !matches!(location, PayloadLocation::Shared) {
             let is_zcopy =
                 !matches!(mem::replace(location, PayloadLocation::Shared), PayloadLocation::Timed);

@@ -1,12 +1,14 @@
-//! The sending side: space in the rings and the arenas, and the copy of a payload into it.
+//! The sending side: space in the rings and for payloads, and the copy of a payload there.
 
 use std::sync::Arc;
 
-use bytemuck::bytes_of;
+use bytemuck::{Zeroable, bytes_of};
 use iccl_core::Result;
 use iccl_core::transport::{Header, Lane};
+use iccl_reduce::copy_between_cores;
 
 use super::arena::Reservation;
+use super::handoff::HandoffBuffer;
 use super::layout::{SEND_BUFFER_TIERS, Tier};
 use super::ring::INLINE_BYTES;
 use super::{
@@ -45,7 +47,7 @@ impl ShmTransport {
         has_space && self.post_copy::<true>(Lane::Collective, to, header, payload, workers)
     }
 
-    /// Posts a copy of `payload`, unless no arena has room for it. The rings must have space.
+    /// Posts a copy of `payload`, unless there is no room for it. The rings must have space.
     #[inline(always)]
     fn post_copy<const OVERTAKES: bool>(
         &mut self,
@@ -59,19 +61,35 @@ impl ShmTransport {
             self.post(lane, to, header, payload);
             return true;
         }
-        let Some(at) = self.reserve::<OVERTAKES>(lane, to, payload.len()) else { return false };
-        if payload.len() >= MIN_ZCOPY_BYTES {
-            let Channel { writer, outgoing, .. } = self.channel(lane, to[0]);
+        let len = payload.len();
+        let mut may_hand_off = to.len() == 1;
+        if len >= MIN_ZCOPY_BYTES {
+            let LocalPeer { channels, copy_tuner, .. } = self.local_peer(to[0]);
+            let Channel { writer, outgoing, .. } = &channels[lane as usize];
             writer.prefetch_for_write(outgoing);
+            may_hand_off &= !copy_tuner.wants_payload();
         }
-        // SAFETY: the space was just reserved, and its entries are posted below.
-        let is_sample = unsafe { self.fill(lane, to[0], at, payload, workers) }.into();
-        self.post(
-            lane,
-            to,
-            header,
-            bytes_of(&PayloadDesc { at: at as u64, is_zcopy: 0, is_sample }),
-        );
+        let desc = if may_hand_off
+            && let Some(HandoffBuffer { at, used }) = self.handoff_pool.take(len, &self.account)
+        {
+            // SAFETY: `bytes` checks that the range is mapped. It lies in a buffer that this rank
+            // owned until now, and whose next owner learns of it from the entry posted below.
+            unsafe {
+                workers.copy_with(
+                    copy_between_cores,
+                    self.mapping.bytes(at, len),
+                    payload.as_ptr(),
+                    len,
+                )
+            };
+            PayloadDesc { at: at as u64, handoff_used: used, ..PayloadDesc::zeroed() }
+        } else {
+            let Some(at) = self.reserve::<OVERTAKES>(lane, to, len) else { return false };
+            // SAFETY: the space was just reserved, and its entries are posted below.
+            let is_sample = unsafe { self.fill(lane, to[0], at, payload, workers) }.into();
+            PayloadDesc { at: at as u64, is_sample, ..PayloadDesc::zeroed() }
+        };
+        self.post(lane, to, header, bytes_of(&desc));
         true
     }
 
@@ -152,10 +170,10 @@ impl ShmTransport {
         Arc::clone(&self.account)
     }
 
-    /// Frees the pages of each arena that has no unread payload.
+    /// Frees the pages of this rank's handoff buffers, and of each arena that has no unread payload.
     pub(crate) fn trim(&mut self) {
-        let Self { local_peers, send_buffer, mapping, account, .. } = self;
-        let mut freed = 0;
+        let Self { local_peers, send_buffer, handoff_pool, mapping, account, .. } = self;
+        let mut freed = handoff_pool.trim(mapping);
         let mut free = |start, len| {
             mapping.discard_range(start, len);
             freed += len;

@@ -37,19 +37,49 @@ fn a_fetched_payload_does_not_change_when_its_sender_cancels() {
     assert!(transport.release(LANE, 0).is_err());
 }
 
+/// Sends `len` times the byte `value`.
+fn send(transport: &mut ShmTransport, lane: Lane, value: u8, len: usize) {
+    let header = Header { len: len as u32, ..Header::zeroed() };
+    assert!(transport.send(lane, &[0], &header, &vec![value; len]).unwrap());
+}
+
+/// Checks and releases what [`send`] has sent, and returns where it was.
+fn receive(transport: &mut ShmTransport, lane: Lane, value: u8, len: usize) -> *const u8 {
+    assert!(transport.fetch(lane, 0).unwrap() && transport.payload(lane, 0) == vec![value; len]);
+    let start = transport.payload(lane, 0).as_ptr();
+    transport.release(lane, 0).unwrap();
+    start
+}
+
+/// More payloads of [`LEN`] bytes than a rank has handoff buffers for.
+const PAYLOADS: u8 = 12;
+
 #[test]
 fn trimming_frees_only_what_has_been_read() {
     for lane in [Lane::Collective, Lane::PointToPoint] {
         let mut transport = transport();
-        assert!(transport.send(lane, &[0], &header(), &[1; LEN]).unwrap());
+        (1..=PAYLOADS).for_each(|value| send(&mut transport, lane, value, LEN));
         transport.trim();
-        assert!(transport.fetch(lane, 0).unwrap() && transport.payload(lane, 0) == [1; LEN]);
-        let middle = transport.payload(lane, 0)[LEN / 2..].as_ptr();
-        transport.release(lane, 0).unwrap();
+        let starts =
+            Vec::from_iter((1..=PAYLOADS).map(|it| receive(&mut transport, lane, it, LEN)));
         transport.trim();
-        // SAFETY: the transport keeps its arenas mapped, and nobody is writing them.
-        assert_eq!(unsafe { middle.read_volatile() }, 0);
+        for start in starts {
+            // SAFETY: the transport keeps its payloads' space mapped, and nobody is writing it.
+            assert_eq!(unsafe { start.add(LEN / 2).read_volatile() }, 0);
+        }
     }
+}
+
+#[test]
+fn a_payload_is_sent_from_the_buffer_that_last_held_one_of_its_length() {
+    let (mut transport, lens) = (transport(), [LEN, LEN / 4, LEN / 2, 4 * LEN, 200]);
+    let mut exchange = |lane| {
+        (1..).zip(lens).for_each(|(value, len)| send(&mut transport, lane, value, len));
+        Vec::from_iter(
+            (1..).zip(lens).map(|(value, len)| receive(&mut transport, lane, value, len)),
+        )
+    };
+    assert_eq!(exchange(Lane::Collective), exchange(Lane::PointToPoint));
 }
 
 #[test]

@@ -67,12 +67,12 @@ impl ShmTransport {
         let Channel { reader, incoming, location, .. } = self.channel(lane, peer);
         let Entry { header, body } = reader.peek(incoming)?;
         let len = header.len as usize;
-        let (desc, rest) = body.split_at(size_of::<PayloadDesc>());
         if len < MIN_ZCOPY_BYTES || !matches!(location, PayloadLocation::Shared) {
             return None;
         }
-        let PayloadDesc { is_zcopy, is_sample, .. } = pod_read_unaligned(desc);
+        let PayloadDesc { is_zcopy, is_sample, .. } = PayloadDesc::read(body);
         if is_zcopy != 0 {
+            let rest = &body[size_of::<PayloadDesc>()..];
             return Some((pod_read_unaligned(&rest[..size_of::<ZcopySource>()]), len));
         }
         if is_sample != 0 {

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use bytemuck::bytes_of;
+use bytemuck::{Zeroable, bytes_of};
 use iccl_core::Result;
 use iccl_core::transport::{Header, Lane, ZcopyTransport};
 
@@ -85,7 +85,11 @@ impl ShmTransport {
         }
         let mut body = [0; size_of::<PayloadDesc>() + size_of::<ZcopySource>()];
         let (desc, rest) = body.split_at_mut(size_of::<PayloadDesc>());
-        desc.copy_from_slice(bytes_of(&PayloadDesc { at: at as u64, is_zcopy: 1, is_sample: 0 }));
+        desc.copy_from_slice(bytes_of(&PayloadDesc {
+            at: at as u64,
+            is_zcopy: 1,
+            ..PayloadDesc::zeroed()
+        }));
         rest.copy_from_slice(bytes_of(&source));
         self.post(lane, to, header, &body);
         Ok(true)
