@@ -89,6 +89,18 @@ pub(crate) fn every_count_up_to_two_tiles(kernels: Kernels) {
     }
 }
 
+/// A kernel works on the two halves of such inputs in turn, with an even or odd number of tiles.
+pub(crate) fn large_counts(kernels: Kernels) {
+    for dtype in [U8, Bf16, F32, F64] {
+        for bytes in [16 << 10, (16 << 10) + 64 + 24, (16 << 10) + 128 + 24, (16 << 10) + 256] {
+            let count = bytes / dtype.size();
+            let ramp = |step: u128| (0..count as u128).map(|at| at * step % 251).collect();
+            let case = Case { in_place: Some(count), ..Case::new(kernels, dtype, Sum) };
+            case.check(&[ramp(3), ramp(5)]);
+        }
+    }
+}
+
 pub(crate) fn no_elements_need_no_buffers(kernels: Kernels) {
     for Case { dtype, op, .. } in Case::all(kernels) {
         assert!((dtype.size()..=MAX_PARTIAL_SIZE).contains(&partial_size(dtype, op)));

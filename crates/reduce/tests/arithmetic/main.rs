@@ -29,6 +29,7 @@ fn main() -> ExitCode {
         edges::worked_examples,
         edges::pairs_of_special_values,
         edges::every_count_up_to_two_tiles,
+        edges::large_counts,
         edges::no_elements_need_no_buffers,
         edges::every_half_widens_exactly,
         edges::halves_round_to_nearest_even,
