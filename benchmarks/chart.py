@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 # An operation, and a size in bytes.
 Cell = tuple[str, int]
 
-LEFT, TOP, WIDTH, HEIGHT = 130, 64, 84, 28
+LEFT, TOP, WIDTH, HEIGHT = 80, 64, 96, 22
 AHEAD, BEHIND = "#2b83ba", "#e66101"
 NEUTRAL = "#b0b0b0"
 BAR_LEFT, BAR_WIDTH, BAR_HEIGHT = 130, 480, 18
@@ -24,8 +24,8 @@ class BarGroup(NamedTuple):
 
 def size_name(size: int) -> str:
     for unit, factor in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size % factor == 0:
-            return f"{size // factor} {unit}"
+        if size >= factor:
+            return f"{float(f'{size / factor:.3g}'):g} {unit}"
     return f"{size} B"
 
 
@@ -50,22 +50,22 @@ def document(width: int, height: int, parts: list[str]) -> str:
 def draw(ratios: dict[Cell, float]) -> str:
     operations = list(dict.fromkeys(operation for operation, _ in ratios))
     sizes = sorted({size for _, size in ratios})
-    width, height = LEFT + WIDTH * len(sizes) + 10, TOP + HEIGHT * len(operations) + 10
+    width, height = LEFT + WIDTH * len(operations) + 10, TOP + HEIGHT * len(sizes) + 10
     parts = [
         text(10, 24, "start", "The fastest MPI's time over ours. Blue: we lead. Orange: we trail."),
     ]
-    for column, size in enumerate(sizes):
-        parts.append(text(LEFT + WIDTH * (column + 0.5), TOP - 9, "middle", size_name(size)))
-    for row, operation in enumerate(operations):
+    for column, operation in enumerate(operations):
+        parts.append(text(LEFT + WIDTH * (column + 0.5), TOP - 9, "middle", operation))
+    for row, size in enumerate(sizes):
         y = TOP + HEIGHT * row
-        parts.append(text(LEFT - 10, y + 18, "end", operation))
-        for column, size in enumerate(sizes):
+        parts.append(text(LEFT - 10, y + 15, "end", size_name(size)))
+        for column, operation in enumerate(operations):
             x, ratio = LEFT + WIDTH * column, ratios[operation, size]
             colour = AHEAD if ratio >= 1 else BEHIND
             depth = min(0.1 + 0.45 * abs(math.log2(ratio)), 0.75)
             box = f'x="{x}" y="{y}" width="{WIDTH - 2}" height="{HEIGHT - 2}"'
             parts.append(f'<rect {box} fill="{colour}" fill-opacity="{depth:.2f}"/>')
-            parts.append(text(x + WIDTH / 2, y + 18, "middle", f"{ratio:.2f}"))
+            parts.append(text(x + WIDTH / 2, y + 15, "middle", f"{ratio:.2f}"))
     return document(width, height, parts)
 
 

@@ -29,6 +29,9 @@ OPERATIONS = (
 )
 BARE_OPERATIONS = "gather,broadcast,ping_pong"
 
+# From 8 bytes to 64 MiB, in steps of about 1.7. Few of users' sizes are powers of two.
+SIZES = ",".join(str(8 * round(2 ** (23 * step / 30))) for step in range(31))
+
 # On an EPYC, the latency between cores is well below this only if they share the last-level cache.
 FAR_NANOSECONDS = 70
 
@@ -167,7 +170,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prefix", type=Path, help="our installation (default: build one)")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--operations", help="separated by commas (default: all)")
-    parser.add_argument("--sizes", default="8,1024,32768,262144,4194304,67108864")
+    parser.add_argument("--sizes", default=SIZES, help="in bytes (default: 31 up to 64 MiB)")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--tcp", action="store_true", help="over loopback, not shared memory")
     parser.add_argument("--mem-alloc", action="store_true", help="ours use infinicclMemAlloc")
@@ -196,7 +199,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         libraries = libraries_to_compare(arguments, Path(scratch))
         names = (f"{it.name:>10}" for it in libraries)
-        print(f"{'microseconds':24}", *names, *(f"{it:>7}" for it in ["ratio", *by_state]))
+        print(f"{'microseconds':25}", *names, *(f"{it:>7}" for it in ["ratio", *by_state]))
         operations = arguments.operations.split(",")
         # An operation's turns are spread over time, so that they sample both near and far.
         turns = [
@@ -213,7 +216,7 @@ def main() -> None:
             figures.append(f"{found:7.2f}" if found else f"{'-':>7}")
             if found:
                 of_state[operation, size] = found
-        print(f"{operation:16}{size_name(size):>8}", *figures)
+        print(f"{operation:16}{size_name(size):>9}", *figures)
     for state, of_state in by_state.items():
         if of_state:
             print(f"{state}, in {len(of_state)} cells: {summary(of_state)}")
