@@ -36,7 +36,7 @@ impl From<DataType> for infinicclDataType_t {
     }
 }
 
-/// The number of one of the [`OPERATORS`], which is built in or which the program has created.
+/// The number of an operator, which is built in or which the program has created.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct infinicclRedOp_t(pub(crate) c_int);

@@ -24,9 +24,9 @@ pub trait Element: Pod + Send + Sync + BufferMut<Self> + sealed::Element {
 /// A type that calls can transfer: `bool`, or any [`bytemuck::Pod`], which includes every
 /// [`Element`].
 ///
-/// A `bool` travels as a `u8`, and any byte other than 0 arrives as `true`. A type that is neither
-/// that nor an `Element` is a *record*. It matches a peer's records of the same size, and nothing
-/// else.
+/// A `bool` travels as a `u8`, and any byte other than 0 is read as `true`. A reduction in device
+/// memory needs 0 or 1. A type that is neither that nor an `Element` is a *record*. It matches a
+/// peer's records of the same size, and nothing else.
 ///
 /// ```
 /// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
