@@ -15,7 +15,8 @@ class Request:
     """A handle on non-blocking calls, which progress while the caller does other work.
 
     Their arrays stay alive until they complete, even if the request is dropped. Until then, do not
-    modify an input or use an output.
+    modify an input or use an output. Dropping the request cancels a receive that has no `output`,
+    unless a message has matched it.
 
     Under asyncio, `await request` returns what `wait` would. Cancelling the task cancels a receive
     too, unless a message has matched it: the task then gets that, and is cancelled at its next

@@ -95,6 +95,15 @@ def test_cancelling_a_task_cancels_its_receive_unless_that_is_shielded(comm):
     run(main())
 
 
+def test_dropping_a_receive_cancels_it_only_if_it_has_no_output(comm):
+    comm.nonblocking.recv(peer=0)
+    comm.nonblocking.recv_object(peer=0)
+    output = start_receive(comm)[1]
+    send(comm, 7)
+    send(comm, 8)
+    assert (comm.recv(peer=0)[0], output[0]) == (8, 7)
+
+
 def test_a_task_that_is_cancelled_too_late_gets_its_message_first(comm):
     async def main():
         (request, output), received = start_receive(comm), []

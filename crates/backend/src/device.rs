@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use iccl_core::{DataType, Result, Stream};
+use iccl_core::{DataType, Op, Result, Stream};
 
 use crate::Health;
 
@@ -19,6 +19,9 @@ pub trait DeviceBackend: Health {
     /// Whether no operation or replay is in flight, so that leaving would wait for no stream and no
     /// proxy. This does not wait either.
     fn is_idle(&self) -> bool;
+
+    /// Whether a vendor's library carries `message`, if that is a batch of its own.
+    fn library_carries(&self, message: &Op) -> bool;
 
     /// Whether collectives on device memory can be captured in a graph and replayed.
     fn supports_graph_replay(&self) -> bool;

@@ -76,10 +76,11 @@ pub enum Contents {
 
 impl Contents {
     #[inline]
-    fn of(ops: &[Op]) -> Self {
+    fn of(ops: &[Op], backend: &dyn Backend) -> Self {
+        let is_in_library = |op: &Op| backend.devices().is_some_and(|it| it.library_carries(op));
         match ops {
             _ if ops.iter().any(|op| op.kind != OpKind::Recv || op.is_unordered) => Self::Other,
-            [op] if op.memory == Memory::Host || op.tag != 0 || !op.accepts.is_strict() => {
+            [op] if op.memory == Memory::Host || !op.accepts.is_strict() || !is_in_library(op) => {
                 Self::OneReceive
             }
             _ => Self::Receives,
@@ -108,7 +109,7 @@ impl<B: Send + 'static> Request<B> {
         // is sound because they borrow nothing.
         match unsafe { backend.start(ops) } {
             Ok(request_id) => {
-                let (backend, contents) = (Arc::clone(backend), Contents::of(ops));
+                let (backend, contents) = (Arc::clone(backend), Contents::of(ops, &**backend));
                 Ok(Self(Some(InFlight { backend, request_id, buffers, watcher: None, contents })))
             }
             Err(error) => Err(Failed { error, buffers: buffers.into_inner() }),

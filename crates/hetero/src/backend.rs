@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
+use std::slice;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use iccl_core::{
 };
 use iccl_os::process;
 
+use crate::dispatch::batch::library_position;
 use crate::dispatch::submit::Dispatcher;
 use crate::dispatch::watched::Watch;
 use crate::dispatch::work::Work;
@@ -126,10 +128,13 @@ impl Backend for HeteroBackend {
         }
         let (dispatcher, requests) = (&self.inner.dispatcher, lock(&self.inner.requests));
         let Some(work) = requests.by_request_id.get(&request_id.0) else { return true };
-        let (is_host_done, on_device) = (dispatcher.is_host_done(work), work.on_device);
+        if !dispatcher.is_host_done(work) {
+            return false;
+        }
+        let (on_device, uploads) = (work.on_device, Vec::from_iter(work.uploads().cloned()));
         drop(requests);
-        is_host_done
-            && on_device.is_none_or(|number| dispatcher.is_complete(number).unwrap_or(true))
+        on_device.is_none_or(|number| dispatcher.is_complete(number).unwrap_or(true))
+            && !uploads.iter().any(|message| message.is_behind_stream(self.rank()))
     }
 
     fn watch(&self, request_id: &RequestId, watcher: &Arc<Watcher>) -> bool {
@@ -180,7 +185,7 @@ impl Backend for HeteroBackend {
 
     fn try_probe(&self, peer: Option<usize>, tag: Option<u32>) -> Result<Option<Envelope>> {
         self.check()?;
-        if self.inner.dispatcher.has_unposted_receive(tag) {
+        if self.inner.dispatcher.has_unposted_receive(peer, tag) {
             return Ok(None);
         }
         self.reported(self.rank().host.try_probe(peer, tag))
@@ -223,6 +228,10 @@ impl DeviceBackend for HeteroBackend {
 
     fn is_idle(&self) -> bool {
         !self.rank().service().is_forked_child() && self.inner.dispatcher.is_idle().unwrap_or(false)
+    }
+
+    fn library_carries(&self, message: &Op) -> bool {
+        matches!(library_position(message, slice::from_ref(message), self.rank()), Ok(Some(_)))
     }
 
     fn supports_graph_replay(&self) -> bool {

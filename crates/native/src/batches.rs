@@ -191,7 +191,7 @@ impl Batches {
         self.awaited.retain(|&slot| {
             let batch = &mut self.slots[slot];
             batch.watchers.forget_ended();
-            let is_watched = !batch.watchers.is_empty();
+            let is_watched = batch.watchers.is_waiting();
             let is_awaited = batch.unfinished > 0 && (is_watched || batch.wait.has_begun());
             if is_awaited {
                 taken.push(BatchId(slot));

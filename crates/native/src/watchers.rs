@@ -16,7 +16,7 @@ use iccl_core::{Watcher, lock};
 use crate::peers::Peers;
 
 /// Nothing tells a future that its task has lost interest in it. So a watcher is woken this often
-/// within a timeout, and has stopped waiting if it does not poll before the next time.
+/// within a timeout. If it does not poll before the next time, its wait is paused until it does.
 const CHECKS_PER_TIMEOUT: u32 = 8;
 
 /// The watchers of one batch.
@@ -26,11 +26,20 @@ pub(crate) struct Watchers(Vec<Watch>);
 struct Watch {
     watcher: Weak<Watcher>,
     has_deadline: bool,
-    waiting: Stopwatch,
-    /// How long it had been waiting at its last poll.
+    /// How long it had waited at its last poll.
     polled: Duration,
-    /// Whether it has been woken since then.
-    is_woken: bool,
+    /// The time since then, of which at most `max_silence` counts as waiting.
+    silence: Stopwatch,
+    max_silence: Duration,
+    state: State,
+}
+
+/// What has happened to a watcher since its last poll.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Polled,
+    Woken,
+    Paused,
 }
 
 /// The wait that counts for a batch's timeout: the longest of those that have no deadline, or else
@@ -44,9 +53,8 @@ pub(crate) struct Watched {
 impl Watch {
     /// How long it is known to have waited. A late check must not count a time in which it has had
     /// no chance to show that it still does.
-    fn waited(&self, interval: Duration) -> Duration {
-        let waited = self.waiting.elapsed();
-        if self.has_deadline { waited } else { waited.min(self.polled + 2 * interval) }
+    fn waited(&self) -> Duration {
+        self.polled + self.silence.elapsed().min(self.max_silence)
     }
 }
 
@@ -56,17 +64,26 @@ impl Watchers {
         self.0.is_empty()
     }
 
+    /// Whether any of their waits is not paused.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.0.iter().any(|watch| watch.state != State::Paused)
+    }
+
     /// Records a poll by `watcher`, which may be its first.
     pub(crate) fn poll(&mut self, watcher: &Arc<Watcher>) {
         self.forget_ended();
         match self.0.iter_mut().find(|watch| watch.watcher.as_ptr() == Arc::as_ptr(watcher)) {
-            Some(watch) => (watch.polled, watch.is_woken) = (watch.waiting.elapsed(), false),
+            Some(watch) => {
+                watch.polled = watch.waited();
+                (watch.silence, watch.state) = (Stopwatch::start(), State::Polled);
+            }
             None => self.0.push(Watch {
                 watcher: Arc::downgrade(watcher),
                 has_deadline: watcher.has_deadline(),
-                waiting: Stopwatch::start(),
                 polled: Duration::ZERO,
-                is_woken: false,
+                silence: Stopwatch::start(),
+                max_silence: Duration::MAX,
+                state: State::Polled,
             }),
         }
     }
@@ -78,18 +95,20 @@ impl Watchers {
     /// Finds out who still waits for a batch that has `timeout`, and for how long.
     pub(crate) fn check(&mut self, timeout: Duration, queue: &WakeQueue) -> Watched {
         let interval = timeout / CHECKS_PER_TIMEOUT;
-        self.0.retain_mut(|watch| {
-            let silence = watch.waiting.elapsed() - watch.polled;
-            if watch.has_deadline || silence < interval {
-                return true;
+        for watch in self.0.iter_mut().filter(|watch| !watch.has_deadline) {
+            watch.max_silence = 2 * interval;
+            let silence = watch.silence.elapsed();
+            match watch.state {
+                State::Polled if silence >= interval => {
+                    watch.state = State::Woken;
+                    queue.push([watch.watcher.clone()]);
+                }
+                State::Woken if silence >= watch.max_silence => watch.state = State::Paused,
+                _ => {}
             }
-            if mem::replace(&mut watch.is_woken, true) {
-                return silence < 2 * interval;
-            }
-            queue.push([watch.watcher.clone()]);
-            true
-        });
-        let waits = self.0.iter().map(|watch| (!watch.has_deadline, watch.waited(interval)));
+        }
+        let waiting = self.0.iter().filter(|watch| watch.state != State::Paused);
+        let waits = waiting.map(|watch| (!watch.has_deadline, watch.waited()));
         let longest = waits.max().map(|(counts, waited)| Watched { waited, has_deadline: !counts });
         longest.unwrap_or_default()
     }
@@ -162,11 +181,11 @@ mod tests {
             watchers.poll(&watcher);
             // With this timeout, every check is due.
             watchers.check(Duration::ZERO, &queue);
-            assert!(!watchers.is_empty() && queue.has_due());
+            assert!(watchers.is_waiting() && queue.has_due());
             queue.wake_all();
         }
         assert_eq!(watchers.check(Duration::ZERO, &queue).waited, Duration::ZERO);
-        assert!(watchers.is_empty() && !queue.has_due());
+        assert!(!watchers.is_waiting() && !queue.has_due());
     }
 
     #[test]

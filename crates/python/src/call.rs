@@ -181,6 +181,10 @@ impl Sink for &mut comm::Group<'static> {
 }
 
 impl Call {
+    pub(crate) fn allocates_output(&self) -> bool {
+        self.inbox.is_some()
+    }
+
     /// Returns the input and the output for a rank on `device`.
     ///
     /// # Safety

@@ -164,8 +164,10 @@ impl Communicator {
         let group = unsafe { record(&shared.comm, &calls, stream, Some(&timeout)) }?;
         let start = || {
             let request = if is_unordered { group.start_unordered() } else { group.start() }?;
+            let allocates_outputs = calls.iter().all(|call| call.get().allocates_output());
             let owners = calls.into_iter().map(Py::into_any).collect();
-            Ok(Request::new(StartedCalls { request, owners }, Arc::clone(&shared), timeout))
+            let started = StartedCalls { request, owners, allocates_outputs };
+            Ok(Request::new(started, Arc::clone(&shared), timeout))
         };
         wait_interruptibly(py, &shared.comm, None, start)?.or_raise()
     }

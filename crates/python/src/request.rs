@@ -16,6 +16,7 @@ use crate::waiting::wait_interruptibly;
 
 #[pyclass(frozen, module = "infiniccl._native")]
 pub(crate) struct Request {
+    /// Its holder may take the GIL to check for signals, so nobody waits for it with the GIL held.
     state: Mutex<State>,
     /// It changes only while `state` is locked.
     is_cancelled: AtomicBool,
@@ -58,10 +59,10 @@ impl Request {
 
     #[pyo3(signature = (limit=None))]
     fn wait(&self, py: Python<'_>, limit: Option<f64>) -> PyResult<Vec<Envelope>> {
-        let running = match &*lock(&self.state) {
+        let running = py.detach(|| match &*lock(&self.state) {
             State::Running(running) => Ok(Arc::clone(&running.shared)),
             State::Ended(outcome) => Err(outcome.clone()),
-        };
+        });
         match running {
             Ok(shared) => wait_interruptibly(py, &shared.comm, limit, || self.end())?.or_raise(),
             Err(outcome) => outcome.or_raise(),
@@ -108,7 +109,7 @@ impl Request {
         }
     }
 
-    fn finish(&self, StartedCalls { request, owners: _owners }: StartedCalls) {
+    fn finish(&self, StartedCalls { request, owners: _owners, .. }: StartedCalls) {
         let outcome = match request.wait_with_receipt() {
             _ if self.is_cancelled.load(Relaxed) => Err(cancelled()),
             Ok((_, receipt)) => Ok(Envelope::all_of(&receipt)),
@@ -147,6 +148,10 @@ impl Drop for Request {
     fn drop(&mut self) {
         let state = mem::replace(&mut *lock(&self.state), State::Ended(Ok(Vec::new())));
         if let State::Running(Running { started: Some(started), shared, .. }) = state {
+            // Nobody could see the messages that such receives would take.
+            if started.allocates_outputs {
+                _ = Python::try_attach(|py| py.detach(|| started.request.try_cancel()));
+            }
             shared.add_detached(started);
         }
     }

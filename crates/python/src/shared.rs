@@ -18,6 +18,8 @@ pub(crate) struct StartedCalls {
     pub request: comm::Request<GroupBuffers>,
     /// What keeps their memory alive.
     pub owners: Vec<Py<PyAny>>,
+    /// Whether they are all receives that allocate their results, which only their request returns.
+    pub allocates_outputs: bool,
 }
 
 /// A communicator and its detached calls. Whoever holds another handle on `comm`, or a

@@ -4,7 +4,7 @@ use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use comm::ReduceOp::Sum;
 use comm::{Communicator, ErrorKind, Request, Waitable, op, wait_all, wait_any};
@@ -142,6 +142,21 @@ fn waiting_without_a_deadline_times_out_and_names_the_peer() {
         let error = outcome.unwrap_err().error;
         assert_eq!((error.kind(), error.culprit()), (ErrorKind::Timeout, Some(1)), "{error}");
     }
+}
+
+#[test]
+fn a_future_times_out_even_if_every_poll_is_late() {
+    let ([receiver, _sender], task) = (ranks(), Task::new());
+    let mut request = receiver.start(op::recv([0_u8], 1, TAG).timeout(SHORT)).unwrap();
+    let start = Instant::now();
+    let error = loop {
+        if let Poll::Ready(outcome) = task.poll(&mut request) {
+            break outcome.unwrap_err().error;
+        }
+        assert!(start.elapsed() < PATIENCE);
+        thread::sleep(SHORT);
+    };
+    assert_eq!((error.kind(), error.culprit()), (ErrorKind::Timeout, Some(1)), "{error}");
 }
 
 #[test]

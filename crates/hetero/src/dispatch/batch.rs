@@ -196,7 +196,7 @@ pub(crate) fn message_signature(op: &Op) -> Signature {
 
 /// The peer's rank in the vendor library, if that library carries the message. It carries those
 /// that stay within the island and have tag 0.
-fn library_position(op: &Op, batch: &[Op], rank: &Rank) -> Result<Option<usize>> {
+pub(crate) fn library_position(op: &Op, batch: &[Op], rank: &Rank) -> Result<Option<usize>> {
     let is_eligible = |op: &Op| !op.kind.is_collective() && op.tag == 0 && uses_device(op);
     let Some(library) = rank.library().filter(|_| is_eligible(op)) else {
         return Ok(None);

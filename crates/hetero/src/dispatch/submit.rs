@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 
 use iccl_core::{Memory, Op, OpKind, Result, Signature, Stream, lock};
@@ -39,6 +40,8 @@ pub(crate) struct Dispatcher {
     pub rank: Arc<Rank>,
     /// Batches that nobody waits for, with their buffers.
     pub detached: Mutex<Vec<(Work, Box<dyn Send>)>>,
+    /// Whether `iccl-events` is finishing some of those, which may wait for the whole device.
+    pub(super) is_reaping: AtomicBool,
     pub(super) completed: CompletedCount,
     pub(super) watches: Mutex<Watches>,
     order: Mutex<Order>,
@@ -79,6 +82,7 @@ impl Dispatcher {
             messages: Proxy::new("iccl-proxy-p2p"),
             unordered: ProgressThread::default(),
             detached: Mutex::default(),
+            is_reaping: AtomicBool::new(false),
             completed: CompletedCount::default(),
             watches: Mutex::default(),
             order: Mutex::default(),
@@ -274,11 +278,11 @@ impl Dispatcher {
         }
     }
 
-    /// Whether a staged receive that has not been posted yet could take a message with `tag`.
-    pub(crate) fn has_unposted_receive(&self, tag: Option<u32>) -> bool {
-        self.has_unposted(|it| {
-            it.is_receive && it.competes_with(Selector { tag, is_receive: true })
-        })
+    /// Whether a staged receive that has not been posted yet could take a message from `peer` with
+    /// `tag`.
+    pub(crate) fn has_unposted_receive(&self, peer: Option<usize>, tag: Option<u32>) -> bool {
+        let probe = Selector { peer, tag, is_receive: true };
+        self.has_unposted(|it| it.is_receive && it.competes_with(probe))
     }
 
     fn has_unposted(&self, is_wanted: impl Fn(&Selector) -> bool) -> bool {

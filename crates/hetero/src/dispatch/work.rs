@@ -1,6 +1,7 @@
 //! Tests, waits for and cancels submitted batches.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use iccl_core::{Envelopes, RequestId, Result, lock};
 
@@ -29,6 +30,11 @@ pub(crate) struct Work {
 impl Work {
     pub(crate) fn of_unordered(request_id: RequestId, unordered: Vec<Arc<Message>>) -> Self {
         Self { host: Some(request_id), unordered, ..Self::default() }
+    }
+
+    /// The receives that a wait will upload. The host's part must be complete.
+    pub(crate) fn uploads(&self) -> impl Iterator<Item = &Arc<Message>> {
+        self.unordered.iter().filter(|message| message.needs_upload())
     }
 }
 
@@ -149,8 +155,10 @@ impl Dispatcher {
             self.is_host_done(work) && (has_failed || !is_queued)
         };
         let ended = Vec::from_iter(lock(&self.detached).extract_if(.., has_ended));
+        self.is_reaping.store(!ended.is_empty(), Relaxed);
         for (work, _buffers) in ended {
             _ = self.wait(work);
         }
+        self.is_reaping.store(false, Relaxed);
     }
 }

@@ -122,10 +122,22 @@ impl Message {
         Ok(())
     }
 
+    /// Whether this is a receive whose data the engine has, once its request is complete.
+    pub(crate) fn needs_upload(&self) -> bool {
+        !self.is_send() && self.state().mine != Note::TAKEN && !self.is_cancelled.load(Acquire)
+    }
+
+    /// Whether an upload would have to wait for the stream. It would not after an error, which it
+    /// would return. This calls the driver.
+    pub(crate) fn is_behind_stream(&self, rank: &Rank) -> bool {
+        let is_ready = || self.is_ready(&rank.device_state()?.device.enter()?);
+        matches!(rank.check().and_then(|()| is_ready()), Ok(false))
+    }
+
     /// Copies what the engine has received, if anything, to the device. The request is complete,
     /// and has returned `envelopes`.
     pub(super) fn upload_if_withdrawn(&self, envelopes: &[Envelope], rank: &Rank) -> Result<()> {
-        if self.is_send() || self.state().mine == Note::TAKEN || self.is_cancelled.load(Acquire) {
+        if !self.needs_upload() {
             return Ok(());
         }
         let len = match self.envelope_index {

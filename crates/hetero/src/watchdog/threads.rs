@@ -96,6 +96,7 @@ fn check_progress(dispatcher @ Dispatcher { rank, .. }: &Dispatcher, closing: &A
     let outcome = every_tick(closing, thread::park_timeout, || {
         rank.service().heartbeat();
         rank.status()?;
+        dispatcher.wake_all_if_reaping();
         let (replays, oldest) = (&device_state.replays, device_state.events.oldest());
         replays.publish(rank.service());
         let ReplayProgress { started, collectives, running } = replays.words.progress();

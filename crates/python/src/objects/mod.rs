@@ -146,9 +146,11 @@ impl ObjectCall {
     }
 
     fn start(&self, py: Python<'_>, group: Group<'static>, read: Segments) -> PyResult<Request> {
+        // Only a receive reads nothing.
+        let allocates_outputs = read.is_empty();
         let owners = read.into_iter().map(Py::into_any).collect();
         self.wait(py, || {
-            let started = StartedCalls { request: group.start()?, owners };
+            let started = StartedCalls { request: group.start()?, owners, allocates_outputs };
             let timeout = CallTimeout(self.timeout.0.clone());
             Ok(Request::new(started, Arc::clone(&self.shared), timeout))
         })
