@@ -136,12 +136,15 @@ impl Communicator {
     /// the call is enqueued on its stream, unless its [`Receipt`] has an envelope.
     #[inline(always)]
     pub fn run<B>(&self, mut call: Call<B>) -> Result<Receipt> {
+        // Read after a call that the compiler cannot see into, this would not be inlined, and the
+        // checks of the buffers' types and memory would not be constants.
+        let locate = call.locate;
         wait_for_drain();
         // SAFETY: `build_op` validated the operation, and `call` holds its buffers until this
         // returns. A device buffer is freed only in stream order, and the stream dependency orders
         // that after the call.
         let run = |op: &Op| unsafe { self.backend.run(slice::from_ref(op)) };
-        let regions = (call.locate)(&mut call.buffers);
+        let regions = locate(&mut call.buffers);
         // This is the fast path. `prepare` would move the operation right after writing it, and
         // that stalls the CPU for long enough to slow a small call.
         if call.options.is_empty() && holds_numbers(regions) && self.resolver.is_known_host(regions)
@@ -155,7 +158,7 @@ impl Communicator {
         let envelopes = run(&op);
         if let Some(dependency) = dependency {
             dependency.end();
-            (call.locate)(&mut call.buffers);
+            locate(&mut call.buffers);
         }
         envelopes.map(Receipt::new)
     }
