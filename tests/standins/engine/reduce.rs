@@ -149,8 +149,8 @@ impl Job {
     /// Reduces elements of `size` bytes in rank order. `combine` is given the result so far and the
     /// next part.
     fn combine_bytes(&self, size: usize, combine: impl Fn(&mut [u8], &[u8])) -> Option<()> {
-        // SAFETY: each span has `count` elements, and the output is not borrowed meanwhile.
         let part = |span: &Span| {
+            // SAFETY: each span has `count` elements, and the output is not borrowed meanwhile.
             Some(unsafe { std::slice::from_raw_parts(span.pointer()?, self.count * size) })
         };
         let mut result = part(self.parts.first()?)?.to_vec();
