@@ -156,7 +156,8 @@ fn a_message_blames_the_end_of_the_chain(rig: &Rig) {
 fn a_chain_leads_to_the_reader_that_keeps_a_senders_credits() {
     let program = as_rank(|| {
         let world = world_with_short_timeout();
-        let gather = |root| world.gather(&vec![0_u8; 1 << 20], &mut [0_u8; 0], root);
+        // That is more than a rank's handoff buffers hold, so the rest takes credits.
+        let gather = |root| world.gather(&vec![0_u8; 2 << 20], &mut [0_u8; 0], root);
         let error = match world.rank() {
             0 => {
                 thread::sleep(Duration::from_millis(300));
